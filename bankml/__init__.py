@@ -1,0 +1,24 @@
+"""A workbench for low-bit LLM inference on CPUs."""
+
+from importlib import import_module
+from typing import Any
+
+from bankml.errors import BankmlError
+from bankml.version import __version__
+
+# Imported on first use, so that `import bankml` loads neither Numba, pandas nor matplotlib.
+_HOMES = {
+    "Linear": "bankml.matmul.linear",
+}
+
+__all__ = ["BankmlError", "__version__", *_HOMES]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'bankml' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,38 @@
+"""The `bankml` command. Each subcommand is a module with `add_arguments(parser)` and `run(arguments)`."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+from bankml.errors import BankmlError
+from bankml.version import __version__
+
+COMMANDS = {
+    "bench": "measure a model against the memory floor and ggml, and write a report",
+    "inspect": "say whether a GGUF file can be used, and why not",
+    "convert": "write a checkpoint or GGUF file in another format",
+}
+EXIT_ERROR, EXIT_INTERRUPTED = 1, 130
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if argv is None else argv)
+    parser = argparse.ArgumentParser(prog="bankml", description="Low-bit LLM inference on CPUs, measured.")
+    parser.add_argument("--version", action="version", version=f"bankml {__version__}")
+    subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name, summary in COMMANDS.items():
+        subparser = subparsers.add_parser(name, help=summary, description=summary)
+        # Only the chosen command is imported: `inspect` should not wait for Numba and matplotlib.
+        if words[:1] == [name]:
+            command = import_module(f"bankml.cli.{name}")
+            command.add_arguments(subparser)
+            subparser.set_defaults(run=command.run)
+    arguments = parser.parse_args(words)
+    try:
+        return int(arguments.run(arguments))
+    except BankmlError as error:
+        print(f"bankml: {error}", file=sys.stderr)
+        return EXIT_ERROR
+    except KeyboardInterrupt:
+        return EXIT_INTERRUPTED

@@ -1,0 +1,2 @@
+class BankmlError(Exception):
+    """Base of every error that a user's input can cause."""

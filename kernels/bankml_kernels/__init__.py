@@ -1,0 +1,1 @@
+"""Numba kernels for low-bit inference. This package needs NumPy and Numba, and never imports bankml."""
