@@ -1,0 +1,5 @@
+"""The only code that touches ggml and llama.cpp. Importing it loads neither."""
+
+from bankml.reference.library import available, build_info
+
+__all__ = ["available", "build_info"]

@@ -1,0 +1,69 @@
+"""ggml's own arithmetic on NumPy arrays: the oracle for bits. Formats are names, such as "Q4_0"."""
+
+import ctypes
+from ctypes import c_int, c_int64, c_size_t, c_void_p
+from typing import Any
+
+import numpy as np
+
+from bankml.errors import BankmlError
+from bankml.reference.ggml_graph import Graph, Weights
+from bankml.reference.ggml_types import F32, checked_activations, checked_matrix, type_named
+from bankml.reference.library import load
+
+_FROM_FLOAT = ctypes.CFUNCTYPE(None, c_void_p, c_void_p, c_int64)
+_VEC_DOT = ctypes.CFUNCTYPE(None, c_int, c_void_p, c_size_t, c_void_p, c_size_t, c_void_p, c_size_t, c_int)
+
+
+def quantise_activations(x: np.ndarray) -> np.ndarray:
+    """Q8_0 blocks, uint8 (..., cols / 32 * 34), from the quantiser that mul_mat uses on this CPU."""
+    q8_0, shape = type_named("Q8_0"), np.shape(x)
+    if not shape or shape[-1] % q8_0.block_weights:
+        raise BankmlError(f"activations of shape {shape} are not whole blocks of {q8_0.block_weights}")
+    values = checked_activations(x, shape[-1])
+    blocks = np.empty((*shape[:-1], shape[-1] // q8_0.block_weights * q8_0.block_bytes), np.uint8)
+    from_float = _FROM_FLOAT(load().get_type_traits_cpu(q8_0.type_id).contents.from_float)
+    from_float(values.ctypes.data, blocks.ctypes.data, values.size)
+    return blocks
+
+
+def dequantise(blocks: np.ndarray, format: str) -> np.ndarray:
+    """float32 (rows, cols) from uint8 (rows, row_bytes)."""
+    matrix = checked_matrix(blocks, format)
+    if matrix.type.type_id == F32:
+        return matrix.blocks.view(np.float32).copy()
+    to_float = load().get_type_traits(matrix.type.type_id).contents.to_float
+    if not to_float:
+        raise BankmlError(f"ggml cannot dequantise {matrix.type.name}")
+    values = np.empty((matrix.rows, matrix.cols), np.float32)
+    to_float(matrix.blocks.ctypes.data, values.ctypes.data, values.size)
+    return values
+
+
+def mul_mat(blocks: np.ndarray, format: str, x: np.ndarray, threads: int = 1) -> np.ndarray:
+    """(tokens, rows) from (tokens, cols), or (rows,) from (cols,), with weights placed as llama.cpp would."""
+    graph = Graph(Weights([(blocks, format)]), [x])
+    graph.run(threads)
+    return graph.output(0)[0] if np.ndim(x) == 1 else graph.output(0)
+
+
+def generic_dot_function(format: str) -> Any:
+    """ggml's portable dot product of one row with Q8_0 activations, as a ctypes function."""
+    name = f"ggml_vec_dot_{type_named(format).name.lower()}_q8_0_generic"
+    try:
+        return _VEC_DOT((name, load().cpu_library))
+    except AttributeError as error:
+        raise BankmlError(f"ggml has no portable dot product of {format} with Q8_0 ({name})") from error
+
+
+def generic_dot(blocks: np.ndarray, format: str, x: np.ndarray) -> np.ndarray:
+    """Like `mul_mat`, but each row goes through ggml's portable scalar loop."""
+    matrix, dot = checked_matrix(blocks, format), generic_dot_function(format)
+    quantised = quantise_activations(checked_activations(x, matrix.cols))
+    out = np.empty((len(quantised), matrix.rows), np.float32)
+    first_row, row_bytes = matrix.blocks.ctypes.data, matrix.blocks.shape[1]
+    for activations, results in zip(quantised, out, strict=True):
+        source, target = activations.ctypes.data, results.ctypes.data
+        for row in range(matrix.rows):
+            dot(matrix.cols, target + row * out.itemsize, 0, first_row + row * row_bytes, 0, source, 0, 1)
+    return out[0] if np.ndim(x) == 1 else out

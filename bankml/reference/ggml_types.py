@@ -1,0 +1,68 @@
+"""ggml's tensor types, and the checks that keep bad input away from its assertions, which abort."""
+
+from dataclasses import dataclass
+from functools import cache
+
+import numpy as np
+
+from bankml.errors import BankmlError
+from bankml.reference.library import load
+
+F32 = 0
+_LAST_KNOWN_TYPE = 43  # GGML_TYPE_COUNT - 1 in the pinned version; ggml asserts on any id past its own
+
+
+@dataclass(frozen=True)
+class GgmlType:
+    name: str
+    type_id: int
+    block_weights: int
+    block_bytes: int
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """Blocks that have passed the checks."""
+
+    blocks: np.ndarray  # uint8 (rows, row_bytes), contiguous
+    type: GgmlType
+
+    @property
+    def rows(self) -> int:
+        return int(self.blocks.shape[0])
+
+    @property
+    def cols(self) -> int:
+        return int(self.blocks.shape[1]) // self.type.block_bytes * self.type.block_weights
+
+
+@cache
+def type_named(format: str) -> GgmlType:
+    for type_id in range(_LAST_KNOWN_TYPE + 1):
+        traits = load().get_type_traits(type_id).contents
+        if traits.block_weights and traits.name and traits.name.decode().upper() == format.upper():
+            return GgmlType(format.upper(), type_id, traits.block_weights, traits.block_bytes)
+    raise BankmlError(f"ggml has no tensor type named {format!r}")
+
+
+def can_multiply(format: str) -> bool:
+    return bool(load().get_type_traits_cpu(type_named(format).type_id).contents.vec_dot)
+
+
+def checked_matrix(blocks: np.ndarray, format: str) -> Matrix:
+    type_ = type_named(format)
+    if not isinstance(blocks, np.ndarray) or blocks.dtype != np.uint8 or blocks.ndim != 2 or not blocks.size:
+        raise BankmlError("blocks must be a non-empty uint8 array of shape (rows, bytes a row)")
+    if blocks.shape[1] % type_.block_bytes:
+        raise BankmlError(
+            f"a row of {blocks.shape[1]} bytes is not whole {type_.name} blocks of {type_.block_bytes} bytes"
+        )
+    return Matrix(np.ascontiguousarray(blocks), type_)
+
+
+def checked_activations(x: np.ndarray, cols: int) -> np.ndarray:
+    """`x` as contiguous float32 (tokens, cols)."""
+    x = np.asarray(x)
+    if x.dtype.kind not in "fiu" or x.ndim not in (1, 2) or x.shape[-1] != cols or not x.size:
+        raise BankmlError(f"activations must be numbers of shape (tokens, {cols}), not {x.dtype} {x.shape}")
+    return np.ascontiguousarray(x, np.float32).reshape(-1, cols)

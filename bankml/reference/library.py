@@ -1,0 +1,212 @@
+"""Finds the pinned ggml, declares the parts of its C interface that bankml calls, and describes its build."""
+
+import ctypes
+import importlib.metadata
+import importlib.util
+import sys
+from ctypes import POINTER, c_bool, c_char_p, c_int, c_int64, c_size_t, c_uint32, c_void_p
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+from bankml.errors import BankmlError
+
+PINNED_VERSION = "0.3.38"
+INSTALL_COMMAND = f'pip install "llama-cpp-python=={PINNED_VERSION}"'
+MAX_THREADS = 512  # GGML_MAX_N_THREADS
+_LOG_LEVEL_WARN, _LOG_LEVEL_ERROR = 3, 4
+
+# LLVM's name for an instruction set, and the flag that a ggml built to use it reports.
+_FLAG_OF_FEATURE = {
+    "ssse3": "SSSE3",
+    "avx": "AVX",
+    "avx2": "AVX2",
+    "f16c": "F16C",
+    "fma": "FMA",
+    "bmi2": "BMI2",
+    "avxvnni": "AVX_VNNI",
+    "avx512f": "AVX512",
+    "avx512vbmi": "AVX512_VBMI",
+    "avx512vnni": "AVX512_VNNI",
+    "avx512bf16": "AVX512_BF16",
+    "amx-int8": "AMX_INT8",
+    "neon": "NEON",
+    "dotprod": "DOTPROD",
+    "i8mm": "MATMUL_INT8",
+}
+
+
+class InitParams(ctypes.Structure):
+    _fields_ = (("mem_size", c_size_t), ("mem_buffer", c_void_p), ("no_alloc", c_bool))
+
+
+class TensorHead(ctypes.Structure):
+    """The first fields of ggml_tensor."""
+
+    _fields_ = (("type", c_int), ("buffer", c_void_p))
+
+
+class TypeTraits(ctypes.Structure):
+    _fields_ = (
+        ("name", c_char_p),
+        ("block_weights", c_int64),
+        ("interleave", c_int64),
+        ("block_bytes", c_size_t),
+        ("is_quantised", c_bool),
+        ("to_float", ctypes.CFUNCTYPE(None, c_void_p, c_void_p, c_int64)),
+    )
+
+
+class CpuTypeTraits(ctypes.Structure):
+    _fields_ = (("from_float", c_void_p), ("vec_dot", c_void_p), ("vec_dot_type", c_int))
+
+
+class Plan(ctypes.Structure):
+    _fields_ = (
+        ("work_size", c_size_t),
+        ("work_data", c_void_p),
+        ("n_threads", c_int),
+        ("threadpool", c_void_p),
+        ("abort_callback", c_void_p),
+        ("abort_callback_data", c_void_p),
+        ("use_ref", c_bool),
+    )
+
+
+class ThreadpoolParams(ctypes.Structure):
+    _fields_ = (
+        ("cpumask", c_bool * MAX_THREADS),
+        ("n_threads", c_int),
+        ("priority", c_int),
+        ("poll", c_uint32),
+        ("strict_cpu", c_bool),
+        ("paused", c_bool),
+    )
+
+
+class _Feature(ctypes.Structure):
+    _fields_ = (("name", c_char_p), ("value", c_char_p))
+
+
+_P = c_void_p
+# Name without the ggml_ prefix: result, then arguments.
+_BASE_FUNCTIONS: dict[str, tuple[Any, ...]] = {
+    "version": (c_char_p,),
+    "log_set": (None, _P, _P),
+    "init": (_P, InitParams),
+    "free": (None, _P),
+    "tensor_overhead": (c_size_t,),
+    "graph_overhead_custom": (c_size_t, c_size_t, c_bool),
+    "get_type_traits": (POINTER(TypeTraits), c_int),
+    "new_tensor_2d": (_P, _P, c_int, c_int64, c_int64),
+    "mul_mat": (_P, _P, _P, _P),
+    "new_graph_custom": (_P, _P, c_size_t, c_bool),
+    "build_forward_expand": (None, _P, _P),
+    "threadpool_params_default": (ThreadpoolParams, c_int),
+    "backend_cpu_buffer_type": (_P,),
+    "backend_buft_name": (c_char_p, _P),
+    "backend_buft_alloc_buffer": (_P, _P, c_size_t),
+    "backend_alloc_ctx_tensors_from_buft": (_P, _P, _P),
+    "backend_buffer_get_base": (_P, _P),
+    "backend_buffer_get_size": (c_size_t, _P),
+    "backend_buffer_free": (None, _P),
+    "backend_tensor_set": (None, _P, _P, c_size_t, c_size_t),
+    "backend_tensor_get": (None, _P, _P, c_size_t, c_size_t),
+    "backend_reg_dev_get": (_P, _P, c_size_t),
+    "backend_reg_get_proc_address": (_P, _P, c_char_p),
+    "backend_dev_supports_op": (c_bool, _P, _P),
+}
+_CPU_FUNCTIONS: dict[str, tuple[Any, ...]] = {
+    "cpu_init": (None,),
+    "backend_cpu_reg": (_P,),
+    "get_type_traits_cpu": (POINTER(CpuTypeTraits), c_int),
+    "threadpool_new": (_P, POINTER(ThreadpoolParams)),
+    "threadpool_free": (None, _P),
+    "graph_plan": (Plan, _P, c_int, _P),
+    "graph_compute": (c_int, _P, POINTER(Plan)),
+}
+
+
+@dataclass(frozen=True)
+class BuildInfo:
+    version: str  # of llama-cpp-python
+    ggml_version: str
+    flags: tuple[str, ...]
+    invalid_reasons: tuple[str, ...]  # why this build is not a fair baseline here
+
+
+def available() -> bool:
+    """Whether llama-cpp-python is installed. An installation that does not load raises from `load`."""
+    return importlib.util.find_spec("llama_cpp") is not None
+
+
+def open_library(name: str) -> ctypes.CDLL:
+    """One of llama-cpp-python's shared libraries, such as "ggml-cpu", without importing its Python."""
+    spec = importlib.util.find_spec("llama_cpp")
+    if spec is None or spec.origin is None:
+        raise BankmlError(f"ggml is not installed; add it with: {INSTALL_COMMAND}")
+    suffix = "dylib" if sys.platform == "darwin" else "so"
+    try:
+        return ctypes.CDLL(str(Path(spec.origin).parent / "lib" / f"lib{name}.{suffix}"))
+    except OSError as error:
+        raise BankmlError(f"cannot load lib{name} ({error}); reinstall with: {INSTALL_COMMAND}") from error
+
+
+@ctypes.CFUNCTYPE(None, c_int, c_char_p, c_void_p)
+def _log_problems(level: int, text: bytes, _: int) -> None:
+    # By default ggml prints a line for every tensor that it repacks.
+    if level in (_LOG_LEVEL_WARN, _LOG_LEVEL_ERROR):
+        sys.stderr.write(text.decode(errors="replace"))
+
+
+@cache
+def load() -> SimpleNamespace:
+    """ggml's functions, named without their prefix, and the CPU library itself as `cpu_library`."""
+    base, cpu = open_library("ggml-base"), open_library("ggml-cpu")
+    ggml = SimpleNamespace(cpu_library=cpu)
+    for library, functions in (base, _BASE_FUNCTIONS), (cpu, _CPU_FUNCTIONS):
+        for name, signature in functions.items():
+            try:
+                setattr(ggml, name, ctypes.CFUNCTYPE(*signature)((f"ggml_{name}", library)))
+            except AttributeError as error:
+                raise BankmlError(
+                    f"this ggml lacks ggml_{name}; install the pinned one with: {INSTALL_COMMAND}"
+                ) from error
+    ggml.log_set(_log_problems, None)
+    ggml.cpu_init()
+    return ggml
+
+
+def backend_function(name: str, *signature: Any) -> Any:
+    """A function that the CPU backend offers through its registry rather than as a symbol."""
+    ggml = load()
+    address = ggml.backend_reg_get_proc_address(ggml.backend_cpu_reg(), name.encode())
+    return ctypes.CFUNCTYPE(*signature)(address)
+
+
+def build_info() -> BuildInfo:
+    from llvmlite.binding import get_host_cpu_features
+
+    ggml = load()
+    features = backend_function("ggml_backend_get_features", POINTER(_Feature), _P)(ggml.backend_cpu_reg())
+    flags: list[str] = []
+    while name := features[len(flags)].name:
+        flags.append(name.decode())
+    version = importlib.metadata.version("llama-cpp-python")
+    host = {feature for feature, present in get_host_cpu_features().items() if present}
+    return BuildInfo(version, ggml.version().decode(), tuple(flags), unfairness(version, set(flags), host))
+
+
+def unfairness(version: str, flags: set[str], cpu_features: set[str]) -> tuple[str, ...]:
+    """Why a build with these flags would be a weaker baseline than llama.cpp can be on this CPU."""
+    reasons = []
+    if version != PINNED_VERSION:
+        reasons.append(f"llama-cpp-python is {version}, not the pinned {PINNED_VERSION}")
+    lacking = [flag for name, flag in _FLAG_OF_FEATURE.items() if name in cpu_features and flag not in flags]
+    if lacking:
+        reasons.append(f"ggml was built without {', '.join(lacking)}, which this CPU has")
+    if "REPACK" not in flags:
+        reasons.append("ggml was built without its repacked weight layouts")
+    return tuple(reasons)
