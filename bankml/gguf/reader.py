@@ -1,0 +1,118 @@
+"""A model's metadata, and its tensors as read-only views of the mapped files."""
+
+import hashlib
+import mmap
+import os
+from dataclasses import dataclass, field
+from functools import cached_property
+from math import prod
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from bankml.errors import BankmlError
+from bankml.gguf.formats import FORMATS_BY_ID, Format
+from bankml.gguf.guard import admit
+from bankml.gguf.header import Buffer, TensorEntry, ValueType
+from bankml.gguf.quants import Bytes, Floats, dequantise
+from bankml.gguf.shards import Shard
+
+_HASHED_BYTES = 1 << 24
+
+
+@dataclass(frozen=True, eq=False)
+class Tensor:
+    name: str
+    format: Format
+    shape: tuple[int, ...]  # NumPy's order
+    _buffer: Buffer = field(repr=False)
+    _start: int = field(repr=False)
+
+    @property
+    def rows(self) -> int:
+        return prod(self.shape[:-1])
+
+    @property
+    def cols(self) -> int:
+        return self.shape[-1]
+
+    @property
+    def nbytes(self) -> int:
+        return self.rows * self.format.row_bytes(self.cols)
+
+    @cached_property
+    def blocks(self) -> Bytes:
+        """(rows, bytes a row). The view keeps the map alive."""
+        flat = np.frombuffer(self._buffer, np.uint8, self.nbytes, self._start)
+        return flat.reshape(self.rows, self.format.row_bytes(self.cols))
+
+    def values(self) -> Floats:
+        """A new float32 array of the tensor's shape."""
+        return dequantise(self.blocks, self.format.name).reshape(self.shape)
+
+    def release(self) -> None:
+        """Drops the tensor's pages from this process. `blocks` stays valid, and reads them in again."""
+        _release(self._buffer, self._start, self.nbytes)
+
+
+@dataclass(frozen=True, eq=False)
+class ModelFile:
+    paths: tuple[Path, ...]  # every shard, in order
+    name: str
+    architecture: str
+    synthetic: bool
+    metadata: dict[str, Any] = field(repr=False)  # plain int, float, bool, str and lists of them
+    value_types: dict[str, ValueType] = field(repr=False)  # how the file stores each of those
+    tensors: dict[str, Tensor] = field(repr=False)
+    _buffers: tuple[Buffer, ...] = field(repr=False)
+
+    @property
+    def path(self) -> Path:
+        """The first shard, which is the one that llama.cpp must be given."""
+        return self.paths[0]
+
+    def sha256(self) -> str:
+        """Of the file, or of the shards end to end."""
+        return self._sha256
+
+    @cached_property
+    def _sha256(self) -> str:
+        digest = hashlib.sha256()
+        for buffer in self._buffers:
+            for start in range(0, len(buffer), _HASHED_BYTES):
+                digest.update(memoryview(buffer)[start : start + _HASHED_BYTES])
+                _release(buffer, start, _HASHED_BYTES)
+        return digest.hexdigest()
+
+
+def open_model(path: str | os.PathLike[str]) -> ModelFile:
+    inspection, shards = admit(path)
+    if not inspection.tensors:
+        raise BankmlError(f"{path} holds no tensors: it may be a vocabulary, but it is not a model")
+    return ModelFile(
+        paths=inspection.paths,
+        name=inspection.name or shards[0].path.stem,
+        architecture=inspection.architecture or "unknown",
+        synthetic=inspection.synthetic,
+        metadata=shards[0].header.metadata,
+        value_types=shards[0].header.value_types,
+        tensors={entry.name: _tensor(shard, entry) for shard in shards for entry in shard.header.tensors},
+        _buffers=tuple(shard.buffer for shard in shards),
+    )
+
+
+def read_metadata(path: str | os.PathLike[str]) -> dict[str, Any]:
+    """Also for a file that holds only a vocabulary."""
+    return admit(path)[1][0].header.metadata
+
+
+def _tensor(shard: Shard, entry: TensorEntry) -> Tensor:
+    start = shard.header.data_start + entry.offset
+    return Tensor(entry.name, FORMATS_BY_ID[entry.type_id], entry.shape, shard.buffer, start)
+
+
+def _release(buffer: Buffer, start: int, nbytes: int) -> None:
+    if nbytes and hasattr(buffer, "madvise"):  # Windows has no such call
+        slack = start % mmap.PAGESIZE
+        buffer.madvise(mmap.MADV_DONTNEED, start - slack, nbytes + slack)
