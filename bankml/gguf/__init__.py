@@ -4,6 +4,7 @@ from bankml.gguf.formats import Format, format_named
 from bankml.gguf.guard import Inspection, inspect
 from bankml.gguf.quants import can_dequantise, dequantise, quantise
 from bankml.gguf.reader import ModelFile, Tensor, open_model, read_metadata
+from bankml.gguf.sources import resolve_source
 
 __all__ = [
     "Format",
@@ -17,4 +18,5 @@ __all__ = [
     "open_model",
     "quantise",
     "read_metadata",
+    "resolve_source",
 ]

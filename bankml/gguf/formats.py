@@ -38,6 +38,7 @@ _BY_NAME = {format.name: format for format in FORMATS_BY_ID.values()}
 
 # What a whole model can be written as, narrowest first, with llama.cpp's `general.file_type` for each.
 FILE_TYPES = {"Q1_0": 40, "Q2_0": 41, "Q4_0": 2, "Q8_0": 7, "F16": 1}
+QUANTISATION_VERSION = 2  # `general.quantization_version` of today's block layouts
 
 
 def format_named(name: str) -> Format:

@@ -1,0 +1,135 @@
+"""Seeded models with real geometry and random weights. Blocks are drawn directly, not quantised from floats."""
+
+import math
+import zlib
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from bankml.errors import BankmlError
+from bankml.gguf.formats import FILE_TYPES, QUANTISATION_VERSION, Format, model_format_named
+from bankml.gguf.geometry import QKV, Geometry, Rope, derived_tensors, geometry_metadata, weight_shapes
+from bankml.gguf.guard import SYNTHETIC_KEY
+from bankml.gguf.quants import Bytes, Floats
+from bankml.gguf.synthetic_vocabulary import synthetic_vocabulary
+from bankml.gguf.writer import PendingTensor, pending_values, row_ranges, write_gguf
+
+GENERATOR_VERSION = 1  # raise it whenever a seed's bytes change: cached files carry it in their names
+
+
+def _bonsai(layers: int, hidden: int, feed_forward: int, heads: int, context: int, tied: bool) -> Geometry:
+    rope = Rope(1e6, "yarn", factor=4.0, original_context=context // 4)
+    return Geometry("qwen3", layers, hidden, feed_forward, heads, 8, 128, 151669, context, rope, tied)
+
+
+# fmt: off
+GEOMETRIES = {
+    "bonsai-1.7b": _bonsai(layers=28, hidden=2048, feed_forward=6144, heads=16, context=32768, tied=True),
+    "bonsai-4b": _bonsai(layers=36, hidden=2560, feed_forward=9728, heads=32, context=32768, tied=True),
+    "bonsai-8b": _bonsai(layers=36, hidden=4096, feed_forward=12288, heads=32, context=65536, tied=False),
+    "tiny-qwen3": Geometry(
+        "qwen3", layers=2, hidden=256, feed_forward=384, heads=4, kv_heads=2, head_size=128, vocabulary=1003,
+        context=8192, rope=Rope(1e6, "yarn", factor=4.0, original_context=2048), tied=False,
+    ),
+    "tiny-qwen2": Geometry(
+        "qwen2", layers=2, hidden=384, feed_forward=640, heads=6, kv_heads=2, head_size=64, vocabulary=1024,
+        context=4096, rope=Rope(1e6), tied=True, biased=QKV,
+    ),
+    "tiny-llama": Geometry(
+        "llama", layers=3, hidden=256, feed_forward=512, heads=4, kv_heads=2, head_size=64, vocabulary=1024,
+        context=8192, rope=Rope(5e5, "llama3", factor=8.0, original_context=1024), tied=False, norm_epsilon=1e-5,
+    ),
+}
+# fmt: on
+
+_LOGIT_RMS = 2.0
+# Peaked enough that one early token still shows in a long context, and not so peaked that rounding does.
+_QUERY_KEY_GAIN = 1.3
+# The root mean square of evenly drawn codes.
+_CODE_RMS = {"Q1_0": 1.0, "Q2_0": math.sqrt(1.5), "Q4_0": math.sqrt(21.5), "Q8_0": 73.9}
+_TERNARY_RMS = math.sqrt(0.5)
+_LOW_BITS = np.uint64(0x5555_5555_5555_5555)
+
+
+def geometry_named(name: str) -> Geometry:
+    if name not in GEOMETRIES:
+        raise BankmlError(f"unknown synthetic model {name!r}; choose one of {', '.join(GEOMETRIES)}")
+    return GEOMETRIES[name]
+
+
+def write_synthetic(path: Path, name: str, format: str, seed: int = 0, progress: bool = False) -> None:
+    geometry, kind = geometry_named(name), model_format_named(format)
+    # Real Bonsai is ternary. The tiny models use code 3 as well, so that tests meet it.
+    ternary = kind.name == "Q2_0" and name.startswith("bonsai")
+    tensors = [pending_values(*item) for item in derived_tensors(geometry).items()]
+    for tensor, shape in weight_shapes(geometry).items():
+        # Raw PCG64 output is the same in every NumPy release, which Generator's methods do not promise.
+        bits = np.random.PCG64([seed, zlib.crc32(tensor.encode())])
+        if len(shape) == 1:
+            tensors.append(pending_values(tensor, _vector(bits, tensor, shape[0], geometry)))
+        else:
+            pieces = partial(_matrix, bits, shape, kind, _matrix_rms(tensor, shape[1]), ternary)
+            tensors.append(PendingTensor(tensor, kind, shape, pieces))
+    metadata = {
+        **geometry_metadata(geometry),
+        "general.name": f"synthetic {name}",
+        "general.file_type": FILE_TYPES[kind.name],
+        "general.quantization_version": QUANTISATION_VERSION,
+        SYNTHETIC_KEY: f"{name}:{kind.name}:{seed}, generator {GENERATOR_VERSION}",
+        **synthetic_vocabulary(geometry.vocabulary, geometry.architecture),
+    }
+    write_gguf(path, metadata, tensors, progress=progress)
+
+
+def _matrix_rms(name: str, cols: int) -> float:
+    """Embeddings have unit size, and each projection about keeps the size of its input."""
+    kind = name.split(".")[-2]
+    if kind == "token_embd":
+        return 1.0
+    gains = {"attn_q": _QUERY_KEY_GAIN, "attn_k": _QUERY_KEY_GAIN, "output": _LOGIT_RMS}
+    return gains.get(kind, 1.0) / math.sqrt(cols)
+
+
+def _vector(bits: np.random.PCG64, name: str, length: int, geometry: Geometry) -> Floats:
+    noise = (bits.random_raw(length) >> np.uint64(40)) / 2**23 - 1  # even in [-1, 1)
+    if name.endswith(".bias"):
+        return (0.5 * noise).astype(np.float32)
+    weights = 1 + 0.25 * noise
+    if name.endswith(("attn_q_norm.weight", "attn_k_norm.weight")):
+        weights *= _QUERY_KEY_GAIN
+    if name == "output_norm.weight" and geometry.tied:
+        # Without mixed signs, a tied model's likeliest token would always be the one that it was just given.
+        weights *= np.sign(noise) * _LOGIT_RMS / math.sqrt(length)
+    return weights.astype(np.float32)
+
+
+def _matrix(
+    bits: np.random.PCG64, shape: tuple[int, ...], format: Format, rms: float, ternary: bool
+) -> Iterator[Bytes]:
+    halves = _half_table(format, rms, ternary)
+    for start, stop in row_ranges(shape):
+        nbytes = (stop - start) * format.row_bytes(shape[1])
+        words = bits.random_raw(-(-nbytes // 8))
+        if ternary:
+            words &= ~((words & _LOW_BITS) << np.uint64(1))  # code 3 becomes code 1, a zero
+        blocks = words.view(np.uint8)[:nbytes].reshape(-1, format.block_bytes)
+        if format.name == "Q8_0":
+            codes = blocks.view(np.int8)
+            codes += codes == -128  # no quantiser writes it
+        # Every block opens with an f16: its scale or, in F16, the weight itself.
+        first = blocks.view("<u2")[:, 0]
+        first[:] = halves.take(first)
+        yield blocks
+
+
+def _half_table(format: Format, rms: float, ternary: bool) -> np.ndarray:
+    """The bits of an f16 for each 16-bit random number."""
+    even = np.linspace(-1, 1, 1 << 16)
+    if format.name == "F16":
+        return (even * math.sqrt(3) * rms).astype("<f2").view("<u2")
+    scales = (1 + 0.25 * even) * rms / (_TERNARY_RMS if ternary else _CODE_RMS[format.name])
+    if format.name in ("Q4_0", "Q2_0") and not ternary:
+        scales[1::2] *= -1  # these codes are lopsided; signed scales keep the weights' mean at zero
+    return scales.astype("<f2").view("<u2")

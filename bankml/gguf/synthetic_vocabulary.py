@@ -1,0 +1,47 @@
+"""A byte-level BPE vocabulary of any size, with ChatML, so that a synthetic model can take and give text."""
+
+from itertools import islice, product
+from typing import Any
+
+from gguf.constants import TokenType
+
+_CHATML = (
+    "{% for turn in messages %}"
+    "{{ '<|im_start|>' ~ turn['role'] ~ '\\n' ~ turn['content'] ~ '<|im_end|>\\n' }}"
+    "{% endfor %}"
+    "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
+)
+_CONTROL = ["<|begin_of_text|>", "<|endoftext|>", "<|im_start|>", "<|im_end|>"]
+_SPACE = "Ġ"
+_MERGED_WORDS = ["user", "system", "assistant", "Hello"] + [
+    _SPACE + word for word in ("the", "and", "of", "to", "in", "is", "that", "for", "you", "with", "world")
+]
+_SYLLABLES = [consonant + vowel for consonant in "bdgklmnprsvz" for vowel in "aeiou"]
+
+
+def synthetic_vocabulary(size: int, architecture: str) -> dict[str, Any]:
+    """The tokenizer keys. Invented words fill the size: a model can say them, but no merge leads to them."""
+    merges = dict.fromkeys((word[:end], word[end]) for word in _MERGED_WORDS for end in range(1, len(word)))
+    tokens = _byte_symbols() + [left + right for left, right in merges]
+    words = (_SPACE + "".join(parts) for length in (2, 3) for parts in product(_SYLLABLES, repeat=length))
+    tokens += islice(words, size - len(tokens) - len(_CONTROL))
+    types = [int(TokenType.NORMAL)] * len(tokens) + [int(TokenType.CONTROL)] * len(_CONTROL)
+    tokens += _CONTROL
+    return {
+        "tokenizer.ggml.model": "gpt2",
+        "tokenizer.ggml.pre": "llama-bpe" if architecture == "llama" else "qwen2",
+        "tokenizer.ggml.tokens": tokens,
+        "tokenizer.ggml.token_type": types,
+        "tokenizer.ggml.merges": [" ".join(pair) for pair in merges],
+        "tokenizer.ggml.bos_token_id": tokens.index("<|begin_of_text|>"),
+        "tokenizer.ggml.eos_token_id": tokens.index("<|im_end|>"),
+        "tokenizer.ggml.padding_token_id": tokens.index("<|endoftext|>"),
+        "tokenizer.ggml.add_bos_token": architecture == "llama",
+        "tokenizer.chat_template": _CHATML,
+    }
+
+
+def _byte_symbols() -> list[str]:
+    """GPT-2's alphabet in byte order: a visible Latin-1 character is itself, and the rest count up from 256."""
+    spare = iter(range(256, 512))
+    return [chr(byte if chr(byte).isprintable() and byte != ord(" ") else next(spare)) for byte in range(256)]
