@@ -9,6 +9,7 @@ from bankml.version import __version__
 # Imported on first use, so that `import bankml` loads neither Numba, pandas nor matplotlib.
 _HOMES = {
     "Linear": "bankml.matmul.linear",
+    "Tokenizer": "bankml.text.tokenizer",
 }
 
 __all__ = ["BankmlError", "__version__", *_HOMES]

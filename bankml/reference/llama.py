@@ -1,0 +1,248 @@
+"""The pinned llama.cpp at its own defaults, as an oracle for tokens, logits and draws.
+
+llama_cpp.Llama is not used, because it changes the batch size and turns flash attention off.
+"""
+
+import ctypes
+import os
+import threading
+import weakref
+from collections import deque
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from bankml.errors import BankmlError
+from bankml.reference import library
+from bankml.reference.llama_capture import Node, Recorder
+from bankml.text import Sampling
+from bankml.text.checks import checked_id, checked_ids, checked_text, is_integer
+
+_LOG_LEVEL_ERROR = 4
+_ANY_SEED = 2**32 - 1
+_CANDIDATE = np.dtype([("id", np.int32), ("logit", np.float32), ("p", np.float32)])
+_recent_errors: deque[str] = deque(maxlen=4)
+
+
+@ctypes.CFUNCTYPE(None, ctypes.c_int, ctypes.c_char_p, ctypes.c_void_p)
+def _keep_errors(level: int, text: bytes, _: int) -> None:
+    if level == _LOG_LEVEL_ERROR:
+        _recent_errors.append(text.decode(errors="replace").strip())
+
+
+@cache
+def _api() -> Any:
+    library.load()  # explains a missing or broken installation
+    import llama_cpp
+
+    llama_cpp.llama_log_set(_keep_errors, None)
+    llama_cpp.llama_backend_init()
+    return llama_cpp
+
+
+def _failure(action: str) -> BankmlError:
+    return BankmlError(f"llama.cpp could not {action}: {'; '.join(_recent_errors)!r}")
+
+
+class _Native:
+    """Owns C objects. Calls take turns, and none gets through once the objects are freed."""
+
+    def __init__(self) -> None:
+        self._api = _api()
+        self._lock = threading.RLock()
+        self._owned: list[tuple[Any, Any]] = []  # (free, pointer)
+        self._release = weakref.finalize(self, _free_all, self._owned)
+        self._release.atexit = False  # another thread may still be inside a call
+
+    @contextmanager
+    def _in_use(self) -> Iterator[Any]:
+        with self._lock:
+            if not self._release.alive:
+                raise BankmlError(f"this {type(self).__name__} is closed")
+            yield self._api
+
+    def close(self) -> None:
+        with self._lock:
+            self._release()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def _free_all(owned: list[tuple[Any, Any]]) -> None:
+    for free, pointer in reversed(owned):
+        free(pointer)
+
+
+class LlamaCpp(_Native):
+    """One model and one sequence of at most `context` tokens.
+
+    `capture` holds shell-style patterns for llama.cpp's tensor names, such as "l_out-*". After a `feed`,
+    `nodes` lists the matching tensors in the order computed and `captured` has the last of each name.
+    Capturing splits the graph, so do not time it.
+    """
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        threads: int = 1,
+        context: int = 512,
+        vocab_only: bool = False,
+        capture: str | Iterable[str] = (),
+    ) -> None:
+        for name, value, limit in ("threads", threads, library.MAX_THREADS), ("context", context, 2**24):
+            if not is_integer(value) or not 1 <= value <= limit:
+                raise BankmlError(f"{name} must be an integer from 1 to {limit}, not {value!r}")
+        if not Path(path).is_file():
+            raise BankmlError(f"there is no file {str(path)!r}")
+        super().__init__()
+        self.threads, self.context, self.position = int(threads), int(context), 0
+        self._recorder = Recorder([capture] if isinstance(capture, str) else list(capture))
+        self._model = self._load(Path(path), vocab_only)
+        self._vocabulary = self._api.llama_model_get_vocab(self._model)
+        self.size: int = self._api.llama_vocab_n_tokens(self._vocabulary)
+        bos, eos = self._api.llama_vocab_bos(self._vocabulary), self._api.llama_vocab_eos(self._vocabulary)
+        self.bos, self.eos = (None if token < 0 else token for token in (bos, eos))
+        self.add_bos: bool = self._api.llama_vocab_get_add_bos(self._vocabulary)
+        self._context = None if vocab_only else self._new_context()
+
+    def _load(self, path: Path, vocab_only: bool) -> Any:
+        parameters = self._api.llama_model_default_params()
+        parameters.vocab_only = vocab_only
+        _recent_errors.clear()
+        model = self._api.llama_model_load_from_file(os.fsencode(path), parameters)
+        if not model:
+            raise _failure(f"load {str(path)!r}")
+        self._owned.append((self._api.llama_model_free, model))
+        return model
+
+    def _new_context(self) -> Any:
+        parameters = self._api.llama_context_default_params()
+        parameters.n_ctx = self.context
+        parameters.n_threads = parameters.n_threads_batch = self.threads
+        if self._recorder.patterns:
+            parameters.cb_eval = self._callback = self._api.ggml_backend_sched_eval_callback(self._recorder)
+        context = self._api.llama_init_from_model(self._model, parameters)
+        if not context:
+            self.close()
+            raise _failure(f"make a context of {self.context} tokens")
+        self._owned.append((self._api.llama_free, context))
+        return context
+
+    @contextmanager
+    def _with_text(self) -> Iterator[Any]:
+        with self._in_use() as api:
+            if api.llama_vocab_type(self._vocabulary) == api.LLAMA_VOCAB_TYPE_NONE:
+                raise BankmlError("the file has no vocabulary (tokenizer.ggml.model)")
+            yield api
+
+    def tokenize(self, text: str, special: bool = False) -> list[int]:
+        """Token ids, with no BOS."""
+        data = checked_text(text).encode()
+        # SentencePiece can spend three byte tokens on a space, and adds one space to each fragment.
+        ids = (ctypes.c_int32 * (4 * len(data) + 4))()
+        with self._with_text() as api:
+            return ids[: api.llama_tokenize(self._vocabulary, data, len(data), ids, len(ids), False, special)]
+
+    def token_bytes(self, token: int, special: bool = True) -> bytes:
+        token = checked_id(token, self.size)
+        with self._with_text() as api:
+            length = -api.llama_token_to_piece(self._vocabulary, token, None, 0, 0, special)
+            piece = ctypes.create_string_buffer(length)
+            api.llama_token_to_piece(self._vocabulary, token, piece, length, 0, special)
+        return piece.raw
+
+    def end_of_generation(self) -> frozenset[int]:
+        with self._in_use() as api:
+            return frozenset(n for n in range(self.size) if api.llama_vocab_is_eog(self._vocabulary, n))
+
+    def feed(self, ids: Iterable[int]) -> NDArray[np.float32]:
+        """Appends `ids`, in batches as llama.cpp's own programs do, and gives the logits after the last."""
+        tokens = checked_ids(ids, self.size)
+        with self._in_use() as api:
+            self._check_room(len(tokens))
+            self._recorder.clear()
+            batch_size = api.llama_n_batch(self._context)
+            try:
+                for start in range(0, len(tokens), batch_size):
+                    self._decode(tokens[start : start + batch_size])
+            except BaseException:
+                self.reset()  # the cache may hold part of the batch
+                raise
+            return np.ctypeslib.as_array(api.llama_get_logits_ith(self._context, -1), (self.size,)).copy()
+
+    def _check_room(self, count: int) -> None:
+        if self._context is None:
+            raise BankmlError("this model was opened with vocab_only, so it cannot compute logits")
+        if count == 0:
+            raise BankmlError("feed needs at least one token")
+        if self.position + count > self.context:
+            raise BankmlError(f"{self.position} + {count} tokens do not fit a context of {self.context}")
+
+    def _decode(self, tokens: list[int]) -> None:
+        ids = (ctypes.c_int32 * len(tokens))(*tokens)
+        _recent_errors.clear()
+        if self._api.llama_decode(self._context, self._api.llama_batch_get_one(ids, len(ids))) != 0:
+            raise _failure("decode")
+        self._recorder.raise_any_failure()
+        self.position += len(tokens)
+
+    def reset(self) -> None:
+        with self._in_use() as api:
+            if self._context is not None:
+                api.llama_memory_clear(api.llama_get_memory(self._context), True)
+            self.position = 0
+
+    @property
+    def nodes(self) -> list[Node]:
+        return list(self._recorder.nodes)
+
+    @property
+    def captured(self) -> dict[str, NDArray[Any]]:
+        return {node.name: node.values for node in self._recorder.nodes}
+
+
+class LlamaSampler(_Native):
+    """llama.cpp's default sampler chain, on logits of length `size` from anywhere."""
+
+    def __init__(self, sampling: Sampling, size: int, prompt_ids: Iterable[int] = ()) -> None:
+        prompt = checked_ids(prompt_ids, size)
+        super().__init__()
+        api, self.size = self._api, size
+        self._chain = api.llama_sampler_chain_init(api.llama_sampler_chain_default_params())
+        self._owned.append((api.llama_sampler_free, self._chain))
+        penalties = sampling.repeat_penalty, sampling.frequency_penalty, sampling.presence_penalty
+        for stage in (
+            # The window is allocated up front, so one that means "everything" is capped.
+            api.llama_sampler_init_penalties(size, min(sampling.repeat_last_n, 2**24), *penalties),
+            api.llama_sampler_init_top_k(sampling.top_k),
+            api.llama_sampler_init_top_p(sampling.top_p, 0),
+            api.llama_sampler_init_min_p(sampling.min_p, 0),
+            api.llama_sampler_init_temp_ext(sampling.temperature, 0.0, 1.0),
+            api.llama_sampler_init_dist(_ANY_SEED if sampling.seed is None else sampling.seed),
+        ):
+            api.llama_sampler_chain_add(self._chain, stage)
+        for token in prompt:
+            api.llama_sampler_accept(self._chain, token)
+
+    def sample(self, logits: NDArray[np.float32]) -> int:
+        """Draws a token and counts it as said."""
+        if np.shape(logits) != (self.size,) or not np.isfinite(np.max(logits)):
+            raise BankmlError(f"logits must have shape ({self.size},), with a finite maximum and no NaN")
+        candidates = np.zeros(self.size, _CANDIDATE)
+        candidates["id"], candidates["logit"] = np.arange(self.size), logits
+        with self._in_use() as api:
+            pointer = candidates.ctypes.data_as(api.llama_token_data_p)
+            array = api.llama_token_data_array(pointer, self.size, -1, False)
+            api.llama_sampler_apply(self._chain, ctypes.byref(array))
+            token = int(candidates["id"][array.selected])
+            api.llama_sampler_accept(self._chain, token)
+        return token

@@ -1,0 +1,16 @@
+"""Text in and out of a model: tokenizer, chat template, sampler and streaming decoder."""
+
+from bankml.text.chat import ChatTemplate
+from bankml.text.sampling import LogProbabilities, Sampler, Sampling, log_probabilities
+from bankml.text.stream import TextStream
+from bankml.text.tokenizer import Tokenizer
+
+__all__ = [
+    "ChatTemplate",
+    "LogProbabilities",
+    "Sampler",
+    "Sampling",
+    "TextStream",
+    "Tokenizer",
+    "log_probabilities",
+]

@@ -1,0 +1,80 @@
+"""The two kinds of vocabulary, byte-level BPE and SentencePiece, as `tokenizers` models."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import tokenizers
+from tokenizers import models, normalizers, pre_tokenizers
+
+from bankml.errors import BankmlError
+from bankml.text.pretokenizers import PreTokenizer
+from bankml.text.vocabulary import CONTROL, UNKNOWN, Vocabulary, array
+
+SPACE_MARK = "▁"
+
+# Byte-level BPE spells a visible byte as itself and the others, in order, from U+0100.
+_VISIBLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_BYTE_OF_CHARACTER = {chr(byte): bytes([byte]) for byte in _VISIBLE} | {
+    chr(0x100 + index): bytes([byte]) for index, byte in enumerate(sorted(set(range(256)) - set(_VISIBLE)))
+}
+
+
+def byte_level_bytes(text: str) -> bytes:
+    return b"".join([_BYTE_OF_CHARACTER.get(character) or character.encode() for character in text])
+
+
+def byte_token_bytes(text: str) -> bytes:
+    if not re.fullmatch("<0x[0-9A-Fa-f]{2}>", text):
+        raise BankmlError(f"byte token {text!r} is not of the form <0x41>")
+    return bytes.fromhex(text[3:5])
+
+
+def byte_level_model(
+    metadata: Mapping[str, Any], vocabulary: Vocabulary, pre: PreTokenizer
+) -> tokenizers.Tokenizer:
+    """Ids past the end of the vocabulary stand for bytes that it lacks; the caller drops them."""
+    # Of a repeated merge llama.cpp keeps the first, and `tokenizers` would keep the last.
+    merges = [merge.partition(" ")[::2] for merge in dict.fromkeys(array(metadata, "merges", str))]
+    # Left to itself the library would drop such a byte first, and then merge across the gap.
+    lacking = [character for character in _BYTE_OF_CHARACTER if character not in vocabulary.ids]
+    ids = vocabulary.ids | {character: len(vocabulary.ids) + n for n, character in enumerate(lacking)}
+    try:
+        model = tokenizers.Tokenizer(models.BPE(ids, merges, ignore_merges=pre.ignore_merges))
+    except Exception as error:  # the library raises nothing narrower
+        raise BankmlError(f"tokenizer.ggml.merges does not fit the vocabulary: {str(error)!r}") from error
+    splits = [pre_tokenizers.Split(tokenizers.Regex(pattern), "isolated") for pattern in pre.patterns]
+    spell_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    model.pre_tokenizer = pre_tokenizers.Sequence([*splits, spell_bytes])
+    return model
+
+
+def sentencepiece_model(
+    metadata: Mapping[str, Any], vocabulary: Vocabulary, add_space: bool
+) -> tokenizers.Tokenizer:
+    """Id `len(vocabulary.ids)` stands for a character that has neither a token nor byte tokens."""
+    scores = array(metadata, "scores", float, int, at_least=len(vocabulary.ids))
+    ids = vocabulary.ids | {"": len(vocabulary.ids)}
+    merges = _merges_from_scores(vocabulary, scores)
+    model = tokenizers.Tokenizer(models.BPE(ids, merges, unk_token="", byte_fallback=True))
+    prefix = [normalizers.Prepend(" ")] if add_space else []
+    model.normalizer = normalizers.Sequence([*prefix, normalizers.Replace(" ", SPACE_MARK)])
+    return model
+
+
+def _merges_from_scores(vocabulary: Vocabulary, scores: list[float]) -> list[tuple[str, str]]:
+    """SentencePiece joins whichever neighbours spell the best-scored token, the leftmost on a tie.
+
+    Ties are the runs of one character, such as spaces. Ranking the longer left part first grows such
+    a run from its left end, which comes to the same.
+    """
+    ids = vocabulary.ids
+    lengths = set(map(len, ids))
+    ranked = sorted(
+        (-scores[token], -cut, text[:cut], text[cut:])
+        for text, token in ids.items()
+        if vocabulary.types[token] not in (CONTROL, UNKNOWN)
+        for cut in range(1, len(text))
+        if cut in lengths and text[:cut] in ids and text[cut:] in ids
+    )
+    return [(left, right) for _, _, left, right in ranked]

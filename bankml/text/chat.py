@@ -1,0 +1,134 @@
+"""A conversation as the prompt that the model was trained on, through the file's own template."""
+
+import re
+import secrets
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jinja2
+
+from bankml.errors import BankmlError
+from bankml.text.checks import checked_text
+from bankml.text.messages import checked_messages, checked_tools, plain_data
+from bankml.text.sandbox import compile_template, render_template
+from bankml.text.tokenizer import Tokenizer
+
+Records = Sequence[Mapping[str, Any]]
+
+_DEFAULT_KEY = "tokenizer.chat_template"
+_TOOL_USE_KEY = "tokenizer.chat_template.tool_use"
+
+
+class ChatTemplate:
+    """A missing or broken template is an error only when it is used, so base models still load."""
+
+    def __init__(self, metadata: Mapping[str, Any], tokenizer: Tokenizer) -> None:
+        self._sources = {key: metadata[key] for key in (_DEFAULT_KEY, _TOOL_USE_KEY) if metadata.get(key)}
+        self._compiled: dict[str, jinja2.Template] = {}
+        self._tokenizer = tokenizer
+        self._disguise = _Disguise(tokenizer.control_texts)
+
+    def render(
+        self,
+        messages: Records,
+        tools: Records | None = None,
+        add_generation_prompt: bool = True,
+        **variables: Any,
+    ) -> str:
+        """The prompt's text. `variables` are the template's own switches, such as `enable_thinking`."""
+        return self._render(_inputs(messages, tools, add_generation_prompt, variables))
+
+    def encode(
+        self,
+        messages: Records,
+        tools: Records | None = None,
+        add_generation_prompt: bool = True,
+        special: bool = False,
+        **variables: Any,
+    ) -> list[int]:
+        """The prompt's ids, with one BOS if the model takes one.
+
+        Only the template can write control tokens. Their text in a message, a tool or a variable stays
+        text, unless `special`.
+        """
+        tokenizer = self._tokenizer
+        inputs = _inputs(messages, tools, add_generation_prompt, variables)
+        prompt = self._render(inputs if special else _map_strings(self._disguise.put_on, inputs))
+        ids: list[int] = []
+        for part in tokenizer.partition(prompt, special=True):
+            ids += [part] if isinstance(part, int) else tokenizer.encode(self._disguise.take_off(part))
+        if tokenizer.add_bos and tokenizer.bos is not None and ids[:1] != [tokenizer.bos]:
+            ids.insert(0, tokenizer.bos)
+        return ids
+
+    def _render(self, inputs: dict[str, Any]) -> str:
+        if not self._sources:
+            raise BankmlError(
+                f"this model has no chat template ({_DEFAULT_KEY}); it may be a base model, which "
+                "continues plain text"
+            )
+        preferred = _TOOL_USE_KEY if inputs["tools"] else _DEFAULT_KEY
+        key = preferred if preferred in self._sources else next(iter(self._sources))
+        source = self._sources[key]
+        if key not in self._compiled:
+            self._compiled[key] = compile_template(checked_text(source, key).removeprefix("\ufeff"))
+        if "developer" not in source:  # OpenAI's newer name for the system role
+            for message in inputs["messages"]:
+                message["role"] = "system" if message["role"] == "developer" else message["role"]
+        markers = {
+            name: "" if token is None else self._tokenizer.token_bytes(token).decode(errors="replace")
+            for name, token in (("bos_token", self._tokenizer.bos), ("eos_token", self._tokenizer.eos))
+        }
+        prompt = render_template(self._compiled[key], {"documents": None} | markers | inputs)
+        return checked_text(prompt, "the rendered prompt")
+
+
+def _inputs(messages: Any, tools: Any, add_generation_prompt: bool, variables: Any) -> dict[str, Any]:
+    return plain_data(variables, "the template's variables") | {
+        "messages": checked_messages(messages),
+        "tools": checked_tools(tools),
+        "add_generation_prompt": bool(add_generation_prompt),
+    }
+
+
+def _map_strings(change: Callable[[str], str], data: Any) -> Any:
+    if isinstance(data, dict):
+        return {_map_strings(change, key): _map_strings(change, value) for key, value in data.items()}
+    if isinstance(data, list):
+        return [_map_strings(change, item) for item in data]
+    return change(data) if isinstance(data, str) else data
+
+
+class _Disguise:
+    """Carries control tokens' text through a template unrecognised, by replacing the first character.
+
+    The stand-in is a secret number and the character's code. Digits survive JSON, repr and case changes.
+    """
+
+    def __init__(self, control_texts: Sequence[str]) -> None:
+        self._control_texts = control_texts
+        self._secret = f"{secrets.randbelow(10**24):024}"
+        # Two strings that the template joins must not add up to a token either.
+        self._beginnings = {
+            text[:end]
+            for text in control_texts
+            if not text[0].isalnum()
+            for end in range(1, min(len(text), 64))
+        }
+        self._first_characters = {text[0] for text in control_texts}
+
+    def put_on(self, text: str) -> str:
+        if not any(character in text for character in self._first_characters):
+            return text
+        end = len(text.rstrip())
+        starts = {at for at in range(max(0, end - 64), end) if text[at:end] in self._beginnings}
+        if present := [re.escape(control) for control in self._control_texts if control in text]:
+            starts |= {match.start() for match in re.finditer(f"(?={'|'.join(present)})", text)}
+        pieces, done = [], 0
+        for at in sorted(starts):
+            pieces.append(f"{text[done:at]}{self._secret}{ord(text[at]):07}")
+            done = at + 1
+        return "".join(pieces) + text[done:]
+
+    def take_off(self, text: str) -> str:
+        return re.sub(self._secret + "([0-9]{7})", lambda match: chr(int(match[1])), text)
