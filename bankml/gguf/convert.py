@@ -1,0 +1,170 @@
+"""Writes a checkpoint or a GGUF file in another format, a few million weights at a time."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from bankml.errors import BankmlError
+from bankml.gguf.formats import FILE_TYPES, QUANTISATION_VERSION, Format, format_named, model_format_named
+from bankml.gguf.geometry import derived_tensors, geometry_metadata
+from bankml.gguf.header import ValueType
+from bankml.gguf.hf_config import read_geometry
+from bankml.gguf.hf_vocabulary import tokenizer_metadata
+from bankml.gguf.hf_weights import Weight, checkpoint_weights
+from bankml.gguf.quants import Bytes, Floats, can_dequantise, dequantise, quantise
+from bankml.gguf.reader import Tensor, open_model
+from bankml.gguf.writer import PendingTensor, pending_values, row_ranges, write_gguf
+
+_F32 = format_named("F32")
+_PROJECTION = re.compile(
+    r"token_embd|output|attn_(q|k|v|qkv|output)|ffn_(gate|up|down)(_exps|_shexp)?|(in|out)_proj"
+)
+
+
+@dataclass(frozen=True)
+class _Plan:
+    metadata: dict[str, Any]
+    tensors: list[PendingTensor]
+    value_types: dict[str, ValueType] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+
+
+def convert(
+    source: Path, out: Path, format: str, name: str | None = None, progress: bool = False
+) -> list[str]:
+    """`source` is a checkpoint's folder or a GGUF file. Returns what the user should be told."""
+    target = model_format_named(format)
+    plan = _plan_checkpoint(source, out, target, name) if source.is_dir() else _plan_gguf(source, out, target)
+    stamps = {
+        "general.file_type": FILE_TYPES[target.name],
+        "general.quantization_version": QUANTISATION_VERSION,
+    }
+    value_types = plan.value_types | dict.fromkeys(stamps, ValueType("UINT32"))
+    write_gguf(out, plan.metadata | stamps, plan.tensors, value_types, progress)
+    return plan.notes
+
+
+def _plan_checkpoint(folder: Path, out: Path, target: Format, name: str | None) -> _Plan:
+    geometry = read_geometry(folder / "config.json")
+    _refuse_overwrite(out, [path for path in folder.iterdir() if path.suffix.lower() != ".gguf"])
+    weights = checkpoint_weights(folder, geometry)
+    metadata = {
+        **geometry_metadata(geometry),
+        "general.name": name or folder.resolve().name,
+        **tokenizer_metadata(folder, geometry.vocabulary),
+    }
+    tensors = [pending_values(*item) for item in derived_tensors(geometry).items()]
+    for weight in weights:
+        tensors.append(_quantised(weight, _fitting(target, weight.shape[-1]) if weight.shape[1:] else _F32))
+    matrices = [tensor for tensor in tensors if tensor.shape[1:]]
+    return _Plan(metadata, tensors, notes=_width_notes(matrices, target))
+
+
+def _plan_gguf(path: Path, out: Path, target: Format) -> _Plan:
+    model = open_model(path)
+    _refuse_overwrite(out, model.paths)
+    metadata = {key: value for key, value in model.metadata.items() if not key.startswith("split.")}
+    metadata.setdefault("general.name", model.name)
+    tensors, matrices, requantised = [], [], set()
+    for tensor in model.tensors.values():
+        format = _fitting(target, tensor.cols) if _is_matrix(tensor) else tensor.format
+        tensors.append(_recoded(tensor, format))
+        matrices += tensors[-1:] if _is_matrix(tensor) else []
+        if format != tensor.format and tensor.format.block_weights > 1:
+            requantised.add(tensor.format.name)
+    notes = _width_notes(matrices, target)
+    if requantised:
+        notes.append(
+            f"the source is already quantised ({', '.join(sorted(requantised))}), and that loss stays"
+        )
+    return _Plan(metadata, tensors, model.value_types, notes)
+
+
+def _refuse_overwrite(out: Path, sources: Iterable[Path]) -> None:
+    if not out.exists():
+        return
+    if not out.is_file():
+        raise BankmlError(f"cannot write {out}: it is a folder or a device; give the name of a file")
+    if any(source.exists() and out.samefile(source) for source in sources):
+        raise BankmlError(f"cannot write {out}: it is part of the source")
+
+
+def _is_matrix(tensor: Tensor) -> bool:
+    """Routers, convolutions and the like must stay as they are; llama.cpp's converter marks most by F32."""
+    *_, kind, suffix = f".{tensor.name}".split(".")
+    if len(tensor.shape) < 2 or suffix != "weight" or not all(tensor.shape):
+        return False
+    if _PROJECTION.fullmatch(kind):
+        return True
+    special = any(word in kind for word in ("norm", "conv", "gate_inp", "pos", "token_types"))
+    return not special and tensor.format != _F32 and can_dequantise(tensor.format.name)
+
+
+def _fitting(target: Format, cols: int) -> Format:
+    """The narrowest format that fits, and is no narrower than the target. F16 fits any width."""
+    names = list(FILE_TYPES)
+    return next(
+        format for format in map(format_named, names[names.index(target.name) :]) if format.fits(cols)
+    )
+
+
+def _width_notes(matrices: list[PendingTensor], target: Format) -> list[str]:
+    widened = defaultdict(list)
+    for tensor in matrices:
+        if tensor.format != target:
+            widened[tensor.shape[-1], tensor.format.name].append(tensor.name)
+    return [
+        f"rows of {cols} weights do not fit {target.name}'s blocks of {target.block_weights}, so {len(names)} "
+        f"of {len(matrices)} matrices are {format} instead, starting with {names[0]!r}"
+        for (cols, format), names in widened.items()
+    ]
+
+
+def _recoded(tensor: Tensor, format: Format) -> PendingTensor:
+    if format == tensor.format:  # copied: quantising twice is not always the identity
+        return PendingTensor(tensor.name, format, tensor.shape, partial(_copied_pieces, tensor))
+    if not can_dequantise(tensor.format.name):
+        raise BankmlError(f"tensor {tensor.name!r} is {tensor.format.name}, which cannot be dequantised")
+    return _quantised(Weight(tensor.name, tensor.name, tensor.shape, partial(_float_pieces, tensor)), format)
+
+
+def _block_pieces(tensor: Tensor) -> Iterator[Bytes]:
+    for start, stop in row_ranges(tensor.shape):
+        yield tensor.blocks[start:stop]
+        tensor.release()
+
+
+def _float_pieces(tensor: Tensor) -> Iterator[Floats]:
+    return (dequantise(blocks, tensor.format.name) for blocks in _block_pieces(tensor))
+
+
+def _copied_pieces(tensor: Tensor) -> Iterator[Bytes]:
+    for blocks in _block_pieces(tensor):
+        if can_dequantise(tensor.format.name):
+            _refuse_non_finite(dequantise(blocks, tensor.format.name), tensor.name)
+        yield blocks
+
+
+def _quantised(weight: Weight, format: Format) -> PendingTensor:
+    def pieces() -> Iterator[Bytes]:
+        for values in weight.pieces():
+            _refuse_non_finite(values, weight.label)
+            blocks = quantise(values, format.name)
+            # Each block opens with an f16: its scale or, in F16, the weight itself.
+            if format != _F32 and np.isinf(blocks.reshape(-1, format.block_bytes).view("<f2")[:, 0]).any():
+                largest = np.abs(values).max()
+                raise BankmlError(f"tensor {weight.label!r} reaches {largest:g}, too large for {format.name}")
+            yield blocks
+
+    return PendingTensor(weight.name, format, weight.shape, pieces)
+
+
+def _refuse_non_finite(values: Floats, label: str) -> None:
+    if not np.isfinite(values).all():
+        raise BankmlError(f"tensor {label!r} holds NaN or infinity")
