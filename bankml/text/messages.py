@@ -26,6 +26,8 @@ def plain_data(value: Any, what: str) -> Any:
         if isinstance(item, str):
             return str.__str__(checked_text(item, f"a string in {what}"))
         if isinstance(item, Mapping):
+            if not all(isinstance(key, str | int) for key in item):
+                raise BankmlError(f"{what} has a dict key that is not a str")
             return {copy(key, depth + 1): copy(entry, depth + 1) for key, entry in item.items()}
         if isinstance(item, list | tuple):
             return [copy(entry, depth + 1) for entry in item]

@@ -1,5 +1,6 @@
 """A GGUF's tokens and their roles, after the corrections that llama.cpp makes as it loads them."""
 
+import re
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -63,6 +64,8 @@ def array(metadata: Mapping[str, Any], key: str, *kinds: type, at_least: int = 0
     items = value.tolist() if isinstance(value, np.ndarray) else value
     if not isinstance(items, list | tuple) or not set(map(type, items)) <= set(kinds):
         raise BankmlError(f"{name} must be an array of {kinds[0].__name__}")
+    if str in kinds and re.search("[\ud800-\udfff]", "".join(items)):
+        raise BankmlError(f"{name} has an entry that is not valid UTF-8")
     if len(items) < at_least:
         raise BankmlError(f"{name} has {len(items)} entries and needs at least {at_least}")
     return list(items)
