@@ -9,6 +9,8 @@ from bankml.version import __version__
 # Imported on first use, so that `import bankml` loads neither Numba, pandas nor matplotlib.
 _HOMES = {
     "Linear": "bankml.matmul.linear",
+    "Run": "bankml.report.run",
+    "benchmark": "bankml.report.run",
     "Tokenizer": "bankml.text.tokenizer",
 }
 
