@@ -96,7 +96,7 @@ def _refuse_overwrite(out: Path, sources: Iterable[Path]) -> None:
 
 
 def _is_matrix(tensor: Tensor) -> bool:
-    """Routers, convolutions and the like must stay as they are; llama.cpp's converter marks most by F32."""
+    """Routers, convolutions and the like stay as they are; llama.cpp's converter marks most by F32."""
     *_, kind, suffix = f".{tensor.name}".split(".")
     if len(tensor.shape) < 2 or suffix != "weight" or not all(tensor.shape):
         return False

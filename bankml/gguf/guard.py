@@ -1,4 +1,4 @@
-"""Decides from headers and file sizes alone whether a GGUF file can be used. Every load comes through here."""
+"""Decides from headers and file sizes alone whether a GGUF file can be used. Every load comes this way."""
 
 import os
 import re
@@ -17,8 +17,8 @@ Verdict = Literal["play", "refuse", "need_more"]
 SYNTHETIC_KEY = "bankml.synthetic"
 MAX_REASONS = 10
 
-# The second generation, not a size such as 2B, 2.5B or 27B.
-_BONSAI_2 = re.compile(r"bonsai[\s_-]*v?2(?![0-9a-z]|\.\d+[bm])", re.IGNORECASE)
+# The second generation, not a size such as 2B, 2.5B or 27B, nor a 2-bit format.
+_BONSAI_2 = re.compile(r"bonsai[\s_-]*v?2(?![0-9a-z]|\.\d+[bm]|[\s_-]bit)", re.IGNORECASE)
 _ROTATED = "its weights need a Hadamard rotation that bankml does not apply, so it would print nonsense"
 
 

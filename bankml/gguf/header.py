@@ -1,4 +1,4 @@
-"""Parses the header of one GGUF file. No count is trusted before it is held against a limit and the file's size."""
+"""Parses one GGUF file's header. Each count is held against a limit and the file's size before use."""
 
 import mmap
 import struct

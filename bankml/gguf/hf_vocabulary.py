@@ -58,7 +58,7 @@ def _later_tokens(folder: Path, settings: dict[str, Any]) -> list[tuple[int, str
 
 
 def _switches(vocabulary: Vocabulary, settings: dict[str, Any]) -> dict[str, Any]:
-    """What the tokenizer does outranks what its settings say, as in llama.cpp's converter."""
+    """On BOS and EOS, what the tokenizer does outranks its settings, as in llama.cpp's converter."""
     usual = {"add_bos_token": vocabulary.keys["model"] == "llama", "add_eos_token": False}
     keys = {key: settings.get(key, default) is True for key, default in usual.items()} | vocabulary.keys
     if keys["model"] == "llama" and isinstance(settings.get("add_prefix_space"), bool):
@@ -75,6 +75,8 @@ def _special_ids(
         text = settings.get(f"{role}_token")
         text = text.get("content") if isinstance(text, dict) else text
         if text and text not in texts:
+            if role in ("pad", "unk"):  # neither is used to generate text
+                continue
             raise BankmlError(f"{folder}: the {role}_token {text!r:.80} is not in the vocabulary")
         index = texts.index(text) if text else vocabulary.roles.get(role, config.get(f"{role}_token_id"))
         index = index[0] if isinstance(index, list) and index else index

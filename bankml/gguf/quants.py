@@ -95,7 +95,7 @@ def _q2_0(x: Floats) -> Bytes:
 
 
 def _q4_0(x: Floats) -> Bytes:
-    # The first of the largest magnitudes gives the sign. Adding zero makes a block of -0.0 read as ggml's +0.0.
+    # The first of the largest magnitudes gives the sign. Adding zero turns -0.0 into ggml's +0.0.
     extreme = np.take_along_axis(x, np.abs(x).argmax(axis=1, keepdims=True), axis=1) + np.float32(0)
     scale = extreme / np.float32(-8)
     inverse = _inverse(scale)
@@ -119,13 +119,13 @@ def _round_away(x: Floats) -> Floats:
 
 
 def _codes(scaled: Floats, inverse: Floats) -> Bytes:
-    """Truncates. A scale too small to invert is stored as zero, and ggml's x86 cast then writes zero codes."""
+    """Truncates. A scale too small to invert is stored as zero, and ggml on x86 then writes zero codes."""
     codes = scaled.astype(np.int8).view(np.uint8)
     codes[np.isinf(inverse[:, 0])] = 0
     return codes
 
 
-def _with_scale(scale: Floats, codes: Bytes) -> Bytes:
+def _with_scale(scale: Floats, codes: NDArray[np.integer]) -> Bytes:
     return np.concatenate([scale.astype("<f2").view(np.uint8), codes], axis=1)
 
 

@@ -17,9 +17,7 @@ from bankml.gguf.guard import admit, inspect
 from bankml.gguf.synthetic import GENERATOR_VERSION, geometry_named, write_synthetic
 
 DEFAULT_FORMAT = "Q8_0"
-CONVERTER_VERSION = (
-    1  # raise it whenever a source's converted bytes change: cached files carry it in their names
-)
+CONVERTER_VERSION = 1  # raise it whenever the converted bytes change: cached files carry it in their names
 
 _REPOSITORY = re.compile(r"\w[\w.-]{0,95}/\w[\w.-]{0,95}", re.ASCII)
 _log = logging.getLogger("bankml")

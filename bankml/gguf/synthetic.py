@@ -1,4 +1,4 @@
-"""Seeded models with real geometry and random weights. Blocks are drawn directly, not quantised from floats."""
+"""Seeded models with real geometry and random weights. Blocks are drawn directly, not quantised."""
 
 import math
 import zlib
@@ -39,7 +39,8 @@ GEOMETRIES = {
     ),
     "tiny-llama": Geometry(
         "llama", layers=3, hidden=256, feed_forward=512, heads=4, kv_heads=2, head_size=64, vocabulary=1024,
-        context=8192, rope=Rope(5e5, "llama3", factor=8.0, original_context=1024), tied=False, norm_epsilon=1e-5,
+        context=8192, rope=Rope(5e5, "llama3", factor=8.0, original_context=1024), tied=False,
+        norm_epsilon=1e-5,
     ),
 }
 # fmt: on

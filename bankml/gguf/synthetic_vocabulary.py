@@ -42,6 +42,6 @@ def synthetic_vocabulary(size: int, architecture: str) -> dict[str, Any]:
 
 
 def _byte_symbols() -> list[str]:
-    """GPT-2's alphabet in byte order: a visible Latin-1 character is itself, and the rest count up from 256."""
+    """GPT-2's alphabet in byte order: a visible Latin-1 character is itself; the rest count from 256."""
     spare = iter(range(256, 512))
     return [chr(byte if chr(byte).isprintable() and byte != ord(" ") else next(spare)) for byte in range(256)]

@@ -1,0 +1,109 @@
+from math import prod
+
+import numpy as np
+import pytest
+from support.gguf_files import llama, llama_logits
+
+from bankml import BankmlError
+from bankml.gguf import inspect, open_model, resolve_source
+from bankml.gguf.convert import convert
+from bankml.gguf.formats import FILE_TYPES
+from bankml.gguf.geometry import weight_shapes
+from bankml.gguf.synthetic import GENERATOR_VERSION, GEOMETRIES, write_synthetic
+
+TINY = ["tiny-qwen3", "tiny-qwen2", "tiny-llama"]
+
+
+def synthetic(text):
+    return resolve_source(f"synthetic:{text}", progress=False)
+
+
+@pytest.mark.parametrize("format", FILE_TYPES)
+@pytest.mark.parametrize("name", TINY)
+def test_llama_cpp_runs_it_and_an_early_token_matters(name, format):
+    ids = np.random.default_rng(0).integers(0, 990, 100)
+    logits, altered = llama_logits(synthetic(f"{name}:{format}"), ids, [ids[0], 5, *ids[2:]])
+    assert 1 < logits.std() < 4
+    assert (logits[-1] - altered[-1]).std() > 0.02 * logits.std()
+    assert len(set(logits.argmax(axis=1))) > 30
+    assert (logits.argmax(axis=1) == ids).mean() < 0.1
+
+
+@pytest.mark.parametrize("name", TINY)
+def test_it_can_chat(name):
+    model = llama(synthetic(f"{name}:Q8_0"))
+    text = "Hello the world, 1984 \N{SNOWMAN}\n\x00\xad".encode()
+    assert model.detokenize(model.tokenize(text, add_bos=False)) == text
+    assert len(model.tokenize(b"<|im_start|>assistant the<|im_end|>", add_bos=False, special=True)) == 4
+    reply = model.create_chat_completion([{"role": "user", "content": "Hello"}], max_tokens=8, temperature=0)
+    assert reply["choices"][0]["message"]["content"]
+
+
+@pytest.mark.parametrize("format", FILE_TYPES)
+def test_weights_are_centred_and_keep_their_inputs_size(format):
+    tensor = open_model(synthetic(f"tiny-qwen3:{format}")).tensors["blk.1.ffn_down.weight"]
+    values = tensor.values() * tensor.cols**0.5
+    assert (values.mean(), values.std()) == pytest.approx((0, 1), abs=0.05)
+
+
+def test_a_generator_version_and_a_seed_fix_the_bytes(tmp_path):
+    digests = []
+    for seed in (0, 1):
+        write_synthetic(tmp_path / "model.gguf", "tiny-qwen2", "Q4_0", seed)
+        model = open_model(tmp_path / "model.gguf")
+        digests.append((model.sha256()[:16], model.tensors["blk.0.attn_q.weight"].blocks.tobytes()))
+    assert (GENERATOR_VERSION, digests[0][0]) == (1, "303da30c66adb167")
+    assert digests[0][1] != digests[1][1]
+
+
+def test_bonsai_8b_has_the_published_matmuls():
+    shapes = weight_shapes(GEOMETRIES["bonsai-8b"])
+    matmuls = [shape for name, shape in shapes.items() if len(shape) == 2 and name != "token_embd.weight"]
+    assert (len(matmuls), sum(map(prod, matmuls))) == (253, 7_567_003_648)
+
+
+@pytest.mark.slow
+def test_full_size_bonsai_is_ternary_and_runs():
+    path = synthetic("bonsai-1.7b:Q2_0")
+    assert inspect(path).kv_bytes_per_token == 28 * 8 * 128 * 2 * 2
+    codes = open_model(path).tensors["blk.27.attn_k.weight"].blocks.reshape(-1, 18)[:, 2:, None]
+    assert np.unique(codes >> np.arange(0, 8, 2, np.uint8) & 3).tolist() == [0, 1, 2]
+    (logits,) = llama_logits(path, [1, 2, 3])
+    assert logits.shape[1] == 151669
+    assert 1 < logits.std() < 4
+
+
+def test_the_label_survives_conversion(tmp_path):
+    notes = convert(synthetic("tiny-llama:Q8_0"), tmp_path / "renamed.gguf", "Q4_0")
+    model = open_model(tmp_path / "renamed.gguf")
+    assert (model.synthetic, model.name) == (True, "synthetic tiny-llama")
+    assert notes == ["the source is already quantised (Q8_0), and that loss stays"]
+
+
+def test_the_cache_is_reused_in_any_letter_case_and_mended(tmp_path, monkeypatch):
+    monkeypatch.setenv("BANKML_CACHE", str(tmp_path))
+    path = synthetic("tiny-qwen3:Q1_0")
+    content, inode = path.read_bytes(), path.stat().st_ino
+    assert resolve_source("Synthetic:Tiny-Qwen3:q1_0:0").stat().st_ino == inode
+    assert synthetic("tiny-qwen3:Q1_0:7") != path
+    path.write_bytes(content[:-100])
+    assert synthetic("tiny-qwen3:Q1_0").read_bytes() == content
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        ("synthetic:bonsai-8b", "synthetic:NAME:FORMAT"),
+        ("synthetic:bonsai-8b:Q1_0:-1", "whole seed"),
+        ("synthetic:bonsai-9b:Q1_0", "'bonsai-9b'; choose one of bonsai-1.7b"),
+        ("synthetic:tiny-llama:Q6_K", "choose one of Q1_0"),
+        ("models/absent.gguf", "no such file or folder"),
+        ("./absent:Q4_0", "no such file or folder: './absent'"),
+        ("", "no such file or folder"),
+        ("x" * 5000, "no such file or folder"),
+    ],
+    ids=lambda value: value[:30],
+)
+def test_bad_sources_are_named(source, message):
+    with pytest.raises(BankmlError, match=message):
+        resolve_source(source)
