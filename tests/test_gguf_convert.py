@@ -5,6 +5,13 @@ import tracemalloc
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
+
+from bankml import BankmlError
+from bankml.cli import main
+from bankml.gguf import hub, open_model, resolve_source, writer
+from bankml.gguf.convert import convert
+from bankml.gguf.formats import FILE_TYPES
+from bankml.gguf.writer import pending_values, write_gguf
 from support.gguf_files import (
     VOCABULARY,
     edit_json,
@@ -14,13 +21,6 @@ from support.gguf_files import (
     transformers_logits,
     write_checkpoint,
 )
-
-from bankml import BankmlError
-from bankml.cli import main
-from bankml.gguf import hub, open_model, resolve_source, writer
-from bankml.gguf.convert import convert
-from bankml.gguf.formats import FILE_TYPES
-from bankml.gguf.writer import pending_values, write_gguf
 
 pytestmark = pytest.mark.slow  # importing transformers takes several seconds
 

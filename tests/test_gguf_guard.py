@@ -7,6 +7,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+
+from bankml import BankmlError
+from bankml.cli import main
+from bankml.gguf import inspect, open_model, read_metadata
 from support.gguf_files import (
     ARRAY,
     F32,
@@ -25,10 +29,6 @@ from support.gguf_files import (
     string,
     write_shards,
 )
-
-from bankml import BankmlError
-from bankml.cli import main
-from bankml.gguf import inspect, open_model, read_metadata
 
 SAMPLES = Path(__file__).parent / "samples"
 GOOD = raw_gguf([key("general.name", "good"), key("words", ["a", "bc", ""], STRING), key("numbers", [1, 2])])

@@ -1,11 +1,11 @@
 import numpy as np
 import pytest
-from support.gguf_files import ggml_block, ggml_quantise
 
 from bankml import BankmlError
 from bankml.gguf import can_dequantise, dequantise, format_named, quantise
 from bankml.gguf.formats import FILE_TYPES, FORMATS_BY_ID
 from bankml.reference import ggml
+from support.gguf_files import ggml_block, ggml_quantise
 
 
 def hard_values():

@@ -6,13 +6,13 @@ import gguf
 import numpy as np
 import psutil
 import pytest
-from support.gguf_files import F32, STRING, ggml_reads_header, key, raw_gguf, write_shards
 
 from bankml import BankmlError
 from bankml.gguf import format_named, open_model, read_metadata
 from bankml.gguf.convert import convert
 from bankml.gguf.synthetic_vocabulary import synthetic_vocabulary
 from bankml.gguf.writer import PendingTensor, pending_values, write_gguf
+from support.gguf_files import F32, STRING, ggml_reads_header, key, raw_gguf, write_shards
 
 TYPED = {
     "UINT8": 255,

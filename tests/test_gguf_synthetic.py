@@ -2,7 +2,6 @@ from math import prod
 
 import numpy as np
 import pytest
-from support.gguf_files import llama, llama_logits
 
 from bankml import BankmlError
 from bankml.gguf import inspect, open_model, resolve_source
@@ -10,6 +9,7 @@ from bankml.gguf.convert import convert
 from bankml.gguf.formats import FILE_TYPES
 from bankml.gguf.geometry import weight_shapes
 from bankml.gguf.synthetic import GENERATOR_VERSION, GEOMETRIES, write_synthetic
+from support.gguf_files import llama, llama_logits
 
 TINY = ["tiny-qwen3", "tiny-qwen2", "tiny-llama"]
 

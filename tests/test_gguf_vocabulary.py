@@ -6,12 +6,12 @@ import json
 import pytest
 import sentencepiece
 from gguf.constants import TokenType
-from support.gguf_files import CORPUS, VOCABULARY, WORDS, byte_level_tokenizer, llama, split_by
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors
 
 from bankml import BankmlError
 from bankml.gguf.hf_vocabulary import tokenizer_metadata
 from bankml.gguf.writer import write_gguf
+from support.gguf_files import CORPUS, VOCABULARY, WORDS, byte_level_tokenizer, llama, split_by
 
 TEXTS = [*CORPUS[:2], "they'LL mill 2024 geese \N{SNOWMAN}", "walk  walked\n"]
 GPT2 = pre_tokenizers.ByteLevel(add_prefix_space=False)

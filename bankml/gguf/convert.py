@@ -120,8 +120,8 @@ def _width_notes(matrices: list[PendingTensor], target: Format) -> list[str]:
         if tensor.format != target:
             widened[tensor.shape[-1], tensor.format.name].append(tensor.name)
     return [
-        f"rows of {cols} weights do not fit {target.name}'s blocks of {target.block_weights}, so {len(names)} "
-        f"of {len(matrices)} matrices are {format} instead, starting with {names[0]!r}"
+        f"rows of {cols} weights do not fit {target.name}'s blocks of {target.block_weights}, so "
+        f"{len(names)} of {len(matrices)} matrices are {format} instead, starting with {names[0]!r}"
         for (cols, format), names in widened.items()
     ]
 

@@ -24,7 +24,7 @@ _log = logging.getLogger("bankml")
 
 
 def resolve_source(source: str | os.PathLike[str], progress: bool = True) -> Path:
-    """A GGUF path, checkpoint folder or repository id, each with an optional `:FORMAT`, or a synthetic model."""
+    """A GGUF path, checkpoint folder or repository id, with an optional `:FORMAT`; or a synthetic model."""
     text = os.fspath(source)
     if _is_synthetic(text):
         return _synthetic(text, progress)

@@ -112,7 +112,10 @@ CORPUS = [
     "The miller's 12 geese walked to the mill in 2024, and they'll walk there again in 20245.",
     "Hello world!  Two  spaces,\n\nnew lines;\ttabs, 1234567 numbers and café crème.",
 ] * 4
-WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|%s| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+WORDS = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|%s"
+    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
 VOCABULARY = 400
 
 
