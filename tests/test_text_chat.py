@@ -5,10 +5,10 @@ from pathlib import Path
 
 import pytest
 from huggingface_hub import hf_hub_download
-from support.text import CHATML, bpe_metadata, seeded_conversations, vectors_folder
 
 from bankml import BankmlError
 from bankml.text import ChatTemplate, Tokenizer, sandbox
+from support.text import CHATML, bpe_metadata, seeded_conversations, vectors_folder
 
 TEMPLATES = ["SmolLM2", "Qwen-Qwen3-0.6B", "LFM2.5-Instruct", "meta-llama-Llama-3.2-3B-Instruct"]
 HELLO = [{"role": "user", "content": "Hello"}]

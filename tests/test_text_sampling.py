@@ -132,3 +132,12 @@ def test_log_probabilities_are_the_log_softmax():
     assert [token for token, _ in log_probabilities(np.zeros(3), 0, top=9).top] == [0, 1, 2]
     with pytest.raises(BankmlError, match="token id"):
         log_probabilities(logits, -1)
+
+
+@pytest.mark.parametrize("position", [0, 2500, 4999])
+@pytest.mark.parametrize("top_k", [0, 40])
+def test_a_nan_anywhere_in_a_large_vocabulary_is_refused(position, top_k):
+    logits = np.random.default_rng(0).normal(size=5000)
+    logits[position] = np.nan
+    with pytest.raises(BankmlError, match="nan"):
+        Sampler(Sampling(top_k=top_k)).sample(logits)

@@ -1,10 +1,10 @@
 import random
 
 import pytest
-from support.text import bpe_metadata, byte_metadata, seeded_texts
 
 from bankml import BankmlError
 from bankml.text import TextStream, Tokenizer
+from support.text import bpe_metadata, byte_metadata, seeded_texts
 
 
 @pytest.fixture(scope="module")

@@ -3,6 +3,13 @@ import time
 
 import numpy as np
 import pytest
+
+import bankml
+from bankml import BankmlError
+from bankml.reference.llama import LlamaCpp
+from bankml.text import Tokenizer
+from bankml.text.checks import MAX_TEXT_CHARACTERS
+from bankml.text.pretokenizers import PRE_TOKENIZERS
 from support.text import (
     bpe_metadata,
     byte_metadata,
@@ -11,13 +18,6 @@ from support.text import (
     vocabulary_metadata,
     write_vocabulary,
 )
-
-import bankml
-from bankml import BankmlError
-from bankml.reference.llama import LlamaCpp
-from bankml.text import Tokenizer
-from bankml.text.checks import MAX_TEXT_CHARACTERS
-from bankml.text.pretokenizers import PRE_TOKENIZERS
 
 FAMILIES = ["gpt-2", "llama-bpe", "qwen2", "smollm", "starcoder", "lfm2", "dbrx", "qwen35"]
 

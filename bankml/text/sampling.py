@@ -1,7 +1,7 @@
 """llama.cpp's sampler chain: penalties, top-k, top-p, min-p, temperature and the mt19937 draw.
 
-Each stage rounds where llama.cpp does. The stages work on logit values alone, which sort the same
-whatever the order of equal ones; only the drawn position is then turned into a token id.
+The stages work on logit values alone, which sort the same whatever the order of equal ones. Only the
+drawn rank is then turned into a token id.
 """
 
 import math
@@ -11,16 +11,14 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-import numba
 import numpy as np
-from numpy.typing import NDArray
 
 from bankml.errors import BankmlError
 from bankml.text.checks import checked_id, checked_ids, is_integer
+from bankml.text.sampling_loops import Floats, contenders, descending, draw, softmax_total, top_p_end
 from bankml.text.ties import token_at_rank
 
-Floats = NDArray[np.float32]
-
+_FIRST_SORT = 256  # without top-k, top-p sorts this many of a large vocabulary, and all if they fall short
 _INT32_MAX = 2**31 - 1
 _FLOAT32 = np.finfo(np.float32)
 _NUMBER = (int, float, np.integer, np.floating)
@@ -87,24 +85,31 @@ class Sampler:
 
     def sample(self, logits: Floats) -> int:
         """Draws from `logits`, (vocabulary,), which are left unchanged, and counts the token as said."""
-        logits = self._adjusted(_as_logits(logits))
-        first, values = _best_token(logits), logits
-        with np.errstate(over="ignore"):
-            sorted_count = 0  # how many llama.cpp last asked its partial sort for; ties depend on it
-            if self.sampling.top_k > 0:
-                sorted_count = min(int(self.sampling.top_k), logits.size)
-                values = _largest(logits, sorted_count)
-            if np.float32(self.sampling.top_p) < 1:
-                values, sorted_count = _top_p(values, logits[first], self.sampling.top_p, sorted_count)
-            floor = _min_p_floor(logits[first], np.float32(self.sampling.min_p))
-            kept = np.flatnonzero(values >= floor)
-            position = self._draw(values[kept])
-        if sorted_count:
-            token = token_at_rank(logits, values[position], position, sorted_count)
-        else:
-            token = int(kept[position])
+        token = self._choose(self._adjusted(_as_logits(logits)))
         self._recent.append(token)
         return token
+
+    def _choose(self, logits: Floats) -> int:
+        sampling = self.sampling
+        top_k, top_p = min(int(sampling.top_k), logits.size), np.float32(sampling.top_p)
+        if top_k == 0 and top_p >= 1:  # nothing sorts, so positions are token ids
+            return self._draw(logits, _largest(logits))
+        sorted_count = top_k or (_FIRST_SORT if logits.size > 4 * _FIRST_SORT else logits.size)
+        ids = contenders(logits, sorted_count)
+        values = logits[ids]
+        largest = _largest(values)
+        best = descending(values, sorted_count)
+        if top_p < 1:
+            total = softmax_total(best if top_k else logits, largest)
+            end = top_p_end(best, total, top_p)
+            if end == best.size < logits.size and not top_k:
+                sorted_count, ids, values = logits.size, np.arange(logits.size), logits
+                best = descending(logits, sorted_count)
+                end = top_p_end(best, total, top_p)
+            best = best[: end + 1]
+        rank = self._draw(best, largest)
+        equal = ids[values == best[rank]]
+        return int(equal[0]) if equal.size == 1 else token_at_rank(logits, equal[0], rank, sorted_count)
 
     def _adjusted(self, logits: Floats) -> Floats:
         if not self._recent and not self._suppressed:
@@ -122,52 +127,13 @@ class Sampler:
             logits[tokens] = np.where(seen <= 0, seen * repeat, seen / repeat) - cost
         return logits
 
-    def _draw(self, values: Floats) -> int:
+    def _draw(self, values: Floats, largest: np.float32) -> int:
         # std::uniform_real_distribution<double> takes two words, the low one first.
         low, high = self._generator.random_raw(2).tolist()
         uniform = (low + high * 2.0**32) / 2.0**64
-        temperature = np.float32(self.sampling.temperature)
-        best = int(values.argmax())
-        if temperature == 0 or not np.isfinite(values[best] / temperature):
-            return best
-        running = np.cumsum(_weights(values / temperature, values[best] / temperature), dtype=np.float64)
-        return int(np.searchsorted(running, running[-1] * uniform))
-
-
-# These two are jitted to reach the C library's expf and logf. NumPy's own differ in the last bit.
-@numba.njit("float32[::1](Array(float32, 1, 'C', readonly=True), float32)", cache=True)
-def _weights(values: Floats, largest: np.float32) -> Floats:
-    weights = np.empty(values.size, np.float32)
-    for index in range(values.size):
-        weights[index] = math.exp(values[index] - largest)
-    return weights
-
-
-@numba.njit("float32(float32, float32)", cache=True)
-def _min_p_floor(largest: np.float32, min_p: np.float32) -> np.float32:
-    return largest + np.log(min_p)
-
-
-def _largest(values: Floats, count: int) -> Floats:
-    """The `count` largest values, descending."""
-    columns = 2048
-    if count <= columns // 4 and values.size >= 4 * columns:
-        # Each column holds a value as large as its maximum, so `count` values reach this bound.
-        maxima = values[: values.size // columns * columns].reshape(-1, columns).max(axis=0)
-        values = values[values >= np.partition(maxima, -count)[-count]]
-    return np.sort(values)[: -count - 1 : -1].copy()
-
-
-def _top_p(values: Floats, largest: np.float32, top_p: float, sorted_count: int) -> tuple[Floats, int]:
-    """The shortest descending run of `values` that holds `top_p`, and how many were sorted to find it."""
-    total = np.cumsum(_weights(values, largest))[-1]  # in order and in float32, which `sum` is not
-    attempts = [sorted_count] if sorted_count else [256, values.size] if values.size > 1024 else [values.size]
-    for count in attempts:
-        best = values if sorted_count else _largest(values, count)
-        last = int(np.searchsorted(np.cumsum(_weights(best, largest) / total), np.float32(top_p)))
-        if last < count:
-            break
-    return best[: last + 1], count
+        return draw(
+            values, largest, np.float32(self.sampling.min_p), np.float32(self.sampling.temperature), uniform
+        )
 
 
 def _as_logits(logits: Any) -> Floats:
@@ -177,11 +143,11 @@ def _as_logits(logits: Any) -> Floats:
     return np.ascontiguousarray(array, np.float32)
 
 
-def _best_token(logits: Floats) -> int:
-    token = int(logits.argmax())  # a NaN counts as the largest
-    if not math.isfinite(logits[token]):
-        raise BankmlError(f"the logits cannot be sampled: token {token} has {logits[token]}")
-    return token
+def _largest(logits: Floats) -> np.float32:
+    largest = logits.max()  # NaN if any is
+    if not math.isfinite(largest):
+        raise BankmlError(f"the logits cannot be sampled: their maximum is {largest}")
+    return largest
 
 
 @dataclass(frozen=True)
@@ -196,11 +162,11 @@ def log_probabilities(logits: Floats, token: int, top: int = 0) -> LogProbabilit
     logits = _as_logits(logits)
     token = checked_id(token, logits.size)
     _check_range("the number of alternatives", top, 0, _INT32_MAX)
-    largest = logits[_best_token(logits)]
+    largest = _largest(logits)
     log_total = float(largest) + math.log(np.exp(logits - largest).sum(dtype=np.float64))
     best: list[int] = []
     if top:
-        contenders = np.flatnonzero(logits >= _largest(logits, min(int(top), logits.size))[-1])
-        best = contenders[np.argsort(-logits[contenders], kind="stable")[:top]].tolist()
+        ids = contenders(logits, int(top))
+        best = ids[np.argsort(-logits[ids], kind="stable")[:top]].tolist()
     alternatives = tuple((other, float(logits[other]) - log_total) for other in best)
     return LogProbabilities(token, float(logits[token]) - log_total, alternatives)

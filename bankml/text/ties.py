@@ -13,18 +13,15 @@ _BUCKETS = 128
 _INSERTION_SORT_LIMIT = 16
 
 
-def token_at_rank(logits: NDArray[np.float32], logit: np.float32, rank: int, sorted_count: int) -> int:
-    """The token at `rank`, known to have `logit`, once the best `sorted_count` have been sorted."""
-    equal = np.flatnonzero(logits == logit)
-    if equal.size == 1:
-        return int(equal[0])
+def token_at_rank(logits: NDArray[np.float32], tied: int, rank: int, sorted_count: int) -> int:
+    """The token at `rank` once the best `sorted_count` are sorted. Its logit equals that of token `tied`."""
     if sorted_count <= _BUCKETS:
         return _partial_sort(_candidates(logits, _heap_entrants(logits, sorted_count)), sorted_count)[rank][1]
     # Longer sorts first deal the logits into buckets over -10 to 10, and sort each by itself.
     scaled = np.clip(logits, -11, 11) * np.float32(_BUCKETS / 20) + np.float32(_BUCKETS / 2)
     buckets = np.clip(scaled.astype(np.int32), 0, _BUCKETS - 1)
-    ahead = int(np.count_nonzero(buckets > buckets[equal[0]]))
-    bucket = _candidates(logits, np.flatnonzero(buckets == buckets[equal[0]]))
+    ahead = int(np.count_nonzero(buckets > buckets[tied]))
+    bucket = _candidates(logits, np.flatnonzero(buckets == buckets[tied]))
     if ahead + len(bucket) >= sorted_count:
         return _partial_sort(bucket, sorted_count - ahead)[rank - ahead][1]
     return _sorted_item(bucket, rank - ahead)[1]
