@@ -1,7 +1,6 @@
 """Many matmuls as one ggml graph, set up as llama.cpp sets up a token: the baseline for speed."""
 
 import ctypes
-import mmap
 import threading
 import time
 import weakref
@@ -16,9 +15,11 @@ import numpy as np
 from bankml.errors import BankmlError
 from bankml.reference.ggml_types import F32, Matrix, can_multiply, checked_activations, checked_matrix
 from bankml.reference.library import MAX_THREADS, InitParams, Plan, TensorHead, backend_function, load
+from bankml_kernels.memory import advise_huge_pages
 
 _PROBE_TOKENS = 512  # the batch with which llama.cpp asks a buffer type whether it can take a weight
 _PLACEMENT_NAMES = {"CPU": "plain", "CPU_REPACK": "repacked"}
+_computing = threading.Lock()  # graphs share their thread pools
 
 
 class Weights:
@@ -62,10 +63,10 @@ class Graph:
             raise BankmlError(f"{len(indices)} matrices need as many inputs, not {len(inputs)}")
         values = [checked_activations(x, weights.shapes[i][1]) for x, i in zip(inputs, indices, strict=True)]
         ggml = load()
-        self._weights, self._owned, self._lock = weights, _owner(self), threading.Lock()
+        self._weights, owned = weights, _owner(self)
         self._shapes = [(len(x), weights.shapes[i][0]) for x, i in zip(values, indices, strict=True)]
         self._plans: dict[int, tuple[Plan, np.ndarray]] = {}
-        context = _new_context(self._owned, 2 * len(inputs), graph_size=3 * len(inputs))
+        context = _new_context(owned, 2 * len(inputs), graph_size=3 * len(inputs))
         distinct = {id(given): x for given, x in zip(inputs, values, strict=True)}
         sources = {key: ggml.new_tensor_2d(context, F32, x.shape[1], len(x)) for key, x in distinct.items()}
         self._nodes = [
@@ -75,12 +76,12 @@ class Graph:
         self._graph = ggml.new_graph_custom(context, 3 * len(inputs), False)
         for node in self._nodes:
             ggml.build_forward_expand(self._graph, node)
-        _allocate(self._owned, context, ggml.backend_cpu_buffer_type())
+        _allocate(owned, context, ggml.backend_cpu_buffer_type())
         for key, x in distinct.items():
             ggml.backend_tensor_set(sources[key], x.ctypes.data, 0, x.nbytes)
 
     def run(self, threads: int) -> None:
-        with self._lock:
+        with _computing:
             self._compute(self._plan(threads), None, None)
 
     def run_timed(self, threads: int) -> np.ndarray:
@@ -92,7 +93,7 @@ class Graph:
         from bankml.reference.ggml_native import CLOCK, stamp_callback
 
         stamps = np.zeros((1 + len(self._nodes), 2), np.int64)  # a count, then a timespec for each node
-        with self._lock:
+        with _computing:
             plan, callback = self._plan(threads), stamp_callback().address
             start_ns = time.clock_gettime_ns(CLOCK)
             self._compute(plan, callback, stamps.ctypes.data)
@@ -101,7 +102,7 @@ class Graph:
     def output(self, node: int) -> np.ndarray:
         """A copy of a node's latest result, float32 (tokens, rows)."""
         out = np.empty(self._shapes[node], np.float32)
-        with self._lock:
+        with _computing:
             load().backend_tensor_get(self._nodes[node], out.ctypes.data, 0, out.nbytes)
         return out
 
@@ -114,14 +115,17 @@ class Graph:
         if not isinstance(threads, int | np.integer) or not 1 <= threads <= MAX_THREADS:
             raise BankmlError(f"ggml takes 1 to {MAX_THREADS} threads, not {threads!r}")
         if threads not in self._plans:
-            ggml = load()
-            pool = ggml.threadpool_new(ggml.threadpool_params_default(threads))
-            self._owned.callback(ggml.threadpool_free, pool)
-            plan = ggml.graph_plan(self._graph, threads, pool)
+            plan = load().graph_plan(self._graph, threads, _threadpool(threads))
             work = np.zeros(plan.work_size + 64, np.uint8)
             plan.work_data = work.ctypes.data + -work.ctypes.data % 64  # its scratch is in cache lines
             self._plans[threads] = plan, work
         return self._plans[threads][0]
+
+
+@cache
+def _threadpool(threads: int) -> int:
+    ggml = load()
+    return int(ggml.threadpool_new(ggml.threadpool_params_default(threads)))
 
 
 def _owner(holder: object) -> ExitStack:
@@ -172,9 +176,3 @@ def _buffer_type_for(matrix: Matrix) -> int:
             if ggml.backend_dev_supports_op(device, product):
                 return buffer_type
     return int(ggml.backend_cpu_buffer_type())
-
-
-def advise_huge_pages(address: int, nbytes: int) -> None:
-    if hasattr(mmap, "MADV_HUGEPAGE"):
-        start = address - address % mmap.PAGESIZE
-        ctypes.CDLL(None).madvise(c_void_p(start), ctypes.c_size_t(nbytes), mmap.MADV_HUGEPAGE)

@@ -123,7 +123,6 @@ _CPU_FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "backend_cpu_reg": (_P,),
     "get_type_traits_cpu": (POINTER(CpuTypeTraits), c_int),
     "threadpool_new": (_P, POINTER(ThreadpoolParams)),
-    "threadpool_free": (None, _P),
     "graph_plan": (Plan, _P, c_int, _P),
     "graph_compute": (c_int, _P, POINTER(Plan)),
 }

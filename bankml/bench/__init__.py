@@ -1,0 +1,1 @@
+"""Measures, and returns plain records. Tables and pictures are made from them in bankml.report."""

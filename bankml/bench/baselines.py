@@ -1,0 +1,79 @@
+"""What our kernels are raced against: ggml, its old scalar loop, and plain reads of memory."""
+
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+
+import numpy as np
+
+from bankml.bench.contenders import Contender, activations, wake_our_threads
+from bankml.bench.records import FLOOR, GGML, HISTORICAL
+from bankml.bench.workload import Job, sharing_an_input, total_bytes
+from bankml.reference.ggml_graph import Graph, Weights
+from bankml.reference.ggml_native import scalar_matvec
+from bankml_kernels.memory import huge_empty
+from bankml_kernels.program import Program
+from bankml_kernels.streams import READ_PATTERNS, read_step
+
+HISTORICAL_FORMAT, HISTORICAL_LABEL = "Q2_0", "old ggml (historical)"
+
+
+def floor_contenders(nbytes: int) -> list[Contender]:
+    data = huge_empty(nbytes)
+    # Distinct contents: pages that are untouched or identical may all be one page, which stays in cache.
+    for start in range(0, nbytes, 2**24):
+        part = data[start : start + 2**24].view(np.uint64)
+        part[:] = np.arange(start, start + len(part))
+    return [
+        Contender(pattern, FLOOR, {}, nbytes, Program([read_step(pattern, data)]).run, wake_our_threads)
+        for pattern in READ_PATTERNS
+    ]
+
+
+def ggml_contender(jobs: Sequence[Job], tokens: int, repeats: int = 1) -> Contender:
+    weights = Weights([(job.blocks, job.matmul.format) for job in jobs])
+    inputs = [x for group in sharing_an_input(jobs) for x in [activations(group[0], tokens)] * len(group)]
+    graph = Graph(weights, inputs * repeats, [*range(len(jobs))] * repeats)
+    paths: dict[str, dict[str, None]] = {}
+    for job, placement in zip(jobs, weights.placements, strict=True):
+        paths.setdefault(job.matmul.format, {})[placement] = None
+    return Contender(
+        label=GGML,
+        role=GGML,
+        kernels={format: " and ".join(placements) for format, placements in paths.items()},
+        bytes_read=total_bytes(jobs) * repeats,
+        run=graph.run_timed,
+        wake=_ggml_waker(),
+        repeats=repeats,
+        output=graph.output,
+        split=lambda seconds: (seconds, None),
+    )
+
+
+def historical_contender(jobs: Sequence[Job], repeats: int = 1) -> Contender:
+    """One token on one thread. A Python call for each matrix is nothing beside so slow a loop."""
+    products = []
+    outputs: list[np.ndarray] = []
+    for job in jobs:
+        blocks = huge_empty(job.blocks.shape)
+        blocks[:] = job.blocks
+        products.append(partial(scalar_matvec, blocks, job.matmul.format, activations(job, 1)))
+
+    def run(threads: int) -> None:
+        outputs[:] = [product() for product in products * repeats]
+
+    return Contender(
+        label=HISTORICAL_LABEL,
+        role=HISTORICAL,
+        kernels={HISTORICAL_FORMAT: "scalar loop"},
+        bytes_read=total_bytes(jobs) * repeats,
+        run=run,
+        wake=lambda threads: None,
+        repeats=repeats,
+        output=lambda place: outputs[place][np.newaxis],
+    )
+
+
+@cache
+def _ggml_waker() -> Callable[[int], object]:
+    x = np.zeros((1, 32), np.float32)
+    return Graph(Weights([(np.zeros((64, x.nbytes), np.uint8), "F32")]), [x]).run

@@ -1,0 +1,109 @@
+"""One side of a race, ready to run, and how bankml's own kernels become one."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache, partial
+from typing import Any
+
+import numpy as np
+
+from bankml.bench.lineup import Lineup
+from bankml.bench.records import OURS, Role
+from bankml.bench.workload import Job, sharing_an_input
+from bankml.matmul.generic import GENERIC
+from bankml.matmul.linear import MULTIPLY, PREPARE, Linear, Workspace, compile_steps, projection_steps
+from bankml_kernels.memory import aligned_zeros, huge_empty
+from bankml_kernels.program import Program, Step
+from bankml_kernels.streams import READ_PATTERNS, read_step
+
+
+@dataclass(frozen=True)
+class Contender:
+    label: str
+    role: Role
+    kernels: dict[str, str]
+    bytes_read: int
+    run: Callable[[int], Any]  # one pass on this many threads
+    wake: Callable[[int], object]  # gets the threads spinning, as they are between two real tokens
+    repeats: int = 1
+    output: Callable[[int], np.ndarray] | None = None  # of the matmul at this place: float32 (tokens, rows)
+    # From what `run` returned: each matmul's seconds, and its share of a preparation if that is timed apart.
+    split: Callable[[Any], tuple[np.ndarray, np.ndarray | None]] | None = None
+    timed_rows: tuple[int, ...] = ()
+
+
+def activations(job: Job, tokens: int) -> np.ndarray:
+    """float32 (tokens, cols), the same for every contender."""
+    x = aligned_zeros((tokens, job.matmul.cols), np.float32)
+    return np.random.default_rng(job.matmul.input).standard_normal(dtype=np.float32, out=x)
+
+
+def uses_generic(lineup: Lineup, job: Job) -> bool:
+    return lineup.kernels[job.matmul.format].name == GENERIC
+
+
+def our_contender(
+    lineup: Lineup, jobs: Sequence[Job], tokens: int, repeats: int, generic_weights: int
+) -> Contender:
+    """One Program of every matmul, in which those that share an input share its preparation."""
+    timed = _sampled(lineup, jobs, generic_weights) if repeats == 1 else jobs
+    repeats = 1 if any(uses_generic(lineup, job) for job in jobs) else repeats
+    workspace: Workspace = {}
+    groups: list[list[Linear]] = []
+    outs: list[np.ndarray] = []
+    steps: list[Step] = []
+    for group in sharing_an_input(timed):
+        layers = [
+            Linear(job.blocks, job.matmul.format, lineup.kernels[job.matmul.format], 1) for job in group
+        ]
+        own = [huge_empty((tokens, layer.rows), np.float32) for layer in layers]
+        steps += projection_steps(layers * repeats, activations(group[0], tokens), own * repeats, workspace)
+        groups.append(layers)
+        outs += own
+    for out in outs:
+        out.fill(np.nan)
+    formats = {job.matmul.format for job in jobs}
+    rows = tuple(job.matmul.rows for job in timed)
+    return Contender(
+        label=lineup.label,
+        role=OURS,
+        kernels={format: kernel.name for format, kernel in lineup.kernels.items() if format in formats},
+        bytes_read=repeats * sum(layer.weights.nbytes for layers in groups for layer in layers),
+        run=compile_steps(steps).run,
+        wake=wake_our_threads,
+        repeats=repeats,
+        output=outs.__getitem__,
+        split=partial(_by_matmul, groups, steps),
+        timed_rows=() if rows == tuple(job.matmul.rows for job in jobs) else rows,
+    )
+
+
+def _by_matmul(
+    groups: Sequence[Sequence[Linear]], steps: Sequence[Step], seconds: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    totals: defaultdict[tuple[str, Linear], float] = defaultdict(float)
+    for step, taken in zip(steps, seconds, strict=True):
+        totals[step.label] += taken
+    products = [totals[MULTIPLY, layer] for layers in groups for layer in layers]
+    shares = [np.mean([totals[PREPARE, layer] for layer in layers]) for layers in groups]
+    return np.array(products), np.repeat(shares, [len(layers) for layers in groups])
+
+
+def _sampled(lineup: Lineup, jobs: Sequence[Job], generic_weights: int) -> Sequence[Job]:
+    """The generic kernel would take minutes over a large model, so it gets the same share of each matrix."""
+    slow = sum(job.matmul.rows * job.matmul.cols for job in jobs if uses_generic(lineup, job))
+    return [
+        job.first_rows(-(-job.matmul.rows * generic_weights // slow)) if uses_generic(lineup, job) else job
+        for job in jobs
+    ]
+
+
+def wake_our_threads(threads: int) -> None:
+    _busywork().run(threads)
+
+
+@cache
+def _busywork() -> Program:
+    """Long enough for a sleeping worker to join in, and small enough to leave the cache as it was."""
+    return Program([read_step(next(iter(READ_PATTERNS)), np.zeros(2**17, np.uint8))] * 100)

@@ -1,0 +1,122 @@
+"""What the run was measured on, and what else was going on. Nothing here names a host, a user or a path."""
+
+import importlib.metadata
+import os
+import platform
+import re
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import psutil
+
+from bankml.bench.records import Conditions, Machine, Software
+from bankml.reference.library import BuildInfo
+from bankml.version import __version__
+from bankml_kernels.cpu import target_features
+from bankml_kernels.jit import source_sha256
+
+STREAM_FACTOR = 4  # weights count as streamed once they are this many times the last-level cache
+ASSUMED_LAST_LEVEL_BYTES, ASSUMED_LEVEL_2_BYTES = 64 * 2**20, 512 * 2**10
+# These can starve ggml of threads, or make its workers sleep between nodes or spin through our turn.
+OPENMP_VARIABLES = ("OMP_WAIT_POLICY", "OMP_THREAD_LIMIT", "OMP_DYNAMIC", "GOMP_SPINCOUNT")
+_RECORDED_VARIABLES = (*OPENMP_VARIABLES, "OMP_PROC_BIND", "NUMBA_CPU_NAME", "NUMBA_OPT", "NUMBA_BOUNDSCHECK")
+_CPUS = Path("/sys/devices/system/cpu")
+_CPU_SENSORS = ("coretemp", "k10temp", "zenpower", "cpu_thermal")
+
+
+def describe_machine() -> Machine:
+    affinity = _affinity()
+    level_2, last_level = cache_sizes(_CPUS, affinity or ())
+    return Machine(
+        cpu=_search(Path("/proc/cpuinfo"), r"model name\s*: (.+)"),
+        system=f"{platform.system()} {platform.machine()}",
+        logical_cpus=psutil.cpu_count(),
+        physical_cores=psutil.cpu_count(logical=False),
+        affinity=affinity,
+        memory_bytes=psutil.virtual_memory().total,
+        level_2_bytes=level_2,
+        last_level_bytes=last_level,
+        governor=_search(_CPUS / f"cpu{(affinity or (0,))[0]}/cpufreq/scaling_governor", r"(\S+)"),
+        huge_pages=_search(Path("/sys/kernel/mm/transparent_hugepage/enabled"), r"\[(\w+)\]"),
+    )
+
+
+def describe_software(build: BuildInfo | None) -> Software:
+    versions = {"bankml": __version__, "python": platform.python_version()}
+    versions |= {name: importlib.metadata.version(name) for name in ("numpy", "numba", "llvmlite")}
+    if build:
+        versions |= {"llama-cpp-python": build.version, "ggml": build.ggml_version}
+    return Software(
+        versions=versions,
+        kernel_source_sha256=source_sha256(),
+        target_features=tuple(sorted(target_features())),
+        ggml_flags=build.flags if build else None,
+        environment={name: os.environ[name] for name in _RECORDED_VARIABLES if name in os.environ},
+    )
+
+
+def last_level_bytes(machine: Machine) -> int:
+    return machine.last_level_bytes or ASSUMED_LAST_LEVEL_BYTES
+
+
+def cache_sizes(root: Path, cpus: Sequence[int]) -> tuple[int | None, int | None]:
+    """Bytes of the smallest level 2 cache, and of all last-level caches together, that serve these CPUs."""
+    sizes: dict[int, dict[str | None, int]] = {}
+    for folder in (folder for cpu in cpus for folder in root.glob(f"cpu{cpu}/cache/index*")):
+        level, kibibytes = _search(folder / "level", r"(\d+)"), _search(folder / "size", r"([1-9]\d*)K")
+        if level and kibibytes and int(level) > 1:
+            sharers = _search(folder / "shared_cpu_list", r"(\S+)")
+            sizes.setdefault(int(level), {})[sharers] = int(kibibytes) * 1024
+    return min(sizes[2].values()) if 2 in sizes else None, sum(sizes[max(sizes)].values()) if sizes else None
+
+
+def available_memory_bytes(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
+    """What this process can still allocate. A container's limit counts, less what it cannot give back."""
+    free = int(psutil.virtual_memory().available)
+    limit, held = _search(cgroup / "memory.max", r"(\d+)"), _search(cgroup / "memory.stat", r"\banon (\d+)")
+    return min(free, int(limit) - int(held or 0)) if limit else free
+
+
+def watch() -> Callable[[], Conditions]:
+    """Starts watching this process's CPUs; call the result to learn what happened since."""
+    start, own_start, (busy_start, steal_start) = time.perf_counter(), time.process_time(), _cpu_seconds()
+
+    def conditions() -> Conditions:
+        busy, steal = _cpu_seconds()
+        frequency = psutil.cpu_freq() if hasattr(psutil, "cpu_freq") else None
+        return Conditions(
+            seconds=time.perf_counter() - start,
+            other_cpu_seconds=max(0.0, busy - busy_start - (time.process_time() - own_start)),
+            steal_seconds=None if steal is None or steal_start is None else steal - steal_start,
+            load=psutil.getloadavg()[0],
+            frequency_mhz=frequency.current if frequency and frequency.current else None,
+            temperature_c=_temperature_c(),
+        )
+
+    return conditions
+
+
+def _affinity() -> tuple[int, ...] | None:
+    return tuple(sorted(os.sched_getaffinity(0))) if hasattr(os, "sched_getaffinity") else None
+
+
+def _cpu_seconds() -> tuple[float, float | None]:
+    """Time that all processes have run on our CPUs, and time that a hypervisor has kept from them."""
+    every, affinity = psutil.cpu_times(percpu=True), _affinity()
+    ours = [times for cpu, times in enumerate(every) if affinity is None or cpu in affinity] or every
+    steal = sum(times.steal for times in ours) if hasattr(ours[0], "steal") else None
+    return sum(times.user + times.nice + times.system for times in ours), steal
+
+
+def _temperature_c() -> float | None:
+    sensors = psutil.sensors_temperatures() if hasattr(psutil, "sensors_temperatures") else {}
+    return max((reading.current for name in _CPU_SENSORS for reading in sensors.get(name, ())), default=None)
+
+
+def _search(path: Path, pattern: str) -> str | None:
+    try:
+        match = re.search(pattern, path.read_text())
+    except OSError:
+        return None
+    return match[1] if match else None

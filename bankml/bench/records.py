@@ -1,0 +1,234 @@
+"""What a benchmark returns and run.json stores: raw samples and provenance, and nothing derived from them."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Final, Literal
+
+from pydantic import Field, TypeAdapter, ValidationError
+
+from bankml.errors import BankmlError
+
+RUN_VERSION = 1
+MAX_RUN_BYTES = 256 * 2**20  # an 8B model at two thread counts takes under 1 MiB
+
+Role = Literal["ours", "ggml", "historical", "floor"]
+OURS: Final = "ours"
+GGML: Final = "ggml"
+HISTORICAL: Final = "historical"
+FLOOR: Final = "floor"
+
+Section = Literal["decode", "prefill", "ladder", "ceiling", "ladder ceiling"]
+DECODE: Final = "decode"
+PREFILL: Final = "prefill"
+LADDER: Final = "ladder"
+CEILING: Final = "ceiling"  # one small slice of a matrix, multiplied in cache
+LADDER_CEILING: Final = "ladder ceiling"
+
+Count = Annotated[int, Field(ge=0, lt=2**56)]
+Positive = Annotated[int, Field(gt=0, lt=2**56)]
+Real = Annotated[float, Field(allow_inf_nan=False)]
+
+
+@dataclass(frozen=True)
+class Matmul:
+    """One weight matrix that a token is multiplied by."""
+
+    name: str
+    kind: str  # the name without its layer, such as "ffn_up"
+    layer: Count | None
+    format: str
+    rows: Positive
+    cols: Positive
+    nbytes: Positive
+    blocks: Positive
+    input: Count  # neighbours with the same number multiply the same vector
+
+
+@dataclass(frozen=True)
+class LeftOut:
+    name: str
+    nbytes: Count
+    reason: str
+
+
+@dataclass(frozen=True)
+class Model:
+    name: str
+    architecture: str
+    synthetic: bool
+    sha256: str
+    main_format: str  # the one that holds most of a token's bytes
+    matmuls: Annotated[tuple[Matmul, ...], Field(min_length=1)]
+    left_out: tuple[LeftOut, ...]
+    notes: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Machine:
+    """None means that this system does not say."""
+
+    cpu: str | None
+    system: str
+    logical_cpus: int | None
+    physical_cores: int | None
+    affinity: tuple[int, ...] | None
+    memory_bytes: Count
+    level_2_bytes: Positive | None  # of one core
+    last_level_bytes: Positive | None  # summed over the caches that this process can run on
+    governor: str | None
+    huge_pages: str | None
+
+
+@dataclass(frozen=True)
+class Software:
+    versions: dict[str, str]
+    kernel_source_sha256: str
+    target_features: tuple[str, ...]
+    ggml_flags: tuple[str, ...] | None  # None: ggml is not installed
+    environment: dict[str, str]  # the variables that change either side's code or threads
+
+
+@dataclass(frozen=True)
+class Conditions:
+    """What else happened on this process's CPUs during one race. None means that the sensor is absent."""
+
+    seconds: Annotated[Real, Field(gt=0)]
+    other_cpu_seconds: Real
+    steal_seconds: Real | None
+    load: Real | None
+    frequency_mhz: Real | None
+    temperature_c: Real | None
+
+
+@dataclass(frozen=True)
+class KernelCheck:
+    format: str
+    kernel: str
+    passed: bool
+    failures: tuple[str, ...]
+    cases: Count
+
+
+@dataclass(frozen=True)
+class Agreement:
+    """One matmul's outputs against ggml's. A row counts once for each token."""
+
+    exact_rows: Count
+    compared_rows: Count
+    worst_difference: Real | None  # over the RMS of ggml's outputs; None if only one side is finite
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One contender's samples in one race. Inner tuples follow the race's matmuls."""
+
+    label: str
+    role: Role
+    kernels: dict[str, str]  # for each format, what really ran
+    bytes_read: Positive  # in one pass, after any repacking
+    pass_ns: Annotated[tuple[Positive, ...], Field(min_length=1)]  # one for each round
+    repeats: Positive = 1  # of the race's matmuls in one pass
+    matmul_ns: tuple[tuple[Count, ...], ...] = ()
+    preparation_ns: tuple[tuple[Count, ...], ...] = ()  # a shared preparation is divided equally
+    timed_rows: tuple[Positive, ...] = ()  # set if only the first rows of some matrices were timed
+    agreement: tuple[Agreement, ...] = ()
+
+
+@dataclass(frozen=True)
+class Race:
+    """Contenders timed in the same interleaved rounds, on the same matmuls and threads."""
+
+    section: Section
+    threads: Positive
+    tokens: Positive
+    matmuls: Annotated[tuple[Count, ...], Field(min_length=1)]  # indices into the model's
+    nbytes: Positive  # of weights in one pass, as the file stores them
+    blocks: Positive
+    in_cache: bool
+    entries: Annotated[tuple[Entry, ...], Field(min_length=1)]
+    conditions: Conditions
+
+    def with_role(self, *roles: str) -> list[Entry]:
+        return [entry for entry in self.entries if entry.role in roles]
+
+
+@dataclass(frozen=True)
+class RunRecord:
+    version: int
+    created: str
+    quick: bool
+    seconds: Real
+    invalid_reasons: tuple[str, ...]
+    model: Model
+    machine: Machine
+    software: Software
+    checks: tuple[KernelCheck, ...]
+    races: tuple[Race, ...]
+
+    def section(self, name: str) -> list[Race]:
+        return [race for race in self.races if race.section == name]
+
+
+@dataclass(frozen=True)
+class _Versioned:
+    version: Positive
+
+
+_RUN = TypeAdapter(RunRecord)
+
+
+def to_json(record: RunRecord) -> bytes:
+    return _RUN.dump_json(record) + b"\n"
+
+
+def read_record(path: Path) -> RunRecord:
+    try:
+        if path.stat().st_size > MAX_RUN_BYTES:
+            raise BankmlError(f"{path} is over {MAX_RUN_BYTES // 2**20} MiB, too large to be a run")
+        text = path.read_text(encoding="utf-8-sig")
+        version = TypeAdapter(_Versioned).validate_json(text, strict=True).version
+        if version > RUN_VERSION:
+            raise BankmlError(
+                f"{path} is a version {version} run, and this bankml reads up to version {RUN_VERSION}; "
+                "upgrade bankml to open it"
+            )
+        record = _RUN.validate_json(text, strict=True)
+        _check_consistent(record)
+    except OSError as error:
+        raise BankmlError(f"cannot read {path}: {error.strerror}") from error
+    except ValidationError as error:
+        first = error.errors()[0]
+        where = ".".join(map(str, first["loc"])) or "the file"
+        raise BankmlError(f"{path} is damaged or is not a bankml run: {where!r}: {first['msg']}") from error
+    except ValueError as error:
+        raise BankmlError(f"{path} is damaged or is not a bankml run: {error}") from error
+    return record
+
+
+def _check_consistent(record: RunRecord) -> None:
+    if not record.section(DECODE):
+        raise ValueError("it has no decode race")
+    for number, race in enumerate(record.races):
+        if max(race.matmuls) >= len(record.model.matmuls):
+            raise ValueError(f"race {number} names a matmul that the model lacks")
+        if race.section in (DECODE, LADDER) and not race.with_role(FLOOR):
+            raise ValueError(f"race {number} has no floor")
+        formats = {record.model.matmuls[index].format for index in race.matmuls}
+        for entry in race.entries:
+            if entry.role != FLOOR and set(entry.kernels) != formats:
+                raise ValueError(f"{entry.label!r} in race {number} does not name a kernel for each format")
+            if not _samples_fit(entry, race):
+                raise ValueError(f"the samples of {entry.label!r} in race {number} have the wrong lengths")
+
+
+def _samples_fit(entry: Entry, race: Race) -> bool:
+    rounds, width = len(race.entries[0].pass_ns), len(race.matmuls)
+    needs_steps = bool(entry.timed_rows) or (race.section == DECODE and entry.role != FLOOR)
+    steps = (*entry.matmul_ns, *entry.preparation_ns)
+    return (
+        len(entry.pass_ns) == rounds
+        and len(entry.matmul_ns) == (rounds if needs_steps else 0)
+        and len(entry.preparation_ns) in (0, len(entry.matmul_ns))
+        and all(len(row) == width for row in steps)
+        and {len(entry.timed_rows), len(entry.agreement)} <= {0, width}
+    )

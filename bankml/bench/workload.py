@@ -1,0 +1,195 @@
+"""Which matmuls one token needs, worked out from the tensors alone, so that any architecture has a budget."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import groupby
+
+import numpy as np
+
+from bankml.bench.records import LeftOut, Matmul, Model
+from bankml.errors import BankmlError
+from bankml.gguf import ModelFile, Tensor, can_dequantise
+
+EMBEDDING, OUTPUT = "token_embd.weight", "output.weight"
+_LAYER = re.compile(r"(?:^|\.)blk\.(\d{1,9})\.")
+_EXPERTS = re.compile(r"_(ch)?exps$")
+_ENCODERS = ("v.", "a.", "mm.", "enc.")  # vision, audio, their projector, and text
+_PER_HEAD = ("attn_k_b", "attn_v_b")  # three-dimensional, and every head is used by every token
+
+# The kinds that llama.cpp's table of tensors gives an operation other than a matmul for each token.
+_NOT_MATMULS = {
+    r"embd$|embed_tokens$|embedding$|^token_types$|rel_b$|_ape$|tid2eid$": "a table that is only looked up",
+    r"conv(1d|\d)?(_[qkv])?$|\.dw$": "a convolution",
+    r"norm|bias$|lerp|scale$|^ssm_[ad]$|^time_mix_(first|decay|r_k)$": "applied element by element",
+}
+# A block's stages in the order that they run. Kinds within a stage multiply the same vector.
+_STAGES = (
+    ("attn_q", "attn_k", "attn_v", "attn_qkv", "attn_gate", "attn_q_a", "attn_kv_a_mqa"),
+    (),  # any other kind, in the file's order, each with its own input
+    ("attn_output",),
+    (
+        "ffn_gate_inp",
+        "ffn_gate",
+        "ffn_up",
+        "ffn_gate_exps",
+        "ffn_up_exps",
+        "ffn_gate_up_exps",
+        "ffn_gate_shexp",
+        "ffn_up_shexp",
+    ),
+    ("ffn_down",),
+    ("ffn_down_exps",),
+    ("ffn_down_shexp",),
+    ("output",),
+)
+_OTHER_STAGE = _STAGES.index(())
+_PLACES = {kind: (stage, place) for stage, kinds in enumerate(_STAGES) for place, kind in enumerate(kinds)}
+
+
+@dataclass(frozen=True)
+class Job:
+    """A matmul with its weights."""
+
+    index: int  # among the model's matmuls
+    matmul: Matmul
+    blocks: np.ndarray  # uint8 (rows, row_bytes)
+
+    def first_rows(self, rows: int) -> "Job":
+        old, rows = self.matmul, min(rows, self.matmul.rows)
+        nbytes, blocks = old.nbytes // old.rows * rows, old.blocks // old.rows * rows
+        cut = replace(old, rows=rows, nbytes=nbytes, blocks=blocks)
+        return Job(self.index, cut, self.blocks[:rows])
+
+
+def token_workload(file: ModelFile) -> tuple[Model, list[Job]]:
+    """The model's record, and one token's matmuls in the order that they run."""
+    jobs, left_out = [], []
+    for tensor in file.tensors.values():
+        if reason := _reason_to_leave_out(tensor, file):
+            left_out.append(LeftOut(tensor.name, tensor.nbytes, reason))
+        else:
+            jobs.append(_job(tensor, file))
+    if not jobs:
+        raise BankmlError("this file has no weight matrix that a token is multiplied by, so nothing to time")
+    jobs = list(_in_running_order(jobs))
+    matmuls = tuple(job.matmul for job in jobs)
+    model = Model(
+        name=file.name,
+        architecture=file.architecture,
+        synthetic=file.synthetic,
+        sha256=file.sha256(),
+        main_format=formats_by_bytes(jobs)[0],
+        matmuls=matmuls,
+        left_out=tuple(left_out),
+        notes=tuple(_notes(matmuls, file)),
+    )
+    return model, jobs
+
+
+def formats_by_bytes(jobs: Sequence[Job]) -> list[str]:
+    totals: Counter[str] = Counter()
+    for job in jobs:
+        totals[job.matmul.format] += job.matmul.nbytes
+    return [format for format, _ in totals.most_common()]
+
+
+def total_bytes(jobs: Sequence[Job]) -> int:
+    return sum(job.matmul.nbytes for job in jobs)
+
+
+def sharing_an_input(jobs: Sequence[Job]) -> list[list[Job]]:
+    return [list(group) for _, group in groupby(jobs, lambda job: job.matmul.input)]
+
+
+def first_layers(jobs: Sequence[Job], nbytes: int) -> list[Job]:
+    """The fewest whole layers that hold `nbytes`, or all of `jobs`."""
+    chosen: list[Job] = []
+    for _, layer in groupby(jobs, lambda job: job.matmul.layer):
+        if nbytes <= 0:
+            break
+        members = list(layer)
+        chosen += members
+        nbytes -= total_bytes(members)
+    return chosen
+
+
+def _kind_and_layer(name: str) -> tuple[str, int | None]:
+    match = _LAYER.search(name)
+    kind = (name[match.end() :] if match else name).removesuffix(".weight")
+    return kind, int(match[1]) if match else None
+
+
+def _header_count(file: ModelFile, key: str) -> int:
+    value = file.metadata.get(f"{file.architecture}.{key}")
+    return int(value) if isinstance(value, int | np.integer) and value > 0 else 0
+
+
+def _is_tied_output(tensor: Tensor, file: ModelFile) -> bool:
+    is_encoder = file.metadata.get(f"{file.architecture}.attention.causal") is False
+    return tensor.name == EMBEDDING and OUTPUT not in file.tensors and not is_encoder
+
+
+def _reason_to_leave_out(tensor: Tensor, file: ModelFile) -> str | None:
+    kind, layer = _kind_and_layer(tensor.name)
+    if len(tensor.shape) < 2 or min(tensor.rows, tensor.cols) < 2:
+        return "a vector, such as a norm or a bias"
+    if not can_dequantise(tensor.format.name):
+        return f"of type {tensor.format.name}, which bankml cannot multiply"
+    if _is_tied_output(tensor, file):
+        return None
+    if tensor.name.startswith(_ENCODERS):
+        return "part of an encoder, which runs once for an input"
+    for pattern, reason in _NOT_MATMULS.items():
+        if re.search(pattern, kind):
+            return reason
+    drafting = _header_count(file, "nextn_predict_layers")
+    if drafting and layer is not None and layer >= _header_count(file, "block_count") - drafting:
+        return "in a layer that only drafts further tokens"
+    if tensor.rows == tensor.shape[-2] or kind in _PER_HEAD:
+        return None
+    if not _EXPERTS.search(kind):
+        return "a stack of matrices whose use is not known"
+    return (
+        None if _header_count(file, "expert_used_count") else "experts, with no count of those a token uses"
+    )
+
+
+def _job(tensor: Tensor, file: ModelFile) -> Job:
+    kind, layer = ("output", None) if _is_tied_output(tensor, file) else _kind_and_layer(tensor.name)
+    format, rows, cols = tensor.format, tensor.rows, tensor.cols
+    blocks = rows * cols // format.block_weights
+    job = Job(
+        0, Matmul(tensor.name, kind, layer, format.name, rows, cols, tensor.nbytes, blocks, 0), tensor.blocks
+    )
+    if _EXPERTS.search(kind) and rows > tensor.shape[-2]:
+        return job.first_rows(_header_count(file, "expert_used_count") * tensor.shape[-2])
+    return job
+
+
+def _in_running_order(jobs: list[Job]) -> Iterator[Job]:
+    """Files store tensors in any order, often alphabetical."""
+
+    def position(job: Job) -> tuple[bool, int, int, int]:
+        layer = job.matmul.layer
+        return layer is None, layer or 0, *_PLACES.get(job.matmul.kind, (_OTHER_STAGE, 0))
+
+    input_number, previous = -1, None
+    for index, job in enumerate(sorted(jobs, key=position)):
+        stage = position(job)[2]
+        source = job.matmul.layer, stage, job.matmul.cols
+        if stage == _OTHER_STAGE or source != previous:
+            input_number += 1
+        previous = source
+        yield Job(index, replace(job.matmul, input=input_number), job.blocks)
+
+
+def _notes(matmuls: Sequence[Matmul], file: ModelFile) -> Iterator[str]:
+    if any(matmul.name == EMBEDDING for matmul in matmuls):
+        yield "The output matrix is tied to the embedding table, which is counted once, as the output."
+    if any(matmul.rows < file.tensors[matmul.name].rows for matmul in matmuls):
+        yield (
+            f"A token uses {_header_count(file, 'expert_used_count')} experts in each layer. On both sides, "
+            "that many are timed as one stacked matrix with one input, in prefill too; routing is not timed."
+        )

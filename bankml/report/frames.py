@@ -1,0 +1,47 @@
+"""DataFrames as report tables and as CSV files."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import pandas as pd
+
+from bankml.report.document import Table, printable
+
+# A spreadsheet that splits on semicolons starts a new cell after one, even inside these quotes.
+_FORMULA_START = re.compile(r"(^|[;,])(?=[\s\"]*[=+\-@\uff1d\uff0b\uff0d\uff20])")
+
+
+def figures(value: float) -> str:
+    """Three significant figures or a whole number, and never an exponent."""
+    exponent = int(f"{value:.2e}".partition("e")[2] or 0)
+    return f"{value:,.{max(0, 2 - exponent)}f}"
+
+
+def table_of(frame: pd.DataFrame, columns: Mapping[str, tuple[str, str]]) -> Table:
+    """`columns` maps a column to its header and its style; one with no values is dropped.
+
+    A style is "text", "figures", "aligned" (text that lines up like a number) or a format such as "{:.0%}".
+    """
+    shown = {name: column for name, column in columns.items() if name in frame and frame[name].notna().any()}
+    cells = [[_cell(value, style) for value in frame[name]] for name, (_, style) in shown.items()]
+    numeric = [style != "text" for _, style in shown.values()]
+    return Table([header for header, _ in shown.values()], list(zip(*cells, strict=True)), numeric)
+
+
+def _cell(value: Any, style: str) -> str:
+    if pd.isna(value):
+        return ""
+    if style in ("text", "aligned"):
+        return str(value)
+    return figures(value) if style == "figures" else style.format(value)
+
+
+def to_csv(frame: pd.DataFrame) -> bytes:
+    """Text that a spreadsheet would run as a formula gets a leading apostrophe."""
+    safe = frame.copy()
+    for name in frame.select_dtypes(exclude=["number", "bool"]):
+        safe[name] = frame[name].map(
+            lambda v: _FORMULA_START.sub(r"\1'", printable(v)) if isinstance(v, str) else v
+        )
+    return safe.to_csv(index=False, lineterminator="\n").encode()

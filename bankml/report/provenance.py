@@ -1,0 +1,72 @@
+"""The section that says what was measured, on what, and under which conditions."""
+
+from collections.abc import Iterator
+
+import pandas as pd
+
+from bankml.bench.records import Machine, RunRecord, Software
+from bankml.report import tables
+from bankml.report.document import Block, Heading, Table
+from bankml.report.frames import figures
+
+ABSENT = "absent"
+_VECTOR_FEATURES = ("avx", "fma", "f16c", "ssse3", "amx", "neon", "dotprod", "i8mm", "sve")
+
+
+def provenance(record: RunRecord) -> Iterator[Block]:
+    model, conditions = record.model, tables.conditions(record)
+    others, steal = (
+        conditions[name] / conditions["seconds"].sum() for name in ("other_cpu_seconds", "steal_seconds")
+    )
+    rows = [
+        ("Model", f"{model.name} ({model.architecture}{', synthetic weights' * model.synthetic})"),
+        ("Model sha256", model.sha256),
+        ("Measured", f"{record.created}, in {record.seconds:.0f} s{', quick' * record.quick}"),
+        ("Valid", f"no: {'; '.join(record.invalid_reasons)}" if record.invalid_reasons else "yes"),
+        *machine_rows(record.machine),
+        ("Frequency", _span(conditions["frequency_mhz"], " MHz")),
+        ("Temperature", _span(conditions["temperature_c"], " °C")),
+        ("Load average", _span(conditions["load"], "")),
+        ("Other processes", f"{others.sum():.2f} CPUs on average"),
+        ("Hypervisor steal", f"{steal.sum():.2f} CPUs on average" if steal.notna().any() else ABSENT),
+        *software_rows(record.software),
+    ]
+    yield Heading("Provenance")
+    yield Table(("Item", "Value"), rows, (False, False))
+
+
+def machine_rows(machine: Machine) -> list[tuple[str, str]]:
+    cores = f"{machine.physical_cores or ABSENT} physical, {machine.logical_cpus or ABSENT} logical"
+    level_2, last_level = _mebibytes(machine.level_2_bytes), _mebibytes(machine.last_level_bytes)
+    return [
+        ("CPU", f"{machine.cpu or ABSENT} ({machine.system})"),
+        ("Cores", cores),
+        ("Affinity", ", ".join(map(str, machine.affinity or [ABSENT]))),
+        ("Caches", f"level 2: {level_2}; last level: {last_level}"),
+        (
+            "Memory",
+            f"{figures(machine.memory_bytes / 2**30)} GiB; huge pages: {machine.huge_pages or ABSENT}",
+        ),
+        ("Governor", machine.governor or ABSENT),
+    ]
+
+
+def software_rows(software: Software) -> list[tuple[str, str]]:
+    vector = [name for name in software.target_features if name.startswith(_VECTOR_FEATURES)]
+    return [
+        ("Versions", ", ".join(f"{name} {version}" for name, version in software.versions.items())),
+        ("Kernel source sha256", software.kernel_source_sha256),
+        ("Numba's target", " ".join(vector) or "no vector extensions"),
+        ("ggml's build", "not installed" if software.ggml_flags is None else " ".join(software.ggml_flags)),
+        *software.environment.items(),
+    ]
+
+
+def _mebibytes(nbytes: int | None) -> str:
+    return f"{nbytes / 2**20:g} MiB" if nbytes else ABSENT
+
+
+def _span(readings: pd.Series, unit: str) -> str:
+    if readings.isna().all():
+        return ABSENT
+    return " to ".join(dict.fromkeys(map(figures, (readings.min(), readings.max())))) + unit

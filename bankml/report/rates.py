@@ -1,0 +1,66 @@
+"""The quantities that several tables derive from a race's raw samples."""
+
+import numpy as np
+
+from bankml.bench.records import CEILING, FLOOR, GGML, Entry, Race, RunRecord
+from bankml.bench.statistics import Ratio, paired_ratio
+
+MEMORY_BOUND, COMPUTE_BOUND = "memory-bound", "compute-bound"
+NEAR_FLOOR = 0.85
+
+
+def matmul_seconds(record: RunRecord, race: Race, entry: Entry) -> np.ndarray:
+    """(rounds, matmuls), without preparation. A matrix timed in part is scaled up to all its rows."""
+    rows = np.array([record.model.matmuls[index].rows for index in race.matmuls])
+    return np.array(entry.matmul_ns) * 1e-9 * (rows / entry.timed_rows if entry.timed_rows else 1)
+
+
+def pass_seconds(record: RunRecord, race: Race, entry: Entry) -> np.ndarray:
+    """For each round, the time for the race's matmuls. For the floor, the time to read that many bytes."""
+    seconds = np.array(entry.pass_ns) * 1e-9 / entry.repeats
+    if entry.role == FLOOR:
+        return seconds * race.nbytes / entry.bytes_read
+    if entry.timed_rows:
+        return seconds + (matmul_seconds(record, race, entry) - np.array(entry.matmul_ns) * 1e-9).sum(axis=1)
+    return seconds
+
+
+def median_seconds(record: RunRecord, race: Race, entry: Entry) -> float:
+    return float(np.median(pass_seconds(record, race, entry)))
+
+
+def best_floor(record: RunRecord, race: Race) -> Entry | None:
+    return min(race.with_role(FLOOR), key=lambda entry: median_seconds(record, race, entry), default=None)
+
+
+def against_ggml(record: RunRecord, race: Race, entry: Entry) -> Ratio | None:
+    baseline = race.with_role(GGML)
+    if not baseline or entry.role == GGML:
+        return None
+    return paired_ratio(pass_seconds(record, race, baseline[0]), pass_seconds(record, race, entry))
+
+
+def beats_floor(record: RunRecord, race: Race, entry: Entry) -> bool:
+    """Whether a contender read memory faster than the best pattern did, which shows the floor to be wrong."""
+    floor = best_floor(record, race)
+    if floor is None or race.in_cache:
+        return False
+    floor_ns = np.array(floor.pass_ns) * (entry.bytes_read / floor.bytes_read)
+    return paired_ratio(floor_ns, entry.pass_ns).verdict == "faster"
+
+
+def ceilings(record: RunRecord, section: str = CEILING) -> dict[tuple[int, str, str], float]:
+    """In-cache bytes a second, by (threads, contender, format)."""
+    return {
+        (race.threads, entry.label, format): race.nbytes / median_seconds(record, race, entry)
+        for race in record.section(section)
+        for entry in race.entries
+        for format in entry.kernels
+    }
+
+
+def bound(seconds: float, floor_seconds: float, in_cache_seconds: float, in_cache: bool) -> str:
+    """The roofline's answer: which would take longer, the reading alone or the arithmetic alone."""
+    if not in_cache and (floor_seconds >= in_cache_seconds or floor_seconds >= NEAR_FLOOR * seconds):
+        return MEMORY_BOUND
+    return COMPUTE_BOUND

@@ -1,0 +1,143 @@
+"""`bankml.benchmark` and the Run that it returns."""
+
+import os
+import tempfile
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import pandas as pd
+
+from bankml.bench.lineup import KernelChoice
+from bankml.bench.measure import measure
+from bankml.bench.records import RunRecord, read_record, to_json
+from bankml.errors import BankmlError
+from bankml.files import atomic_write
+from bankml.report import budget, plots, sections, tables, verdict
+from bankml.report.document import printable, to_html, to_html_fragment, to_markdown
+from bankml.report.frames import to_csv
+
+RECORD_FILE = "run.json"
+TABLES: dict[str, Callable[[RunRecord], pd.DataFrame]] = {
+    "ab": tables.ab,
+    "floor": tables.floor,
+    "read_patterns": tables.read_patterns,
+    "budget": budget.by_kind,
+    "layers": budget.by_layer,
+    "matmuls": budget.by_matmul,
+    "ladder": tables.ladder,
+    "ceiling": tables.ceiling,
+    "bits": tables.bits,
+    "checks": tables.checks,
+    "left_out": tables.left_out,
+    "conditions": tables.conditions,
+    "samples": tables.samples,
+}
+
+
+@dataclass(frozen=True, repr=False)
+class Run:
+    """A finished benchmark. Every table and plot is derived from `record`, which run.json stores."""
+
+    record: RunRecord
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> "Run":
+        """From a run.json, or the folder that holds one."""
+        path = Path(path).expanduser()
+        return cls(read_record(path / RECORD_FILE if path.is_dir() else path))
+
+    @property
+    def verdict(self) -> str:
+        record = self.record
+        invalid, cautions = (
+            [f"{notice.title} {notice.text}" for notice in notices]
+            for notices in (verdict.invalidity(record), verdict.cautions(record))
+        )
+        return "\n".join(map(printable, [*invalid, *verdict.sentences(record), *cautions]))
+
+    @property
+    def invalid_reasons(self) -> tuple[str, ...]:
+        return self.record.invalid_reasons
+
+    @property
+    def ab(self) -> pd.DataFrame:
+        """Decode and prefill for each contender and thread count, against ggml."""
+        return self.table("ab")
+
+    @property
+    def floor(self) -> pd.DataFrame:
+        """What memory delivers at each thread count, and the shortest token that this allows."""
+        return self.table("floor")
+
+    @property
+    def budget(self) -> pd.DataFrame:
+        """One token's time by kind of tensor, for each contender and thread count."""
+        return self.table("budget")
+
+    @property
+    def ladder(self) -> pd.DataFrame:
+        """Every kernel for the model's main format."""
+        return self.table("ladder")
+
+    def table(self, name: str) -> pd.DataFrame:
+        if name not in TABLES:
+            raise BankmlError(f"there is no table {name!r}; the tables are {', '.join(TABLES)}")
+        return TABLES[name](self.record)
+
+    def plot(self, name: str = "token") -> plots.Plot:
+        if name not in plots.PLOTS:
+            raise BankmlError(f"there is no plot {name!r}; the plots are {', '.join(plots.PLOTS)}")
+        if (plot := plots.PLOTS[name][0](self.record)) is None:
+            raise BankmlError(f"this run measured nothing for the {name} plot")
+        return plot
+
+    def export(self, folder: str | os.PathLike[str]) -> Path:
+        """Writes run.json, report.html, report.md and a CSV file for each table; returns the page's path."""
+        folder = Path(folder).expanduser()
+        _write(folder / RECORD_FILE, to_json(self.record))  # first: the rest can be made again from it
+        document = sections.full(self.record)
+        _write(folder / "report.html", to_html(document).encode())
+        _write(folder / "report.md", to_markdown(document).encode())
+        for name in TABLES:
+            # An empty table is written too, so that none is left over from an earlier run.
+            frame = self.table(name)
+            labelled = frame.assign(model=self.record.model.name, synthetic=self.record.model.synthetic)
+            _write(folder / f"{name}.csv", to_csv(labelled))
+        return folder / "report.html"
+
+    def __repr__(self) -> str:
+        return f"<Run of {printable(verdict.subject(self.record))}>"
+
+    def _repr_html_(self) -> str:
+        return to_html_fragment(sections.summary(self.record))
+
+
+def benchmark(
+    source: str | os.PathLike[str],
+    threads: int | Sequence[int] | None = None,
+    quick: bool = False,
+    kernels: KernelChoice | Sequence[KernelChoice] | None = None,
+    progress: bool = True,
+) -> Run:
+    """Times one token's matmuls against the memory floor and ggml.
+
+    `source` is a GGUF path, a Hugging Face folder or repository, or "synthetic:NAME:FORMAT". `threads`
+    defaults to a few counts from 1 to all cores. `kernels` are the contenders, as set names, rung names or
+    Kernels: by default "fast", and "exact" if the model's main format has it. `quick` runs fewer rounds.
+    """
+    return Run(measure(source, threads, quick, kernels, progress))
+
+
+def check_writable(folder: Path) -> None:
+    """Raises now what `export` would raise after minutes of measuring, and leaves nothing behind."""
+    try:
+        existing = next(path for path in (folder, *folder.absolute().parents) if os.path.lexists(path))
+        tempfile.TemporaryFile(dir=existing).close()
+    except OSError as error:
+        raise BankmlError(f"cannot write to {folder}: {error.strerror}") from error
+
+
+def _write(path: Path, content: bytes) -> None:
+    with atomic_write(path) as file:
+        file.write(content)

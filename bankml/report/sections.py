@@ -1,0 +1,236 @@
+"""The benchmark report: the verdict, then plots, then tables, method and provenance."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import pandas as pd
+
+from bankml.bench.records import DECODE, GGML, LADDER, OURS, PREFILL, RunRecord
+from bankml.report import budget, plots, tables, verdict
+from bankml.report.document import Block, Bullets, Document, Folded, Heading, Paragraph, Picture, Table
+from bankml.report.frames import figures, table_of
+from bankml.report.provenance import provenance
+from bankml.report.rates import NEAR_FLOOR
+from bankml.report.verdict import counted, size, times
+
+_THREADS = {"threads": ("Threads", "{}")}
+_RESULT = {
+    "contender": ("Contender", "text"),
+    "time": ("Median ms", "aligned"),
+    "p95_ms": ("p95 ms", "figures"),
+    "gb_per_s": ("GB/s", "figures"),
+    "ns_per_block": ("ns a block", "figures"),
+    "share_of_floor": ("Of floor", "{:.0%}"),
+    "in_cache_gb_per_s": ("In cache, GB/s", "figures"),
+    "bound": ("Bound by", "text"),
+    "against": ("Against ggml (95% interval)", "aligned"),
+    "exact": ("Bit-exact rows", "aligned"),
+}
+_BUDGET = {
+    "format": ("Format", "text"),
+    "matmuls": ("Matmuls", "{:,.0f}"),
+    "mb": ("MB", "figures"),
+    "ms": ("ms", "{:,.3f}"),
+    "preparation_ms": ("of it, preparation", "{:,.3f}"),
+    "share_of_token": ("Of token", "{:.1%}"),
+    "gb_per_s": ("GB/s", "figures"),
+    "ns_per_block": ("ns a block", "figures"),
+    "share_of_floor": ("Of floor", "{:.0%}"),
+    "bound": ("Bound by", "text"),
+    "ggml_ms": ("ggml ms", "{:,.3f}"),
+    "against": ("Against ggml", "aligned"),
+}
+_METHOD = (
+    "Every kernel passed the conformance check before it was timed.",
+    "The baseline is one ggml graph of the same matmuls, on its own threads, with each weight in the buffer "
+    "that llama.cpp would choose (repacked or plain). Each side holds its own copy, and asks for huge pages.",
+    "Contenders and read patterns take turns in rotating order. Each ratio is the median over rounds of the "
+    "ratio within a round, with a bootstrap interval. The p95 is by nearest rank.",
+    "Quantising activations and building tables is charged to the kernel. bankml does it once for matrices "
+    "that share an input; ggml does it within each node.",
+    "GB/s counts the weights' bytes in the file, and 1 GB is 10^9 bytes. The floor is the best read pattern "
+    "in the same rounds.",
+    "A row is memory-bound if its kernel runs faster in cache than memory delivers, or if it reaches "
+    f"{NEAR_FLOOR:.0%} of the floor. Otherwise it is compute-bound.",
+    "Only matmuls are timed. A whole token also needs attention, norms and sampling, so it takes longer.",
+)
+
+
+def summary(record: RunRecord) -> Document:
+    """What a notebook shows."""
+    blocks = [*_opening(record), *_pictures(record, ["token"]), *_ab(record)]
+    return Document(verdict.subject(record), blocks)
+
+
+def full(record: RunRecord) -> Document:
+    blocks = [
+        *_opening(record),
+        *_pictures(record, list(plots.PLOTS)),
+        *_ab(record),
+        *_floor(record),
+        *_budget(record),
+        *_ladder(record),
+        *_kernels(record),
+        *_left_out(record),
+        Heading("Method"),
+        Bullets([*_METHOD, *record.model.notes]),
+        *provenance(record),
+    ]
+    return Document(f"bankml benchmark: {verdict.subject(record)}", blocks)
+
+
+def _opening(record: RunRecord) -> list[Block]:
+    lead = [Paragraph(text, lead=True) for text in verdict.sentences(record)]
+    return [*verdict.invalidity(record), *lead, *verdict.cautions(record)]
+
+
+def _pictures(record: RunRecord, names: list[str]) -> Iterator[Block]:
+    for draw, caption in (plots.PLOTS[name] for name in names):
+        if plot := draw(record):
+            yield Picture(plot.png(), caption)
+
+
+def _results(rows: pd.DataFrame, columns: dict[str, tuple[str, str]]) -> Table:
+    texts = pd.DataFrame(map(_result_texts, rows.to_dict("records")), rows.index)
+    return table_of(rows.join(texts).assign(bound=_bound_by(rows)), columns)
+
+
+def _result_texts(row: dict[Any, Any]) -> dict[str, str]:
+    texts = {"time": f"{'about ' * row['estimated']}{figures(row['ms'])}"}
+    if pd.notna(row["speedup"]):
+        ratio = row["verdict"] if row["verdict"] == "no difference" else times(row["speedup"])
+        low, high = (times(row[end]).removesuffix("x") for end in ("speedup_low", "speedup_high"))
+        texts["against"] = f"{ratio} ({low} to {high})"
+    if pd.notna(row["exact_rows"]):
+        texts["exact"] = f"{row['exact_rows']:,} of {row['compared_rows']:,}"
+    return texts
+
+
+def _bound_by(rows: pd.DataFrame) -> pd.Series:
+    return rows["bound"].map(lambda bound: bound.removesuffix("-bound"), na_action="ignore")
+
+
+def _extent(rows: pd.DataFrame) -> str:
+    rounds = " or ".join(map(str, sorted(set(rows["rounds"]))))
+    return f"{counted(rows['matmuls'].iloc[0], 'matmul')}, {size(rows['bytes'].iloc[0])}, {rounds} rounds"
+
+
+def _ab(record: RunRecord) -> Iterator[Block]:
+    rows = tables.ab(record)
+    if rows.empty:
+        return
+    decode, prefill = (rows[rows["section"] == section] for section in (DECODE, PREFILL))
+    yield Heading("Decode")
+    yield Paragraph(f"One token through the whole model: {_extent(decode)}.")
+    yield _results(decode, _THREADS | _RESULT)
+    if not prefill.empty:
+        yield Heading("Prefill")
+        yield Paragraph(
+            f"{prefill['tokens'].iloc[0]} tokens at once through the first layers: {_extent(prefill)}. "
+            "Each row counts once for each token."
+        )
+        columns = _RESULT | {"ns_per_block": ("ns a block and token", "figures")}
+        yield _results(prefill.drop(columns="gb_per_s"), _THREADS | columns)
+
+
+def _floor(record: RunRecord) -> Iterator[Block]:
+    rows = tables.floor(record)
+    yield Heading("Memory floor")
+    yield Paragraph(f"The fastest of several ways to read {size(rows['bytes_read'].iloc[0])}.")
+    columns = {
+        "pattern": ("Best pattern", "text"),
+        "gb_per_s": ("GB/s", "figures"),
+        "token_ms": ("Shortest token, ms", "figures"),
+        "tokens_per_s": ("Most tokens a second", "figures"),
+    }
+    yield table_of(rows, _THREADS | columns)
+
+
+def _budget_table(rows: pd.DataFrame, key: str) -> Table:
+    sums = rows[["matmuls", "bytes", "ms", "preparation_ms", "share_of_token", "ggml_ms"]].sum(min_count=1)
+    rows = pd.concat([rows, pd.DataFrame([{key: "whole token", **sums}])], ignore_index=True)
+    shown = rows.assign(
+        mb=rows["bytes"].where(rows["bytes"] > 0) / 1e6,
+        matmuls=rows["matmuls"].where(rows["matmuls"] > 0),
+        ggml_ms=rows["ggml_ms"] if rows["speedup"].notna().any() else None,
+        against=rows["speedup"].map(times, na_action="ignore"),
+        bound=_bound_by(rows),
+    )
+    return table_of(shown, {key: (key.capitalize(), "text")} | _BUDGET)
+
+
+def _budget(record: RunRecord) -> Iterator[Block]:
+    kinds, layers = budget.by_kind(record), budget.by_layer(record)
+    if kinds.empty:
+        return
+    yield Heading("Decode budget")
+    yield Paragraph(
+        "The parts of the median token. The remainder is time outside any matmul, such as starting a pass."
+    )
+    headline = record.section(DECODE)[-1].with_role(OURS, GGML)[0].label
+    folded = []
+    for (threads, contender), rows in kinds.groupby(["threads", "contender"], sort=False):
+        title = f"{contender}, {counted(int(str(threads)), 'thread')}"
+        if contender == headline:
+            yield from (Heading(title, 3), _budget_table(rows, "kind"))
+        else:
+            folded.append(Folded(f"By kind: {title}", [_budget_table(rows, "kind")]))
+        if contender in (headline, GGML):
+            own = layers[(layers["threads"] == threads) & (layers["contender"] == contender)]
+            folded.append(Folded(f"By layer: {title}", [_budget_table(own, "layer")]))
+    yield from sorted(folded, key=lambda block: block.title.startswith("By layer"))
+
+
+def _ladder(record: RunRecord) -> Iterator[Block]:
+    rows = tables.ladder(record)
+    if rows.empty:
+        return
+    format = record.model.matmuls[record.section(LADDER)[0].matmuls[0]].format
+    yield Heading(f"The {format} ladder")
+    text = f"Every kernel that this CPU runs, on one thread, through the first layers: {_extent(rows)}."
+    if (rows["role"] == "historical").any():
+        text += (
+            " The historical row is the scalar loop that ggml ran on x86 until llama-cpp-python 0.3.36. "
+            "Large speed-ups were once claimed against it; it is not today's baseline."
+        )
+    yield Paragraph(text)
+    yield _results(rows, _RESULT)
+
+
+def _kernels(record: RunRecord) -> Iterator[Block]:
+    yield Heading("Kernels")
+    yield Paragraph(
+        "What ran, and its speed on weights that stay in cache, which is its compute ceiling. ggml's figure "
+        "includes quantising the activations for each small matrix, so it understates ggml."
+    )
+    named = {"contender": ("Contender", "text"), "format": ("Format", "text"), "kernel": ("Kernel", "text")}
+    if not (ceiling := tables.ceiling(record)).empty:
+        speeds = {"gb_per_s": ("In cache, GB/s", "figures"), "ns_per_block": ("ns a block", "figures")}
+        yield table_of(ceiling, _THREADS | named | speeds)
+    if not (bits := tables.bits(record)).empty:
+        counts = {
+            "exact_rows": ("Bit-exact rows", "{:,}"),
+            "compared_rows": ("of", "{:,}"),
+            "worst_difference": ("Worst difference / RMS", "{:.1e}"),
+        }
+        table = table_of(bits, {"section": ("Section", "text")} | _THREADS | named | counts)
+        yield Folded("Agreement with ggml, by format", [table])
+    results = {"passed": ("Passed", "text"), "cases": ("Cases", "{:,}"), "failures": ("Failures", "text")}
+    yield Folded("Conformance checks", [table_of(tables.checks(record), named | results)])
+
+
+def _left_out(record: RunRecord) -> Iterator[Block]:
+    rows = tables.left_out(record)
+    if rows.empty:
+        return
+    groups = rows.groupby("reason", sort=False).agg(
+        tensors=("tensor", "size"), bytes=("bytes", "sum"), example=("tensor", "first")
+    )
+    yield Heading("Tensors left out")
+    columns = {
+        "reason": ("Why", "text"),
+        "example": ("For example", "text"),
+        "tensors": ("Tensors", "{:,}"),
+        "size": ("Size", "aligned"),
+    }
+    yield table_of(groups.assign(size=groups["bytes"].map(size)).reset_index(), columns)

@@ -1,0 +1,180 @@
+"""Tidy tables from a run's record. Times are medians, and GB/s counts the weights' bytes in the file."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import asdict, fields
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from bankml.bench import records
+from bankml.bench.records import DECODE, FLOOR, GGML, HISTORICAL, OURS, Agreement, Entry, Race, RunRecord
+from bankml.bench.statistics import p95
+from bankml.report import rates
+
+_COUNTS = {"exact_rows": "Int64", "compared_rows": "Int64"}
+
+
+def floor(record: RunRecord) -> pd.DataFrame:
+    """The best read found at each thread count, and the shortest token that it allows."""
+    patterns = read_patterns(record)
+    best = patterns.loc[patterns.groupby("threads")["gb_per_s"].idxmax()]
+    token_ms = record.section(DECODE)[0].nbytes / best["gb_per_s"] / 1e6
+    return best.assign(token_ms=token_ms, tokens_per_s=1e3 / token_ms).reset_index(drop=True)
+
+
+def read_patterns(record: RunRecord) -> pd.DataFrame:
+    return pd.DataFrame(
+        {
+            "threads": race.threads,
+            "pattern": entry.label,
+            "bytes_read": entry.bytes_read,
+            "gb_per_s": entry.bytes_read / np.median(entry.pass_ns),
+        }
+        for race in record.section(DECODE)
+        for entry in race.with_role(FLOOR)
+    )
+
+
+def ab(record: RunRecord) -> pd.DataFrame:
+    """Each contender's decode and prefill, against ggml's in the same rounds."""
+    return _results(record, [*record.section(DECODE), *record.section(records.PREFILL)], records.CEILING)
+
+
+def ladder(record: RunRecord) -> pd.DataFrame:
+    return _results(record, record.section(records.LADDER), records.LADDER_CEILING)
+
+
+def ceiling(record: RunRecord) -> pd.DataFrame:
+    """Each kernel on weights that stay in cache: its speed if memory cost nothing."""
+    return pd.DataFrame(
+        {
+            "threads": race.threads,
+            "contender": entry.label,
+            "format": format,
+            "kernel": kernel,
+            "bytes": race.nbytes,
+            "gb_per_s": race.nbytes / rates.median_seconds(record, race, entry) / 1e9,
+            "ns_per_block": rates.median_seconds(record, race, entry) * 1e9 / race.blocks,
+        }
+        for race in record.section(records.CEILING)
+        for entry in race.entries
+        for format, kernel in entry.kernels.items()
+    )
+
+
+def bits(record: RunRecord) -> pd.DataFrame:
+    """Agreement with ggml's outputs, for each format."""
+    groups = defaultdict(list)
+    for race in record.section(DECODE) + record.section(records.PREFILL):
+        for entry in race.entries:
+            for index, agreement in zip(race.matmuls, entry.agreement, strict=False):
+                format = record.model.matmuls[index].format
+                groups[race.section, race.threads, entry.label, format, entry.kernels[format]].append(
+                    agreement
+                )
+    names = "section", "threads", "contender", "format", "kernel"
+    return pd.DataFrame(dict(zip(names, key, strict=True)) | _agreement(each) for key, each in groups.items())
+
+
+def checks(record: RunRecord) -> pd.DataFrame:
+    return pd.DataFrame(asdict(check) | {"failures": "; ".join(check.failures)} for check in record.checks)
+
+
+def left_out(record: RunRecord) -> pd.DataFrame:
+    rows = [(tensor.name, tensor.nbytes, tensor.reason) for tensor in record.model.left_out]
+    return pd.DataFrame(rows, columns=["tensor", "bytes", "reason"])
+
+
+def conditions(record: RunRecord) -> pd.DataFrame:
+    frame = pd.DataFrame(
+        {"section": race.section, "threads": race.threads} | asdict(race.conditions) for race in record.races
+    )
+    return frame.astype({field.name: float for field in fields(records.Conditions)})
+
+
+def samples(record: RunRecord) -> pd.DataFrame:
+    """Every timed pass, as the clock gave it."""
+    return pd.DataFrame(
+        {
+            "race": number,
+            "section": race.section,
+            "threads": race.threads,
+            "contender": entry.label,
+            "role": entry.role,
+            "round": round_,
+            "bytes_read": entry.bytes_read,
+            "ns": ns,
+        }
+        for number, race in enumerate(record.races)
+        for entry in race.entries
+        for round_, ns in enumerate(entry.pass_ns)
+    )
+
+
+def kernel_names(entry: Entry) -> str:
+    return ", ".join(f"{format} {kernel}" for format, kernel in entry.kernels.items())
+
+
+def _results(record: RunRecord, races: list[Race], ceiling_section: str) -> pd.DataFrame:
+    ceilings = rates.ceilings(record, ceiling_section)
+    rows = [
+        _timing(record, race, entry) | _limits(record, race, entry, ceilings) | _agreement(entry.agreement)
+        for race in races
+        for entry in race.with_role(OURS, HISTORICAL, GGML)
+    ]
+    return pd.DataFrame(rows).astype(_COUNTS) if rows else pd.DataFrame()
+
+
+def _timing(record: RunRecord, race: Race, entry: Entry) -> dict[str, Any]:
+    seconds, ratio = rates.median_seconds(record, race, entry), rates.against_ggml(record, race, entry)
+    return {
+        "section": race.section,
+        "threads": race.threads,
+        "tokens": race.tokens,
+        "contender": entry.label,
+        "role": entry.role,
+        "kernels": kernel_names(entry),
+        "matmuls": len(race.matmuls),
+        "bytes": race.nbytes,
+        "rounds": len(entry.pass_ns),
+        "estimated": bool(entry.timed_rows),
+        "ms": 1e3 * seconds,
+        "p95_ms": 1e3 * p95(rates.pass_seconds(record, race, entry)),
+        "gb_per_s": race.nbytes / seconds / 1e9,
+        "ns_per_block": seconds * 1e9 / race.blocks / race.tokens,
+        "speedup": ratio.median if ratio else np.nan,
+        "speedup_low": ratio.low if ratio else np.nan,
+        "speedup_high": ratio.high if ratio else np.nan,
+        "verdict": ratio.verdict if ratio else None,
+    }
+
+
+def _limits(
+    record: RunRecord, race: Race, entry: Entry, ceilings: dict[tuple[int, str, str], float]
+) -> dict[str, Any]:
+    best = rates.best_floor(record, race)
+    if best is None:
+        return {"share_of_floor": np.nan, "in_cache_gb_per_s": np.nan, "bound": None, "beats_floor": False}
+    seconds, floor_seconds = (rates.median_seconds(record, race, side) for side in (entry, best))
+    matmuls = (record.model.matmuls[index] for index in race.matmuls)
+    in_cache_seconds = sum(
+        m.nbytes / ceilings.get((race.threads, entry.label, m.format), np.nan) for m in matmuls
+    )
+    return {
+        "share_of_floor": floor_seconds / seconds,
+        "in_cache_gb_per_s": race.nbytes / in_cache_seconds / 1e9,
+        "bound": rates.bound(seconds, floor_seconds, in_cache_seconds, race.in_cache),
+        "beats_floor": rates.beats_floor(record, race, entry),
+    }
+
+
+def _agreement(each: Sequence[Agreement]) -> dict[str, Any]:
+    if not each:
+        return {"exact_rows": None, "compared_rows": None, "worst_difference": np.nan}
+    return {
+        "exact_rows": sum(a.exact_rows for a in each),
+        "compared_rows": sum(a.compared_rows for a in each),
+        "worst_difference": max(np.inf if a.worst_difference is None else a.worst_difference for a in each),
+    }

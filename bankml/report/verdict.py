@@ -1,0 +1,169 @@
+"""A run in a few plain sentences, and the cautions that go with them."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from bankml.bench.machine import STREAM_FACTOR, last_level_bytes
+from bankml.bench.records import DECODE, GGML, OURS, PREFILL, RunRecord
+from bankml.matmul.generic import GENERIC
+from bankml.reference.library import INSTALL_COMMAND
+from bankml.report import budget, rates, tables
+from bankml.report.document import Notice
+from bankml.report.frames import figures
+
+
+def size(nbytes: float) -> str:
+    unit, scale = next((u, s) for u, s in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)) if nbytes >= s or u == "kB")
+    return f"{figures(nbytes / scale)} {unit}"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def times(ratio: float) -> str:
+    return f"{ratio:.2f}x" if ratio >= 0.1 else f"{ratio:.2g}x"
+
+
+def subject(record: RunRecord) -> str:
+    model = record.model
+    format = "" if model.main_format.lower() in model.name.lower() else f" at {model.main_format}"
+    label = " (synthetic weights)" if model.synthetic else ""
+    return f"{model.name}{format}{label}"
+
+
+def sentences(record: RunRecord) -> list[str]:
+    """About the largest thread count. The first contender is the headline."""
+    race = record.section(DECODE)[-1]
+    rows = [row for row in tables.ab(record).to_dict("records") if row["threads"] == race.threads]
+    ours = [row for row in rows if row["role"] == OURS and row["section"] == DECODE]
+    if not ours:
+        return ["No kernel of bankml's passed its check, so none was timed.", _floor(record, None)]
+    baseline = [row for row in rows if row["role"] == GGML and row["section"] == DECODE]
+    first = ours[0]
+    token = "one token of this synthetic model" if record.model.synthetic else "one token"
+    opening = (
+        f"On {counted(race.threads, 'thread')}, the {counted(len(race.matmuls), 'matmul')} of {token} "
+        f"take {_ms(first)} with bankml's {first['contender']} kernels"
+    )
+    opening += f" and {_ms(baseline[0])} with ggml: {_against(first)}." if baseline else "."
+    others = [
+        f"The {row['contender']} kernels take {_ms(row)}"
+        + (f", {_against(row)}, and {_bits(row)}." if baseline else ".")
+        for row in ours[1:]
+    ]
+    if baseline and not others:
+        others = [f"They {_bits(first)}."]
+    prefill = [row for row in rows if row["section"] == PREFILL and row["contender"] == first["contender"]]
+    prompt = [
+        f"On a prompt of {row['tokens']} tokens, the {row['contender']} kernels are {_against(row)}."
+        for row in prefill
+        if baseline
+    ]
+    return [" ".join([opening, *others, *prompt]), f"{_floor(record, first)} {_largest(record, first)}"]
+
+
+def _ms(row: dict[Any, Any]) -> str:
+    return f"{'an estimated ' if row['estimated'] else ''}{figures(row['ms'])} ms"
+
+
+def _against(row: dict[Any, Any]) -> str:
+    interval = f"95% interval {times(row['speedup_low'])} to {times(row['speedup_high'])}"
+    return {
+        "faster": f"{times(row['speedup'])} as fast as ggml ({interval})",
+        "slower": f"slower than ggml, at {times(row['speedup'])} its speed ({interval})",
+        "no difference": f"level with ggml (no difference; {interval})",
+    }[row["verdict"]]
+
+
+def _bits(row: dict[Any, Any]) -> str:
+    return f"give ggml's bits on {row['exact_rows'] or 0:,} of {counted(row['compared_rows'] or 0, 'row')}"
+
+
+def _floor(record: RunRecord, row: dict[Any, Any] | None) -> str:
+    race, floor = record.section(DECODE)[-1], tables.floor(record).iloc[-1]
+    text = (
+        f"Memory delivers {figures(floor['gb_per_s'])} GB/s here, so reading a token's {size(race.nbytes)} "
+        f"from it takes at least {figures(floor['token_ms'])} ms: a limit of "
+        f"{figures(floor['tokens_per_s'])} tokens a second."
+    )
+    if row is None or race.in_cache:
+        return text
+    return (
+        f"{text} The {row['contender']} kernels reach {row['share_of_floor']:.0%} of that floor and are "
+        f"{row['bound']}: on weights that stay in cache they run at {figures(row['in_cache_gb_per_s'])} GB/s."
+    )
+
+
+def _largest(record: RunRecord, row: dict[Any, Any]) -> str:
+    kinds = budget.by_kind(record)
+    kinds = kinds[(kinds["threads"] == row["threads"]) & (kinds["contender"] == row["contender"])]
+    top = kinds[kinds["bytes"] > 0].sort_values("ms").iloc[-1]
+    return f"The largest part of the token is {top['kind']}, at {top['share_of_token']:.0%}."
+
+
+def invalidity(record: RunRecord) -> list[Notice]:
+    reasons = "; ".join(record.invalid_reasons)
+    return [Notice("Invalid run.", f"Do not quote these figures: {reasons}.", severe=True)] if reasons else []
+
+
+def cautions(record: RunRecord) -> Iterator[Notice]:
+    for check in record.checks:
+        if not check.passed:
+            text = f"{check.kernel} for {check.format} gets no speed: {'; '.join(check.failures[:3])}."
+            yield Notice("A kernel failed its check.", text, severe=True)
+    yield from _beaten_floor(record)
+    if record.model.synthetic:
+        text = "They are random numbers in a model's shape: good for timing, and they say nothing of quality."
+        yield Notice("Synthetic weights.", text)
+    if record.software.ggml_flags is None:
+        text = f"Nothing was compared with it. To add it, run {INSTALL_COMMAND} and measure again."
+        yield Notice("ggml is not installed.", text)
+    yield from _generic(record)
+    yield from _cache(record)
+
+
+def _beaten_floor(record: RunRecord) -> Iterator[Notice]:
+    winners = [
+        f"{entry.label} on {counted(race.threads, 'thread')}"
+        for race in record.races
+        for entry in race.with_role(OURS, GGML)
+        if rates.beats_floor(record, race, entry)
+    ]
+    if winners:
+        text = (
+            f"Weights were read faster than by the best read pattern ({', '.join(dict.fromkeys(winners))}). "
+            "Memory can deliver more than this report says, so the shares of the floor are too high."
+        )
+        yield Notice("The floor is wrong.", text)
+
+
+def _generic(record: RunRecord) -> Iterator[Notice]:
+    entries = record.section(DECODE)[-1].with_role(OURS)
+    formats = dict.fromkeys(
+        f for entry in entries for f, kernel in entry.kernels.items() if kernel == GENERIC
+    )
+    if formats:
+        text = f"bankml has no tuned kernel for {', '.join(formats)}, which ran on its slow generic kernel."
+        if any(entry.timed_rows for entry in entries):
+            text += " Only the first rows of those matrices were timed, so the totals are estimates."
+        yield Notice("Generic kernel.", text)
+
+
+def _cache(record: RunRecord) -> Iterator[Notice]:
+    race, cache = record.section(DECODE)[-1], last_level_bytes(record.machine)
+    cache_text = (
+        f"{'the' if record.machine.last_level_bytes else 'an assumed'} {size(cache)} last-level cache"
+    )
+    if race.in_cache:
+        text = (
+            f"Its {size(race.nbytes)} of weights stay in {cache_text}, and were timed there. The memory "
+            "floor does not limit it, and these speeds do not carry over to a larger model."
+        )
+        yield Notice("This model fits the cache.", text)
+    elif race.nbytes < STREAM_FACTOR * cache:
+        text = (
+            f"Its {size(race.nbytes)} of weights are under {STREAM_FACTOR} times {cache_text}. The other "
+            "contenders emptied the cache between passes, so it may run a little faster alone."
+        )
+        yield Notice("This model partly fits the cache.", text)

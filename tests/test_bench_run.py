@@ -1,0 +1,174 @@
+"""Whole benchmarks of small models. They assert structure and bits, never a speed."""
+
+import getpass
+import socket
+from dataclasses import replace
+from pathlib import Path
+
+import numba
+import pytest
+
+import bankml
+from bankml import BankmlError, Run, cli, reference
+from bankml.bench import machine, measure
+from bankml.bench.workload import token_workload, total_bytes
+from bankml.gguf import open_model, resolve_source
+from bankml.matmul.catalogue import ladder, resolve_kernel
+from support.bench import write_model
+
+pytestmark = pytest.mark.slow
+TINY = "synthetic:tiny-qwen3:Q2_0"
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("bench") / "out"
+    assert cli.main(["bench", TINY, "--threads", "2", "1", "--quick", "--out", str(folder)]) == 0
+    return folder
+
+
+def quick(source=TINY, **options):
+    return bankml.benchmark(source, threads=1, quick=True, progress=False, **options)
+
+
+def test_the_command_writes_a_report_that_names_no_host_user_or_path(folder):
+    assert {"report.html", "report.md", "run.json", "ab.csv", "budget.csv"} <= {
+        p.name for p in folder.iterdir()
+    }
+    stored = (folder / "run.json").read_text(encoding="utf-8")
+    assert '"/' not in stored
+    assert not any(f'"{word}"' in stored for word in (socket.gethostname(), getpass.getuser(), Path.home()))
+    assert open_model(resolve_source(TINY)).sha256() in stored
+
+
+def test_each_contender_meets_ggml_and_exact_gives_its_bits(folder):
+    ab = Run.load(folder).ab
+    decode = ab[ab["section"] == "decode"]
+    assert list(zip(decode["threads"], decode["contender"], strict=True)) == [
+        (threads, name) for threads in (1, 2) for name in ("fast", "exact", "ggml")
+    ]
+    assert set(ab.loc[ab["section"] == "prefill", "tokens"]) == {32}
+    ours, exact = ab[ab["role"] == "ours"], decode[decode["contender"] == "exact"]
+    assert ((ours["speedup_low"] <= ours["speedup"]) & (ours["speedup"] <= ours["speedup_high"])).all()
+    assert (ours["worst_difference"] < 1e-4).all()
+    rows = sum(matmul.rows for matmul in Run.load(folder).record.model.matmuls)
+    assert set(exact["exact_rows"]) == set(exact["compared_rows"]) == {rows}
+
+
+@pytest.mark.parametrize("table", ["budget", "layers", "matmuls"])
+def test_the_rows_add_up_to_the_measured_token(folder, table):
+    run = Run.load(folder)
+    tokens = run.ab.query("section == 'decode'").set_index(["threads", "contender"])
+    sums = run.table(table).groupby(["threads", "contender"])[["ms", "bytes"]].sum()
+    assert sums["ms"].to_dict() == pytest.approx(tokens["ms"].to_dict())
+    assert sums["bytes"].to_dict() == tokens["bytes"].to_dict()
+    assert (run.table(table)["ms"] > 0).all()  # the remainder too: no step is counted twice
+
+
+def test_the_ladder_has_every_rung_and_the_historical_loop(folder):
+    rows = Run.load(folder).ladder.set_index("contender")
+    assert list(rows.index) == [rung.name for rung in ladder("Q2_0")] + ["ggml", "old ggml (historical)"]
+    assert rows.loc["old ggml (historical)", "worst_difference"] < 1e-4
+
+
+def test_a_tiny_synthetic_model_is_flagged_as_both(folder):
+    run = Run.load(folder)
+    assert "fits the cache" in run.verdict
+    assert "Synthetic weights" in run.verdict
+    assert (run.floor["bytes_read"] >= 4 * machine.last_level_bytes(run.record.machine)).all()
+
+
+def test_without_ggml_the_rest_runs_and_says_how_to_add_it(monkeypatch, tmp_path):
+    monkeypatch.setattr(reference, "available", lambda: False)
+    run = quick()
+    assert set(run.ab["contender"]) == {"fast", "exact"}
+    assert run.ab["speedup"].isna().all()
+    assert "pip install" in run.export(tmp_path).read_text(encoding="utf-8")
+
+
+@pytest.fixture(scope="module")
+def broken():
+    @numba.njit
+    def matvec(weights, x, out):
+        out[:] = 0
+
+    return replace(resolve_kernel("Q2_0", "reference"), name="lazy", matvec=matvec, matmul=None)
+
+
+def test_a_kernel_that_fails_its_check_gets_no_speed(broken):
+    run = quick(kernels=[broken, "fast"])
+    assert "lazy" not in set(run.table("samples")["contender"])
+    assert "fast" in set(run.ab["contender"])
+    assert "lazy for Q2_0 gets no speed" in run.verdict
+
+
+def test_a_report_is_still_written_when_nothing_could_be_timed(broken, monkeypatch, tmp_path):
+    monkeypatch.setattr(reference, "available", lambda: False)
+    assert "none was timed" in quick(kernels=broken).export(tmp_path).read_text(encoding="utf-8")
+
+
+def test_an_unknown_architecture_with_mixed_and_untuned_types(monkeypatch, tmp_path):
+    monkeypatch.setattr(measure, "QUICK", replace(measure.QUICK, generic_weights=2048))
+    tensors = {
+        "blk.0.attn_q.weight": ((256, 64), "Q4_0"),
+        "blk.0.attn_k.weight": ((64, 64), "Q5_1"),
+        "blk.0.attn_v.weight": ((13, 64), "Q8_0"),
+    }
+    run = quick(write_model(tmp_path / "mixed.gguf", tensors))
+    ours = run.ab.query("section == 'decode' and role == 'ours'")
+    assert list(ours["contender"]) == ["fast"]
+    assert ours["compared_rows"].item() == 256 + 32 + 13
+    assert ours["worst_difference"].item() < 0.1
+    assert "Q5_1 generic" in ours["kernels"].item()
+    assert "estimates" in run.verdict
+    assert "Q4_0 plain" not in run.ab.query("contender == 'ggml'")["kernels"].iloc[0]
+    run.export(tmp_path)
+
+
+def test_subsets_are_streamed_but_bounded():
+    _, jobs = token_workload(open_model(resolve_source(TINY)))
+    host = replace(machine.describe_machine(), last_level_bytes=1000)
+    sides = measure.lineup.lineups("fast", ["Q2_0"])
+    sizes = {
+        heat.section: total_bytes(heat.jobs) for heat in measure.plan(jobs, sides, sides, [1], host, False)
+    }
+    assert 4000 <= sizes["prefill"] == sizes["ladder"] < sizes["decode"] == total_bytes(jobs)
+
+
+def test_default_thread_counts_are_sparse(monkeypatch):
+    monkeypatch.setattr(measure, "resolve_threads", lambda threads: 64)
+    assert measure.thread_counts(None) == [1, 32, 64]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"threads": 0}, "threads"),
+        ({"threads": []}, "threads"),
+        ({"threads": "two"}, "threads"),
+        ({"kernels": "warp"}, "warp"),
+        ({"kernels": []}, "kernels"),
+        ({"kernels": 3}, "kernels"),
+    ],
+)
+def test_bad_options_are_refused(options, message):
+    with pytest.raises(BankmlError, match=message):
+        bankml.benchmark(TINY, **options)
+
+
+def test_copies_that_do_not_fit_are_refused(monkeypatch):
+    monkeypatch.setattr(machine, "available_memory_bytes", lambda: 10**8)
+    with pytest.raises(BankmlError, match=r"needs about .* 0\.1 GB is free"):
+        quick()
+
+
+def test_a_bad_folder_is_refused_before_the_model_is_even_opened(tmp_path, capsys):
+    (tmp_path / "file").touch()
+    assert cli.main(["bench", "missing.gguf", "--out", str(tmp_path / "file/report")]) == 1
+    assert "cannot write to" in capsys.readouterr().err
+
+
+def test_a_bad_model_leaves_no_folder_behind(tmp_path, capsys):
+    assert cli.main(["bench", "missing.gguf", "--out", str(tmp_path / "report")]) == 1
+    assert "missing.gguf" in capsys.readouterr().err
+    assert not list(tmp_path.iterdir())

@@ -1,0 +1,188 @@
+import csv
+import json
+from pathlib import Path
+
+import pandas as pd
+import pytest
+from bs4 import BeautifulSoup
+from markdown_it import MarkdownIt
+
+from bankml import BankmlError, Run
+from bankml.bench.records import to_json
+from bankml.report.document import Document, Paragraph, Table, to_markdown
+from bankml.report.frames import figures, to_csv
+from bankml.report.plots import PLOTS
+from bankml.report.run import TABLES
+from support.bench import made_up_record
+
+SAMPLE = Path(__file__).parent / "samples/run-v1.json"
+AWKWARD = "=1+1 <script>alert(1)</script> | **b** _i_ [l](http://x.example) $\\frac{$ `c` &lt; 模型"
+
+
+def rendered(markdown):
+    return BeautifulSoup(MarkdownIt().enable(["table", "strikethrough"]).render(markdown), "html.parser")
+
+
+@pytest.fixture(scope="module")
+def exported(tmp_path_factory):
+    return Run.load(SAMPLE).export(tmp_path_factory.mktemp("report") / "new folder").parent
+
+
+@pytest.fixture(scope="module")
+def awkward(tmp_path_factory):
+    return Run(made_up_record(name=AWKWARD, kind=AWKWARD)).export(tmp_path_factory.mktemp("awkward")).parent
+
+
+def test_the_page_is_self_contained_and_opens_with_the_verdict(exported):
+    page = BeautifulSoup((exported / "report.html").read_text(encoding="utf-8"), "html.parser")
+    assert not page.select("script, link, a, iframe")
+    assert [image["src"][:22] for image in page.select("img")] == ["data:image/png;base64,"] * len(PLOTS)
+    order = [tag.name for tag in page.select("p.lead, img, table")]
+    assert list(dict.fromkeys(order)) == ["p", "img", "table"]
+    assert page.select_one("p.lead").text in Run.load(SAMPLE).verdict
+    assert "synthetic" in page.title.text
+
+
+def test_the_markdown_holds_the_pages_open_tables_and_fits_a_pull_request(exported):
+    page = BeautifulSoup((exported / "report.html").read_text(encoding="utf-8"), "html.parser")
+    markdown = (exported / "report.md").read_text(encoding="utf-8")
+    cells = [cell.text for cell in page.select(".bankml > .wide td")]
+    assert [cell.text.replace("\u2060", "") for cell in rendered(markdown).select("td")] == cells
+    assert len(cells) > 200
+    assert len(markdown) < 65_536
+
+
+def test_every_table_comes_back_from_the_stored_run(exported):
+    assert json.loads((exported / "run.json").read_bytes()) == json.loads(SAMPLE.read_bytes())
+    run = Run.load(exported)
+    for name in TABLES:
+        stored, derived = pd.read_csv(exported / f"{name}.csv"), run.table(name)
+        assert len(stored) == len(derived) > 0
+        assert stored["synthetic"].all()
+        numbers = list(derived.select_dtypes("number"))
+        pd.testing.assert_frame_equal(stored[numbers].astype(float), derived[numbers].astype(float))
+
+
+def test_every_plot_is_labelled_synthetic():
+    run = Run.load(SAMPLE)
+    for name in PLOTS:
+        assert any("synthetic weights" in text.get_text() for text in run.plot(name).axes[0].texts)
+
+
+def test_names_stay_text_in_the_page_and_the_notebook(awkward):
+    for html in (awkward / "report.html").read_text(encoding="utf-8"), Run.load(awkward)._repr_html_():
+        page = BeautifulSoup(html, "html.parser")
+        assert not page.select("script")
+        assert AWKWARD in page.h1.text
+
+
+def test_names_stay_text_in_markdown(awkward):
+    page = rendered((awkward / "report.md").read_text(encoding="utf-8"))
+    assert not page.select("script, a, em, code, strong")
+    assert AWKWARD in page.h1.text
+    assert AWKWARD in [cell.text for cell in page.select("td")]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "# a",
+        "- a",
+        "+ a",
+        "1. a",
+        "12) a",
+        "> a",
+        "    a",
+        "---",
+        "~~a~~",
+        "a\\|b",
+        "![a](b)",
+        "__a__",
+        "a\\",
+    ],
+)
+def test_markdown_syntax_stays_text_wherever_it_stands(text):
+    page = rendered(to_markdown(Document("t", [Paragraph(text), Table(["h"], [[text]], [False])])))
+    assert {tag.name for tag in page.find_all()} == {"h1", "p", "table", "thead", "tbody", "tr", "th", "td"}
+    assert page.p.text == page.td.text == text.strip()
+
+
+def test_markdown_mentions_nobody_and_links_nowhere():
+    markdown = to_markdown(Document("@someone #12 www.x.example :tada:", []))
+    assert not any(live in markdown for live in ("@someone", "#12", "www.x", ":tada:"))
+
+
+def test_control_characters_are_spelled_out():
+    run = Run(made_up_record(name="a\x1b[2J\nb\u202e", kind="a\x1b[2J\nb\u202e"))
+    assert r"a\x1b[2J\nb\u202e" in repr(run)
+    assert r"a\x1b[2J\nb\u202e" in run.verdict
+
+
+@pytest.mark.parametrize("kind", ["$x^2$", r"$\nonsense{$", r"\$a$ b$"])
+def test_dollars_in_a_plot_are_not_mathtext(kind):
+    plot = Run(made_up_record(name=kind, kind=kind)).plot("kinds")
+    assert plot._repr_png_().startswith(b"\x89PNG")
+    tick = plot.axes[0].get_yticklabels()[0]
+    assert tick._preprocess_math(tick.get_text()) == (kind, False)
+
+
+def test_no_cell_of_a_csv_file_is_a_formula(awkward):
+    for path in awkward.glob("*.csv"):
+        assert not any(
+            cell.startswith("=") for row in csv.reader(path.read_text("utf-8").splitlines()) for cell in row
+        )
+    frame = pd.DataFrame({"name": ["=a", "+a", "-a", "@a", " =a", "\t=a", "a;=b", "a-b"], "number": -1.5})
+    assert to_csv(frame).decode().split(",-1.5\n")[:-1] == [
+        "name,number\n'=a", "'+a", "'-a", "'@a", "' =a", r"\t=a", "a;'=b", "a-b",
+    ]  # fmt: skip
+
+
+@pytest.mark.parametrize(
+    ("value", "text"), [(0, "0.00"), (0.012345, "0.0123"), (9.996, "10.0"), (12345.6, "12,346")]
+)
+def test_figures(value, text):
+    assert figures(value) == text
+
+
+def test_a_run_saved_by_an_editor_still_loads(tmp_path):
+    text = json.dumps(json.loads(SAMPLE.read_bytes()), indent=2).replace("\n", "\r\n")
+    (tmp_path / "run.json").write_bytes(text.encode("utf-8-sig"))
+    assert Run.load(tmp_path) == Run.load(SAMPLE)
+
+
+def entry(run):
+    return run["races"][0]["entries"][0]
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda run: run.update(version=2, races="new"), "version 2 run.*upgrade"),
+        (lambda run: run.pop("version"), "version"),
+        (lambda run: run.pop("machine"), "machine"),
+        (lambda run: run.update(races=[]), "no decode race"),
+        (lambda run: run["races"][0].update(matmuls=[0, 1, 9]), "matmul that the model lacks"),
+        (lambda run: run["races"][0].update(entries=[entry(run)]), "no floor"),
+        (lambda run: entry(run)["pass_ns"].pop(), "wrong lengths"),
+        (lambda run: entry(run)["matmul_ns"][2].pop(), "wrong lengths"),
+        (lambda run: entry(run).update(pass_ns=[0] * 5), "pass_ns"),
+        (lambda run: entry(run).update(pass_ns=["1"] * 5), "pass_ns"),
+        (lambda run: entry(run).update(kernels={}), "kernel for each format"),
+    ],
+)
+def test_a_damaged_or_newer_run_is_refused(tmp_path, damage, message):
+    run = json.loads(to_json(made_up_record()))
+    damage(run)
+    (tmp_path / "run.json").write_text(json.dumps(run))
+    with pytest.raises(BankmlError, match=message):
+        Run.load(tmp_path / "run.json")
+
+
+@pytest.mark.parametrize(
+    "content", [None, b"", b'{"version": 1, "mod', b"[]", b"\xff\xfe\x00", b"[" * 2000], ids=range(6)
+)
+def test_a_file_that_is_no_run_is_refused(tmp_path, content):
+    if content is not None:
+        (tmp_path / "run.json").write_bytes(content)
+    with pytest.raises(BankmlError, match=r"run\.json"):
+        Run.load(tmp_path)

@@ -1,0 +1,96 @@
+"""The arithmetic of the tables and the verdict, on samples whose answers are known."""
+
+from dataclasses import replace
+
+import pytest
+from pytest import approx  # noqa: PT013
+
+from bankml import BankmlError, Run
+from support.bench import made_up_record
+
+
+def fast(table):
+    return table[table["contender"] == "fast"]
+
+
+def with_fast(record, **changes):
+    decode, *others = record.races
+    entries = (replace(decode.entries[0], **changes), *decode.entries[1:])
+    return replace(record, races=(replace(decode, entries=entries), *others))
+
+
+def test_the_floor_is_the_best_pattern_scaled_to_a_token():
+    (floor,) = Run(made_up_record()).floor.to_dict("records")
+    assert floor["pattern"] == "good read"
+    assert [floor["gb_per_s"], floor["token_ms"], floor["tokens_per_s"]] == approx([20, 20, 50])
+
+
+def test_the_ab_row():
+    row = fast(Run(made_up_record()).ab).iloc[0]
+    expected = {"ms": 40, "p95_ms": 60, "gb_per_s": 10, "ns_per_block": 2.5, "share_of_floor": 0.5}
+    expected |= {"speedup": 2, "speedup_low": 2, "speedup_high": 2, "exact_rows": 21, "compared_rows": 30}
+    assert row[list(expected)].to_dict() == approx(expected)
+    assert (row["verdict"], row["beats_floor"]) == ("faster", False)
+
+
+def test_the_budget_charges_preparation_and_shows_the_remainder():
+    run = Run(made_up_record())
+    kinds = fast(run.budget).set_index("kind")
+    assert kinds["ms"].to_dict() == approx({"ffn_up": 20, "output": 19, "(remainder)": 1})
+    assert kinds["ggml_ms"].to_dict() == approx({"ffn_up": 40, "output": 39, "(remainder)": 1})
+    columns = ["bytes", "preparation_ms", "gb_per_s", "share_of_floor", "share_of_token", "speedup"]
+    assert list(kinds.loc["ffn_up", columns]) == approx([2e8, 2, 10, 0.5, 0.5, 2])
+    assert list(fast(run.table("layers"))["ms"]) == approx([10, 10, 19, 1])
+
+
+@pytest.mark.parametrize(
+    ("changes", "bound"),
+    [
+        ({"in_cache_gb_per_s": 15}, "compute-bound"),
+        ({"in_cache_gb_per_s": 60}, "memory-bound"),
+        ({"in_cache_gb_per_s": 11, "floor_ms": 18}, "memory-bound"),
+    ],
+)
+def test_the_bound_follows_the_in_cache_rate(changes, bound):
+    run = Run(made_up_record(**changes))
+    assert set(fast(run.budget)["bound"].dropna()) == set(fast(run.ab)["bound"]) == {bound}
+    assert bound in run.verdict
+
+
+@pytest.mark.parametrize(
+    ("fast_ms", "words"),
+    [
+        ((9, 9, 18), "2.00x as fast as ggml"),
+        ((19, 19, 38), "no difference"),
+        ((39, 39, 78), "slower than ggml"),
+    ],
+)
+def test_the_verdict_says_who_won(fast_ms, words):
+    assert words in Run(made_up_record(fast_ms=fast_ms)).verdict
+
+
+def test_beating_the_floor_shows_that_the_floor_is_wrong():
+    assert "floor is wrong" not in Run(made_up_record()).verdict
+    assert "floor is wrong" in Run(made_up_record(floor_ms=35)).verdict
+
+
+def test_a_partly_timed_matrix_is_scaled_up_and_called_an_estimate():
+    run = Run(with_fast(made_up_record(), timed_rows=(10, 10, 5), kernels={"Q8_0": "generic"}))
+    assert fast(run.ab)["ms"].item() == fast(run.budget)["ms"].sum() == approx(58)
+    assert "an estimated 58.0 ms" in run.verdict
+    assert "slow generic kernel" in run.verdict
+
+
+def test_an_invalid_run_says_so_first():
+    run = Run(replace(made_up_record(), invalid_reasons=("the sky fell",)))
+    assert run.verdict.startswith("Invalid run. Do not quote these figures: the sky fell.")
+
+
+def test_unknown_names_list_the_known_ones():
+    run = Run(made_up_record())
+    with pytest.raises(BankmlError, match="budget"):
+        run.table("budge")
+    with pytest.raises(BankmlError, match="speedup"):
+        run.plot("speed")
+    with pytest.raises(BankmlError, match="nothing for the ladder"):
+        run.plot("ladder")
