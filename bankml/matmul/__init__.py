@@ -1,0 +1,1 @@
+"""Matmul kernels bound to weights: choosing one, checking its inputs, and running it."""

@@ -1,0 +1,160 @@
+"""One weight matrix, packed for one kernel."""
+
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numba.core.errors import NumbaError
+from numba.extending import is_jitted
+
+from bankml.errors import BankmlError
+from bankml.gguf import format_named
+from bankml.matmul.catalogue import resolve_kernel
+from bankml.matmul.threads import resolve_threads
+from bankml_kernels.kernel import Kernel, each_token
+from bankml_kernels.memory import aligned_zeros
+from bankml_kernels.program import Program, Split, Step
+from bankml_kernels.tiles import drop_padding
+
+# A thread takes at least this many bytes of weights, so that taking them costs little beside using them.
+_GRAIN_BYTES = 32 << 10
+_TOKENS_AT_A_TIME = 256  # bounds the prepared activations, whatever the input's length
+PREPARE, MULTIPLY = "prepare", "multiply"
+
+# Buffers that steps may share because they run one after another. Start with an empty one.
+Workspace = dict[Any, Any]
+
+
+class Linear:
+    """`layer(x)` is `x @ weights.T`, for GGUF blocks as uint8 (rows, bytes a row)."""
+
+    def __init__(
+        self, blocks: np.ndarray, format: str, kernel: str | Kernel = "fast", threads: int | None = None
+    ) -> None:
+        self.kernel = resolve_kernel(format, kernel)
+        self.threads = resolve_threads(threads)
+        self.rows, self.cols = _shape_of(blocks, format)
+        if self.cols % self.kernel.activations.span:
+            raise BankmlError(
+                f"{self.kernel.name} needs a multiple of {self.kernel.activations.span} columns"
+            )
+        self.weights = _packed(self.kernel, blocks)
+        self._lock = threading.Lock()
+        self._bound: tuple[np.ndarray, np.ndarray, Program] | None = None
+
+    def __call__(self, x: np.ndarray) -> np.ndarray:
+        """float32 (rows,) for (cols,), and (tokens, rows) for (tokens, cols)."""
+        values = self._checked(x)
+        batch = values.reshape(-1, self.cols)
+        result = np.empty((len(batch), self.rows), np.float32)
+        with self._lock:
+            for first in range(0, len(batch), _TOKENS_AT_A_TIME):
+                part = slice(first, first + _TOKENS_AT_A_TIME)
+                result[part] = self._multiply(batch[part])
+        return result.reshape(*values.shape[:-1], self.rows)
+
+    def __repr__(self) -> str:
+        return f"<Linear {self.rows}x{self.cols} {self.kernel.format} on {self.kernel.name}>"
+
+    @property
+    def padded_rows(self) -> int:
+        return len(self.weights) * self.kernel.tile_rows
+
+    def _checked(self, x: np.ndarray) -> np.ndarray:
+        values = np.asarray(x)
+        if values.ndim not in (1, 2) or values.shape[-1] != self.cols or values.dtype.kind not in "fiu":
+            raise BankmlError(
+                f"x must be real numbers of shape ({self.cols},) or (tokens, {self.cols}), "
+                f"not {values.dtype} {values.shape}"
+            )
+        if not np.isfinite(values).all():
+            raise BankmlError("x holds NaN or infinity, which quantising would turn into a wrong number")
+        return values
+
+    def _multiply(self, batch: np.ndarray) -> np.ndarray:
+        if self._bound is None or len(self._bound[0]) != len(batch):
+            x, out = (
+                aligned_zeros(batch.shape, np.float32),
+                aligned_zeros((len(batch), self.rows), np.float32),
+            )
+            self._bound = x, out, compile_steps(projection_steps([self], x, [out], {}))
+        x, out, program = self._bound
+        x[:] = batch
+        program.run(self.threads)
+        return out
+
+
+def compile_steps(steps: Sequence[Step]) -> Program:
+    try:
+        return Program(steps)
+    except (NumbaError, TypeError) as error:
+        raise BankmlError(f"a kernel does not compile: {error}") from error
+
+
+def projection_steps(
+    layers: Sequence[Linear], x: np.ndarray, outs: Sequence[np.ndarray], workspace: Workspace
+) -> list[Step]:
+    """Multiplies float32 `x` (tokens, cols) by each layer, into its own of `outs` (tokens, rows).
+
+    Layers that take the same activations share one preparation. Steps are labelled (PREPARE or MULTIPLY, layer).
+    """
+    tokens, steps, ready = len(x), [], set()
+    for layer, out in zip(layers, outs, strict=True):
+        for array, width in (x, layer.cols), (out, layer.rows):
+            if array.shape != (tokens, width) or array.dtype != np.float32 or not array.flags.c_contiguous:
+                raise ValueError(f"{layer} needs contiguous float32 {(tokens, width)}, not {array.shape}")
+        activations = layer.kernel.activations
+        if (key := (activations, *x.shape)) not in workspace:
+            workspace[key] = activations.allocate(*x.shape)
+        if activations not in ready:
+            ready.add(activations)
+            steps.append(activations.step(x, workspace[key], (PREPARE, layer)))
+        if layer.padded_rows == layer.rows:
+            steps.append(multiply_step(layer, workspace[key], out))
+            continue
+        if (padded := ("padded", tokens, layer.padded_rows)) not in workspace:
+            workspace[padded] = aligned_zeros(padded[1:], np.float32)
+        steps.append(multiply_step(layer, workspace[key], workspace[padded]))
+        steps.append(Step(drop_padding, (Split(workspace[padded]), Split(out)), label=(MULTIPLY, layer)))
+    return steps
+
+
+def multiply_step(layer: Linear, prepared: Any, out: np.ndarray) -> Step:
+    """`out` is (tokens, padded rows)."""
+    kernel, tiles = layer.kernel, Split(layer.weights)
+    grain = _GRAIN_BYTES // (layer.weights.strides[0] * len(out))
+    if len(out) == 1:
+        token = prepared._make(array[0] for array in prepared)
+        return Step(
+            kernel.matvec, (tiles, token, Split(out[0], 0, kernel.tile_rows)), grain, (MULTIPLY, layer)
+        )
+    if kernel.matmul is None and not is_jitted(kernel.matvec):
+        raise BankmlError(f"kernel {kernel.name!r} is plain Python, so it needs a matmul of its own")
+    matmul = kernel.matmul or each_token(kernel.matvec)
+    return Step(matmul, (tiles, prepared, Split(out, 1, kernel.tile_rows)), grain, (MULTIPLY, layer))
+
+
+def _shape_of(blocks: np.ndarray, format: str) -> tuple[int, int]:
+    layout = format_named(format)
+    if not isinstance(blocks, np.ndarray) or blocks.dtype != np.uint8 or blocks.ndim != 2 or not blocks.size:
+        found = f"{blocks.dtype} {blocks.shape}" if isinstance(blocks, np.ndarray) else type(blocks).__name__
+        raise BankmlError(f"blocks must be a uint8 array of shape (rows, bytes a row), not {found}")
+    count, extra = divmod(blocks.shape[1], layout.block_bytes)
+    if extra:
+        raise BankmlError(
+            f"a {layout.name} row is a multiple of {layout.block_bytes} bytes, not {blocks.shape[1]}"
+        )
+    return len(blocks), count * layout.block_weights
+
+
+def _packed(kernel: Kernel, blocks: np.ndarray) -> np.ndarray:
+    weights, tiles = kernel.pack(blocks), -(-len(blocks) // max(1, kernel.tile_rows))
+    if kernel.tile_rows < 1 or np.shape(weights)[:1] != (tiles,) or not weights.flags.c_contiguous:
+        raise BankmlError(
+            f"kernel {kernel.name!r} must pack {len(blocks)} rows as a contiguous array of {tiles} tiles "
+            f"of {kernel.tile_rows} rows, not as {np.shape(weights)}"
+        )
+    weights = weights.view()
+    weights.flags.writeable = False
+    return weights

@@ -1,0 +1,108 @@
+"""How a matmul's input is prepared: ggml's Q8_0 quantisation, and what each kernel wants beside it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from bankml_kernels.blocks import SPAN
+from bankml_kernels.jit import inline, jit
+from bankml_kernels.memory import aligned_zeros
+from bankml_kernels.program import Split, Step
+from bankml_kernels.simd import (
+    Vec,
+    Vector,
+    absolute,
+    convert,
+    load,
+    max_lanes,
+    rint,
+    select,
+    splat,
+    store,
+    sum_lanes,
+    unrolled,
+)
+
+_VALUES_A_GRAIN = 1024
+f32x32, i32x32, i8x32 = Vec("f32", SPAN), Vec("i32", SPAN), Vec("i8", SPAN)
+f32x1, f16x1 = Vec("f32", 1), Vec("f16", 1)
+
+
+@dataclass(frozen=True)
+class Activations:
+    """`prepare(x, record)` fills a named tuple of flat arrays from flat float32 values.
+
+    `fields` gives each array's dtype, and its length for every `span` values. `rounding` names the format
+    whose values the kernel then multiplies by, which is what its result is checked against.
+    """
+
+    name: str
+    record: Any
+    fields: tuple[tuple[type, int], ...]
+    prepare: Callable[..., None]
+    span: int = SPAN
+    rounding: str = "Q8_0"
+
+    def allocate(self, tokens: int, cols: int) -> Any:
+        spans = cols // self.span
+        return self.record(*(aligned_zeros((tokens, spans * count), dtype) for dtype, count in self.fields))
+
+    def step(self, x: np.ndarray, prepared: Any, label: Any = None) -> Step:
+        """Fills what `allocate` gave from contiguous float32 (tokens, cols)."""
+        units = (count for _, count in self.fields)
+        parts = (Split(array.reshape(-1), unit=unit) for array, unit in zip(prepared, units, strict=True))
+        args = Split(x.reshape(-1, copy=False), unit=self.span), self.record(*parts)
+        return Step(self.prepare, args, _VALUES_A_GRAIN // self.span, label)
+
+
+@inline
+def quantise_span(x: np.ndarray, span: int) -> tuple[Vector, np.float32]:
+    """32 values as i32x32 codes and their scale, with the bits of ggml's x86 quantiser."""
+    values = load(f32x32, x, SPAN * span)
+    largest = max_lanes(absolute(values))
+    scaled = rint(values * (np.float32(127) / largest if largest != 0 else np.float32(0)))
+    # Below 4e-37 the factor overflows, and x86 then converts to -128. The scale is zero, so nothing changes.
+    codes = convert(i32x32, select(absolute(scaled) <= 127, scaled, splat(f32x32, -128)))
+    return codes, sum_lanes(convert(f32x1, convert(f16x1, splat(f32x1, largest / np.float32(127)))))
+
+
+class Quantised(NamedTuple):
+    q: np.ndarray  # int8, one for each value
+    d: np.ndarray  # float32, the scale of each 32 values
+
+
+@jit
+def quantise(x: np.ndarray, into: Quantised) -> None:
+    for span in range(len(into.d)):
+        codes, into.d[span] = quantise_span(x, span)
+        store(into.q, SPAN * span, convert(i8x32, codes))
+
+
+Q8 = Activations("q8", Quantised, ((np.int8, SPAN), (np.float32, 1)), quantise)
+
+
+class Biased(NamedTuple):
+    q: np.ndarray
+    d: np.ndarray
+    bias: np.ndarray  # int32, for each group of values: -zero * their sum
+
+
+@cache
+def biased(zero: int, group: int) -> Activations:
+    """For unsigned codes: sum((code - zero) * q) is sum(code * q) plus a bias that all rows share."""
+    groups, group_bytes, group_ints = SPAN // group, Vec("i8", group), Vec("i32", group)
+
+    @jit
+    def prepare(x: np.ndarray, into: Biased) -> None:
+        for span in range(len(into.d)):
+            codes, into.d[span] = quantise_span(x, span)
+            store(into.q, SPAN * span, convert(i8x32, codes))
+            for part in unrolled(groups):
+                q = convert(group_ints, load(group_bytes, into.q, SPAN * span + group * part))
+                into.bias[groups * span + part] = -zero * sum_lanes(q)
+
+    fields = (np.int8, SPAN), (np.float32, 1), (np.int32, groups)
+    return Activations(f"q8, sums of {group}", Biased, fields, prepare)

@@ -1,0 +1,148 @@
+"""A Program is a list of calls to jitted functions, bound once and then run natively on several threads.
+
+A function never sees threads. It is handed a slice of each `Split` argument, and must compute each item of
+that slice on its own, so the thread count cannot change a bit of the result.
+"""
+
+import struct
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+from numba import typeof, types
+from numba.extending import is_jitted
+
+from bankml_kernels.pool import COLUMNS, pool
+from bankml_kernels.simd.entry import Parameter, entry_address
+
+
+@dataclass(frozen=True)
+class Split:
+    """An array that is divided among threads along `axis`, in items of `unit` elements."""
+
+    array: np.ndarray
+    axis: int = 0
+    unit: int = 1
+
+    @property
+    def items(self) -> int:
+        return -(-self.array.shape[self.axis] // self.unit)
+
+
+@dataclass(frozen=True)
+class Step:
+    """One call. Arguments are arrays, Splits, numbers, and tuples or named tuples of these.
+
+    `grain` is the fewest items worth handing to a thread. A plain Python function is allowed too: it runs
+    whole on the calling thread. `label` is for whoever reads the timings.
+    """
+
+    function: Callable[..., None]
+    args: tuple[Any, ...]
+    grain: int = 1
+    label: Any = None
+
+    def call(self) -> None:
+        """The whole step, from Python, on this thread."""
+        self.function(*_whole(self.args))
+
+
+class Program:
+    def __init__(self, steps: Sequence[Step]) -> None:
+        """Compiles whatever is not compiled yet, and keeps the steps' arrays alive."""
+        self.steps = tuple(steps)
+        self._stages: list[Callable[[int], np.ndarray]] = []
+        for native, group in groupby(self.steps, lambda step: is_jitted(step.function)):
+            stage = _NativeStage if native else _PythonStage
+            self._stages.append(stage(tuple(group)).run)
+
+    def run(self, threads: int) -> np.ndarray:
+        """Seconds that each step took, waiting for other threads included."""
+        return np.concatenate([np.empty(0), *(stage(threads) for stage in self._stages)])
+
+
+@dataclass(frozen=True)
+class _PythonStage:
+    steps: tuple[Step, ...]
+
+    def run(self, threads: int) -> np.ndarray:
+        finished = [time.perf_counter()]
+        for step in self.steps:
+            step.call()
+            finished.append(time.perf_counter())
+        return np.diff(finished)
+
+
+class _NativeStage:
+    def __init__(self, steps: tuple[Step, ...]) -> None:
+        self._steps = steps
+        self._frames = []
+        self._table = np.empty((len(steps), COLUMNS), np.int64)
+        for row, step in enumerate(steps):
+            parameters = tuple(map(_parameter, step.args))
+            frame = np.array([_address(step.function, parameters), *_words(step.args)], np.int64)
+            self._frames.append(frame)
+            self._table[row] = entry_address(parameters), frame.ctypes.data, _items(step), max(1, step.grain)
+
+    def run(self, threads: int) -> np.ndarray:
+        seconds, failed = pool.run(self._table, threads)
+        if failed >= 0:
+            self._steps[failed].call()  # from Python, the same call raises its own exception
+            raise RuntimeError(f"{self._steps[failed].function.__name__} raised an exception on a slice")
+        return seconds
+
+
+def _address(function: Any, parameters: tuple[Parameter, ...]) -> int:
+    kinds = tuple(parameter.kind for parameter in parameters)
+    if kinds not in function.overloads:
+        function.compile(kinds)
+    compiled = function.overloads[kinds]
+    if compiled.signature.return_type != types.none:
+        raise TypeError(f"{function.__name__} must write its result into an argument and return nothing")
+    return int(compiled.library.get_pointer_to_function(compiled.fndesc.llvm_func_name))
+
+
+def _parameter(value: Any) -> Parameter:
+    if isinstance(value, tuple):
+        members = tuple(map(_parameter, value))
+        return Parameter(types.BaseTuple.from_types([m.kind for m in members], type(value)), None, members)
+    if isinstance(value, Split):
+        kind = typeof(value.array)
+        return Parameter(kind.copy(layout="A") if value.axis or kind.layout != "C" else kind, value.axis)
+    kind = typeof(value)
+    if not isinstance(kind, types.Array | types.Integer | types.Float | types.Boolean):
+        raise TypeError(f"a step cannot take {value!r}")
+    return Parameter(kind)
+
+
+def _leaves(values: tuple[Any, ...]) -> Iterator[Any]:
+    for value in values:
+        yield from _leaves(value) if isinstance(value, tuple) else [value]
+
+
+def _words(values: tuple[Any, ...]) -> Iterator[int]:
+    for value in _leaves(values):
+        if isinstance(value, Split):
+            yield from (*_words((value.array,)), value.unit)
+        elif isinstance(value, np.ndarray):
+            yield from (value.ctypes.data, *value.shape, *value.strides)
+        elif isinstance(value, float | np.floating):
+            yield from struct.unpack("q", struct.pack("d", value))
+        else:
+            yield int(value)
+
+
+def _items(step: Step) -> int:
+    counts = {value.items for value in _leaves(step.args) if isinstance(value, Split)}
+    if len(counts) > 1:
+        raise ValueError(f"the split arguments of {step.function.__name__} disagree: {sorted(counts)} items")
+    return counts.pop() if counts else 1
+
+
+def _whole(value: Any) -> Any:
+    if isinstance(value, tuple):
+        return getattr(value, "_make", tuple)(map(_whole, value))
+    return value.array if isinstance(value, Split) else value

@@ -1,0 +1,181 @@
+"""Q1_0: 128 weights in 18 bytes. A set bit is +scale and a clear one is -scale."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from bankml_kernels.activations import Activations, Quantised, f32x32, quantise_span
+from bankml_kernels.blocks import Q1_0, SCALE_BYTES, SPAN, read_scale
+from bankml_kernels.cpu import AVX2, AVX512
+from bankml_kernels.interleaved import GROUPS, interleaved
+from bankml_kernels.jit import inline, jit
+from bankml_kernels.kernel import GENERIC_ORDER, GGML_ORDER, Kernel
+from bankml_kernels.lookup import (
+    TABLE_BYTES,
+    Tables,
+    lookup,
+    nibble_weights,
+    row_order,
+    table_activations,
+    widener,
+)
+from bankml_kernels.ordered import clear, fold
+from bankml_kernels.simd import (
+    Vec,
+    Vector,
+    bitcast,
+    concat,
+    convert,
+    fma,
+    interleave,
+    load,
+    load_repeated,
+    lookup_bytes,
+    lookup_floats,
+    scratch,
+    splat,
+    store,
+    unrolled,
+)
+from bankml_kernels.tiles import pack_bytes, pack_words, prefetch_ahead
+
+BLOCK_BYTES, SPANS = Q1_0.nbytes, Q1_0.spans
+ROWS = 32  # in a tile of either ordered kernel
+TILE_BLOCK_BYTES = ROWS * BLOCK_BYTES
+i8x32, i16x16, u32x16, f16x32, f32x16 = (
+    Vec("i8", 32),
+    Vec("i16", 16),
+    Vec("u32", 16),
+    Vec("f16", 32),
+    Vec("f32", 16),
+)
+
+
+@jit
+def reference(blocks: np.ndarray, x: Quantised, out: np.ndarray) -> None:
+    for row in range(len(out)):
+        total = np.float32(0)
+        for block in range(len(x.d) // SPANS):
+            unscaled = np.float32(0)
+            for span in range(SPANS * block, SPANS * (block + 1)):
+                exact = 0
+                for i in range(SPAN * span, SPAN * (span + 1)):
+                    bit = blocks[row, BLOCK_BYTES * block + SCALE_BYTES + i % 128 // 8] >> i % 8 & 1
+                    exact += (2 * bit - 1) * x.q[i]
+                unscaled += x.d[span] * np.float32(exact)
+            total = fma(read_scale(blocks, row, BLOCK_BYTES * block), unscaled, total)
+        out[row] = total
+
+
+# One of ggml's eight sums takes four weights at a time. That is a nibble, so it is one lookup.
+
+
+@inline
+def _split_into_bytes(sums: Vector, nibble: int) -> tuple[Vector, Vector]:
+    return sums, sums >> 8
+
+
+_widen = widener(ROWS)
+
+
+@jit
+def ordered_avx2(weights: np.ndarray, x: Tables, out: np.ndarray) -> None:
+    blocks, sums, scales = len(x.d) // SPANS, scratch(f32x32, GROUPS), scratch(f32x32, 1)
+    for tile in range(len(weights)):
+        clear(f32x32, sums)
+        for block in range(blocks):
+            at = (tile * blocks + block) * TILE_BLOCK_BYTES
+            prefetch_ahead(weights, at, TILE_BLOCK_BYTES)
+            store(scales, 0, convert(f32x32, load(f16x32, weights, at)))
+            for byte in range(GROUPS // 2):
+                for nibble in unrolled(2):
+                    group, unscaled = 2 * byte + nibble, splat(f32x32, -0.0)
+                    for span in unrolled(SPANS):
+                        packed = load(i16x16, weights, at + ROWS * (SCALE_BYTES + 4 * span + byte))
+                        codes = bitcast(i8x32, packed >> 4 * nibble) & 15
+                        table = TABLE_BYTES * (GROUPS * (SPANS * block + span) + group)
+                        low = lookup_bytes(load_repeated(i8x32, x.tables, table, 16), codes)
+                        high = lookup_bytes(load_repeated(i8x32, x.tables, table + 16, 16), codes)
+                        d = load_repeated(f32x32, x.d, SPANS * block + span, 4)
+                        unscaled = fma(d, _widen(*interleave(low, high)), unscaled)
+                    store(
+                        sums,
+                        (group, 0),
+                        fma(load(f32x32, scales, 0), unscaled, load(f32x32, sums, (group, 0))),
+                    )
+        fold(f32x32, sums)
+        store(out, ROWS * tile, load(f32x32, sums, 0))
+
+
+class ScaledTables(NamedTuple):
+    tables: np.ndarray  # float32: for each four values, their 16 signed sums times their scale
+
+
+_SIGNS = nibble_weights(Q1_0).astype(np.float32)
+
+
+@jit
+def _scaled_tables(x: np.ndarray, into: ScaledTables) -> None:
+    """An f16 times a sum below 512 is exact in float32, so adding an entry rounds as ggml's fma does."""
+    q = scratch(f32x32, 1)
+    for span in range(len(x) // SPAN):
+        values, scale = quantise_span(x, span)
+        store(q, 0, convert(f32x32, values))
+        for group in range(GROUPS):
+            sums = splat(f32x16, 0)
+            for i in unrolled(4):
+                sums = fma(load(f32x16, _SIGNS, (i, 0)), load_repeated(f32x16, q, 4 * group + i, 4), sums)
+            store(into.tables, 16 * (GROUPS * span + group), sums * scale)
+
+
+@jit
+def ordered_avx512(weights: np.ndarray, x: ScaledTables, out: np.ndarray) -> None:
+    blocks, sums = weights.shape[1] // TILE_BLOCK_BYTES, scratch(f32x32, GROUPS)
+    for tile in range(len(weights)):
+        clear(f32x32, sums)
+        for block in range(blocks):
+            at = (tile * blocks + block) * TILE_BLOCK_BYTES
+            prefetch_ahead(weights, at, TILE_BLOCK_BYTES)
+            scales = convert(f32x32, load(f16x32, weights, at))
+            for group in unrolled(GROUPS):
+                unscaled = splat(f32x32, -0.0)
+                for span in unrolled(SPANS):
+                    table = load(f32x16, x.tables, 16 * (GROUPS * (SPANS * block + span) + group))
+                    codes = at + ROWS * (SCALE_BYTES + 4 * span)
+                    front = lookup_floats(table, load(u32x16, weights, codes) >> 4 * group)
+                    back = lookup_floats(table, load(u32x16, weights, codes + 64) >> 4 * group)
+                    unscaled += concat(front, back)
+                store(sums, (group, 0), fma(scales, unscaled, load(f32x32, sums, (group, 0))))
+        fold(f32x32, sums)
+        store(out, ROWS * tile, load(f32x32, sums, 0))
+
+
+LADDER = (
+    Kernel("reference", Q1_0.name, reference, order=GENERIC_ORDER),
+    interleaved(Q1_0, AVX2),
+    Kernel(
+        name="ordered_avx2",
+        format=Q1_0.name,
+        matvec=ordered_avx2,
+        pack=pack_bytes(Q1_0, row_order(ROWS)),
+        tile_rows=ROWS,
+        activations=table_activations("Q1_0 tables of words", Q1_0, _split_into_bytes),
+        features=AVX2.features,
+        order=GGML_ORDER,
+    ),
+    lookup(Q1_0, AVX2),
+    interleaved(Q1_0, AVX512),
+    Kernel(
+        name="ordered_avx512",
+        format=Q1_0.name,
+        matvec=ordered_avx512,
+        pack=pack_words(Q1_0, ROWS, spread=False),
+        tile_rows=ROWS,
+        activations=Activations(
+            "Q1_0 tables of floats", ScaledTables, ((np.float32, 16 * GROUPS),), _scaled_tables
+        ),
+        features=AVX512.features,
+        order=GGML_ORDER,
+    ),
+    lookup(Q1_0, AVX512),
+)

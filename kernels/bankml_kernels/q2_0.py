@@ -1,0 +1,42 @@
+"""Q2_0: 64 weights in 18 bytes. A weight is (code - 1) * scale, so code 3 is +2."""
+
+import numpy as np
+
+from bankml_kernels.activations import Quantised
+from bankml_kernels.blocks import Q2_0, SCALE_BYTES, SPAN, read_scale
+from bankml_kernels.cpu import AVX2, AVX512
+from bankml_kernels.interleaved import interleaved
+from bankml_kernels.jit import jit
+from bankml_kernels.kernel import GENERIC_ORDER, Kernel
+from bankml_kernels.lookup import lookup
+from bankml_kernels.ordered import ordered
+from bankml_kernels.simd import fma
+
+BLOCK_BYTES, SPANS = Q2_0.nbytes, Q2_0.spans
+
+
+@jit
+def reference(blocks: np.ndarray, x: Quantised, out: np.ndarray) -> None:
+    for row in range(len(out)):
+        total = np.float32(0)
+        for block in range(len(x.d) // SPANS):
+            unscaled = np.float32(0)
+            for span in range(SPANS * block, SPANS * (block + 1)):
+                exact = 0
+                for i in range(SPAN * span, SPAN * (span + 1)):
+                    code = blocks[row, BLOCK_BYTES * block + SCALE_BYTES + i % 64 // 4] >> 2 * (i % 4) & 3
+                    exact += (code - 1) * x.q[i]
+                unscaled += x.d[span] * np.float32(exact)
+            total = fma(read_scale(blocks, row, BLOCK_BYTES * block), unscaled, total)
+        out[row] = total
+
+
+LADDER = (
+    Kernel("reference", Q2_0.name, reference, order=GENERIC_ORDER),
+    ordered(Q2_0, AVX2),
+    interleaved(Q2_0, AVX2),
+    lookup(Q2_0, AVX2),
+    ordered(Q2_0, AVX512),
+    lookup(Q2_0, AVX512),
+    interleaved(Q2_0, AVX512),
+)

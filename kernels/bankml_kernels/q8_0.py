@@ -1,0 +1,35 @@
+"""Q8_0: 32 weights in 34 bytes. A weight is its signed byte times the scale."""
+
+import numpy as np
+
+from bankml_kernels.activations import Quantised
+from bankml_kernels.blocks import Q8_0, SCALE_BYTES, SPAN, read_scale
+from bankml_kernels.cpu import AVX2, AVX512
+from bankml_kernels.interleaved import interleaved
+from bankml_kernels.jit import jit
+from bankml_kernels.kernel import GENERIC_ORDER, Kernel
+from bankml_kernels.ordered import ordered
+from bankml_kernels.simd import fma
+
+BLOCK_BYTES = Q8_0.nbytes
+
+
+@jit
+def reference(blocks: np.ndarray, x: Quantised, out: np.ndarray) -> None:
+    for row in range(len(out)):
+        total = np.float32(0)
+        for block in range(len(x.d)):
+            exact = 0
+            for i in range(SPAN):
+                exact += np.int8(blocks[row, BLOCK_BYTES * block + SCALE_BYTES + i]) * x.q[SPAN * block + i]
+            total = fma(np.float32(exact), read_scale(blocks, row, BLOCK_BYTES * block) * x.d[block], total)
+        out[row] = total
+
+
+LADDER = (
+    Kernel("reference", Q8_0.name, reference, order=GENERIC_ORDER),
+    ordered(Q8_0, AVX2),
+    interleaved(Q8_0, AVX2),
+    ordered(Q8_0, AVX512),
+    interleaved(Q8_0, AVX512),
+)

@@ -1,0 +1,67 @@
+"""Vectors as Numba values, with operators and a small vocabulary of verbs. All LLVM IR lives in here.
+
+f32x8 = Vec("f32", 8)
+
+@numba.njit
+def double(x):
+    for i in range(0, len(x), 8):
+        store(x, i, load(f32x8, x, i) * 2)
+"""
+
+from bankml_kernels.simd import operators  # noqa: F401  (importing it teaches Numba the operators)
+from bankml_kernels.simd.access import load, load_repeated, prefetch, scratch, store
+from bankml_kernels.simd.lanes import (
+    absolute,
+    bitcast,
+    concat,
+    convert,
+    fma,
+    halves,
+    interleave,
+    max_lanes,
+    maximum,
+    rint,
+    select,
+    splat,
+    sum_lanes,
+)
+from bankml_kernels.simd.loops import unrolled
+from bankml_kernels.simd.vector import Vec, Vector
+from bankml_kernels.simd.x86 import (
+    copy_sign,
+    dot_byte_pairs,
+    dot_byte_quads,
+    dot_word_pairs,
+    lookup_bytes,
+    lookup_floats,
+)
+
+__all__ = [
+    "Vec",
+    "Vector",
+    "absolute",
+    "bitcast",
+    "concat",
+    "convert",
+    "copy_sign",
+    "dot_byte_pairs",
+    "dot_byte_quads",
+    "dot_word_pairs",
+    "fma",
+    "halves",
+    "interleave",
+    "load",
+    "load_repeated",
+    "lookup_bytes",
+    "lookup_floats",
+    "max_lanes",
+    "maximum",
+    "prefetch",
+    "rint",
+    "scratch",
+    "select",
+    "splat",
+    "store",
+    "sum_lanes",
+    "unrolled",
+]

@@ -1,0 +1,72 @@
+"""Loops compile as written: `range` stays a loop, and `unrolled` always disappears.
+
+LLVM's own choice follows size thresholds that differ by CPU. A kernel's shifts, offsets and register arrays
+only become constants and registers once its inner loops are gone, so that cannot be left to chance.
+"""
+
+from typing import Any
+
+from llvmlite import ir
+from numba.core import compiler, compiler_machinery, lowering, typed_passes
+from numba.core import ir as numba_ir
+from numba.core.analysis import compute_cfg_from_blocks
+from numba.core.ir_utils import get_definition, guard
+from numba.extending import register_jitable
+
+
+@register_jitable(forceinline=True)
+def unrolled(count: int) -> range:
+    """`range(count)` for a count known at compile time. Under a plain `numba.njit` it is only a range."""
+    return range(count)
+
+
+def _iterates_unrolled(function: Any, header: Any) -> bool:
+    for step in header.find_exprs("iternext"):
+        iterator = guard(get_definition, function, step.value)
+        call = guard(get_definition, function, getattr(iterator, "value", None))
+        callee = guard(get_definition, function, getattr(call, "func", None))
+        return getattr(callee, "value", None) is unrolled
+    return False
+
+
+def _loop_id(module: ir.Module, hint: str) -> ir.MDValue:
+    """LLVM wants a loop's metadata to begin with a reference to itself."""
+    options = module.add_metadata([hint])
+    node = ir.MDValue(module, [], name=str(len(module.metadata)))
+    node.operands = (node, options)
+    return node
+
+
+class _HintLoops(lowering.Lower):
+    def pre_lower(self) -> None:
+        super().pre_lower()
+        self._back_edges = {}
+        for loop in compute_cfg_from_blocks(self.blocks).loops().values():
+            hint = "full" if _iterates_unrolled(self.func_ir, self.blocks[loop.header]) else "disable"
+            node = _loop_id(self.module, f"llvm.loop.unroll.{hint}")
+            for label in loop.body:
+                last = self.blocks[label].terminator
+                if loop.header in last.get_targets():
+                    self._back_edges[id(last)] = node
+
+    def lower_inst(self, inst: numba_ir.Inst) -> None:
+        super().lower_inst(inst)
+        if id(inst) in self._back_edges:
+            self.builder.block.terminator.set_metadata("llvm.loop", self._back_edges[id(inst)])
+
+
+@compiler_machinery.register_pass(mutates_CFG=True, analysis_only=False)
+class _LowerWithHints(typed_passes.NativeLowering):
+    _name = "bankml_lower_with_loop_hints"
+    lowering_class = _HintLoops
+
+
+class LoopsAsWritten(compiler.CompilerBase):
+    def define_pipelines(self) -> list[Any]:
+        pipeline = compiler.DefaultPassBuilder.define_nopython_pipeline(self.state)
+        pipeline.passes = [
+            (_LowerWithHints if step is typed_passes.NativeLowering else step, text)
+            for step, text in pipeline.passes
+        ]
+        pipeline.finalize()
+        return [pipeline]

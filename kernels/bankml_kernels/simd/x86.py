@@ -1,0 +1,117 @@
+"""Verbs that are one x86 instruction, and that LLVM would not find by itself.
+
+Each uses the widest form that the target has, as often as the vector needs. So a kernel shaped for AVX-512
+also runs, slowly, on AVX2, which is how its logic is tested there. With no form at all, typing fails.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba.extending import intrinsic
+
+from bankml_kernels.cpu import target_features
+from bankml_kernels.simd.vector import Typed, Vec, call, join, pick, require, same_vec
+
+# For each verb: register bits, the features needed, and LLVM's name. Widest first.
+_FORMS = {
+    "lookup_bytes": [(512, {"avx512bw"}, "avx512.pshuf.b.512"), (256, {"avx2"}, "avx2.pshuf.b")],
+    "dot_byte_pairs": [(512, {"avx512bw"}, "avx512.pmaddubs.w.512"), (256, {"avx2"}, "avx2.pmadd.ub.sw")],
+    "dot_word_pairs": [(512, {"avx512bw"}, "avx512.pmaddw.d.512"), (256, {"avx2"}, "avx2.pmadd.wd")],
+    "copy_sign": [(256, {"avx2"}, "avx2.psign.b")],
+    "dot_byte_quads": [
+        (512, {"avx512vnni"}, "avx512.vpdpbusd.512"),
+        (256, {"avx512vnni", "avx512vl"}, "avx512.vpdpbusd.256"),
+        (256, {"avxvnni"}, "avx512.vpdpbusd.256"),
+    ],
+}
+
+
+def _native(verb: str, result: Vec, *operands: Vec) -> Callable[..., ir.Value] | None:
+    size = result.bits * result.lanes
+    require(all(vec.bits * vec.lanes == size for vec in operands), f"{verb}: {operands} differ in size")
+    for bits, features, name in _FORMS[verb]:
+        if features <= target_features() and size % bits == 0 and (size // bits).bit_count() == 1:
+            return _in_pieces(f"llvm.x86.{name}", result, size // bits)
+    return None
+
+
+def _in_pieces(name: str, result: Vec, pieces: int) -> Callable[..., ir.Value]:
+    returned = Vec(result.element, result.lanes // pieces).llvm
+
+    def piece(builder: ir.IRBuilder, value: ir.Value, index: int) -> ir.Value:
+        lanes = value.type.count // pieces
+        return pick(builder, range(index * lanes, (index + 1) * lanes), value)
+
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
+        parts = [call(builder, name, returned, [piece(builder, v, i) for v in values]) for i in range(pieces)]
+        return join(builder, parts)
+
+    return emit
+
+
+def _instruction(verb: str, result: Vec, *operands: Vec) -> Typed:
+    emit: Any = _native(verb, result, *operands)
+    require(emit is not None, f"{verb} on {operands[0]} needs AVX2 and whole registers")
+    return result(*operands), emit
+
+
+@intrinsic
+def lookup_bytes(_: Any, table: Any, indices: Any) -> Typed:
+    """lookup_bytes(table, indices): each byte picks from its own 16 bytes of the table (pshufb)."""
+    vec = same_vec(table, elements=("u8", "i8"))
+    return _instruction("lookup_bytes", vec, vec, same_vec(indices, elements=("u8", "i8")))
+
+
+@intrinsic
+def dot_byte_pairs(_: Any, unsigned: Any, signed: Any) -> Typed:
+    """dot_byte_pairs(u8s, i8s): i16 sums of two neighbouring products, which saturate (pmaddubsw)."""
+    a, b = same_vec(unsigned, elements=("u8",)), same_vec(signed, elements=("i8",))
+    return _instruction("dot_byte_pairs", Vec("i16", a.lanes // 2), a, b)
+
+
+@intrinsic
+def dot_word_pairs(_: Any, a: Any, b: Any) -> Typed:
+    """dot_word_pairs(i16s, i16s): i32 sums of two neighbouring products (pmaddwd)."""
+    vec = same_vec(a, b, elements=("i16",))
+    return _instruction("dot_word_pairs", Vec("i32", vec.lanes // 2), vec, vec)
+
+
+@intrinsic
+def copy_sign(_: Any, values: Any, signs: Any) -> Typed:
+    """copy_sign(i8s, signs): negated where the sign is negative, and zero where it is zero (psignb)."""
+    vec = same_vec(values, signs, elements=("i8",))
+    return _instruction("copy_sign", vec, vec, vec)
+
+
+@intrinsic
+def dot_byte_quads(_: Any, total: Any, unsigned: Any, signed: Any) -> Typed:
+    """dot_byte_quads(i32s, u8s, i8s): each lane gains four products (vpdpbusd). Slow without VNNI."""
+    vec = same_vec(total, elements=("i32",))
+    operands = vec, same_vec(unsigned, elements=("u8",)), same_vec(signed, elements=("i8",))
+
+    def spelled_out(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
+        result, wide = values[0], Vec("i32", 4 * vec.lanes).llvm
+        products = builder.mul(builder.zext(values[1], wide), builder.sext(values[2], wide))
+        for byte in range(4):
+            result = builder.add(result, pick(builder, range(byte, wide.count, 4), products))
+        return result
+
+    return vec(*operands), _native("dot_byte_quads", vec, *operands) or spelled_out
+
+
+@intrinsic
+def lookup_floats(_: Any, table: Any, indices: Any) -> Typed:
+    """lookup_floats(f32x16, u32x16): the low four bits of a lane pick an entry (vpermps; AVX-512)."""
+    require((table, indices) == (Vec("f32", 16), Vec("u32", 16)), "lookup_floats takes f32x16 and u32x16")
+
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
+        if "avx512f" in target_features():
+            return call(builder, "llvm.x86.avx512.permvar.sf.512", table.llvm, values)
+        result, word = table.llvm(None), ir.IntType(32)
+        for lane in map(word, range(16)):
+            entry = builder.and_(builder.extract_element(values[1], lane), word(15))
+            result = builder.insert_element(result, builder.extract_element(values[0], entry), lane)
+        return result
+
+    return table(table, indices), emit

@@ -1,0 +1,153 @@
+"""Repacking so that a vector lane is a row. A kernel then needs no horizontal sums, and one scale load serves
+a whole tile. A tile holds, for each block in turn, its rows' scales and then its rows' codes, interleaved.
+"""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from bankml_kernels.blocks import SCALE_BYTES, BlockFormat
+from bankml_kernels.jit import inline, jit
+from bankml_kernels.memory import CACHE_LINE, huge_empty
+from bankml_kernels.simd import Vec, interleave, load, prefetch, scratch, splat, store, unrolled
+from bankml_kernels.simd.records import row_of
+
+PREFETCH_BYTES = 2048
+
+u8x2, u8x4, u8x16 = Vec("u8", 2), Vec("u8", 4), Vec("u8", 16)
+
+
+def packer(fill: Callable[..., None], tile_rows: int) -> Callable[[np.ndarray], np.ndarray]:
+    """`fill(blocks, tiles)` sees whole tiles only. The last is padded with rows of zeros."""
+
+    def pack(blocks: np.ndarray) -> np.ndarray:
+        rows, row_bytes = blocks.shape
+        whole, extra = divmod(rows, tile_rows)
+        tiles = huge_empty((whole + bool(extra), tile_rows * row_bytes))
+        fill(_frozen(blocks[: rows - extra]), tiles[:whole])
+        if extra:
+            fill(_frozen(np.pad(blocks[-extra:], ((0, tile_rows - extra), (0, 0)))), tiles[whole:])
+        return tiles
+
+    return pack
+
+
+@jit
+def drop_padding(padded: np.ndarray, out: np.ndarray) -> None:
+    for token in range(len(out)):
+        for row in range(out.shape[1]):
+            out[token, row] = padded[token, row]
+
+
+def _frozen(blocks: np.ndarray) -> np.ndarray:
+    """Numba would compile once for mapped files, which are read-only, and again for other arrays."""
+    view = np.ascontiguousarray(blocks).view()
+    view.flags.writeable = False
+    return view
+
+
+@inline
+def prefetch_ahead(weights: np.ndarray, at: int, nbytes: int) -> None:
+    """Asks for `nbytes` some way past `at`. The core's own prefetcher does not run far enough ahead."""
+    for line in unrolled((nbytes + CACHE_LINE - 1) // CACHE_LINE):
+        prefetch(weights, at + PREFETCH_BYTES + CACHE_LINE * line)
+
+
+def tiled_products(
+    one_token: Callable[..., None], many_tokens: Callable[..., None], together: int
+) -> tuple[Callable[..., None], Callable[..., None]]:
+    """A matvec and a matmul from helpers that multiply one tile by one token, and by `together` of them.
+
+    Each takes (weights, tile, x, first token, flat output, the output's stride between tokens).
+    """
+
+    @jit
+    def matvec(weights: np.ndarray, x: Any, out: np.ndarray) -> None:
+        for tile in range(len(weights)):
+            one_token(weights, tile, x, 0, out, 0)
+
+    @jit
+    def matmul(weights: np.ndarray, x: Any, out: np.ndarray) -> None:
+        tokens, stride = len(out), out.strides[0] // out.itemsize
+        grouped = tokens - tokens % together
+        for tile in range(len(weights)):
+            for token in range(0, grouped, together):
+                many_tokens(weights, tile, x, token, row_of(out, 0), stride)
+            for token in range(grouped, tokens):
+                one_token(weights, tile, x, token, row_of(out, 0), stride)
+
+    return matvec, matmul
+
+
+@cache
+def pack_words(
+    format: BlockFormat, rows: int, spread: bool, flip: int = 0
+) -> Callable[[np.ndarray], np.ndarray]:
+    """Interleaves rows four bytes at a time, and xors each byte with `flip`.
+
+    `spread` moves each four neighbouring codes to the same place in a word's four bytes, where a shift and
+    a mask leave them one to a byte. Q4_0 and Q8_0 come that way.
+    """
+    nbytes, bits, words = format.nbytes, format.bits, Vec("u32", rows)
+
+    @jit
+    def fill(blocks: np.ndarray, tiles: np.ndarray) -> None:
+        for tile in range(len(tiles)):
+            for at in range(0, blocks.shape[1], nbytes):
+                for row in range(rows):
+                    source = tile * rows + row
+                    store(tiles, (tile, rows * at + SCALE_BYTES * row), load(u8x2, blocks, (source, at)))
+                    for word in unrolled(nbytes // 4):
+                        byte = at + SCALE_BYTES + 4 * word
+                        store(tiles, (tile, rows * byte + 4 * row), load(u8x4, blocks, (source, byte)))
+                for word in range(nbytes // 4):
+                    index = tile, rows * (at + SCALE_BYTES + 4 * word)
+                    codes = load(words, tiles, index) ^ flip * 0x01010101
+                    moved = splat(words, 0) if spread else codes
+                    for code in unrolled(32 // bits if spread else 0):
+                        moved |= (codes >> bits * code & (1 << bits) - 1) << 8 * (code % 4) + bits * (
+                            code // 4
+                        )
+                    store(tiles, index, moved)
+
+    return packer(fill, rows)
+
+
+@cache
+def pack_bytes(format: BlockFormat, order: tuple[int, ...]) -> Callable[[np.ndarray], np.ndarray]:
+    """Interleaves 16 bytes of codes a block, a byte at a time. Position `i` holds the row `order[i]`."""
+    nbytes, rows, row_at = format.nbytes, len(order), np.array(order)
+
+    @jit
+    def fill(blocks: np.ndarray, tiles: np.ndarray) -> None:
+        square = scratch(u8x16, 32)
+        for tile in range(len(tiles)):
+            for at in range(0, blocks.shape[1], nbytes):
+                for row in range(rows):
+                    scale = load(u8x2, blocks, (tile * rows + row, at))
+                    store(tiles, (tile, rows * at + SCALE_BYTES * row), scale)
+                for first in range(0, rows, 16):
+                    for i in unrolled(16):
+                        codes = load(u8x16, blocks, (tile * rows + row_at[first + i], at + SCALE_BYTES))
+                        store(square, (i, 0), codes)
+                    _transpose(square)
+                    for byte in unrolled(16):
+                        index = tile, rows * (at + SCALE_BYTES + byte) + first
+                        store(tiles, index, load(u8x16, square, (byte, 0)))
+
+    return packer(fill, rows)
+
+
+@inline
+def _transpose(square: np.ndarray) -> None:
+    """Of the first 16 rows, by four perfect shuffles to and from the other 16."""
+    for shuffle in unrolled(4):
+        source, target = 16 * (shuffle % 2), 16 * (1 - shuffle % 2)
+        for i in unrolled(8):
+            low, high = interleave(
+                load(u8x16, square, (source + i, 0)), load(u8x16, square, (source + i + 8, 0))
+            )
+            store(square, (target + 2 * i, 0), low)
+            store(square, (target + 2 * i + 1, 0), high)
