@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from bankml.bench.conformance_cases import Case, cases, rounded_input
+from bankml.bench.conformance_cases import Case, cases, quantised_input
 from bankml.errors import BankmlError
 from bankml.gguf import dequantise
 from bankml.matmul.catalogue import resolve_kernel
@@ -44,7 +44,7 @@ class Conformance:
 
 
 def check(kernel: Kernel) -> Conformance:
-    """Compares with a float64 product of the same quantised inputs, on inputs that are known to break kernels."""
+    """Compares with a float64 product of the same quantised inputs, on inputs known to break kernels."""
     if not isinstance(kernel, Kernel):
         raise BankmlError(
             f"check takes a bankml.Kernel, such as one of bankml.ladder(format), not {kernel!r}"
@@ -54,7 +54,7 @@ def check(kernel: Kernel) -> Conformance:
 
 
 def check_on_any_cpu(kernel: Kernel) -> Conformance:
-    """Where the CPU lacks a kernel's instructions, the SIMD layer stands in for them, or refuses to compile."""
+    """The SIMD layer stands in for instructions that this CPU lacks, or else refuses to compile."""
     with_ggml = library.available() and can_multiply(kernel.format)
     count, failures, worst, exact_rows, compared_rows = 0, [], 0.0, 0, 0
     for case in cases(kernel.format, kernel.tile_rows):
@@ -93,7 +93,7 @@ def _run(layer: Linear, x: np.ndarray) -> tuple[np.ndarray, list[str]]:
 
 def _error_shares(case: Case, kernel: Kernel, out: np.ndarray) -> np.ndarray:
     weights = dequantise(case.blocks, kernel.format).astype(np.float64)
-    x = rounded_input(case.x, kernel.activations.rounding)
+    x = quantised_input(case.x) if kernel.activations.quantised else case.x.astype(np.float64)
     bound = TOLERANCE * (np.abs(x) @ np.abs(weights).T) + np.finfo(np.float32).smallest_subnormal
     return np.nan_to_num(np.abs(out - x @ weights.T) / bound, nan=np.inf, posinf=np.inf)
 

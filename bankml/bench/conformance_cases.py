@@ -10,7 +10,7 @@ from bankml.gguf import Format, dequantise, format_named
 from bankml_kernels.blocks import SCALE_BYTES, SPAN
 
 _FLOATS = {"F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16}
-# Formats whose block is an f16 scale and then codes, with the bytes that make the largest and smallest weights.
+# Formats whose block is an f16 scale and then codes, and the bytes of their extreme weights.
 _EXTREME_CODES = {"Q1_0": (0xFF, 0x00), "Q2_0": (0xFF, 0x00), "Q4_0": (0xFF, 0x00), "Q8_0": (0x7F, 0x80)}
 _LONG_ROW = 12288
 
@@ -22,10 +22,8 @@ class Case:
     x: np.ndarray  # float32 (tokens, cols)
 
 
-def rounded_input(x: np.ndarray, rounding: str) -> np.ndarray:
-    """The float64 values that a kernel multiplies by. Worked out here, and not by the code under test."""
-    if rounding in _FLOATS:
-        return x.astype(_FLOATS[rounding]).astype(np.float64)
+def quantised_input(x: np.ndarray) -> np.ndarray:
+    """What Q8_0 makes of `x`, in float64. Worked out here, and not by the code under test."""
     spans = x.reshape(-1, SPAN)
     largest = np.abs(spans).max(axis=1, keepdims=True)
     factor = np.divide(127, largest, out=np.zeros_like(largest), where=largest > 1e-30)

@@ -8,7 +8,7 @@ from functools import cache
 import numpy as np
 
 from bankml.gguf import dequantise
-from bankml_kernels.dense import Rounded, rounded
+from bankml_kernels.activations import FLOAT32, Floats
 from bankml_kernels.kernel import Kernel
 
 GENERIC = "generic"
@@ -17,11 +17,11 @@ _WEIGHTS_AT_A_TIME = 1 << 18  # as float32 they stay in cache until they are mul
 
 @cache
 def generic_kernel(format: str) -> Kernel:
-    def multiply(blocks: np.ndarray, x: Rounded, out: np.ndarray) -> None:
+    def multiply(blocks: np.ndarray, x: Floats, out: np.ndarray) -> None:
         rows = max(1, _WEIGHTS_AT_A_TIME // x.values.shape[-1])
         for first in range(0, len(blocks), rows):
             weights = dequantise(blocks[first : first + rows], format)
             # Not BLAS: its threads would ignore the thread count, and spin against ours.
             np.einsum("...c,rc->...r", x.values, weights, out=out[..., first : first + rows])
 
-    return Kernel(GENERIC, format, multiply, multiply, activations=rounded("F32"), order="NumPy's")
+    return Kernel(GENERIC, format, multiply, multiply, activations=FLOAT32, order="NumPy's")

@@ -12,13 +12,15 @@ from bankml.errors import BankmlError
 from bankml.gguf import format_named
 from bankml.matmul.catalogue import resolve_kernel
 from bankml.matmul.threads import resolve_threads
-from bankml_kernels.kernel import Kernel, each_token
+from bankml_kernels.kernel import Kernel
 from bankml_kernels.memory import aligned_zeros
 from bankml_kernels.program import Program, Split, Step
 from bankml_kernels.tiles import drop_padding
+from bankml_kernels.walks import each_token
 
 # A thread takes at least this many bytes of weights, so that taking them costs little beside using them.
 _GRAIN_BYTES = 32 << 10
+_GRAIN_TILES = 4  # and enough tiles to walk side by side
 _TOKENS_AT_A_TIME = 256  # bounds the prepared activations, whatever the input's length
 PREPARE, MULTIPLY = "prepare", "multiply"
 
@@ -97,7 +99,8 @@ def projection_steps(
 ) -> list[Step]:
     """Multiplies float32 `x` (tokens, cols) by each layer, into its own of `outs` (tokens, rows).
 
-    Layers that take the same activations share one preparation. Steps are labelled (PREPARE or MULTIPLY, layer).
+    Layers that take the same activations share one preparation.
+    Each step is labelled (PREPARE or MULTIPLY, its layer).
     """
     tokens, steps, ready = len(x), [], set()
     for layer, out in zip(layers, outs, strict=True):
@@ -123,7 +126,7 @@ def projection_steps(
 def multiply_step(layer: Linear, prepared: Any, out: np.ndarray) -> Step:
     """`out` is (tokens, padded rows)."""
     kernel, tiles = layer.kernel, Split(layer.weights)
-    grain = _GRAIN_BYTES // (layer.weights.strides[0] * len(out))
+    grain = max(_GRAIN_TILES, _GRAIN_BYTES // layer.weights.strides[0])
     if len(out) == 1:
         token = prepared._make(array[0] for array in prepared)
         return Step(

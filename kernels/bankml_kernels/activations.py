@@ -35,8 +35,8 @@ f32x1, f16x1 = Vec("f32", 1), Vec("f16", 1)
 class Activations:
     """`prepare(x, record)` fills a named tuple of flat arrays from flat float32 values.
 
-    `fields` gives each array's dtype, and its length for every `span` values. `rounding` names the format
-    whose values the kernel then multiplies by, which is what its result is checked against.
+    `fields` gives each array's dtype, and its length for every `span` values. `quantised` says whether the
+    kernel then multiplies by ggml's Q8_0 values or by the floats themselves, and so what it is checked against.
     """
 
     name: str
@@ -44,7 +44,7 @@ class Activations:
     fields: tuple[tuple[type, int], ...]
     prepare: Callable[..., None]
     span: int = SPAN
-    rounding: str = "Q8_0"
+    quantised: bool = True
 
     def allocate(self, tokens: int, cols: int) -> Any:
         spans = cols // self.span
@@ -56,6 +56,19 @@ class Activations:
         parts = (Split(array.reshape(-1), unit=unit) for array, unit in zip(prepared, units, strict=True))
         args = Split(x.reshape(-1, copy=False), unit=self.span), self.record(*parts)
         return Step(self.prepare, args, _VALUES_A_GRAIN // self.span, label)
+
+
+class Floats(NamedTuple):
+    values: np.ndarray
+
+
+@jit
+def _copy(x: np.ndarray, into: Floats) -> None:
+    for i in range(len(x)):
+        into.values[i] = x[i]
+
+
+FLOAT32 = Activations("float32", Floats, ((np.float32, 1),), _copy, span=1, quantised=False)
 
 
 @inline

@@ -1,4 +1,4 @@
-"""The block formats that have tuned kernels: an f16 scale, then codes. A weight is (step * code - zero) * scale."""
+"""Formats whose block is an f16 scale and then codes. A weight is (step * code - zero) * scale."""
 
 from typing import NamedTuple
 

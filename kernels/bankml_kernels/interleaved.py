@@ -4,6 +4,7 @@ Four activations are repeated across a register and meet four codes of every row
 each unpacked register of codes is used for several tokens before the next is unpacked.
 """
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -27,12 +28,14 @@ from bankml_kernels.simd import (
     fma,
     load,
     load_repeated,
+    pin,
     scratch,
     splat,
     store,
     unrolled,
 )
-from bankml_kernels.tiles import pack_words, prefetch_ahead, tiled_products
+from bankml_kernels.tiles import pack_words
+from bankml_kernels.walks import Walk, grouped_matmul, streamed_matvec
 
 GROUPS = SPAN // 4  # of four values: what one lane multiplies at a time
 
@@ -95,56 +98,44 @@ def byte_dot(format: BlockFormat, isa: InstructionSet) -> ByteDot:
     return ByteDot(rows, format.zero + flip, pack_words(format, rows, bits < 4, flip), codes, add, finish)
 
 
-def _tile_product(format: BlockFormat, isa: InstructionSet, tokens: int) -> Callable[..., None]:
-    """One tile times `tokens` tokens, with one sum a row."""
-    rows, _, _, read_codes, add, finish = byte_dot(format, isa)
+def _block_adder(format: BlockFormat, dot: ByteDot, tokens: int) -> Callable[..., None]:
+    rows, _, _, read_codes, add, finish = dot
     ints, floats, halves = Vec("i32", rows), Vec("f32", rows), Vec("f16", rows)
-    spans, block_bytes, span_bytes = format.spans, rows * format.nbytes, rows * 4 * format.bits
+    spans, span_bytes = format.spans, rows * 4 * format.bits
 
     @inline
-    def product(weights: np.ndarray, tile: int, x: Biased, first: int, out: np.ndarray, stride: int) -> None:
-        blocks = weights.shape[1] // block_bytes
-        totals, partials = scratch(floats, tokens), scratch(ints, tokens)
-        for token in unrolled(tokens):
-            store(totals, (token, 0), splat(floats, 0))
-        for block in range(blocks):
-            at = (tile * blocks + block) * block_bytes
-            prefetch_ahead(weights, at, block_bytes)
-            scales = convert(floats, load(halves, weights, at))
-            for span in range(spans):
+    def add_block(
+        weights: np.ndarray, at: int, x: Biased, block: int, blocks: int, sums: np.ndarray, slot: int
+    ) -> None:
+        partials = scratch(ints, tokens)
+        for span in range(spans):
+            for token in unrolled(tokens):
+                store(partials, (token, 0), splat(ints, 0))
+            for group in unrolled(GROUPS):
+                codes = read_codes(weights, at + rows * SCALE_BYTES + span_bytes * span, group)
                 for token in unrolled(tokens):
-                    store(partials, (token, 0), splat(ints, 0))
-                for group in unrolled(GROUPS):
-                    codes = read_codes(weights, at + rows * SCALE_BYTES + span_bytes * span, group)
-                    for token in unrolled(tokens):
-                        index = ((first + token) * blocks + block) * spans + span
-                        q = load_repeated(ints, x.q, SPAN * index + 4 * group, 4)
-                        store(partials, (token, 0), add(load(ints, partials, (token, 0)), codes, q))
-                for token in unrolled(tokens):
-                    index = ((first + token) * blocks + block) * spans + span
-                    sums = finish(load(ints, partials, (token, 0)), load_repeated(ints, x.bias, index, 4))
-                    scale = scales * load_repeated(floats, x.d, index, 4)
-                    store(
-                        totals,
-                        (token, 0),
-                        fma(convert(floats, sums), scale, load(floats, totals, (token, 0))),
+                    q = load_repeated(
+                        ints, x.q, SPAN * (spans * (block + token * blocks) + span) + 4 * group, 4
                     )
-        for token in unrolled(tokens):
-            store(out, (first + token) * stride + rows * tile, load(floats, totals, (token, 0)))
+                    store(partials, (token, 0), pin(add(load(ints, partials, (token, 0)), codes, q)))
+            scales = convert(floats, load(halves, weights, at))
+            for token in unrolled(tokens):
+                index, total = spans * (block + token * blocks) + span, load(floats, sums, (slot + token, 0))
+                exact = finish(load(ints, partials, (token, 0)), load_repeated(ints, x.bias, index, 4))
+                scale = scales * load_repeated(floats, x.d, index, 4)
+                store(sums, (slot + token, 0), fma(convert(floats, exact), scale, total))
 
-    return product
+    return add_block
 
 
-def interleaved(format: BlockFormat, isa: InstructionSet, together: int = 4) -> Kernel:
+def interleaved(format: BlockFormat, isa: InstructionSet, walk: Walk, together: int = 4) -> Kernel:
     dot = byte_dot(format, isa)
-    matvec, matmul = tiled_products(
-        _tile_product(format, isa, 1), _tile_product(format, isa, together), together
-    )
+    adder, block_bytes = functools.partial(_block_adder, format, dot), dot.rows * format.nbytes
     return Kernel(
         name=f"interleaved_{isa.name}",
         format=format.name,
-        matvec=matvec,
-        matmul=matmul,
+        matvec=streamed_matvec(adder(1), dot.rows, block_bytes, walk),
+        matmul=grouped_matmul(adder, dot.rows, block_bytes, together),
         pack=dot.pack,
         tile_rows=dot.rows,
         activations=biased(dot.zero, SPAN),

@@ -2,15 +2,11 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
-from typing import Any
 
 import numpy as np
 
 from bankml_kernels.activations import Q8, Activations
-from bankml_kernels.jit import jit
 from bankml_kernels.memory import huge_empty
-from bankml_kernels.simd.records import row_of
 
 # Float orders that are more than a description.
 GGML_ORDER = "ggml"  # the bits of ggml's x86 kernel
@@ -26,7 +22,7 @@ def keep_layout(blocks: np.ndarray) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Kernel:
-    """`pack` turns uint8 blocks (rows, bytes a row) into an array whose first axis is tiles of `tile_rows` rows.
+    """`pack` turns uint8 blocks (rows, bytes a row) into an array of tiles, each of `tile_rows` rows.
 
     `matvec(weights, x, out)` gets some of those tiles, one token prepared as `activations` says, and float32
     (tiles * tile_rows,) to fill. `matmul` gets the same with a first axis of tokens on `x` and `out`; without
@@ -45,24 +41,3 @@ class Kernel:
 
     def __repr__(self) -> str:
         return f"<Kernel {self.format} {self.name}>"
-
-
-_PANEL_BYTES = 192 << 10  # of weights: they stay in the level-2 cache while the tokens pass
-_TOKENS_A_PASS = 32  # their prepared activations stay in the last-level cache while the panels pass
-
-
-@cache
-def each_token(matvec: Callable[..., None]) -> Callable[..., None]:
-    """A matmul made of a matvec."""
-
-    @jit
-    def matmul(weights: np.ndarray, x: Any, out: np.ndarray) -> None:
-        tokens, tile_rows = len(out), out.shape[1] // len(weights)
-        panel = max(1, _PANEL_BYTES // weights.strides[0])
-        for first in range(0, tokens, _TOKENS_A_PASS):
-            for tile in range(0, len(weights), panel):
-                for token in range(first, min(tokens, first + _TOKENS_A_PASS)):
-                    rows = row_of(out, token)[tile * tile_rows : (tile + panel) * tile_rows]
-                    matvec(weights[tile : tile + panel], row_of(x, token), rows)
-
-    return matmul

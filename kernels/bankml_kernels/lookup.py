@@ -33,7 +33,8 @@ from bankml_kernels.simd import (
     store,
     unrolled,
 )
-from bankml_kernels.tiles import pack_bytes, prefetch_ahead
+from bankml_kernels.tiles import pack_bytes
+from bankml_kernels.walks import Walk, streamed_matvec
 
 TABLE_BYTES = 32  # 16 low bytes, then 16 high ones
 # Sums reach the floats in the top half of a 32-bit lane. The scale undoes that, exactly.
@@ -111,9 +112,8 @@ def widener(rows: int) -> Callable[[Vector, Vector], Vector]:
     return widen
 
 
-def lookup(format: BlockFormat, isa: InstructionSet, registers: int = 1) -> Kernel:
-    rows, spans, rounds = 4 * isa.lanes * registers, format.spans, format.bits
-    block_bytes = rows * format.nbytes
+def lookup(format: BlockFormat, isa: InstructionSet, walk: Walk) -> Kernel:
+    rows, spans, rounds = 4 * isa.lanes, format.spans, format.bits
     signed, unsigned, words = Vec("i8", rows), Vec("u8", rows), Vec("i16", rows // 2)
     halves, floats, widen = Vec("f16", rows), Vec("f32", rows), widener(rows)
 
@@ -130,32 +130,26 @@ def lookup(format: BlockFormat, isa: InstructionSet, registers: int = 1) -> Kern
         front, back = interleave(low, high)
         return dot_byte_pairs(one_and_32, front), dot_byte_pairs(one_and_32, back)
 
-    @jit
-    def matvec(weights: np.ndarray, x: Tables, out: np.ndarray) -> None:
-        blocks = len(x.d) // spans
-        for tile in range(len(weights)):
-            total = splat(floats, 0)
-            for block in range(blocks):
-                at = (tile * blocks + block) * block_bytes
-                prefetch_ahead(weights, at, block_bytes)
-                unscaled = splat(floats, 0)
-                for span in range(spans):
-                    front = back = splat(words, 0)
-                    for part in unrolled(rounds):
-                        column = 4 * (rounds * span + part)
-                        table = 2 * TABLE_BYTES * (16 * block + column)
-                        a, b = sum_eight_nibbles(weights, at + rows * (SCALE_BYTES + column), x.tables, table)
-                        front, back = front + a, back + b
-                    unscaled = fma(
-                        load_repeated(floats, x.d, spans * block + span, 4), widen(front, back), unscaled
-                    )
-                total = fma(convert(floats, load(halves, weights, at)), unscaled, total)
-            store(out, rows * tile, total)
+    @inline
+    def add_block(
+        weights: np.ndarray, at: int, x: Tables, block: int, _: int, sums: np.ndarray, slot: int
+    ) -> None:
+        unscaled = splat(floats, -0.0)
+        for span in range(spans):
+            front = back = splat(words, 0)
+            for part in unrolled(rounds):
+                column = 4 * (rounds * span + part)
+                table = 2 * TABLE_BYTES * (16 * block + column)
+                a, b = sum_eight_nibbles(weights, at + rows * (SCALE_BYTES + column), x.tables, table)
+                front, back = front + a, back + b
+            unscaled = fma(load_repeated(floats, x.d, spans * block + span, 4), widen(front, back), unscaled)
+        scales = convert(floats, load(halves, weights, at))
+        store(sums, (slot, 0), fma(scales, unscaled, load(floats, sums, (slot, 0))))
 
     return Kernel(
         name=f"lookup_{isa.name}",
         format=format.name,
-        matvec=matvec,
+        matvec=streamed_matvec(add_block, rows, rows * format.nbytes, walk),
         pack=pack_bytes(format, row_order(rows)),
         tile_rows=rows,
         activations=_summable_tables(format),

@@ -10,64 +10,42 @@ from bankml_kernels.activations import Biased, biased
 from bankml_kernels.blocks import Q2_0, SCALE_BYTES, SPAN, BlockFormat
 from bankml_kernels.cpu import InstructionSet
 from bankml_kernels.interleaved import GROUPS, byte_dot
-from bankml_kernels.jit import inline, jit
+from bankml_kernels.jit import inline
 from bankml_kernels.kernel import GGML_ORDER, Kernel
 from bankml_kernels.simd import Vec, convert, fma, load, load_repeated, scratch, splat, store, unrolled
-from bankml_kernels.tiles import prefetch_ahead
+from bankml_kernels.walks import Walk, streamed_matvec
 
 
-@inline
-def clear(floats: Vec, sums: np.ndarray) -> None:
-    for index in range(len(sums)):
-        store(sums, (index, 0), splat(floats, 0))
-
-
-@inline
-def fold(floats: Vec, sums: np.ndarray) -> None:
-    """Adds the second half to the first until one sum is left, as `sum_lanes` does across a register."""
-    count = len(sums)
-    while count > 1:
-        count //= 2
-        for index in range(count):
-            store(sums, (index, 0), load(floats, sums, (index, 0)) + load(floats, sums, (index + count, 0)))
-
-
-def ordered(format: BlockFormat, isa: InstructionSet) -> Kernel:
+def ordered(format: BlockFormat, isa: InstructionSet, walk: Walk) -> Kernel:
     """For the formats where ggml multiplies the two scales first: Q2_0 and Q8_0."""
     rows, zero, pack, read_codes, add, finish = byte_dot(format, isa)
     ints, floats, halves = Vec("i32", rows), Vec("f32", rows), Vec("f16", rows)
-    spans, block_bytes, span_bytes = format.spans, rows * format.nbytes, rows * 4 * format.bits
+    spans, span_bytes = format.spans, rows * 4 * format.bits
     chains = 2 if format == Q2_0 else 1  # there, even and odd blocks have eight sums each
-    count = chains * GROUPS
 
-    @jit
-    def matvec(weights: np.ndarray, x: Biased, out: np.ndarray) -> None:
-        blocks, sums, scales = len(x.d) // spans, scratch(floats, count), scratch(floats, spans)
-        for tile in range(len(weights)):
-            clear(floats, sums)
-            for block in range(blocks):
-                at = (tile * blocks + block) * block_bytes
-                prefetch_ahead(weights, at, block_bytes)
-                for span in unrolled(spans):
-                    d = load_repeated(floats, x.d, spans * block + span, 4)
-                    store(scales, (span, 0), convert(floats, load(halves, weights, at)) * d)
-                for group in unrolled(GROUPS):
-                    slot = GROUPS * (block & chains - 1) + group, 0
-                    total = load(floats, sums, slot)
-                    for span in unrolled(spans):
-                        index = GROUPS * (spans * block + span) + group
-                        codes = read_codes(weights, at + rows * SCALE_BYTES + span_bytes * span, group)
-                        partial = add(splat(ints, 0), codes, load_repeated(ints, x.q, 4 * index, 4))
-                        exact = finish(partial, load_repeated(ints, x.bias, index, 4))
-                        total = fma(load(floats, scales, (span, 0)), convert(floats, exact), total)
-                    store(sums, slot, total)
-            fold(floats, sums)
-            store(out, rows * tile, load(floats, sums, 0))
+    @inline
+    def add_block(
+        weights: np.ndarray, at: int, x: Biased, block: int, _: int, sums: np.ndarray, slot: int
+    ) -> None:
+        scales = scratch(floats, spans)
+        for span in unrolled(spans):
+            d = load_repeated(floats, x.d, spans * block + span, 4)
+            store(scales, (span, 0), convert(floats, load(halves, weights, at)) * d)
+        for group in unrolled(GROUPS):
+            row = slot + GROUPS * (block & chains - 1) + group, 0
+            total = load(floats, sums, row)
+            for span in unrolled(spans):
+                index = GROUPS * (spans * block + span) + group
+                codes = read_codes(weights, at + rows * SCALE_BYTES + span_bytes * span, group)
+                partial = add(splat(ints, 0), codes, load_repeated(ints, x.q, 4 * index, 4))
+                exact = finish(partial, load_repeated(ints, x.bias, index, 4))
+                total = fma(load(floats, scales, (span, 0)), convert(floats, exact), total)
+            store(sums, row, total)
 
     return Kernel(
         name=f"ordered_{isa.name}",
         format=format.name,
-        matvec=matvec,
+        matvec=streamed_matvec(add_block, rows, rows * format.nbytes, walk, chains * GROUPS),
         pack=pack,
         tile_rows=rows,
         activations=biased(zero, SPAN // GROUPS),

@@ -19,7 +19,6 @@ from bankml_kernels.lookup import (
     table_activations,
     widener,
 )
-from bankml_kernels.ordered import clear, fold
 from bankml_kernels.simd import (
     Vec,
     Vector,
@@ -37,11 +36,11 @@ from bankml_kernels.simd import (
     store,
     unrolled,
 )
-from bankml_kernels.tiles import pack_bytes, pack_words, prefetch_ahead
+from bankml_kernels.tiles import pack_bytes, pack_words
+from bankml_kernels.walks import COMPUTE_HEAVY, WIDE, streamed_matvec
 
 BLOCK_BYTES, SPANS = Q1_0.nbytes, Q1_0.spans
 ROWS = 32  # in a tile of either ordered kernel
-TILE_BLOCK_BYTES = ROWS * BLOCK_BYTES
 i8x32, i16x16, u32x16, f16x32, f32x16 = (
     Vec("i8", 32),
     Vec("i16", 16),
@@ -78,33 +77,23 @@ def _split_into_bytes(sums: Vector, nibble: int) -> tuple[Vector, Vector]:
 _widen = widener(ROWS)
 
 
-@jit
-def ordered_avx2(weights: np.ndarray, x: Tables, out: np.ndarray) -> None:
-    blocks, sums, scales = len(x.d) // SPANS, scratch(f32x32, GROUPS), scratch(f32x32, 1)
-    for tile in range(len(weights)):
-        clear(f32x32, sums)
-        for block in range(blocks):
-            at = (tile * blocks + block) * TILE_BLOCK_BYTES
-            prefetch_ahead(weights, at, TILE_BLOCK_BYTES)
-            store(scales, 0, convert(f32x32, load(f16x32, weights, at)))
-            for byte in range(GROUPS // 2):
-                for nibble in unrolled(2):
-                    group, unscaled = 2 * byte + nibble, splat(f32x32, -0.0)
-                    for span in unrolled(SPANS):
-                        packed = load(i16x16, weights, at + ROWS * (SCALE_BYTES + 4 * span + byte))
-                        codes = bitcast(i8x32, packed >> 4 * nibble) & 15
-                        table = TABLE_BYTES * (GROUPS * (SPANS * block + span) + group)
-                        low = lookup_bytes(load_repeated(i8x32, x.tables, table, 16), codes)
-                        high = lookup_bytes(load_repeated(i8x32, x.tables, table + 16, 16), codes)
-                        d = load_repeated(f32x32, x.d, SPANS * block + span, 4)
-                        unscaled = fma(d, _widen(*interleave(low, high)), unscaled)
-                    store(
-                        sums,
-                        (group, 0),
-                        fma(load(f32x32, scales, 0), unscaled, load(f32x32, sums, (group, 0))),
-                    )
-        fold(f32x32, sums)
-        store(out, ROWS * tile, load(f32x32, sums, 0))
+@inline
+def _add_by_bytes(
+    weights: np.ndarray, at: int, x: Tables, block: int, _: int, sums: np.ndarray, slot: int
+) -> None:
+    scales = convert(f32x32, load(f16x32, weights, at))
+    for byte in range(GROUPS // 2):
+        for nibble in unrolled(2):
+            group, unscaled = 2 * byte + nibble, splat(f32x32, -0.0)
+            for span in unrolled(SPANS):
+                packed = load(i16x16, weights, at + ROWS * (SCALE_BYTES + 4 * span + byte))
+                codes = bitcast(i8x32, packed >> 4 * nibble) & 15
+                table = TABLE_BYTES * (GROUPS * (SPANS * block + span) + group)
+                low = lookup_bytes(load_repeated(i8x32, x.tables, table, 16), codes)
+                high = lookup_bytes(load_repeated(i8x32, x.tables, table + 16, 16), codes)
+                d = load_repeated(f32x32, x.d, SPANS * block + span, 4)
+                unscaled = fma(d, _widen(*interleave(low, high)), unscaled)
+            store(sums, (slot + group, 0), fma(scales, unscaled, load(f32x32, sums, (slot + group, 0))))
 
 
 class ScaledTables(NamedTuple):
@@ -128,47 +117,41 @@ def _scaled_tables(x: np.ndarray, into: ScaledTables) -> None:
             store(into.tables, 16 * (GROUPS * span + group), sums * scale)
 
 
-@jit
-def ordered_avx512(weights: np.ndarray, x: ScaledTables, out: np.ndarray) -> None:
-    blocks, sums = weights.shape[1] // TILE_BLOCK_BYTES, scratch(f32x32, GROUPS)
-    for tile in range(len(weights)):
-        clear(f32x32, sums)
-        for block in range(blocks):
-            at = (tile * blocks + block) * TILE_BLOCK_BYTES
-            prefetch_ahead(weights, at, TILE_BLOCK_BYTES)
-            scales = convert(f32x32, load(f16x32, weights, at))
-            for group in unrolled(GROUPS):
-                unscaled = splat(f32x32, -0.0)
-                for span in unrolled(SPANS):
-                    table = load(f32x16, x.tables, 16 * (GROUPS * (SPANS * block + span) + group))
-                    codes = at + ROWS * (SCALE_BYTES + 4 * span)
-                    front = lookup_floats(table, load(u32x16, weights, codes) >> 4 * group)
-                    back = lookup_floats(table, load(u32x16, weights, codes + 64) >> 4 * group)
-                    unscaled += concat(front, back)
-                store(sums, (group, 0), fma(scales, unscaled, load(f32x32, sums, (group, 0))))
-        fold(f32x32, sums)
-        store(out, ROWS * tile, load(f32x32, sums, 0))
+@inline
+def _add_by_floats(
+    weights: np.ndarray, at: int, x: ScaledTables, block: int, _: int, sums: np.ndarray, slot: int
+) -> None:
+    scales = convert(f32x32, load(f16x32, weights, at))
+    for group in unrolled(GROUPS):
+        unscaled = splat(f32x32, -0.0)
+        for span in unrolled(SPANS):
+            table = load(f32x16, x.tables, 16 * (GROUPS * (SPANS * block + span) + group))
+            codes = at + ROWS * (SCALE_BYTES + 4 * span)
+            front = lookup_floats(table, load(u32x16, weights, codes) >> 4 * group)
+            back = lookup_floats(table, load(u32x16, weights, codes + 64) >> 4 * group)
+            unscaled += concat(front, back)
+        store(sums, (slot + group, 0), fma(scales, unscaled, load(f32x32, sums, (slot + group, 0))))
 
 
 LADDER = (
     Kernel("reference", Q1_0.name, reference, order=GENERIC_ORDER),
-    interleaved(Q1_0, AVX2),
+    interleaved(Q1_0, AVX2, COMPUTE_HEAVY),
     Kernel(
         name="ordered_avx2",
         format=Q1_0.name,
-        matvec=ordered_avx2,
+        matvec=streamed_matvec(_add_by_bytes, ROWS, ROWS * BLOCK_BYTES, COMPUTE_HEAVY, GROUPS),
         pack=pack_bytes(Q1_0, row_order(ROWS)),
         tile_rows=ROWS,
         activations=table_activations("Q1_0 tables of words", Q1_0, _split_into_bytes),
         features=AVX2.features,
         order=GGML_ORDER,
     ),
-    lookup(Q1_0, AVX2),
-    interleaved(Q1_0, AVX512),
+    lookup(Q1_0, AVX2, COMPUTE_HEAVY),
+    interleaved(Q1_0, AVX512, WIDE),
     Kernel(
         name="ordered_avx512",
         format=Q1_0.name,
-        matvec=ordered_avx512,
+        matvec=streamed_matvec(_add_by_floats, ROWS, ROWS * BLOCK_BYTES, WIDE, GROUPS),
         pack=pack_words(Q1_0, ROWS, spread=False),
         tile_rows=ROWS,
         activations=Activations(
@@ -177,5 +160,5 @@ LADDER = (
         features=AVX512.features,
         order=GGML_ORDER,
     ),
-    lookup(Q1_0, AVX512),
+    lookup(Q1_0, AVX512, WIDE),
 )

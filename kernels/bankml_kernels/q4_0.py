@@ -9,6 +9,7 @@ from bankml_kernels.interleaved import interleaved
 from bankml_kernels.jit import jit
 from bankml_kernels.kernel import GENERIC_ORDER, Kernel
 from bankml_kernels.simd import fma
+from bankml_kernels.walks import MEMORY_HEAVY, WIDE
 
 BLOCK_BYTES = Q4_0.nbytes
 
@@ -28,6 +29,6 @@ def reference(blocks: np.ndarray, x: Quantised, out: np.ndarray) -> None:
 
 LADDER = (
     Kernel("reference", Q4_0.name, reference, order=GENERIC_ORDER),
-    interleaved(Q4_0, AVX2),
-    interleaved(Q4_0, AVX512),
+    interleaved(Q4_0, AVX2, MEMORY_HEAVY),
+    interleaved(Q4_0, AVX512, WIDE),
 )

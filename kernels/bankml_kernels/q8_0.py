@@ -10,6 +10,7 @@ from bankml_kernels.jit import jit
 from bankml_kernels.kernel import GENERIC_ORDER, Kernel
 from bankml_kernels.ordered import ordered
 from bankml_kernels.simd import fma
+from bankml_kernels.walks import MEMORY_HEAVY, WIDE
 
 BLOCK_BYTES = Q8_0.nbytes
 
@@ -28,8 +29,8 @@ def reference(blocks: np.ndarray, x: Quantised, out: np.ndarray) -> None:
 
 LADDER = (
     Kernel("reference", Q8_0.name, reference, order=GENERIC_ORDER),
-    ordered(Q8_0, AVX2),
-    interleaved(Q8_0, AVX2),
-    ordered(Q8_0, AVX512),
-    interleaved(Q8_0, AVX512),
+    ordered(Q8_0, AVX2, MEMORY_HEAVY),
+    interleaved(Q8_0, AVX2, MEMORY_HEAVY),
+    ordered(Q8_0, AVX512, WIDE),
+    interleaved(Q8_0, AVX512, WIDE),
 )

@@ -4,17 +4,13 @@ a whole tile. A tile holds, for each block in turn, its rows' scales and then it
 
 from collections.abc import Callable
 from functools import cache
-from typing import Any
 
 import numpy as np
 
 from bankml_kernels.blocks import SCALE_BYTES, BlockFormat
 from bankml_kernels.jit import inline, jit
-from bankml_kernels.memory import CACHE_LINE, huge_empty
-from bankml_kernels.simd import Vec, interleave, load, prefetch, scratch, splat, store, unrolled
-from bankml_kernels.simd.records import row_of
-
-PREFETCH_BYTES = 2048
+from bankml_kernels.memory import huge_empty
+from bankml_kernels.simd import Vec, interleave, load, scratch, splat, store, unrolled
 
 u8x2, u8x4, u8x16 = Vec("u8", 2), Vec("u8", 4), Vec("u8", 16)
 
@@ -46,39 +42,6 @@ def _frozen(blocks: np.ndarray) -> np.ndarray:
     view = np.ascontiguousarray(blocks).view()
     view.flags.writeable = False
     return view
-
-
-@inline
-def prefetch_ahead(weights: np.ndarray, at: int, nbytes: int) -> None:
-    """Asks for `nbytes` some way past `at`. The core's own prefetcher does not run far enough ahead."""
-    for line in unrolled((nbytes + CACHE_LINE - 1) // CACHE_LINE):
-        prefetch(weights, at + PREFETCH_BYTES + CACHE_LINE * line)
-
-
-def tiled_products(
-    one_token: Callable[..., None], many_tokens: Callable[..., None], together: int
-) -> tuple[Callable[..., None], Callable[..., None]]:
-    """A matvec and a matmul from helpers that multiply one tile by one token, and by `together` of them.
-
-    Each takes (weights, tile, x, first token, flat output, the output's stride between tokens).
-    """
-
-    @jit
-    def matvec(weights: np.ndarray, x: Any, out: np.ndarray) -> None:
-        for tile in range(len(weights)):
-            one_token(weights, tile, x, 0, out, 0)
-
-    @jit
-    def matmul(weights: np.ndarray, x: Any, out: np.ndarray) -> None:
-        tokens, stride = len(out), out.strides[0] // out.itemsize
-        grouped = tokens - tokens % together
-        for tile in range(len(weights)):
-            for token in range(0, grouped, together):
-                many_tokens(weights, tile, x, token, row_of(out, 0), stride)
-            for token in range(grouped, tokens):
-                one_token(weights, tile, x, token, row_of(out, 0), stride)
-
-    return matvec, matmul
 
 
 @cache

@@ -34,6 +34,7 @@ from bankml_kernels.simd.x86 import (
     dot_word_pairs,
     lookup_bytes,
     lookup_floats,
+    pin,
 )
 
 __all__ = [
@@ -56,6 +57,7 @@ __all__ = [
     "lookup_floats",
     "max_lanes",
     "maximum",
+    "pin",
     "prefetch",
     "rint",
     "scratch",

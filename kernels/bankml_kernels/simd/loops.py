@@ -13,6 +13,8 @@ from numba.core.analysis import compute_cfg_from_blocks
 from numba.core.ir_utils import get_definition, guard
 from numba.extending import register_jitable
 
+from bankml_kernels.simd.vector import call
+
 
 @register_jitable(forceinline=True)
 def unrolled(count: int) -> range:
@@ -20,11 +22,11 @@ def unrolled(count: int) -> range:
     return range(count)
 
 
-def _iterates_unrolled(function: Any, header: Any) -> bool:
-    for step in header.find_exprs("iternext"):
+def _iterates_unrolled(function: Any, block: Any) -> bool:
+    for step in block.find_exprs("iternext"):
         iterator = guard(get_definition, function, step.value)
-        call = guard(get_definition, function, getattr(iterator, "value", None))
-        callee = guard(get_definition, function, getattr(call, "func", None))
+        source = guard(get_definition, function, getattr(iterator, "value", None))
+        callee = guard(get_definition, function, getattr(source, "func", None))
         return getattr(callee, "value", None) is unrolled
     return False
 
@@ -41,8 +43,11 @@ class _HintLoops(lowering.Lower):
     def pre_lower(self) -> None:
         super().pre_lower()
         self._back_edges = {}
-        for loop in compute_cfg_from_blocks(self.blocks).loops().values():
-            hint = "full" if _iterates_unrolled(self.func_ir, self.blocks[loop.header]) else "disable"
+        graph = compute_cfg_from_blocks(self.blocks)
+        marked = (label for label, block in self.blocks.items() if _iterates_unrolled(self.func_ir, block))
+        to_unroll = {loop.header for label in marked for loop in graph.in_loops(label)[:1]}
+        for loop in graph.loops().values():
+            hint = "full" if loop.header in to_unroll else "disable"
             node = _loop_id(self.module, f"llvm.loop.unroll.{hint}")
             for label in loop.body:
                 last = self.blocks[label].terminator
@@ -50,9 +55,13 @@ class _HintLoops(lowering.Lower):
                     self._back_edges[id(last)] = node
 
     def lower_inst(self, inst: numba_ir.Inst) -> None:
+        node = self._back_edges.get(id(inst))
+        if node is not None:
+            # LLVM would fold an empty last block into the loop before it, hint and all. This emits no code.
+            call(self.builder, "llvm.sideeffect", ir.VoidType(), [])
         super().lower_inst(inst)
-        if id(inst) in self._back_edges:
-            self.builder.block.terminator.set_metadata("llvm.loop", self._back_edges[id(inst)])
+        if node is not None:
+            self.builder.block.terminator.set_metadata("llvm.loop", node)
 
 
 @compiler_machinery.register_pass(mutates_CFG=True, analysis_only=False)

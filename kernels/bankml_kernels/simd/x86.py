@@ -115,3 +115,27 @@ def lookup_floats(_: Any, table: Any, indices: Any) -> Typed:
         return result
 
     return table(table, indices), emit
+
+
+@intrinsic
+def pin(_: Any, value: Any) -> Typed:
+    """pin(v): `v`, worked out here and held in registers. Emits no instruction.
+
+    LLVM regroups integer sums and rewrites constants, and then runs out of registers. It cannot see through this.
+    """
+    vec = same_vec(value)
+    size = vec.bits * vec.lanes
+    register = 512 if "avx512f" in target_features() and size % 512 == 0 else 256
+    if "avx2" not in target_features() or size % register or size.bit_count() != 1:
+        return vec(vec), lambda context, builder, signature, values: values[0]
+    lanes = register // vec.bits
+    piece = Vec(vec.element, lanes).llvm
+
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
+        parts = (
+            pick(builder, range(start, start + lanes), values[0]) for start in range(0, vec.lanes, lanes)
+        )
+        identity = ir.FunctionType(piece, [piece])
+        return join(builder, [builder.asm(identity, "", "=v,0", [part], side_effect=True) for part in parts])
+
+    return vec(vec), emit

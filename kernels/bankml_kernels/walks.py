@@ -1,0 +1,131 @@
+"""The loops around a kernel: the order in which tiles, blocks and tokens are visited.
+
+A tuned kernel supplies only `add_block(weights, at, x, block, blocks, sums, slot)`. That multiplies the
+block of a tile that starts at byte `at` by block `block` of `x`, and adds to `sums` from row `slot` on.
+Where it takes several tokens, theirs are `blocks` apart in `x`, and each has the next row of `sums`.
+"""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from bankml_kernels.jit import inline, jit
+from bankml_kernels.memory import CACHE_LINE
+from bankml_kernels.simd import Vec, load, prefetch, scratch, splat, store, unrolled
+from bankml_kernels.simd.records import row_of
+
+_PANEL_BYTES = 192 << 10  # of weights: they stay in the level-2 cache while the tokens pass
+_TOKENS_A_PASS = 64  # their prepared activations stay in cache while the weights pass
+
+
+class Walk(NamedTuple):
+    """A core reads several streams faster than one, so that many distant tiles are walked side by side."""
+
+    streams: int
+    prefetch_bytes: int
+
+
+# The busier a kernel is, the further ahead it must ask, and the less it gains from more streams.
+COMPUTE_HEAVY, MEMORY_HEAVY = Walk(2, 1024), Walk(4, 512)
+# For AVX-512, whose blocks are twice as long.
+WIDE = Walk(4, 2048)
+
+
+@inline
+def prefetch_span(weights: np.ndarray, at: int, nbytes: int) -> None:
+    for line in unrolled((nbytes + CACHE_LINE - 1) // CACHE_LINE):
+        prefetch(weights, at + CACHE_LINE * line)
+
+
+@inline
+def _fold(floats: Vec, sums: np.ndarray, slot: int, count: int) -> None:
+    """Adds the second half to the first until one sum is left, as `sum_lanes` does across a register."""
+    while count > 1:
+        count //= 2
+        for row in range(slot, slot + count):
+            store(sums, (row, 0), load(floats, sums, (row, 0)) + load(floats, sums, (row + count, 0)))
+
+
+def streamed_matvec(
+    add_block: Callable[..., None], rows: int, block_bytes: int, walk: Walk, sums_a_row: int = 1
+) -> Callable[..., None]:
+    floats, slots, (streams, ahead) = Vec("f32", rows), walk.streams * sums_a_row, walk
+
+    @jit
+    def matvec(weights: np.ndarray, x: Any, out: np.ndarray) -> None:
+        blocks, sums = weights.shape[1] // block_bytes, scratch(floats, slots)
+        apart = (len(weights) + streams - 1) // streams
+        for first in range(apart):
+            count = (len(weights) - first + apart - 1) // apart
+            for slot in range(slots):
+                store(sums, (slot, 0), splat(floats, 0))
+            for block in range(blocks):
+                for stream in range(count):
+                    at = ((first + apart * stream) * blocks + block) * block_bytes
+                    if ahead:
+                        prefetch_span(weights, at + ahead, block_bytes)
+                    add_block(weights, at, x, block, blocks, sums, sums_a_row * stream)
+            for stream in range(count):
+                _fold(floats, sums, sums_a_row * stream, sums_a_row)
+                store(out, rows * (first + apart * stream), load(floats, sums, (sums_a_row * stream, 0)))
+
+    return matvec
+
+
+def grouped_matmul(
+    add_block_for: Callable[[int], Callable[..., None]], rows: int, block_bytes: int, together: int
+) -> Callable[..., None]:
+    """`add_block_for(n)` takes n tokens at a time."""
+    many_tokens = _tile_product(add_block_for(together), rows, block_bytes, together)
+    one_token = _tile_product(add_block_for(1), rows, block_bytes, 1)
+    a_pass = _TOKENS_A_PASS - _TOKENS_A_PASS % -together
+
+    @jit
+    def matmul(weights: np.ndarray, x: Any, out: np.ndarray) -> None:
+        for first in range(0, len(out), a_pass):
+            last = min(len(out), first + a_pass)
+            grouped = last - (last - first) % together
+            for tile in range(len(weights)):
+                for token in range(first, grouped, together):
+                    many_tokens(weights, tile, x, token, out)
+                for token in range(grouped, last):
+                    one_token(weights, tile, x, token, out)
+
+    return matmul
+
+
+def _tile_product(add_block: Callable[..., None], rows: int, block_bytes: int, tokens: int) -> Any:
+    floats = Vec("f32", rows)
+
+    @inline
+    def product(weights: np.ndarray, tile: int, x: Any, first: int, out: np.ndarray) -> None:
+        blocks, sums = weights.shape[1] // block_bytes, scratch(floats, tokens)
+        for token in unrolled(tokens):
+            store(sums, (token, 0), splat(floats, 0))
+        for block in range(blocks):
+            at = (tile * blocks + block) * block_bytes
+            prefetch_span(weights, at + weights.shape[1], block_bytes)  # the next tile
+            add_block(weights, at, x, first * blocks + block, blocks, sums, 0)
+        for token in unrolled(tokens):
+            store(out, (first + token, rows * tile), load(floats, sums, (token, 0)))
+
+    return product
+
+
+@cache
+def each_token(matvec: Callable[..., None]) -> Callable[..., None]:
+    """A matmul made of a matvec."""
+
+    @jit
+    def matmul(weights: np.ndarray, x: Any, out: np.ndarray) -> None:
+        tokens, tile_rows = len(out), out.shape[1] // len(weights)
+        panel = max(1, _PANEL_BYTES // weights.strides[0])
+        for first in range(0, tokens, _TOKENS_A_PASS):
+            for tile in range(0, len(weights), panel):
+                for token in range(first, min(tokens, first + _TOKENS_A_PASS)):
+                    rows = row_of(out, token)[tile * tile_rows : (tile + panel) * tile_rows]
+                    matvec(weights[tile : tile + panel], row_of(x, token), rows)
+
+    return matmul
