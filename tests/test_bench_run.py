@@ -130,9 +130,21 @@ def test_subsets_are_streamed_but_bounded():
     host = replace(machine.describe_machine(), last_level_bytes=1000)
     sides = measure.lineup.lineups("fast", ["Q2_0"])
     sizes = {
-        heat.section: total_bytes(heat.jobs) for heat in measure.plan(jobs, sides, sides, [1], host, False)
+        heat.section: total_bytes(heat.jobs)
+        for heat in measure.plan(jobs, sides, sides, [1], host, measure.FULL)
     }
     assert 4000 <= sizes["prefill"] == sizes["ladder"] < sizes["decode"] == total_bytes(jobs)
+
+
+def test_a_model_larger_than_the_cache_is_streamed_and_the_cache_emptied_each_round(monkeypatch):
+    host, evictions, evict = replace(machine.describe_machine(), last_level_bytes=1000), [], measure._evict
+    monkeypatch.setattr(machine, "describe_machine", lambda: host)
+    monkeypatch.setattr(measure, "_evict", lambda *arguments: evictions.append(evict(*arguments)))
+    run = quick(kernels="fast")
+    streamed = [race for race in run.record.races if not race.in_cache]
+    assert [race.section for race in streamed] == ["decode", "prefill", "ladder"]
+    assert len(evictions) == sum(len(race.entries[0].pass_ns) for race in streamed)
+    assert "fits the cache" not in run.verdict
 
 
 def test_default_thread_counts_are_sparse(monkeypatch):

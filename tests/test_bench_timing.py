@@ -1,6 +1,9 @@
+import os
 import subprocess
 import sys
+import threading
 import time
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
@@ -10,7 +13,7 @@ from bankml.bench import machine
 from bankml.bench.races import agreement
 from bankml.bench.records import Agreement, Conditions
 from bankml.bench.statistics import ROUND_COUNTS, p95, paired_ratio
-from bankml.bench.timing import Runner, interleave
+from bankml.bench.timing import Runner, interleave, workers_apart
 from bankml.bench.validity import invalid_reasons
 from support.bench import made_up_record
 
@@ -55,6 +58,18 @@ def test_the_pause_and_the_warm_up_happen_but_are_not_timed():
     (laps,) = interleave([Runner(lambda: None, lambda: time.sleep(0.01))], 0, pause_seconds=0.01)
     assert time.perf_counter() - start > 6 * 0.02
     assert np.median([lap.ns for lap in laps]) < 5e6
+
+
+def test_workers_are_kept_off_our_cpu_and_let_back_even_after_an_interrupt():
+    allowed, done = os.sched_getaffinity(0), threading.Event()
+    worker = threading.Thread(target=done.wait, daemon=True)
+    worker.start()
+    with suppress(KeyboardInterrupt), workers_apart(2):
+        ours, theirs = os.sched_getaffinity(0), os.sched_getaffinity(worker.native_id)
+        raise KeyboardInterrupt
+    assert os.sched_getaffinity(0) == os.sched_getaffinity(worker.native_id) == allowed
+    done.set()
+    assert (len(ours), theirs) == (1, allowed - ours or allowed)
 
 
 def test_agreement_counts_bits_and_not_values():

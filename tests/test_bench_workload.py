@@ -1,3 +1,5 @@
+import os
+
 import numpy as np
 import pytest
 
@@ -75,6 +77,12 @@ def test_what_is_no_matmul_is_listed_with_its_reason(tmp_path, name, tensor, rea
     assert [(left.name, reason in left.reason) for left in model.left_out] == [(name, True)]
 
 
+def test_a_file_name_that_is_not_utf_8_can_still_be_stored(tmp_path):
+    path = write_model(tmp_path / "a.gguf", {"output.weight": MATRIX}, name="")
+    model, _ = token_workload(open_model(path.rename(tmp_path / os.fsdecode(b"caf\xe9.gguf"))))
+    assert model.name.encode().startswith(b"caf")
+
+
 def test_a_file_without_matmuls_is_refused(tmp_path):
     with pytest.raises(BankmlError, match="no weight matrix"):
         workload(tmp_path, {"output_norm.weight": ((64,), "F32")})
@@ -83,5 +91,11 @@ def test_a_file_without_matmuls_is_refused(tmp_path):
 def test_a_subset_is_the_fewest_whole_layers(tmp_path):
     _, jobs = workload(tmp_path, alphabetical_layers(4))
     layer_bytes = 7 * 16 * 68
-    assert [len(first_layers(jobs, n)) for n in (1, layer_bytes, layer_bytes + 1, 10**9)] == [7, 7, 14, 28]
+    assert [len(first_layers(jobs, n, 10**9)) for n in (1, layer_bytes, layer_bytes + 1, 10**9)] == [
+        7,
+        7,
+        14,
+        28,
+    ]
+    assert len(first_layers(jobs, 10**9, weights=7 * 16 * 64 + 1)) == 14
     np.testing.assert_array_equal(jobs[0].first_rows(3).blocks, jobs[0].blocks[:3])

@@ -72,7 +72,7 @@ def test_a_graph_of_many_gives_each_product_and_times_each_node():
     small, large = (low_bit_blocks(8, 16), "Q2_0"), (low_bit_blocks(16384, 16), "Q2_0")
     x = rng.standard_normal((1, 1024)).astype(np.float32)
     graph = Graph(Weights([small, large]), [x, x, x], [0, 1, 0])
-    seconds = np.median([graph.run_timed(1) for _ in range(5)], axis=0)
+    seconds = np.median([graph.run_timed(1).node_seconds for _ in range(5)], axis=0)
     assert seconds[1] > 5 * seconds[2] > 0
     for node, matrix in enumerate([small, large, small]):
         np.testing.assert_array_equal(graph.output(node), ggml.mul_mat(*matrix, x))
@@ -81,7 +81,9 @@ def test_a_graph_of_many_gives_each_product_and_times_each_node():
 def test_a_graph_may_have_more_nodes_than_ggml_allows_by_default():
     x = np.ones((1, 128), np.float32)
     graph = Graph(Weights([(low_bit_blocks(2, 1), "Q1_0")]), [x] * 3000, [0] * 3000)
-    assert len(graph.run_timed(1)) == 3000
+    timing = graph.run_timed(1)
+    assert len(timing.node_seconds) == 3000
+    assert 0 < timing.node_seconds.sum() < timing.seconds
 
 
 def test_dropped_weights_free_their_memory():

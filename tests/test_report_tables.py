@@ -76,7 +76,7 @@ def test_beating_the_floor_shows_that_the_floor_is_wrong():
 
 def test_a_partly_timed_matrix_is_scaled_up_and_called_an_estimate():
     run = Run(with_fast(made_up_record(), timed_rows=(10, 10, 5), kernels={"Q8_0": "generic"}))
-    assert fast(run.ab)["ms"].item() == fast(run.budget)["ms"].sum() == approx(58)
+    assert [fast(run.ab)["ms"].item(), fast(run.budget)["ms"].sum()] == approx([58, 58])
     assert "an estimated 58.0 ms" in run.verdict
     assert "slow generic kernel" in run.verdict
 

@@ -23,9 +23,10 @@ def floor_contenders(nbytes: int) -> list[Contender]:
     for start in range(0, nbytes, 2**24):
         part = data[start : start + 2**24].view(np.uint64)
         part[:] = np.arange(start, start + len(part))
+    programs = {pattern: Program([read_step(pattern, data)]) for pattern in READ_PATTERNS}
     return [
-        Contender(pattern, FLOOR, {}, nbytes, Program([read_step(pattern, data)]).run, wake_our_threads)
-        for pattern in READ_PATTERNS
+        Contender(pattern, FLOOR, {}, nbytes, program.run, wake_our_threads, native_seconds=np.sum)
+        for pattern, program in programs.items()
     ]
 
 
@@ -45,7 +46,8 @@ def ggml_contender(jobs: Sequence[Job], tokens: int, repeats: int = 1) -> Conten
         wake=_ggml_waker(),
         repeats=repeats,
         output=graph.output,
-        split=lambda seconds: (seconds, None),
+        split=lambda timing: (timing.node_seconds, None),
+        native_seconds=lambda timing: timing.seconds,
     )
 
 

@@ -30,6 +30,8 @@ class Contender:
     output: Callable[[int], np.ndarray] | None = None  # of the matmul at this place: float32 (tokens, rows)
     # From what `run` returned: each matmul's seconds, and its share of a preparation if that is timed apart.
     split: Callable[[Any], tuple[np.ndarray, np.ndarray | None]] | None = None
+    # From the same: the pass without the Python around it, which only our own kernels are charged for.
+    native_seconds: Callable[[Any], float] | None = None
     timed_rows: tuple[int, ...] = ()
 
 
@@ -75,6 +77,7 @@ def our_contender(
         repeats=repeats,
         output=outs.__getitem__,
         split=partial(_by_matmul, groups, steps),
+        native_seconds=np.sum if repeats > 1 else None,  # a compute ceiling leaves the launch out
         timed_rows=() if rows == tuple(job.matmul.rows for job in jobs) else rows,
     )
 
@@ -105,5 +108,5 @@ def wake_our_threads(threads: int) -> None:
 
 @cache
 def _busywork() -> Program:
-    """Long enough for a sleeping worker to join in, and small enough to leave the cache as it was."""
+    """Small enough to leave the cache as it was."""
     return Program([read_step(next(iter(READ_PATTERNS)), np.zeros(2**17, np.uint8))] * 100)

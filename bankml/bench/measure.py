@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from functools import partial
 from typing import Never
 
 from tqdm.auto import tqdm
@@ -14,7 +15,7 @@ from bankml import reference
 from bankml.bench import baselines, lineup, machine, records
 from bankml.bench.contenders import Contender, our_contender, uses_generic
 from bankml.bench.lineup import KernelChoice, Lineup
-from bankml.bench.races import run_race
+from bankml.bench.races import Field, run_races
 from bankml.bench.records import CEILING, DECODE, LADDER, LADDER_CEILING, PREFILL, Race, RunRecord, Section
 from bankml.bench.validity import invalid_reasons
 from bankml.bench.workload import Job, first_layers, formats_by_bytes, token_workload, total_bytes
@@ -25,6 +26,7 @@ from bankml.matmul.threads import resolve_threads
 PREFILL_TOKENS = 32
 MIN_FLOOR_BYTES = 256 * 2**20
 _CEILING_REPEATS = 32  # so that starting a pass is nothing beside it
+_CEILINGS: dict[Section, Section] = {DECODE: CEILING, LADDER: LADDER_CEILING}
 _WHOLE_TILES = 32  # rows; a multiple of the tiles of every kernel, so that none is timed on padding
 _OVERHEAD = 1.1  # repacked weights are padded, and outputs and packing need room too
 
@@ -32,11 +34,13 @@ _OVERHEAD = 1.1  # repacked weights are padded, and outputs and packing need roo
 @dataclass(frozen=True)
 class Effort:
     budget_seconds: dict[Section, float]  # for each race; it runs its fewest rounds even if they take longer
+    subset_weights: int  # prefill and the ladder stop taking layers here, however large the cache
+    prefill_counts: slice  # which of the thread counts
     generic_weights: int  # how many weights the generic kernel multiplies in one pass
 
 
-FULL = Effort({DECODE: 18, PREFILL: 14, LADDER: 14, CEILING: 1, LADDER_CEILING: 1}, 2**25)
-QUICK = Effort({DECODE: 2, PREFILL: 0, LADDER: 0, CEILING: 0, LADDER_CEILING: 0}, 2**23)
+FULL = Effort({DECODE: 22, PREFILL: 14, LADDER: 14}, 2**30, slice(None), 2**25)
+QUICK = Effort({DECODE: 2, PREFILL: 0, LADDER: 0}, 2**28, slice(-1, None), 2**23)
 
 
 @dataclass(frozen=True)
@@ -56,7 +60,7 @@ def measure(
     kernels: KernelChoice | Sequence[KernelChoice] | None = None,
     progress: bool = True,
 ) -> RunRecord:
-    counts = thread_counts(threads)
+    counts, effort = thread_counts(threads), QUICK if quick else FULL
     build = reference.build_info() if reference.available() else None
     file = open_model(resolve_source(source, progress))
     start, host = time.perf_counter(), machine.describe_machine()
@@ -64,17 +68,17 @@ def measure(
     formats = formats_by_bytes(jobs)
     chosen, rungs = lineup.lineups(kernels, formats), lineup.ladder_lineups(formats)
     floor_bytes = max(MIN_FLOOR_BYTES, 2 * machine.STREAM_FACTOR * machine.last_level_bytes(host))
-    _refuse_if_too_large(list(plan(jobs, chosen, rungs, counts, host, quick)), floor_bytes, bool(build))
+    _refuse_if_too_large(list(plan(jobs, chosen, rungs, counts, host, effort)), floor_bytes, bool(build))
 
     unchecked = tqdm(
         lineup.distinct_kernels([*chosen, *rungs]), "Checking kernels", disable=not progress, leave=False
     )
     checks = {kernel: lineup.check(kernel) for kernel in unchecked}
     heats = list(
-        plan(jobs, lineup.passing(chosen, checks), lineup.passing(rungs, checks), counts, host, quick)
+        plan(jobs, lineup.passing(chosen, checks), lineup.passing(rungs, checks), counts, host, effort)
     )
     floor = baselines.floor_contenders(floor_bytes)
-    races = _run_heats(heats, floor, host, QUICK if quick else FULL, bool(build), progress)
+    races = _run_heats(heats, floor, host, effort, bool(build), progress)
 
     software = machine.describe_software(build)
     return RunRecord(
@@ -108,24 +112,18 @@ def plan(
     rungs: Sequence[Lineup],
     counts: Sequence[int],
     host: records.Machine,
-    quick: bool,
+    effort: Effort,
 ) -> Iterator[Heat]:
-    streamed_bytes = machine.STREAM_FACTOR * machine.last_level_bytes(host)
+    limits = machine.STREAM_FACTOR * machine.last_level_bytes(host), effort.subset_weights
     yield Heat(DECODE, jobs, chosen, counts)
-    for format in formats_by_bytes(jobs):
-        for threads in counts:
-            yield Heat(CEILING, [_cached_slice(jobs, format, threads, host)], chosen, [threads])
     if chosen:
         # A prompt needs the output matrix for its last token only.
         prompt_jobs = [job for job in jobs if job.matmul.kind != "output"] or jobs
-        yield Heat(
-            PREFILL, first_layers(prompt_jobs, streamed_bytes), chosen, counts[-1:] if quick else counts
-        )
+        yield Heat(PREFILL, first_layers(prompt_jobs, *limits), chosen, counts[effort.prefill_counts])
     if rungs:
         (format,) = rungs[0].kernels
         own = [job for job in jobs if job.matmul.format == format]
-        yield Heat(LADDER, first_layers(own, streamed_bytes), rungs, [1])
-        yield Heat(LADDER_CEILING, [_cached_slice(jobs, format, 1, host)], rungs, [1])
+        yield Heat(LADDER, first_layers(own, *limits), rungs, [1])
 
 
 def _cached_slice(jobs: Sequence[Job], format: str, threads: int, host: records.Machine) -> Job:
@@ -163,44 +161,50 @@ def _run_heats(
     progress: bool,
 ) -> list[Race]:
     races: list[Race] = []
+    model_fits_cache = total_bytes(heats[0].jobs) <= machine.last_level_bytes(host)
     total = sum(FULL.budget_seconds[heat.section] * len(heat.thread_counts) for heat in heats)
     with tqdm(total=total, disable=not progress, bar_format="{l_bar}{bar}| {elapsed}", leave=False) as bar:
         for heat in heats:
             bar.set_description(f"Preparing {heat.section}")
-            contenders = _contenders(heat, floor, effort, with_ggml)
-            fits_cache = total_bytes(heat.jobs) <= machine.last_level_bytes(host)
-            for threads in heat.thread_counts if contenders else ():
+            tokens = PREFILL_TOKENS if heat.section == PREFILL else 1
+            sides = _contenders(heat, heat.jobs, tokens, 1, effort, with_ggml)
+            sides += floor if heat.section in _CEILINGS else []
+            field = Field(heat.section, heat.jobs, tokens, model_fits_cache, sides)
+            for threads in heat.thread_counts:
                 bar.set_description(f"Timing {heat.section}, {threads} thread{'s' * (threads > 1)}")
+                fields = [field, *_ceiling_fields(heat, threads, host, effort, with_ggml)]
                 advance = _advancer(bar, FULL.budget_seconds[heat.section])
-                race = run_race(
-                    heat.section,
-                    heat.jobs,
-                    contenders,
-                    threads=threads,
-                    tokens=_tokens(heat),
-                    in_cache=fits_cache or heat.section in (CEILING, LADDER_CEILING),
-                    budget_seconds=effort.budget_seconds[heat.section],
-                    on_progress=advance,
-                )
-                races.append(race)
+                before_round = advance if model_fits_cache else partial(_evict, floor[0], threads, advance)
+                races += run_races(fields, threads, effort.budget_seconds[heat.section], before_round)
                 advance(1)
-            del contenders  # before the next heat makes its copies
+            del sides, field, fields  # before the next heat makes its copies
     return races
 
 
-def _tokens(heat: Heat) -> int:
-    return PREFILL_TOKENS if heat.section == PREFILL else 1
+def _evict(read: Contender, threads: int, advance: Callable[[float], None], share_done: float) -> None:
+    """Reads the floor's buffer, so that even a few layers come from memory, as the whole model's would."""
+    advance(share_done)
+    read.run(threads)
 
 
-def _contenders(heat: Heat, floor: Sequence[Contender], effort: Effort, with_ggml: bool) -> list[Contender]:
-    jobs, tokens = heat.jobs, _tokens(heat)
-    repeats = _CEILING_REPEATS if heat.section in (CEILING, LADDER_CEILING) else 1
-    contenders = [our_contender(side, jobs, tokens, repeats, effort.generic_weights) for side in heat.lineups]
+def _ceiling_fields(
+    heat: Heat, threads: int, host: records.Machine, effort: Effort, with_ggml: bool
+) -> Iterator[Field]:
+    for format in formats_by_bytes(heat.jobs) if heat.section in _CEILINGS else ():
+        jobs = [_cached_slice(heat.jobs, format, threads, host)]
+        sides = _contenders(heat, jobs, 1, _CEILING_REPEATS, effort, with_ggml)
+        yield Field(_CEILINGS[heat.section], jobs, 1, True, sides)
+
+
+def _contenders(
+    heat: Heat, jobs: Sequence[Job], tokens: int, repeats: int, effort: Effort, with_ggml: bool
+) -> list[Contender]:
+    sides = [our_contender(side, jobs, tokens, repeats, effort.generic_weights) for side in heat.lineups]
     if with_ggml:
-        contenders.append(baselines.ggml_contender(jobs, tokens, repeats))
-        if heat.section in (LADDER, LADDER_CEILING) and jobs[0].matmul.format == baselines.HISTORICAL_FORMAT:
-            contenders.append(baselines.historical_contender(jobs, repeats))
-    return [*contenders, *floor] if heat.section in (DECODE, LADDER) else contenders
+        sides.append(baselines.ggml_contender(jobs, tokens, repeats))
+        if heat.section == LADDER and jobs[0].matmul.format == baselines.HISTORICAL_FORMAT:
+            sides.append(baselines.historical_contender(jobs, repeats))
+    return sides
 
 
 def _advancer(bar: "tqdm[Never]", span: float) -> Callable[[float], None]:

@@ -1,6 +1,7 @@
 """Runs contenders against each other and records the samples."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
@@ -8,44 +9,54 @@ import numpy as np
 from bankml.bench import machine
 from bankml.bench.contenders import Contender
 from bankml.bench.records import DECODE, FLOOR, GGML, Agreement, Entry, Race, Section
-from bankml.bench.timing import PAUSE_SECONDS, Lap, Runner, interleave
+from bankml.bench.timing import PAUSE_SECONDS, Lap, Runner, interleave, workers_apart
 from bankml.bench.workload import Job, total_bytes
 
 
-def run_race(
-    section: Section,
-    jobs: Sequence[Job],
-    contenders: Sequence[Contender],
-    *,
-    threads: int,
-    tokens: int,
-    in_cache: bool,
-    budget_seconds: float,
-    on_progress: Callable[[float], None],
-) -> Race:
-    """In cache, an untimed pass comes before each timed one. Otherwise only the side's threads are woken."""
-    runners = [
-        Runner(partial(c.run, threads), partial(c.run if in_cache and c.role != FLOOR else c.wake, threads))
-        for c in contenders
-    ]
+@dataclass(frozen=True)
+class Field:
+    """The contenders of one race, and what they multiply."""
+
+    section: Section
+    jobs: Sequence[Job]
+    tokens: int
+    in_cache: bool
+    contenders: Sequence[Contender]
+
+
+def run_races(
+    fields: Sequence[Field], threads: int, budget_seconds: float, before_round: Callable[[float], None]
+) -> list[Race]:
+    """All in the same rounds, so that their figures can be set against each other."""
+    runners = [_runner(contender, field, threads) for field in fields for contender in field.contenders]
+    for field in fields:
+        for contender in field.contenders:
+            contender.wake(threads)
     watched = machine.watch()
-    laps = interleave(runners, budget_seconds, PAUSE_SECONDS if threads > 1 else 0, on_progress)
+    with workers_apart(threads):
+        laps = iter(interleave(runners, budget_seconds, PAUSE_SECONDS if threads > 1 else 0, before_round))
     conditions = watched()
-    baseline = next((contender for contender in contenders if contender.role == GGML), None)
-    return Race(
-        section=section,
-        threads=threads,
-        tokens=tokens,
-        matmuls=tuple(job.index for job in jobs),
-        nbytes=total_bytes(jobs),
-        blocks=sum(job.matmul.blocks for job in jobs),
-        in_cache=in_cache,
-        entries=tuple(
-            _entry(contender, own, section == DECODE, _agreements(contender, baseline, len(jobs)))
-            for contender, own in zip(contenders, laps, strict=True)
-        ),
-        conditions=conditions,
-    )
+    return [
+        Race(
+            section=field.section,
+            threads=threads,
+            tokens=field.tokens,
+            matmuls=tuple(job.index for job in field.jobs),
+            nbytes=total_bytes(field.jobs),
+            blocks=sum(job.matmul.blocks for job in field.jobs),
+            in_cache=field.in_cache,
+            entries=tuple(_entry(contender, field, next(laps)) for contender in field.contenders),
+            conditions=conditions,
+        )
+        for field in fields
+        if field.contenders
+    ]
+
+
+def _runner(contender: Contender, field: Field, threads: int) -> Runner:
+    """In cache, untimed passes come before each timed one. Otherwise only the side's threads are woken."""
+    warm_up = contender.run if field.in_cache and contender.role != FLOOR else contender.wake
+    return Runner(partial(contender.run, threads), partial(warm_up, threads))
 
 
 def agreement(outputs: np.ndarray, expected: np.ndarray) -> Agreement:
@@ -60,32 +71,35 @@ def agreement(outputs: np.ndarray, expected: np.ndarray) -> Agreement:
     return Agreement(int(same_bits.sum()), same_bits.size, worst)
 
 
-def _agreements(contender: Contender, baseline: Contender | None, matmuls: int) -> tuple[Agreement, ...]:
+def _agreements(contender: Contender, field: Field) -> tuple[Agreement, ...]:
+    baseline = next((other for other in field.contenders if other.role == GGML), None)
     if baseline is None or contender is baseline or not (contender.output and baseline.output):
         return ()
-    pairs = ((contender.output(place), baseline.output(place)) for place in range(matmuls))
+    pairs = ((contender.output(place), baseline.output(place)) for place in range(len(field.jobs)))
     return tuple(agreement(ours, theirs[:, : ours.shape[1]]) for ours, theirs in pairs)
 
 
-def _entry(
-    contender: Contender, laps: list[Lap], keep_steps: bool, agreements: tuple[Agreement, ...]
-) -> Entry:
-    keep_steps = keep_steps or bool(contender.timed_rows)
+def _entry(contender: Contender, field: Field, laps: list[Lap]) -> Entry:
+    keep_steps = field.section == DECODE or contender.timed_rows
     steps = [contender.split(lap.result) for lap in laps] if contender.split and keep_steps else []
     return Entry(
         label=contender.label,
         role=contender.role,
         kernels=contender.kernels,
         bytes_read=contender.bytes_read,
-        pass_ns=tuple(lap.ns for lap in laps),
+        pass_ns=tuple(_pass_ns(contender, lap) for lap in laps),
         repeats=contender.repeats,
         matmul_ns=tuple(_nanoseconds(matmuls) for matmuls, _ in steps),
         preparation_ns=tuple(
             _nanoseconds(preparation) for _, preparation in steps if preparation is not None
         ),
         timed_rows=contender.timed_rows,
-        agreement=agreements,
+        agreement=_agreements(contender, field),
     )
+
+
+def _pass_ns(contender: Contender, lap: Lap) -> int:
+    return max(1, round(contender.native_seconds(lap.result) * 1e9)) if contender.native_seconds else lap.ns
 
 
 def _nanoseconds(seconds: np.ndarray) -> tuple[int, ...]:

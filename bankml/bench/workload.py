@@ -76,7 +76,7 @@ def token_workload(file: ModelFile) -> tuple[Model, list[Job]]:
     jobs = list(_in_running_order(jobs))
     matmuls = tuple(job.matmul for job in jobs)
     model = Model(
-        name=file.name,
+        name=file.name.encode(errors="replace").decode(),  # it may be a file's name, in any encoding
         architecture=file.architecture,
         synthetic=file.synthetic,
         sha256=file.sha256(),
@@ -103,15 +103,16 @@ def sharing_an_input(jobs: Sequence[Job]) -> list[list[Job]]:
     return [list(group) for _, group in groupby(jobs, lambda job: job.matmul.input)]
 
 
-def first_layers(jobs: Sequence[Job], nbytes: int) -> list[Job]:
-    """The fewest whole layers that hold `nbytes`, or all of `jobs`."""
+def first_layers(jobs: Sequence[Job], nbytes: int, weights: int) -> list[Job]:
+    """The fewest whole layers that hold `nbytes` or `weights`, or all of `jobs`."""
     chosen: list[Job] = []
     for _, layer in groupby(jobs, lambda job: job.matmul.layer):
-        if nbytes <= 0:
+        if nbytes <= 0 or weights <= 0:
             break
         members = list(layer)
         chosen += members
         nbytes -= total_bytes(members)
+        weights -= sum(job.matmul.rows * job.matmul.cols for job in members)
     return chosen
 
 

@@ -1,6 +1,7 @@
 import argparse
 from pathlib import Path
 
+from bankml.report.document import printable
 from bankml.report.run import benchmark, check_writable
 
 
@@ -28,6 +29,6 @@ def run(arguments: argparse.Namespace) -> int:
     folder = arguments.out.expanduser()
     check_writable(folder)
     result = benchmark(arguments.source, arguments.threads, arguments.quick)
-    page = result.export(folder)
+    page = printable(str(result.export(folder)))
     print(result.verdict, f"Wrote {page}, with report.md, run.json and CSV tables beside it.", sep="\n")
     return 0

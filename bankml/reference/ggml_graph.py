@@ -7,6 +7,7 @@ import weakref
 from collections.abc import Sequence
 from contextlib import ExitStack
 from ctypes import POINTER, c_void_p
+from dataclasses import dataclass
 from functools import cache
 from itertools import count, takewhile
 
@@ -20,6 +21,12 @@ from bankml_kernels.memory import advise_huge_pages
 _PROBE_TOKENS = 512  # the batch with which llama.cpp asks a buffer type whether it can take a weight
 _PLACEMENT_NAMES = {"CPU": "plain", "CPU_REPACK": "repacked"}
 _computing = threading.Lock()  # graphs share their thread pools
+
+
+@dataclass(frozen=True)
+class Timing:
+    seconds: float  # inside ggml_graph_compute
+    node_seconds: np.ndarray
 
 
 class Weights:
@@ -84,8 +91,8 @@ class Graph:
         with _computing:
             self._compute(self._plan(threads), None, None)
 
-    def run_timed(self, threads: int) -> np.ndarray:
-        """Runs the same graph, and returns the seconds of each node.
+    def run_timed(self, threads: int) -> Timing:
+        """Runs the same graph, and times it as a whole and node by node.
 
         ggml's first thread polls an abort callback after each node. Ours only reads the clock, so the graph
         gains no node, barrier or launch. A wait for the other threads counts toward the following node.
@@ -94,10 +101,12 @@ class Graph:
 
         stamps = np.zeros((1 + len(self._nodes), 2), np.int64)  # a count, then a timespec for each node
         with _computing:
-            plan, callback = self._plan(threads), stamp_callback().address
+            plan, callback, data = self._plan(threads), stamp_callback().address, stamps.ctypes.data
             start_ns = time.clock_gettime_ns(CLOCK)
-            self._compute(plan, callback, stamps.ctypes.data)
-        return np.diff(stamps[1:, 0] * 10**9 + stamps[1:, 1], prepend=start_ns) * 1e-9
+            self._compute(plan, callback, data)
+            end_ns = time.clock_gettime_ns(CLOCK)
+        node_ns = np.diff(stamps[1:, 0] * 10**9 + stamps[1:, 1], prepend=start_ns)
+        return Timing((end_ns - start_ns) * 1e-9, node_ns * 1e-9)
 
     def output(self, node: int) -> np.ndarray:
         """A copy of a node's latest result, float32 (tokens, rows)."""

@@ -137,7 +137,7 @@ _MARKDOWN_SYNTAX = re.compile(
     re.VERBOSE | re.IGNORECASE,
 )
 # Git hosts look for mentions, issue numbers and emoji after Markdown is parsed, so a backslash is no help.
-_HOST_SYNTAX = re.compile(r"@|#(?=\d)|:(?=[\w+-]+:)")
+_HOST_SYNTAX = re.compile(r"@|#(?=\d)|(?<!\d):(?=[\w+-]+:)")
 _WORD_JOINER = "\u2060"
 
 

@@ -127,7 +127,7 @@ def layers(record: RunRecord) -> Plot | None:
 def floor(record: RunRecord) -> Plot | None:
     rows = tables.read_patterns(record)
     counts, patterns = rows["threads"].unique(), rows["pattern"].unique()
-    plot, axes = _canvas(record, "What memory delivers, by read pattern", 3.4)
+    plot, axes = _canvas(record, "What memory delivers, by read pattern", 3.8)
     width, best = 0.84 / len(patterns), rows.groupby("threads")["gb_per_s"].transform("max")
     for row, is_best in zip(_records(rows), rows["gb_per_s"] == best, strict=True):
         offset = (list(patterns).index(row["pattern"]) + 0.5) * width - 0.42
@@ -166,20 +166,20 @@ def ladder(record: RunRecord) -> Plot | None:
     places = np.arange(len(rows))
     axes.barh(places, rows["gb_per_s"], 0.7, color=[colours[role] for role in rows["role"]])
     handles: list[Any] = axes.plot(rows["in_cache_gb_per_s"], places, "D", color=_INK, fillstyle="none")
-    for place, row in enumerate(_records(rows)):
-        text = f"{figures(row['gb_per_s'])} GB/s" + (
-            "" if pd.isna(row["speedup"]) else f", {times(row['speedup'])} ggml"
-        )
-        end = np.nanmax([row["gb_per_s"], row["in_cache_gb_per_s"]])
-        backing = {"facecolor": "white", "edgecolor": "none", "pad": 1}
-        axes.annotate(text, (end, place), (9, 0), textcoords="offset points", va="center", bbox=backing)
+    texts = [
+        f"{figures(rate)} GB/s" + ("" if pd.isna(ratio) else f", {times(ratio)} ggml")
+        for rate, ratio in zip(rows["gb_per_s"], rows["speedup"], strict=True)
+    ]
+    margin = axes.secondary_yaxis("right")
+    margin.set_ticks(places, texts)
+    margin.tick_params(length=0)
+    margin.spines["right"].set_visible(False)
     if best := rates.best_floor(record, race):
         floor_gb_per_s = race.nbytes / rates.median_seconds(record, race, best) / 1e9
         handles.append(axes.axvline(floor_gb_per_s, color=_FLOOR_COLOUR, linestyle="--"))
     _name_rows(
         axes, places, [label(name) for name in rows["contender"]], "GB/s of weights (longer is better)"
     )
-    axes.set_xlim(0, max(axes.get_xlim()[1], 1.3 * rows[["gb_per_s", "in_cache_gb_per_s"]].max().max()))
     _legend(plot, handles, ["the same kernel in cache", "memory floor"])
     return plot
 
@@ -188,11 +188,11 @@ def ladder(record: RunRecord) -> Plot | None:
 PLOTS: dict[str, tuple[Callable[[RunRecord], Plot | None], str]] = {
     "token": (
         token_time,
-        "Median time for every matmul of one token. The floor is the time to only read them.",
+        "Median time for every matmul of one token. The floor is the time just to read the weights.",
     ),
     "speedup": (speedup, "The median ratio of paired rounds. An interval that spans 1 means no difference."),
     "kinds": (kinds, "Time by kind of tensor, with activation preparation included."),
-    "layers": (layers, "Time by layer. It is one real token, so an interruption shows as a spike."),
+    "layers": (layers, "Time by layer. It is one measured token, so an interruption shows as a spike."),
     "ladder": (
         ladder,
         "Every kernel for the format. A wide gap to its in-cache mark means it waits on memory.",
@@ -207,7 +207,7 @@ def _canvas(record: RunRecord, title: str, height_inches: float) -> tuple[Plot, 
     axes.set_title(title, loc="left", fontweight="bold", fontsize=12, color=_INK, pad=20)
     # A plot is often shared without its report, so it carries its own cautions.
     marks = ["INVALID RUN"] * bool(record.invalid_reasons) + ["synthetic weights"] * record.model.synthetic
-    about = " · ".join([*marks, label(subject(record).removesuffix(" (synthetic weights)"), 52)])
+    about = " · ".join([*marks, label(subject(record), 52)])
     axes.annotate(about, (0, 1), (0, 6), "axes fraction", "offset points", fontsize=9, color="#586373")
     axes.spines[["top", "right"]].set_visible(False)
     axes.spines[["left", "bottom"]].set_color(_MUTED)

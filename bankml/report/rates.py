@@ -49,10 +49,15 @@ def beats_floor(record: RunRecord, race: Race, entry: Entry) -> bool:
     return paired_ratio(floor_ns, entry.pass_ns).verdict == "faster"
 
 
+def ceiling_rate(record: RunRecord, race: Race, entry: Entry) -> float:
+    """In-cache bytes a second. A ceiling is the best that was seen: anything else running only lowers it."""
+    return float(race.nbytes / pass_seconds(record, race, entry).min())
+
+
 def ceilings(record: RunRecord, section: str = CEILING) -> dict[tuple[int, str, str], float]:
-    """In-cache bytes a second, by (threads, contender, format)."""
+    """By (threads, contender, format)."""
     return {
-        (race.threads, entry.label, format): race.nbytes / median_seconds(record, race, entry)
+        (race.threads, entry.label, format): ceiling_rate(record, race, entry)
         for race in record.section(section)
         for entry in race.entries
         for format in entry.kernels

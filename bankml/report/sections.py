@@ -46,6 +46,9 @@ _METHOD = (
     "that llama.cpp would choose (repacked or plain). Each side holds its own copy, and asks for huge pages.",
     "Contenders and read patterns take turns in rotating order. Each ratio is the median over rounds of the "
     "ratio within a round, with a bootstrap interval. The p95 is by nearest rank.",
+    "On several threads, a pause lets one side's workers stop spinning before the next side's are woken, and "
+    "both sides' workers are kept off the main thread's CPU.",
+    "Unless the model fits the cache, the cache is emptied before each round, so weights come from memory.",
     "Quantising activations and building tables is charged to the kernel. bankml does it once for matrices "
     "that share an input; ggml does it within each node.",
     "GB/s counts the weights' bytes in the file, and 1 GB is 10^9 bytes. The floor is the best read pattern "
@@ -110,9 +113,13 @@ def _bound_by(rows: pd.DataFrame) -> pd.Series:
     return rows["bound"].map(lambda bound: bound.removesuffix("-bound"), na_action="ignore")
 
 
-def _extent(rows: pd.DataFrame) -> str:
+def _extent(record: RunRecord, rows: pd.DataFrame) -> str:
     rounds = " or ".join(map(str, sorted(set(rows["rounds"]))))
-    return f"{counted(rows['matmuls'].iloc[0], 'matmul')}, {size(rows['bytes'].iloc[0])}, {rounds} rounds"
+    count, every = rows["matmuls"].iloc[0], len(record.model.matmuls)
+    part = "all" if count == every else f"{count:,} of"
+    return (
+        f"{part} the model's {counted(every, 'matmul')} ({size(rows['bytes'].iloc[0])}), in {rounds} rounds"
+    )
 
 
 def _ab(record: RunRecord) -> Iterator[Block]:
@@ -121,12 +128,14 @@ def _ab(record: RunRecord) -> Iterator[Block]:
         return
     decode, prefill = (rows[rows["section"] == section] for section in (DECODE, PREFILL))
     yield Heading("Decode")
-    yield Paragraph(f"One token through the whole model: {_extent(decode)}.")
+    yield Paragraph(f"One token through {_extent(record, decode)}.")
     yield _results(decode, _THREADS | _RESULT)
+    kernels = dict(zip(decode["contender"], decode["kernels"], strict=True))
+    yield Paragraph(" ".join(f"{contender} ran {names}." for contender, names in kernels.items()))
     if not prefill.empty:
         yield Heading("Prefill")
         yield Paragraph(
-            f"{prefill['tokens'].iloc[0]} tokens at once through the first layers: {_extent(prefill)}. "
+            f"{prefill['tokens'].iloc[0]} tokens at once through {_extent(record, prefill)}. "
             "Each row counts once for each token."
         )
         columns = _RESULT | {"ns_per_block": ("ns a block and token", "figures")}
@@ -148,7 +157,7 @@ def _floor(record: RunRecord) -> Iterator[Block]:
 
 def _budget_table(rows: pd.DataFrame, key: str) -> Table:
     sums = rows[["matmuls", "bytes", "ms", "preparation_ms", "share_of_token", "ggml_ms"]].sum(min_count=1)
-    rows = pd.concat([rows, pd.DataFrame([{key: "whole token", **sums}])], ignore_index=True)
+    rows = pd.concat([rows, pd.DataFrame([{key: "total", **sums}])], ignore_index=True)
     shown = rows.assign(
         mb=rows["bytes"].where(rows["bytes"] > 0) / 1e6,
         matmuls=rows["matmuls"].where(rows["matmuls"] > 0),
@@ -187,7 +196,7 @@ def _ladder(record: RunRecord) -> Iterator[Block]:
         return
     format = record.model.matmuls[record.section(LADDER)[0].matmuls[0]].format
     yield Heading(f"The {format} ladder")
-    text = f"Every kernel that this CPU runs, on one thread, through the first layers: {_extent(rows)}."
+    text = f"Every kernel that this CPU runs, on one thread, through {_extent(record, rows)}."
     if (rows["role"] == "historical").any():
         text += (
             " The historical row is the scalar loop that ggml ran on x86 until llama-cpp-python 0.3.36. "
@@ -200,7 +209,7 @@ def _ladder(record: RunRecord) -> Iterator[Block]:
 def _kernels(record: RunRecord) -> Iterator[Block]:
     yield Heading("Kernels")
     yield Paragraph(
-        "What ran, and its speed on weights that stay in cache, which is its compute ceiling. ggml's figure "
+        "What ran, and its best speed on weights that stay in cache: its compute ceiling. ggml's figure "
         "includes quantising the activations for each small matrix, so it understates ggml."
     )
     named = {"contender": ("Contender", "text"), "format": ("Format", "text"), "kernel": ("Kernel", "text")}

@@ -55,8 +55,8 @@ def ceiling(record: RunRecord) -> pd.DataFrame:
             "format": format,
             "kernel": kernel,
             "bytes": race.nbytes,
-            "gb_per_s": race.nbytes / rates.median_seconds(record, race, entry) / 1e9,
-            "ns_per_block": rates.median_seconds(record, race, entry) * 1e9 / race.blocks,
+            "gb_per_s": rates.ceiling_rate(record, race, entry) / 1e9,
+            "ns_per_block": race.nbytes / race.blocks / rates.ceiling_rate(record, race, entry) * 1e9,
         }
         for race in record.section(records.CEILING)
         for entry in race.entries

@@ -28,7 +28,7 @@ def times(ratio: float) -> str:
 def subject(record: RunRecord) -> str:
     model = record.model
     format = "" if model.main_format.lower() in model.name.lower() else f" at {model.main_format}"
-    label = " (synthetic weights)" if model.synthetic else ""
+    label = " (synthetic)" if model.synthetic and "synthetic" not in model.name[:32].lower() else ""
     return f"{model.name}{format}{label}"
 
 
@@ -110,7 +110,9 @@ def invalidity(record: RunRecord) -> list[Notice]:
 def cautions(record: RunRecord) -> Iterator[Notice]:
     for check in record.checks:
         if not check.passed:
-            text = f"{check.kernel} for {check.format} gets no speed: {'; '.join(check.failures[:3])}."
+            text = (
+                f"{check.kernel} for {check.format} gets no speed: {next(iter(check.failures), 'no reason')}."
+            )
             yield Notice("A kernel failed its check.", text, severe=True)
     yield from _beaten_floor(record)
     if record.model.synthetic:
@@ -163,7 +165,7 @@ def _cache(record: RunRecord) -> Iterator[Notice]:
         yield Notice("This model fits the cache.", text)
     elif race.nbytes < STREAM_FACTOR * cache:
         text = (
-            f"Its {size(race.nbytes)} of weights are under {STREAM_FACTOR} times {cache_text}. The other "
-            "contenders emptied the cache between passes, so it may run a little faster alone."
+            f"Its {size(race.nbytes)} of weights are under {STREAM_FACTOR} times {cache_text}. The cache "
+            "was emptied between passes, so it may run a little faster alone."
         )
         yield Notice("This model partly fits the cache.", text)
