@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import numba
+import numpy as np
 import pytest
 
 import bankml
@@ -62,7 +63,14 @@ def test_the_rows_add_up_to_the_measured_token(folder, table):
     sums = run.table(table).groupby(["threads", "contender"])[["ms", "bytes"]].sum()
     assert sums["ms"].to_dict() == pytest.approx(tokens["ms"].to_dict())
     assert sums["bytes"].to_dict() == tokens["bytes"].to_dict()
-    assert (run.table(table)["ms"] > 0).all()  # the remainder too: no step is counted twice
+
+
+def test_no_step_is_counted_twice_and_preparation_is_charged(folder):
+    for race in Run.load(folder).record.section("decode"):
+        for entry in race.with_role("ours", "ggml"):
+            preparation = np.sum(entry.preparation_ns, axis=1) if entry.role == "ours" else 0
+            assert (np.sum(entry.matmul_ns, axis=1) + preparation < entry.pass_ns).all()
+            assert np.min(entry.matmul_ns + entry.preparation_ns) > 0
 
 
 def test_the_ladder_has_every_rung_and_the_historical_loop(folder):

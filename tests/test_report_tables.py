@@ -6,7 +6,7 @@ import pytest
 from pytest import approx  # noqa: PT013
 
 from bankml import BankmlError, Run
-from support.bench import made_up_record
+from support.bench import MS, made_up_record
 
 
 def fast(table):
@@ -41,6 +41,18 @@ def test_the_budget_charges_preparation_and_shows_the_remainder():
     columns = ["bytes", "preparation_ms", "gb_per_s", "share_of_floor", "share_of_token", "speedup"]
     assert list(kinds.loc["ffn_up", columns]) == approx([2e8, 2, 10, 0.5, 0.5, 2])
     assert list(fast(run.table("layers"))["ms"]) == approx([10, 10, 19, 1])
+
+
+def test_an_interruption_of_the_median_token_lands_in_the_remainder():
+    record = made_up_record()
+    entry = record.races[0].entries[0]
+    steps = ((9 * MS, 9 * MS, 18 * MS),) * 4
+    hit = with_fast(
+        record,
+        matmul_ns=((9 * MS, 9 * MS, 21 * MS), *steps),
+        pass_ns=(43 * MS, *entry.pass_ns[1:]),
+    )
+    assert list(fast(Run(hit).budget)["ms"]) == approx([20, 19, 4])
 
 
 @pytest.mark.parametrize(

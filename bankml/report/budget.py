@@ -1,4 +1,8 @@
-"""Where a token's matmul time goes. The rows are those of the median token, so they add up to it exactly."""
+"""Where a token's matmul time goes.
+
+Each matmul gets its own median, so that one interruption does not land on a kind or a layer. The remainder is
+what separates their sum from the median token.
+"""
 
 from collections.abc import Iterator
 from dataclasses import asdict
@@ -32,17 +36,11 @@ def _sides(record: RunRecord) -> Iterator[tuple[Race, Entry]]:
     return ((race, entry) for race in record.section(DECODE) for entry in race.with_role(OURS, GGML))
 
 
-def _median_rounds(seconds: np.ndarray) -> np.ndarray:
-    """The middle round, or the middle two."""
-    return np.argsort(seconds)[(len(seconds) - 1) // 2 : len(seconds) // 2 + 1]
-
-
 def _parts(record: RunRecord, race: Race, entry: Entry) -> pd.DataFrame:
     """A row for each matmul, then the remainder."""
     matmuls = pd.DataFrame([asdict(record.model.matmuls[index]) for index in race.matmuls])
-    rounds = _median_rounds(rates.pass_seconds(record, race, entry))
-    preparation = np.array(entry.preparation_ns)[rounds].mean(axis=0) * 1e-9 if entry.preparation_ns else None
-    seconds = rates.matmul_seconds(record, race, entry)[rounds].mean(axis=0)
+    preparation = np.median(entry.preparation_ns, axis=0) * 1e-9 if entry.preparation_ns else None
+    seconds = np.median(rates.matmul_seconds(record, race, entry), axis=0)
     seconds += 0 if preparation is None else preparation
     floor, ceilings = rates.best_floor(record, race), rates.ceilings(record)
     assert floor is not None  # a decode race always has one

@@ -112,7 +112,7 @@ def layers(record: RunRecord) -> Plot | None:
     rows, threads = _at_most_threads(budget.by_layer(record))
     if rows.empty or (rows := rows[rows["layer"].str.isdigit()])["layer"].nunique() < 2:
         return None
-    plot, axes = _canvas(record, f"Each layer of the median token, on {counted(threads, 'thread')}", 3.3)
+    plot, axes = _canvas(record, f"Time in each layer, on {counted(threads, 'thread')}", 3.3)
     handles, sides, colours = [], rows["contender"].unique(), _colours(record)
     for side in sides:
         own = rows[rows["contender"] == side]
@@ -192,7 +192,7 @@ PLOTS: dict[str, tuple[Callable[[RunRecord], Plot | None], str]] = {
     ),
     "speedup": (speedup, "The median ratio of paired rounds. An interval that spans 1 means no difference."),
     "kinds": (kinds, "Time by kind of tensor, with activation preparation included."),
-    "layers": (layers, "Time by layer. It is one measured token, so an interruption shows as a spike."),
+    "layers": (layers, "The sum of each layer's median matmul times."),
     "ladder": (
         ladder,
         "Every kernel for the format. A wide gap to its in-cache mark means it waits on memory.",
