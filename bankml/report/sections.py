@@ -174,8 +174,8 @@ def _budget(record: RunRecord) -> Iterator[Block]:
         return
     yield Heading("Decode budget")
     yield Paragraph(
-        "Each matmul's median time. The remainder brings their sum to the median token: it holds the start of "
-        "the pass and interruptions, and noise can make it negative."
+        "Each matmul's median time. The remainder brings their sum to the median token: it holds the start "
+        "of the pass and interruptions, and noise can make it negative."
     )
     headline = record.section(DECODE)[-1].with_role(OURS, GGML)[0].label
     folded = []
