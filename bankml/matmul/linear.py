@@ -1,5 +1,6 @@
 """One weight matrix, packed for one kernel."""
 
+import copy
 import threading
 from collections.abc import Sequence
 from typing import Any
@@ -62,6 +63,17 @@ class Linear:
     @property
     def padded_rows(self) -> int:
         return len(self.weights) * self.kernel.tile_rows
+
+    def fits(self, kernel: Kernel) -> bool:
+        """Whether `kernel` takes the weights as they are packed here."""
+        ours, span = self.kernel, kernel.activations.span
+        return (kernel.pack, kernel.tile_rows) == (ours.pack, ours.tile_rows) and self.cols % span == 0
+
+    def with_kernel(self, kernel: Kernel) -> "Linear":
+        """Shares the weights, which `kernel` must fit."""
+        twin = copy.copy(self)
+        twin.kernel, twin._bound = kernel, None
+        return twin
 
     def _checked(self, x: np.ndarray) -> np.ndarray:
         values = np.asarray(x)

@@ -57,9 +57,7 @@ class ChatTemplate:
         ids: list[int] = []
         for part in tokenizer.partition(prompt, special=True):
             ids += [part] if isinstance(part, int) else tokenizer.encode(self._disguise.take_off(part))
-        if tokenizer.add_bos and tokenizer.bos is not None and ids[:1] != [tokenizer.bos]:
-            ids.insert(0, tokenizer.bos)
-        return ids
+        return tokenizer.with_bos(ids)
 
     def _render(self, inputs: dict[str, Any]) -> str:
         if not self._sources:

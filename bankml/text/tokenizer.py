@@ -74,6 +74,10 @@ class Tokenizer:
             ids += [part] if isinstance(part, int) else self._encode_plain(part)
         return ids
 
+    def with_bos(self, ids: list[int]) -> list[int]:
+        """A prompt's ids, starting with one BOS if the model takes one."""
+        return [self.bos, *ids] if self.add_bos and self.bos is not None and ids[:1] != [self.bos] else ids
+
     def decode(self, ids: Iterable[int], special: bool = True) -> str:
         """The text that `ids` encode. Control tokens are spelt out only if `special`."""
         tokens = checked_ids(ids, self.size)

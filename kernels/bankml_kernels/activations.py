@@ -36,7 +36,7 @@ class Activations:
     """`prepare(x, record)` fills a named tuple of flat arrays from flat float32 values.
 
     `fields` gives each array's dtype, and its length for every `span` values. `quantised` says whether the
-    kernel then multiplies by ggml's Q8_0 values or by the floats themselves, and so what it is checked against.
+    kernel then multiplies by ggml's Q8_0 values or by the floats themselves, and so how it is checked.
     """
 
     name: str

@@ -18,6 +18,8 @@ from numba.extending import is_jitted
 from bankml_kernels.pool import COLUMNS, pool
 from bankml_kernels.simd.entry import Parameter, entry_address
 
+_array_types: dict[tuple[Any, ...], types.Array] = {}
+
 
 @dataclass(frozen=True)
 class Split:
@@ -110,12 +112,22 @@ def _parameter(value: Any) -> Parameter:
         members = tuple(map(_parameter, value))
         return Parameter(types.BaseTuple.from_types([m.kind for m in members], type(value)), None, members)
     if isinstance(value, Split):
-        kind = typeof(value.array)
+        kind = _array_type(value.array)
         return Parameter(kind.copy(layout="A") if value.axis or kind.layout != "C" else kind, value.axis)
+    if isinstance(value, np.ndarray):
+        return Parameter(_array_type(value))
     kind = typeof(value)
-    if not isinstance(kind, types.Array | types.Integer | types.Float | types.Boolean):
+    if not isinstance(kind, types.Integer | types.Float | types.Boolean):
         raise TypeError(f"a step cannot take {value!r}")
     return Parameter(kind)
+
+
+def _array_type(array: np.ndarray) -> types.Array:
+    """A model has thousands of arguments, and `typeof` takes longer than all else that is done with one."""
+    key = array.dtype, array.ndim, array.flags.num
+    if key not in _array_types:
+        _array_types[key] = typeof(array)
+    return _array_types[key]
 
 
 def _leaves(values: tuple[Any, ...]) -> Iterator[Any]:

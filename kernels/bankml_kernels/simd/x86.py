@@ -121,7 +121,7 @@ def lookup_floats(_: Any, table: Any, indices: Any) -> Typed:
 def pin(_: Any, value: Any) -> Typed:
     """pin(v): `v`, worked out here and held in registers. Emits no instruction.
 
-    LLVM regroups integer sums and rewrites constants, and then runs out of registers. It cannot see through this.
+    LLVM regroups integer sums, and then runs out of registers. It cannot see through this.
     """
     vec = same_vec(value)
     size = vec.bits * vec.lanes
