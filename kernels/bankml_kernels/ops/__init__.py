@@ -1,0 +1,35 @@
+"""The decoder's kernels other than matmul. Each op has a ladder of kernels, and a builder of their steps."""
+
+from bankml_kernels.ops import attention, elementwise, norm, rope
+from bankml_kernels.ops.attention import attention_steps
+from bankml_kernels.ops.cache import KVCache, key_at, kv_cache, value_at
+from bankml_kernels.ops.elementwise import add_step, swiglu_steps
+from bankml_kernels.ops.norm import norm_steps
+from bankml_kernels.ops.record import OPS, OpKernel
+from bankml_kernels.ops.rope import Rope, rope_steps, rope_table, rope_table_step
+
+# Of the rungs that a CPU can run, the last is the fastest, and the last in ggml's order matches its ggml.
+LADDERS: dict[str, tuple[OpKernel, ...]] = {
+    "norm": norm.LADDER,
+    "rope": rope.LADDER,
+    "attention": (attention.REFERENCE,),
+    "swiglu": elementwise.LADDER,
+}
+
+__all__ = [
+    "LADDERS",
+    "OPS",
+    "KVCache",
+    "OpKernel",
+    "Rope",
+    "add_step",
+    "attention_steps",
+    "key_at",
+    "kv_cache",
+    "norm_steps",
+    "rope_steps",
+    "rope_table",
+    "rope_table_step",
+    "swiglu_steps",
+    "value_at",
+]

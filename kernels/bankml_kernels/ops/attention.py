@@ -1,0 +1,93 @@
+"""Causal grouped-query attention on the cache: the builder, and the specification."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from bankml_kernels.jit import inline, jit
+from bankml_kernels.ops.cache import TILE, KVCache, append, key_at, shapes, value_at
+from bankml_kernels.ops.record import OpKernel, grain_of, require_floats, require_position
+from bankml_kernels.program import Split, Step
+
+
+def attention_steps(
+    kernel: OpKernel,
+    q: np.ndarray,
+    k: np.ndarray,
+    v: np.ndarray,
+    cache: KVCache,
+    position: np.ndarray,
+    out: np.ndarray,
+    threads: int,
+    workspace: dict[Any, Any],
+) -> list[Step]:
+    """Writes `k` and `v` to the cache from cell `position[0]` on, then attends from `q` into `out`.
+
+    `q` and `out` are (tokens, heads, head_size), and `k` and `v` (tokens, kv_heads, head_size). `threads` is the
+    count whose bits an exact kernel gives, whatever count the steps run on. Layers may share a `workspace`.
+    """
+    kernel.require("attention")
+    _validate(q, k, v, cache, out)
+    require_position(position)
+    if threads < 1:
+        raise ValueError(f"threads must be at least 1, not {threads}")
+    (tokens, heads, head_size), kv_heads = q.shape, k.shape[1]
+    checked = np.zeros(1, np.int64)
+    grain = grain_of(4 * tokens * head_size)
+    write = Step(append, (k, v, cache, position, Split(np.arange(kv_heads)), checked), grain)
+    if kernel.plan:
+        return [write, *kernel.plan(q, cache, checked, out, threads, workspace)]
+    token, head = np.divmod(np.arange(tokens * heads), heads)
+    places = Split(np.stack([token, head // (heads // kv_heads)], axis=1))
+    q_rows, out_rows = (Split(array.reshape(-1, head_size)) for array in (q, out))
+    return [write, kernel.step(q_rows, places, cache, checked, out_rows)]
+
+
+def _validate(q: np.ndarray, k: np.ndarray, v: np.ndarray, cache: KVCache, out: np.ndarray) -> None:
+    require_floats("q", q, "tokens", "heads", "head_size")
+    tokens, heads, head_size = q.shape
+    require_floats("k", k, tokens, "kv_heads", head_size)
+    require_floats("v", v, *k.shape)
+    require_floats("out", out, *q.shape, written=True)
+    kv_heads, capacity = k.shape[1], len(cache.keys) * TILE
+    if heads % kv_heads:
+        raise ValueError(f"{heads} heads cannot share {kv_heads} KV heads evenly")
+    if np.may_share_memory(q, out):
+        raise ValueError("attention cannot write over q")
+    for array, shape in zip(cache, shapes(kv_heads, head_size, capacity), strict=True):
+        if array.shape != shape or array.dtype != np.uint16 or not array.flags.carray:
+            raise ValueError(f"the cache was not made for {kv_heads} KV heads of size {head_size}")
+    if tokens > capacity:
+        raise ValueError(f"{tokens} tokens do not fit in a cache of {capacity}")
+
+
+@inline
+def _score(q: np.ndarray, cache: KVCache, cell: int, kv_head: int) -> float:
+    total = 0.0
+    for dim in range(len(q)):
+        total += np.float64(q[dim]) * key_at(cache, cell, kv_head, dim)
+    return total / math.sqrt(len(q))
+
+
+@jit
+def reference(
+    q: np.ndarray, places: np.ndarray, cache: KVCache, position: np.ndarray, out: np.ndarray
+) -> None:
+    """`q` and `out` are (rows, head_size). `places` has each row's token in the batch, and its KV head."""
+    for row in range(len(q)):
+        cells, kv_head = position[0] + places[row, 0] + 1, places[row, 1]
+        largest, total = -math.inf, 0.0
+        for cell in range(cells):
+            largest = max(largest, _score(q[row], cache, cell, kv_head))
+        out[row] = 0
+        for cell in range(cells):
+            weight = math.exp(_score(q[row], cache, cell, kv_head) - largest)
+            total += weight
+            for dim in range(q.shape[1]):
+                out[row, dim] += weight * value_at(cache, cell, kv_head, dim)
+        for dim in range(q.shape[1]):
+            out[row, dim] /= total
+
+
+REFERENCE = OpKernel("reference", "attention", reference, order="two passes, cell by cell")

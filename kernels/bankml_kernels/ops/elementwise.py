@@ -1,0 +1,79 @@
+"""SwiGLU, and the addition of residuals and biases. Threads take columns, so that one token divides too."""
+
+import math
+
+import numpy as np
+
+from bankml_kernels.cpu import InstructionSet
+from bankml_kernels.jit import jit
+from bankml_kernels.kernel import GGML_ORDER
+from bankml_kernels.ops.exponential import ggml_exp
+from bankml_kernels.ops.record import WIDTHS, OpKernel, grain_of, require_floats
+from bankml_kernels.program import Split, Step
+from bankml_kernels.simd import Vec, load, store
+
+# Whole vectors of any width, so that only a row's last slice has a ragged end.
+_COLUMNS = 64
+_LANES = 16
+_FLOATS = Vec("f32", _LANES)
+
+
+def swiglu_steps(kernel: OpKernel, gate: np.ndarray, up: np.ndarray, out: np.ndarray) -> list[Step]:
+    """out = silu(gate) * up, each (tokens, width). `out` may be either of the others."""
+    kernel.require("swiglu")
+    require_floats("gate", gate, "tokens", "width")
+    require_floats("up", up, *gate.shape)
+    require_floats("out", out, *gate.shape, written=True)
+    return [kernel.step(*map(_by_columns, (gate, up, out)), grain=grain_of(4 * _COLUMNS * len(gate)))]
+
+
+def add_step(x: np.ndarray, y: np.ndarray) -> Step:
+    """x += y, where `x` is (tokens, width), and `y` is that or (width,)."""
+    require_floats("x", x, "tokens", "width", written=True)
+    require_floats("y", y, *(x.shape if y.ndim > 1 else x.shape[1:]))
+    rows = np.broadcast_to(y, x.shape)
+    return Step(_add, (_by_columns(x), _by_columns(rows)), grain_of(_COLUMNS * len(x)))
+
+
+def _by_columns(array: np.ndarray) -> Split:
+    return Split(array, axis=1, unit=_COLUMNS)
+
+
+@jit
+def _add(x: np.ndarray, y: np.ndarray) -> None:
+    tokens, width = x.shape
+    whole = width - width % _LANES
+    for token in range(tokens):
+        for i in range(0, whole, _LANES):
+            store(x, (token, i), load(_FLOATS, x, (token, i)) + load(_FLOATS, y, (token, i)))
+        for i in range(whole, width):
+            x[token, i] += y[token, i]
+
+
+@jit
+def reference(gate: np.ndarray, up: np.ndarray, out: np.ndarray) -> None:
+    for token in range(len(gate)):
+        for i in range(gate.shape[1]):
+            x = np.float64(gate[token, i])
+            out[token, i] = x / (1 + math.exp(-x)) * up[token, i]
+
+
+def _polynomial(isa: InstructionSet) -> OpKernel:
+    lanes, floats, exp = isa.lanes, Vec("f32", isa.lanes), ggml_exp(isa.lanes)
+
+    @jit
+    def swiglu(gate: np.ndarray, up: np.ndarray, out: np.ndarray) -> None:
+        tokens, width = gate.shape
+        whole = width - width % lanes
+        for token in range(tokens):
+            for i in range(0, whole, lanes):
+                x = load(floats, gate, (token, i))
+                store(out, (token, i), x / (1 + exp(0 - x)) * load(floats, up, (token, i)))
+            for i in range(whole, width):  # here ggml calls the C library
+                last = gate[token, i]
+                out[token, i] = last / (np.float32(1) + np.exp(-last)) * up[token, i]
+
+    return OpKernel(f"polynomial_{isa.name}", "swiglu", swiglu, isa.features, GGML_ORDER)
+
+
+LADDER = (OpKernel("reference", "swiglu", reference, order="float64"), *map(_polynomial, WIDTHS))
