@@ -51,6 +51,11 @@ class Rope:
                 raise ValueError(f"RoPE over {self.dims} dimensions needs {self.dims // 2} positive factors")
             object.__setattr__(self, "frequency_factors", factors)
 
+    @property
+    def apart(self) -> int:
+        """The distance between two values that rotate together."""
+        return self.dims // 2 if self.pairing == "halves" else 1
+
 
 class _Numbers(NamedTuple):
     base: np.float32
@@ -77,7 +82,7 @@ def rope_table_step(rope: Rope, position: np.ndarray, table: np.ndarray) -> Step
     numbers = _Numbers(*(np.float32(getattr(rope, name)) for name in _Numbers._fields))
     factors = np.array(rope.frequency_factors or [1] * (rope.dims // 2), np.float32)
     tokens = Split(np.arange(len(table)))
-    return Step(_tabulate, (numbers, factors, rope.pairing == "halves", position, tokens, Split(table)))
+    return Step(_tabulate, (numbers, factors, rope.apart, position, tokens, Split(table)))
 
 
 def rope_steps(kernel: OpKernel, x: np.ndarray, table: np.ndarray, rope: Rope) -> list[Step]:
@@ -87,12 +92,12 @@ def rope_steps(kernel: OpKernel, x: np.ndarray, table: np.ndarray, rope: Rope) -
     require_floats("table", table, len(x), 2, rope.dims)
     if rope.dims > x.shape[2]:
         raise ValueError(f"RoPE cannot rotate {rope.dims} dimensions of a head of {x.shape[2]}")
-    return [kernel.step(Split(x), Split(table), rope.pairing == "halves", grain=grain_of(x[0].size))]
+    return [kernel.step(Split(x), Split(table), rope.apart, grain=grain_of(x[0].size))]
 
 
 @inline
-def _pair(pair: int, dims: int, halves: bool) -> tuple[int, int]:
-    return (pair, pair + dims // 2) if halves else (2 * pair, 2 * pair + 1)
+def _pair(pair: int, apart: int) -> tuple[int, int]:
+    return (pair, pair + apart) if apart > 1 else (2 * pair, 2 * pair + 1)
 
 
 @inline
@@ -107,7 +112,7 @@ def _pair_that_turns(rope: _Numbers, dims: np.float32, turns: np.float32) -> np.
 def _tabulate(
     rope: _Numbers,
     factors: np.ndarray,
-    halves: bool,
+    apart: int,
     position: np.ndarray,
     tokens: np.ndarray,
     table: np.ndarray,
@@ -129,29 +134,29 @@ def _tabulate(
                 mix = (_ONE - min(_ONE, max(_ZERO, ramp))) * rope.ext_factor
                 angle = fma(angle, _ONE - mix, extrapolated * mix)
             cos, sin = np.cos(angle) * magnitude, np.sin(angle) * magnitude
-            first, second = _pair(pair, table.shape[2], halves)
+            first, second = _pair(pair, apart)
             table[row, COS, first], table[row, SIN, first] = cos, -sin
             table[row, COS, second], table[row, SIN, second] = cos, sin
             plain *= ratio
 
 
 @jit
-def reference(x: np.ndarray, table: np.ndarray, halves: bool) -> None:
+def reference(x: np.ndarray, table: np.ndarray, apart: int) -> None:
     dims = table.shape[2]
     for token in range(len(x)):
         for head in range(x.shape[1]):
             for pair in range(dims // 2):
-                i, j = _pair(pair, dims, halves)
+                i, j = _pair(pair, apart)
                 a, b = x[token, head, i], x[token, head, j]
                 x[token, head, i] = a * table[token, COS, i] + b * table[token, SIN, i]
                 x[token, head, j] = b * table[token, COS, j] + a * table[token, SIN, j]
 
 
 @inline
-def _rotate_head(x: np.ndarray, cos: np.ndarray, sin: np.ndarray, halves: bool) -> None:
+def _rotate_head(x: np.ndarray, cos: np.ndarray, sin: np.ndarray, apart: int) -> None:
     pairs = len(cos) // 2
     whole = pairs - pairs % _LANES
-    if halves:
+    if apart > 1:
         for i in range(0, whole, _LANES):
             j = i + pairs
             a, b = load(_FLOATS, x, i), load(_FLOATS, x, j)
@@ -163,16 +168,16 @@ def _rotate_head(x: np.ndarray, cos: np.ndarray, sin: np.ndarray, halves: bool) 
             partners = bitcast(_FLOATS, both << 32 | both >> 32)
             store(x, i, fma(bitcast(_FLOATS, both), load(_FLOATS, cos, i), partners * load(_FLOATS, sin, i)))
     for pair in range(whole, pairs):
-        i, j = _pair(pair, len(cos), halves)
+        i, j = _pair(pair, apart)
         x[i], x[j] = fma(x[i], cos[i], x[j] * sin[i]), fma(x[j], cos[j], x[i] * sin[j])
 
 
 @jit
-def fused(x: np.ndarray, table: np.ndarray, halves: bool) -> None:
+def fused(x: np.ndarray, table: np.ndarray, apart: int) -> None:
     """The cosine's product is the fused one, as GCC compiles ggml."""
     for token in range(len(x)):
         for head in range(x.shape[1]):
-            _rotate_head(x[token, head], table[token, COS], table[token, SIN], halves)
+            _rotate_head(x[token, head], table[token, COS], table[token, SIN], apart)
 
 
 LADDER = (
