@@ -5,14 +5,16 @@ from bankml_kernels.ops.attention import attention_steps
 from bankml_kernels.ops.cache import KVCache, key_at, kv_cache, value_at
 from bankml_kernels.ops.elementwise import add_step, swiglu_steps
 from bankml_kernels.ops.norm import norm_steps
-from bankml_kernels.ops.record import OPS, OpKernel
+from bankml_kernels.ops.ordered_attention import ordered
+from bankml_kernels.ops.record import OPS, WIDTHS, OpKernel
 from bankml_kernels.ops.rope import Rope, rope_steps, rope_table, rope_table_step
+from bankml_kernels.ops.tiled_attention import tiled
 
 # Of the rungs that a CPU can run, the last is the fastest, and the last in ggml's order matches its ggml.
 LADDERS: dict[str, tuple[OpKernel, ...]] = {
     "norm": norm.LADDER,
     "rope": rope.LADDER,
-    "attention": (attention.REFERENCE,),
+    "attention": (attention.REFERENCE, *map(ordered, WIDTHS), *map(tiled, WIDTHS)),
     "swiglu": elementwise.LADDER,
 }
 

@@ -12,10 +12,10 @@ from bankml_kernels.kernel import GGML_ORDER
 from bankml_kernels.memory import aligned_zeros
 from bankml_kernels.ops.record import OpKernel, grain_of, require_floats, require_position
 from bankml_kernels.program import Split, Step
-from bankml_kernels.simd import Vec, bitcast, fma, load, store
+from bankml_kernels.simd import Vec, Vector, bitcast, fma, load, store
 
 PAIRINGS = ("adjacent", "halves")
-COS, SIN = 0, 1
+FIRST, SECOND = 0, 1
 _LANES = 8
 _FLOATS, _PAIRS = Vec("f32", _LANES), Vec("u64", _LANES // 2)
 _ZERO, _ONE, _TWO = np.float32(0), np.float32(1), np.float32(2)
@@ -39,8 +39,8 @@ class Rope:
     def __post_init__(self) -> None:
         if self.pairing not in PAIRINGS:
             raise ValueError(f"RoPE pairs {' or '.join(PAIRINGS)}, not {self.pairing!r}")
-        if self.dims < 2 or self.dims % 2:
-            raise ValueError(f"RoPE rotates a positive, even number of dimensions, not {self.dims}")
+        if self.dims < 4 or self.dims % 2:
+            raise ValueError(f"RoPE rotates an even number of dimensions from 4, not {self.dims}")
         yarn = ("beta_fast", "beta_slow", "original_context") if self.ext_factor else ()
         for name in "base", "frequency_scale", *yarn:
             if not 0 < getattr(self, name) < math.inf:
@@ -70,7 +70,7 @@ class _Numbers(NamedTuple):
 def rope_table(rope: Rope, tokens: int) -> np.ndarray:
     """Room for each token's cosines and sines: (tokens, 2, dims).
 
-    Value `i` of a head becomes `x[i] * table[COS, i] + x[partner] * table[SIN, i]`: the sines carry the sign.
+    Value `i` of a head becomes `a * table[FIRST, i] + b * table[SECOND, i]`, where (a, b) is its pair.
     """
     return aligned_zeros((tokens, 2, rope.dims), np.float32)
 
@@ -135,8 +135,8 @@ def _tabulate(
                 angle = fma(angle, _ONE - mix, extrapolated * mix)
             cos, sin = np.cos(angle) * magnitude, np.sin(angle) * magnitude
             first, second = _pair(pair, apart)
-            table[row, COS, first], table[row, SIN, first] = cos, -sin
-            table[row, COS, second], table[row, SIN, second] = cos, sin
+            table[row, FIRST, first], table[row, SECOND, first] = cos, -sin
+            table[row, FIRST, second], table[row, SECOND, second] = sin, cos
             plain *= ratio
 
 
@@ -148,36 +148,46 @@ def reference(x: np.ndarray, table: np.ndarray, apart: int) -> None:
             for pair in range(dims // 2):
                 i, j = _pair(pair, apart)
                 a, b = x[token, head, i], x[token, head, j]
-                x[token, head, i] = a * table[token, COS, i] + b * table[token, SIN, i]
-                x[token, head, j] = b * table[token, COS, j] + a * table[token, SIN, j]
+                x[token, head, i] = a * table[token, FIRST, i] + b * table[token, SECOND, i]
+                x[token, head, j] = a * table[token, FIRST, j] + b * table[token, SECOND, j]
 
 
 @inline
-def _rotate_head(x: np.ndarray, cos: np.ndarray, sin: np.ndarray, apart: int) -> None:
-    pairs = len(cos) // 2
+def _turn(a: Vector, b: Vector, table: np.ndarray, i: int) -> Vector:
+    return fma(a, load(_FLOATS, table, (FIRST, i)), b * load(_FLOATS, table, (SECOND, i)))
+
+
+@inline
+def _rotate_head(x: np.ndarray, table: np.ndarray, apart: int) -> None:
+    pairs = table.shape[1] // 2
     whole = pairs - pairs % _LANES
     if apart > 1:
         for i in range(0, whole, _LANES):
-            j = i + pairs
-            a, b = load(_FLOATS, x, i), load(_FLOATS, x, j)
-            store(x, i, fma(a, load(_FLOATS, cos, i), b * load(_FLOATS, sin, i)))
-            store(x, j, fma(b, load(_FLOATS, cos, j), a * load(_FLOATS, sin, j)))
+            a, b = load(_FLOATS, x, i), load(_FLOATS, x, i + apart)
+            store(x, i, _turn(a, b, table, i))
+            store(x, i + apart, _turn(a, b, table, i + apart))
     else:
         for i in range(0, 2 * whole, _LANES):
             both = load(_PAIRS, x, i)
-            partners = bitcast(_FLOATS, both << 32 | both >> 32)
-            store(x, i, fma(bitcast(_FLOATS, both), load(_FLOATS, cos, i), partners * load(_FLOATS, sin, i)))
+            low, high = both << 32, both >> 32
+            store(
+                x, i, _turn(bitcast(_FLOATS, low | low >> 32), bitcast(_FLOATS, high | high << 32), table, i)
+            )
     for pair in range(whole, pairs):
         i, j = _pair(pair, apart)
-        x[i], x[j] = fma(x[i], cos[i], x[j] * sin[i]), fma(x[j], cos[j], x[i] * sin[j])
+        first, second = x[i], x[j]
+        unfused = apart == 1 and pair == pairs - 1 and pairs % 2 == 1  # GCC's code for an odd pair out
+        for at in range(i, j + 1, apart):
+            factor, rest = table[FIRST, at], second * table[SECOND, at]
+            x[at] = first * factor + rest if unfused else fma(first, factor, rest)
 
 
 @jit
 def fused(x: np.ndarray, table: np.ndarray, apart: int) -> None:
-    """The cosine's product is the fused one, as GCC compiles ggml."""
+    """The product with a pair's first value is the fused one, as GCC compiles ggml."""
     for token in range(len(x)):
         for head in range(x.shape[1]):
-            _rotate_head(x[token, head], table[token, COS], table[token, SIN], apart)
+            _rotate_head(x[token, head], table[token], apart)
 
 
 LADDER = (

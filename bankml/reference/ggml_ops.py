@@ -1,0 +1,132 @@
+"""Single ggml ops, each run as the graph that llama.cpp builds for it: the oracles of the exact kernels.
+
+Arrays have the shapes that the builders in bankml_kernels.ops take.
+"""
+
+import ctypes
+from collections.abc import Callable
+from ctypes import c_float, c_int, c_int64, c_void_p
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from bankml.errors import BankmlError
+from bankml.reference.ggml_graph import _allocate, _computing, _new_context, _owner, _threadpool
+from bankml.reference.library import MAX_THREADS, load, open_library
+from bankml_kernels.memory import aligned_zeros
+from bankml_kernels.ops import Rope
+
+_P = c_void_p
+# The arguments that follow the context. Each function returns a tensor.
+_NODES: dict[str, tuple[Any, ...]] = {
+    "new_tensor": (c_int, c_int, _P),
+    "permute": (_P, c_int, c_int, c_int, c_int),
+    "rms_norm": (_P, c_float),
+    "mul": (_P, _P),
+    "rope_ext": (_P, _P, _P, c_int, c_int, c_int, *[c_float] * 6),
+    "swiglu_split": (_P, _P),
+    "flash_attn_ext": (_P, _P, _P, _P, c_float, c_float, c_float),
+}
+_TYPE_IDS = {"float32": 0, "float16": 1, "int32": 26}
+_ROPE_MODES = {"adjacent": 0, "halves": 2}
+_MOST_TENSORS = 16
+_CELL_PADDING = 256  # llama_kv_cache::get_n_kv
+
+
+@cache
+def _node_function(name: str) -> Callable[..., int]:
+    return ctypes.CFUNCTYPE(_P, _P, *_NODES[name])((f"ggml_{name}", open_library("ggml-base")))
+
+
+class OpGraph:
+    """A small graph, which can be run again and again for timing."""
+
+    def __init__(self) -> None:
+        self._owned = _owner(self)
+        self._context = _new_context(self._owned, _MOST_TENSORS, graph_size=_MOST_TENSORS)
+        self._inputs: list[tuple[int, np.ndarray]] = []
+
+    def node(self, name: str, *arguments: Any) -> int:
+        return _node_function(name)(self._context, *arguments)
+
+    def input(self, values: np.ndarray, dtype: str = "float32") -> int:
+        lengths = (c_int64 * values.ndim)(*reversed(values.shape))
+        tensor = self.node("new_tensor", _TYPE_IDS[dtype], values.ndim, lengths)
+        self._inputs.append((tensor, np.ascontiguousarray(values, dtype)))
+        return tensor
+
+    def finish(self, result: int, shape: tuple[int, ...], threads: int) -> "OpGraph":
+        if not 1 <= threads <= MAX_THREADS:
+            raise BankmlError(f"ggml takes 1 to {MAX_THREADS} threads, not {threads!r}")
+        ggml = load()
+        self._result, self._shape = result, shape
+        self._graph = ggml.new_graph_custom(self._context, _MOST_TENSORS, False)
+        ggml.build_forward_expand(self._graph, result)
+        _allocate(self._owned, self._context, ggml.backend_cpu_buffer_type())
+        while self._inputs:
+            tensor, values = self._inputs.pop()
+            ggml.backend_tensor_set(tensor, values.ctypes.data, 0, values.nbytes)
+        self._plan = ggml.graph_plan(self._graph, threads, _threadpool(threads))
+        self._work = aligned_zeros(self._plan.work_size + 1, np.uint8)
+        self._plan.work_data = self._work.ctypes.data
+        return self
+
+    def run(self) -> None:
+        with _computing:
+            if status := load().graph_compute(self._graph, self._plan):
+                raise BankmlError(f"ggml could not compute the graph (status {status})")
+
+    def evaluate(self) -> np.ndarray:
+        self.run()
+        out = np.empty(self._shape, np.float32)
+        load().backend_tensor_get(self._result, out.ctypes.data, 0, out.nbytes)
+        return out
+
+
+def _require(fits: bool, wanted: str, *arrays: np.ndarray) -> None:
+    """ggml aborts the process on shapes that it does not like."""
+    if not fits or not all(array.size for array in arrays):
+        raise BankmlError(f"expected {wanted}, not shapes {', '.join(str(array.shape) for array in arrays)}")
+
+
+def norm_graph(x: np.ndarray, weight: np.ndarray, epsilon: float, threads: int = 1) -> OpGraph:
+    fits = x.ndim == 2 and weight.shape == x.shape[1:] and epsilon >= 0
+    _require(fits, "(rows, width), (width,) and an epsilon from 0", x, weight)
+    graph = OpGraph()
+    normed = graph.node("rms_norm", graph.input(x), epsilon)
+    return graph.finish(graph.node("mul", normed, graph.input(weight)), x.shape, threads)
+
+
+def rope_graph(x: np.ndarray, position: int, rope: Rope, threads: int = 1) -> OpGraph:
+    """`position` is that of the first token."""
+    fits = x.ndim == 3 and x.shape[2] >= rope.dims and x.shape[2] % 2 == 0
+    _require(fits, f"(tokens, heads, an even head size from {rope.dims})", x)
+    graph, factors = OpGraph(), None
+    if rope.frequency_factors:
+        # ggml reads a factor for every pair of the head, rotated or not.
+        factors = graph.input(np.resize(rope.frequency_factors, x.shape[2] // 2))
+    tensors = graph.input(x), graph.input(position + np.arange(len(x)), "int32"), factors
+    layout = rope.dims, _ROPE_MODES[rope.pairing], rope.original_context
+    yarn = rope.frequency_scale, rope.ext_factor, rope.attn_factor, rope.beta_fast, rope.beta_slow
+    return graph.finish(graph.node("rope_ext", *tensors, *layout, rope.base, *yarn), x.shape, threads)
+
+
+def swiglu_graph(gate: np.ndarray, up: np.ndarray, threads: int = 1) -> OpGraph:
+    _require(gate.ndim == 2 and gate.shape == up.shape, "two of (tokens, width)", gate, up)
+    graph = OpGraph()
+    return graph.finish(graph.node("swiglu_split", graph.input(gate), graph.input(up)), gate.shape, threads)
+
+
+def attention_graph(q: np.ndarray, k: np.ndarray, v: np.ndarray, threads: int = 1) -> OpGraph:
+    """`k` and `v` are the whole context, (cells, kv_heads, head_size), and `q` belongs to its last tokens."""
+    alike = q.ndim == k.ndim == 3 and k.shape == v.shape and q.shape[2] == k.shape[2] and k.size > 0
+    fits = alike and len(q) <= len(k) and q.shape[1] % k.shape[1] == 0
+    _require(fits, "(tokens, heads, head_size) and two of (cells, kv_heads, head_size)", q, k, v)
+    graph, padding = OpGraph(), -len(k) % _CELL_PADDING
+    cached = (graph.input(np.pad(x, [(0, padding), (0, 0), (0, 0)]), "float16") for x in (k, v))
+    by_head = [graph.node("permute", tensor, 0, 2, 1, 3) for tensor in (graph.input(q), *cached)]
+    seen = np.tri(len(q), len(k) + padding, len(k) - len(q), bool)
+    mask = graph.input(np.where(seen, 0, -np.inf), "float16")
+    scale = np.float32(1) / np.sqrt(np.float32(q.shape[2]))
+    return graph.finish(graph.node("flash_attn_ext", *by_head, mask, scale, 0, 0), q.shape, threads)

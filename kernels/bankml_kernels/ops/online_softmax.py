@@ -1,0 +1,220 @@
+"""The walk that every tuned attention kernel shares, and the small product at its heart.
+
+A row is one query head of one token. An item of work is a block of the rows that share a KV head, over one span
+of the cache. It visits the span tile by tile, so a tile comes from memory once for all those rows. Each row
+keeps its largest score so far, and sums weighted relative to that. A second step merges a row's spans.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from bankml_kernels.jit import inline, jit
+from bankml_kernels.memory import aligned_zeros
+from bankml_kernels.ops.cache import FLOATS, HALVES, STRIP, TILE, KVCache, strips_of
+from bankml_kernels.ops.record import grain_of
+from bankml_kernels.program import Split, Step
+from bankml_kernels.simd import (
+    Vec,
+    convert,
+    fma,
+    load,
+    load_repeated,
+    prefetch,
+    scratch,
+    splat,
+    store,
+    unrolled,
+)
+
+BLOCK_ROWS = 24
+_ONE = np.float32(1)
+
+
+class Rows(NamedTuple):
+    """A block's state, on the stack. `width` is the head size in whole strips."""
+
+    queries: np.ndarray  # (rows, width)
+    sums: np.ndarray  # (rows, width + STRIP): the weighted values, then at TOP and TOTAL as below
+    ends: np.ndarray  # (rows, 1): the first cell that the row does not see
+
+
+class Tile(NamedTuple):
+    keys: np.ndarray
+    values: np.ndarray
+    next_keys: np.ndarray  # to prefetch
+    next_values: np.ndarray
+    cell: int  # its first cell
+    start: int  # the first of its cells that is in the span, counted from `cell`
+
+
+# Where a row of sums keeps its largest score, and the sum of its weights.
+TOP, TOTAL = -2, -1
+
+
+@dataclass(frozen=True)
+class Walk:
+    attend: Callable[..., None]
+    merge: Callable[..., None]
+
+    def steps(
+        self,
+        q: np.ndarray,
+        cache: KVCache,
+        position: np.ndarray,
+        out: np.ndarray,
+        spans: int,
+        workspace: dict[Any, Any],
+    ) -> list[Step]:
+        (tokens, heads, head_size), kv_heads = q.shape, cache.keys.shape[1]
+        items = np.indices((kv_heads, blocks_of(q, cache) // kv_heads, spans)).reshape(3, -1).T.copy()
+        shape = tokens * heads * (spans > 1), spans, STRIP * (strips_of(head_size) + 1)
+        if (key := ("attention spans", *shape)) not in workspace:
+            workspace[key] = aligned_zeros(shape, np.float32)
+        partial = workspace[key]
+        attend = Step(self.attend, (q, cache, position, Split(items), partial, out))
+        merged = Split(partial), position, tokens, Split(out.reshape(-1, head_size))
+        return [attend, Step(self.merge, merged, grain_of(4 * head_size))] if spans > 1 else [attend]
+
+
+def blocks_of(q: np.ndarray, cache: KVCache) -> int:
+    kv_heads = cache.keys.shape[1]
+    return int(kv_heads * -(-q.shape[0] * q.shape[1] // kv_heads // BLOCK_ROWS))
+
+
+def product(rows: int, strips: int, depth: int) -> Callable[..., None]:
+    """For `b` in strips of (depth, STRIP). A block of `rows` by `strips` of the result stays in registers."""
+    registers = rows * strips
+
+    @inline
+    def add_product(
+        a: np.ndarray, b: np.ndarray, c: np.ndarray, start: int, end: int, columns: int, upcoming: np.ndarray
+    ) -> None:
+        """c[:rows, :columns] += a[:rows, start:end] @ b[start:end], term by term, while fetching `upcoming`."""
+        sums = scratch(FLOATS, registers)
+        for column in range(0, columns, strips * STRIP):
+            for i in unrolled(registers):
+                store(sums, (i, 0), load(FLOATS, c, (i % rows, column + i // rows * STRIP)))
+            for term in range(start, end):
+                for strip in unrolled(strips):
+                    at = (column + strip * STRIP) * depth + term * STRIP
+                    prefetch(upcoming, at)
+                    right = convert(FLOATS, load(HALVES, b, at))
+                    for row in unrolled(rows):
+                        slot, left = (strip * rows + row, 0), load_repeated(FLOATS, a, (row, term), 4)
+                        store(sums, slot, fma(left, right, load(FLOATS, sums, slot)))
+            for i in unrolled(registers):
+                store(c, (i % rows, column + i // rows * STRIP), load(FLOATS, sums, (i, 0)))
+
+    return add_product
+
+
+@inline
+def clear(values: np.ndarray) -> None:
+    for i in range(0, values.size, STRIP):
+        store(values, i, splat(FLOATS, 0))
+
+
+@inline
+def raise_top(sums: np.ndarray, score: np.float32) -> np.float32:
+    """Makes a row's weighted values relative to a larger score. The caller applies the factor to TOTAL."""
+    factor = np.exp(sums[TOP] - score)
+    for i in range(0, len(sums) - STRIP, STRIP):
+        store(sums, i, load(FLOATS, sums, i) * factor)
+    sums[TOP] = score
+    return factor
+
+
+@inline
+def _scale(values: np.ndarray, factor: np.float32, out: np.ndarray, count: int) -> None:
+    whole = count - count % STRIP
+    for i in range(0, whole, STRIP):
+        store(out, i, load(FLOATS, values, i) * factor)
+    for i in range(whole, count):
+        out[i] = values[i] * factor
+
+
+def _merger(head_size: int, span_cells: Callable[..., int]) -> Callable[..., None]:
+    width = STRIP * strips_of(head_size)
+    head = Vec("f32", width)
+
+    @jit
+    def merge(partial: np.ndarray, position: np.ndarray, tokens: int, out: np.ndarray) -> None:
+        cells, sums = position[0] + tokens, scratch(head, 1)[0]
+        spans = -(-cells // span_cells(cells, partial.shape[1]))
+        for row in range(len(out)):
+            top, total = np.float32(-np.inf), np.float32(0)
+            clear(sums)
+            for span in range(spans):
+                part = partial[row, span]
+                if part[TOTAL] == 0:
+                    continue
+                new_top = max(top, part[TOP])
+                old, new = np.exp(top - new_top), np.exp(part[TOP] - new_top)
+                for i in range(0, width, STRIP):
+                    store(
+                        sums, i, fma(load(FLOATS, sums, i), splat(FLOATS, old), load(FLOATS, part, i) * new)
+                    )
+                top, total = new_top, fma(total, old, part[TOTAL] * new)
+            _scale(sums, _ONE / total, out[row], head_size)
+
+    return merge
+
+
+def walk(head_size: int, together: int, visit: Callable[..., None], span_cells: Callable[..., int]) -> Walk:
+    """`visit(rows, first, tile)` takes `together` rows through a tile. `span_cells(cells, spans)` is a length."""
+    width = STRIP * strips_of(head_size)
+    query, row_sums, end_cell = Vec("f32", width), Vec("f32", width + STRIP), Vec("i64", 1)
+
+    @inline
+    def walk_span(rows: Rows, count: int, cache: KVCache, kv_head: int, start: int, last_tile: int) -> None:
+        for index in range(start // TILE, -(-rows.ends[count - 1, 0] // TILE)):
+            keys, values = cache.keys[index, kv_head], cache.values[index, kv_head]
+            ahead = min(index + 1, last_tile), kv_head
+            tile = Tile(
+                keys,
+                values,
+                cache.keys[ahead],
+                cache.values[ahead],
+                index * TILE,
+                max(0, start - index * TILE),
+            )
+            for first in range(0, count, together):
+                visit(rows, first, tile)
+
+    @jit
+    def attend(
+        q: np.ndarray,
+        cache: KVCache,
+        position: np.ndarray,
+        items: np.ndarray,
+        partial: np.ndarray,
+        out: np.ndarray,
+    ) -> None:
+        rows = Rows(scratch(query, BLOCK_ROWS), scratch(row_sums, BLOCK_ROWS), scratch(end_cell, BLOCK_ROWS))
+        (tokens, heads, _), spans = q.shape, partial.shape[1]
+        group, cells = heads // cache.keys.shape[1], position[0] + tokens
+        length = span_cells(cells, spans)
+        for item in range(len(items)):
+            kv_head, first, span = items[item, 0], items[item, 1] * BLOCK_ROWS, items[item, 2]
+            if span * length >= cells:
+                continue
+            count = min(BLOCK_ROWS, tokens * group - first)
+            for row in range(count + -count % together):  # the last row fills any spare places
+                token, member = divmod(first + min(row, count - 1), group)
+                _scale(q[token, kv_head * group + member], _ONE, rows.queries[row], head_size)
+                clear(rows.sums[row])
+                rows.sums[row, TOP] = -np.inf
+                rows.ends[row, 0] = min(position[0] + token + 1, (span + 1) * length)
+            walk_span(rows, count, cache, kv_head, span * length, (cells - 1) // TILE)
+            for row in range(count):
+                token, member = divmod(first + row, group)
+                sums, head = rows.sums[row], kv_head * group + member
+                if spans > 1:
+                    _scale(sums, _ONE, partial[token * heads + head, span], len(sums))
+                else:
+                    _scale(sums, _ONE / sums[TOTAL], out[token, head], head_size)
+
+    return Walk(attend, _merger(head_size, span_cells))
