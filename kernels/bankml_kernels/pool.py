@@ -7,6 +7,7 @@ items are done, not when every thread arrives, so a slow, late or missing worker
 """
 
 import atexit
+import ctypes
 import os
 import threading
 
@@ -38,6 +39,8 @@ _APART = 16
 _EPOCH, _TABLE, _STEPS, _THREADS = range(4)  # the epoch is odd while a job is open
 _INSIDE, _DONE, _FAILED, _CLAIMED = (_APART * line for line in range(1, 5))
 
+_libc = ctypes.PyDLL(None)
+
 
 @inline
 def _relax(spins: int) -> None:
@@ -48,7 +51,7 @@ def _relax(spins: int) -> None:
 
 
 @jit
-def _work(board: np.ndarray, me: int, finished: np.ndarray) -> None:
+def _work(board: np.ndarray, me: int | np.int64, finished: np.ndarray) -> None:
     """Items are numbered on through the whole job, so no counter is reset between steps."""
     threads = board[_THREADS]
     base = 0
@@ -131,8 +134,7 @@ class _Pool:
         with self._lock:
             while len(self._workers) < threads - 1:
                 self._hire()
-            for _, wake in self._workers[: threads - 1]:
-                wake.set()
+            self._wake(threads - 1)
             failed = _lead(self._board, table, threads, finished)
         return (finished[1:] - finished[:-1]) * 1e-9, failed
 
@@ -142,6 +144,16 @@ class _Pool:
         for thread, wake in self._workers:
             wake.set()
             thread.join(timeout=1)
+
+    def _wake(self, count: int) -> None:
+        """Linux tends to wake a thread on its waker's CPU, and takes tens of milliseconds to move it."""
+        allowed = os.sched_getaffinity(0) if count and hasattr(os, "sched_getaffinity") else set()
+        if len(allowed) > count:
+            allowed.discard(_libc.sched_getcpu())
+        for thread, wake in self._workers[:count]:
+            if allowed and thread.native_id and os.sched_getaffinity(thread.native_id) != allowed:
+                os.sched_setaffinity(thread.native_id, allowed)
+            wake.set()
 
     def _hire(self) -> None:
         me, wake = len(self._workers) + 1, threading.Event()

@@ -29,8 +29,8 @@ def _reader(streams: int, ahead: int) -> Callable[..., None]:
                 total += load(_LINE, data, stream * length + offset)
         for offset in range(streams * length, len(data) - CACHE_LINE + 1, CACHE_LINE):
             total += load(_LINE, data, offset)
-        for item in range(len(checksums)):
-            checksums[item] = 0 if item else sum_lanes(total)
+        checksums[:] = 0
+        checksums[0] = sum_lanes(total)
 
     return read
 
@@ -39,8 +39,9 @@ READ_PATTERNS = {
     "1 stream": _reader(1, 0),
     "1 stream, prefetched": _reader(1, 4096),
     "2 streams": _reader(2, 0),
+    "3 streams": _reader(3, 0),
     "4 streams": _reader(4, 0),
-    "4 streams, prefetched": _reader(4, 1024),
+    "4 streams, prefetched": _reader(4, 512),
     "8 streams": _reader(8, 0),
 }
 

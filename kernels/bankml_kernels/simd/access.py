@@ -39,7 +39,7 @@ def load(_: Any, vec_type: Any, array: Any, index: Any) -> Typed:
     vec = named_vec(vec_type)
 
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
-        return builder.load(_pointer(context, builder, array, *values[1:], vec.llvm), align=1)
+        return builder.load(_pointer(context, builder, array, values[1], values[2], vec.llvm), align=1)
 
     return vec(vec_type, array, _index_type(array, index)), emit
 
@@ -56,7 +56,7 @@ def load_repeated(_: Any, vec_type: Any, array: Any, index: Any, nbytes: Any) ->
     source = ir.VectorType(ir.IntType(word), bits // word)
 
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
-        words = builder.load(_pointer(context, builder, array, *values[1:3], source), align=1)
+        words = builder.load(_pointer(context, builder, array, values[1], values[2], source), align=1)
         order = (lane % source.count for lane in range(vec.bits * vec.lanes // word))
         return builder.bitcast(pick(builder, order, words), vec.llvm)
 
@@ -70,7 +70,7 @@ def store(_: Any, array: Any, index: Any, value: Any) -> Typed:
     require(array.mutable, "cannot store into a read-only array")
 
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> None:
-        builder.store(values[2], _pointer(context, builder, array, *values[:2], vec.llvm), align=1)
+        builder.store(values[2], _pointer(context, builder, array, values[0], values[1], vec.llvm), align=1)
 
     return types.void(array, index_type, vec), emit
 
@@ -80,7 +80,7 @@ def prefetch(_: Any, array: Any, index: Any) -> Typed:
     """prefetch(array, index): starts to fetch that cache line. An index past the end is harmless."""
 
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> None:
-        address = _pointer(context, builder, array, *values, ir.IntType(8))
+        address = _pointer(context, builder, array, values[0], values[1], ir.IntType(8))
         for_reading, into_level_2, as_data = (ir.IntType(32)(flag) for flag in (0, 2, 1))
         call(builder, "llvm.prefetch.p0", ir.VoidType(), [address, for_reading, into_level_2, as_data])
 

@@ -43,11 +43,12 @@ def entry_address(parameters: tuple[Parameter, ...]) -> int:
     callee = builder.inttoptr(
         next(words), context.call_conv.get_function_type(types.none, kinds).as_pointer()
     )
-    values = [_unpack(context, builder, parameter, words, first, last) for parameter in parameters]
+    library = context.codegen().create_library(name)
+    with context.push_code_library(library):
+        values = [_unpack(context, builder, parameter, words, first, last) for parameter in parameters]
     status, _ = context.call_conv.call_function(builder, callee, types.none, kinds, values)
     builder.ret(builder.zext(status.is_error, ENTRY_TYPE.return_type))
 
-    library = context.codegen().create_library(name)
     library.add_ir_module(module)
     return int(library.get_pointer_to_function(name))
 

@@ -1,0 +1,82 @@
+"""bankml.Linear: choosing kernels, the generic path, and bad input."""
+
+from dataclasses import replace
+
+import gguf
+import numpy as np
+import pytest
+
+import bankml
+from bankml.bench.conformance_cases import random_blocks
+from bankml.gguf import can_dequantise, format_named
+from bankml.gguf.formats import FORMATS_BY_ID
+
+DEQUANTISABLE = [format.name for format in FORMATS_BY_ID.values() if can_dequantise(format.name)]
+GENERIC = [name for name in DEQUANTISABLE if bankml.ladder(name)[0].name == "generic"]
+BLOCKS = random_blocks(format_named("Q4_0"), 21, 2, np.random.default_rng(0))
+
+
+@pytest.mark.parametrize("format", GENERIC)
+def test_any_type_that_the_gguf_package_knows_runs_and_is_labelled(format):
+    rng = np.random.default_rng(0)
+    blocks = random_blocks(format_named(format), 5, 2, rng)
+    layer = bankml.Linear(blocks, format)
+    x = rng.standard_normal((3, layer.cols), np.float32)
+    weights = gguf.dequantize(blocks, gguf.GGMLQuantizationType[format]).astype(np.float64)
+    assert layer.kernel.name == "generic"
+    assert (np.abs(layer(x) - x @ weights.T) <= 1e-5 * (np.abs(x) @ np.abs(weights).T)).all()
+    np.testing.assert_allclose(layer(x[0]), layer(x)[0], rtol=1e-5)
+
+
+def test_input_may_be_any_real_array_of_the_right_shape():
+    layer = bankml.Linear(BLOCKS, "q4_0", "FAST")
+    x = np.random.default_rng(0).integers(-9, 9, (600, 64))
+    expected = layer(x.astype(np.float32))
+    assert (expected.shape, expected.dtype) == ((600, 21), np.float32)
+    assert np.array_equal(layer(np.asfortranarray(x)), expected)
+    assert np.array_equal(layer(x[599].tolist()), expected[599])
+    assert layer(x[:0]).shape == (0, 21)
+
+
+def test_strided_blocks_are_read_rightly_and_left_alone():
+    x, before = np.arange(64, dtype=np.float32), BLOCKS.copy()
+    assert np.array_equal(bankml.Linear(BLOCKS[::2], "Q4_0")(x), bankml.Linear(BLOCKS, "Q4_0")(x)[::2])
+    assert np.array_equal(BLOCKS, before)
+    assert BLOCKS.flags.writeable
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ((BLOCKS, "Q9_9"), "unknown tensor format"),
+        ((BLOCKS[:, :20], "Q4_0"), "multiple of 18 bytes"),
+        ((BLOCKS.astype(np.int32), "Q4_0"), "uint8"),
+        ((BLOCKS[0], "Q4_0"), "shape"),
+        ((BLOCKS[:0], "Q4_0"), "shape"),
+        ((BLOCKS, "Q4_0", "turbo"), "no kernel named 'turbo'"),
+        ((BLOCKS, "Q4_0", "exact"), "Q4_0 has no exact kernel"),
+        ((BLOCKS, "Q4_0", 3), "a name or a bankml.Kernel"),
+        ((BLOCKS, "Q4_0", bankml.ladder("Q1_0")[0]), "multiplies Q1_0 weights"),
+        ((BLOCKS, "Q4_0", replace(bankml.ladder("Q4_0")[0], features=frozenset({"sve9"}))), "needs sve9"),
+        ((BLOCKS, "Q4_0", replace(bankml.ladder("Q4_0")[0], tile_rows=4)), "6 tiles"),
+        ((BLOCKS, "Q4_0", "fast", 0), "threads"),
+        ((BLOCKS, "Q4_0", "fast", 1.5), "threads"),
+    ],
+)
+def test_a_bad_layer_is_refused_with_its_cause(arguments, cause):
+    with pytest.raises(bankml.BankmlError, match=cause):
+        bankml.Linear(*arguments)
+
+
+@pytest.mark.parametrize(
+    ("x", "cause"),
+    [
+        (np.ones(63), "shape"),
+        (np.ones((2, 2, 64)), "shape"),
+        (["a"] * 64, "real"),
+        (np.full(64, np.nan), "NaN"),
+    ],
+)
+def test_bad_input_is_refused_with_its_cause(x, cause):
+    with pytest.raises(bankml.BankmlError, match=cause):
+        bankml.Linear(BLOCKS, "Q4_0")(x)

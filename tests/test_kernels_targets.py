@@ -1,0 +1,110 @@
+"""Other CPUs, and the compile cache. Each needs its own process: Numba fixes its target at import."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import bankml_kernels
+
+pytestmark = pytest.mark.slow
+
+AVX2 = "+sse2,+ssse3,+sse4.1,+sse4.2,+avx,+avx2,+fma,+f16c"
+AVX512 = AVX2 + ",+avx512f,+avx512bw,+avx512vl,+avx512dq,+avx512vnni"
+
+
+def python(code, **environment):
+    done = subprocess.run(
+        [sys.executable, "-c", code], env=os.environ | environment, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout.splitlines()
+
+
+def test_a_cpu_without_avx2_runs_the_portable_kernels_and_names_them():
+    code = """
+import bankml, numpy as np
+for format in "Q1_0", "Q2_0", "Q4_0", "Q8_0", "F16":
+    kernel = bankml.ladder(format)[-1]
+    print(kernel.name, bankml.check(kernel).passed)
+try:
+    bankml.Linear(np.zeros((1, 18), np.uint8), "Q1_0", "exact")
+except bankml.BankmlError as error:
+    print(error)
+"""
+    *results, refusal = python(code, NUMBA_CPU_NAME="x86-64", NUMBA_CPU_FEATURES="+sse2")
+    assert results == ["reference True"] * 5
+    assert "needs avx2" in refusal
+
+
+def test_half_precision_without_f16c_equals_numpys():
+    code = """
+import numba, numpy as np
+from bankml_kernels.simd import Vec, convert, load, store
+f16, f32 = Vec("f16", 8), Vec("f32", 8)
+
+@numba.njit
+def cast(source_type, target_type, source, target):
+    for i in range(0, len(source), 8):
+        store(target, i, convert(target_type, load(source_type, source, i)))
+
+halves, floats = np.arange(65536).astype(np.uint16), np.empty(65536, np.float32)
+cast(f16, f32, halves, floats)
+print(np.array_equal(floats, halves.view(np.float16).astype(np.float32), equal_nan=True))
+near = (floats.view(np.uint32)[:, None] + np.uint32([0, 0xFFF, 0x1000, 0x1001])).view(np.float32).ravel()
+anything = np.random.default_rng(0).integers(0, 2**32, 10**6, np.uint32).view(np.float32)
+values = np.concatenate([near, anything])
+ours = np.empty(len(values), np.uint16)
+cast(f32, f16, values, ours)
+print(np.array_equal(ours.view(np.float16), values.astype(np.float16), equal_nan=True))
+"""
+    assert python(code, NUMBA_CPU_NAME="x86-64", NUMBA_CPU_FEATURES="+sse2") == ["True", "True"]
+
+
+def test_avx2_alone_is_chosen_and_conforms_whatever_the_host():
+    code = """
+import bankml
+from bankml.matmul.catalogue import resolve_kernel
+for format, name in ("Q1_0", "fast"), ("Q1_0", "exact"), ("Q2_0", "exact"), ("Q4_0", "fast"):
+    kernel = resolve_kernel(format, name)
+    print(kernel.name.endswith("_avx2"), bankml.check(kernel).passed)
+"""
+    assert python(code, NUMBA_CPU_NAME="haswell", NUMBA_CPU_FEATURES=AVX2) == ["True True"] * 4
+
+
+def test_avx512_rungs_compile_to_avx512_whatever_the_host(tmp_path):
+    """Nothing is run, so the weights are not packed."""
+    code = """
+import numpy as np
+from bankml.matmul.catalogue import resolve_kernel
+from bankml_kernels.program import Program, Step
+for format, name in ("Q1_0", "fast"), ("Q1_0", "exact"), ("Q2_0", "exact"), ("Q4_0", "fast"):
+    kernel = resolve_kernel(format, name)
+    x = kernel.activations.allocate(1, 128)
+    arguments = np.zeros((1, 1), np.uint8), x._make(a[0] for a in x), np.zeros(64, np.float32)
+    Program([Step(kernel.matvec, arguments)])
+    (assembly,) = kernel.matvec.inspect_asm().values()
+    print(kernel.name.endswith("_avx512"), assembly.count("zmm") > 50)
+"""
+    target = {"NUMBA_CPU_NAME": "icelake-server", "NUMBA_CPU_FEATURES": AVX512}
+    assert python(code, NUMBA_CACHE_DIR=str(tmp_path), **target) == ["True True"] * 4
+
+
+def test_a_second_start_compiles_nothing_until_a_helper_is_edited(tmp_path):
+    copy = tmp_path / "bankml_kernels"
+    shutil.copytree(Path(bankml_kernels.__file__).parent, copy, ignore=shutil.ignore_patterns("__pycache__"))
+    code = """
+import bankml, numpy as np
+layer = bankml.Linear(np.full((1, 34), 60, np.uint8), "Q8_0", "reference")
+print(float(layer(np.ones(32))[0]))
+print(sum(layer.kernel.matvec.stats.cache_misses.values()))
+"""
+    value, misses = python(code, PYTHONPATH=str(tmp_path))
+    assert misses == "1"
+    assert python(code, PYTHONPATH=str(tmp_path)) == [value, "0"]
+    helper = copy / "blocks.py"
+    helper.write_text(helper.read_text().replace("return sum_lanes(", "return np.float32(2) * sum_lanes("))
+    assert python(code, PYTHONPATH=str(tmp_path)) == [str(2 * float(value)), "1"]
