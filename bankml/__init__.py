@@ -8,6 +8,9 @@ from bankml.version import __version__
 
 # Imported on first use, so that `import bankml` loads neither Numba, pandas nor matplotlib.
 _HOMES = {
+    "Engine": "bankml.engine",
+    "load": "bankml.engine",
+    "OpKernel": "bankml_kernels.ops",
     "Kernel": "bankml_kernels.kernel",
     "check": "bankml.bench.conformance",
     "ladder": "bankml.matmul.catalogue",

@@ -10,6 +10,7 @@ from bankml.version import __version__
 
 COMMANDS = {
     "bench": "measure a model against the memory floor and ggml, and write a report",
+    "chat": "talk to a model, and swap its kernels between turns",
     "inspect": "say whether a GGUF file can be used, and why not",
     "convert": "write a checkpoint or GGUF file in another format",
 }

@@ -2,6 +2,7 @@
 
 import math
 import os
+from dataclasses import dataclass
 from numbers import Integral
 from pathlib import Path
 
@@ -12,6 +13,17 @@ from bankml_kernels.pool import MAX_THREADS
 
 _CPUS = Path("/sys/devices/system/cpu")
 _CGROUP = Path("/sys/fs/cgroup")
+
+
+@dataclass(frozen=True)
+class Threads:
+    """Decoding waits for memory and a prompt for arithmetic, so the best counts may differ."""
+
+    decode: int
+    prefill: int
+
+    def for_tokens(self, tokens: int) -> int:
+        return self.decode if tokens == 1 else self.prefill
 
 
 def resolve_threads(threads: int | None) -> int:

@@ -1,0 +1,112 @@
+"""`bankml chat`: a conversation in the terminal, with kernels that can be swapped between turns."""
+
+import argparse
+import re
+import sys
+from contextlib import closing
+from dataclasses import dataclass, field
+from typing import Any
+
+from bankml.engine import Engine, Usage, load
+from bankml.errors import BankmlError
+
+HELP = """\
+/kernels               show what runs where
+/kernels CHOICE ...    swap: a set (fast, exact, reference), or TARGET=KERNEL such as q4_0=reference
+/reset                 start a new conversation
+/quit                  leave; so does Ctrl-D. Ctrl-C abandons a reply."""
+_OPTIONS = {
+    "max_tokens": int,
+    "temperature": float,
+    "top_k": int,
+    "top_p": float,
+    "min_p": float,
+    "seed": int,
+}
+# A model's output must not steer the terminal.
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("source", help="a GGUF file, a Hugging Face folder or id, or synthetic:NAME:FORMAT")
+    parser.add_argument("--kernels", nargs="+", default=[], metavar="CHOICE", help="a set, or TARGET=KERNEL")
+    parser.add_argument("--threads", type=int)
+    parser.add_argument("--prefill-threads", type=int, help="for prompts; by default as --threads")
+    parser.add_argument("--context", type=int, help="the most tokens in a conversation")
+    parser.add_argument("--system", help="the system prompt")
+    parser.add_argument("--thinking", action=argparse.BooleanOptionalAction, help="for templates that ask")
+    for name, kind in _OPTIONS.items():
+        parser.add_argument(f"--{name.replace('_', '-')}", type=kind)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    engine = load(
+        arguments.source,
+        _request(arguments.kernels),
+        arguments.threads,
+        arguments.context,
+        prefill_threads=arguments.prefill_threads,
+    )
+    options = {name: getattr(arguments, name) for name in _OPTIONS} | {"enable_thinking": arguments.thinking}
+    opening = [{"role": "system", "content": arguments.system}] if arguments.system else []
+    chat, interactive = _Chat(engine, options, opening), sys.stdin.isatty()
+    _note(f"{engine!r}\n/help lists the commands.")
+    while True:
+        try:
+            line = input("> " if interactive else "").removeprefix("\ufeff").strip()
+            if line.lower() in ("/quit", "/exit"):
+                return 0
+            chat.take(line)
+        except EOFError:
+            return 0
+        except (BankmlError, KeyboardInterrupt) as problem:
+            if not interactive:  # nobody is there to try again
+                raise
+            _note(f"\n{problem}")
+
+
+@dataclass
+class _Chat:
+    engine: Engine
+    options: dict[str, Any]
+    opening: list[dict[str, str]]
+    turns: list[dict[str, str]] = field(default_factory=list)
+
+    def take(self, line: str) -> None:
+        match line.lower().split():
+            case []:
+                pass
+            case ["/kernels", *choices]:
+                self.engine = self.engine.with_kernels(_request(choices)) if choices else self.engine
+                _note(repr(self.engine))
+            case ["/reset"]:
+                self.turns.clear()
+            case [word] if word.startswith("/") and word[1:].isalpha():
+                _note(HELP)
+            case _:
+                self._answer({"role": "user", "content": line})
+
+    def _answer(self, question: dict[str, str]) -> None:
+        with closing(self.engine.stream([*self.opening, *self.turns, question], **self.options)) as stream:
+            for piece in stream:
+                print(_CONTROL_CHARACTERS.sub("", piece), end="", flush=True)
+            reply = stream.finish()
+        print(flush=True)
+        self.turns += [question, {"role": "assistant", "content": reply.text}]
+        _note(_summary(reply.usage) + ("; cut off" if reply.finish_reason == "length" else ""))
+
+
+def _request(choices: list[str]) -> dict[str, str]:
+    return {target or "*": kernel for target, _, kernel in (choice.rpartition("=") for choice in choices)}
+
+
+def _summary(usage: Usage) -> str:
+    rate = f" at {usage.tokens_per_second:.1f} a second" if usage.tokens_per_second else ""
+    prompt = (
+        f"prompt: {usage.prompt_tokens} tokens, {usage.cached_tokens} cached, {usage.prompt_seconds:.2f} s"
+    )
+    return f"{prompt}; reply: {usage.completion_tokens} tokens{rate}"
+
+
+def _note(text: str) -> None:
+    print(text, file=sys.stderr)

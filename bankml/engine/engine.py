@@ -1,0 +1,182 @@
+"""A loaded model: its text tools, its kernels, and the ways to run it."""
+
+import logging
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict, dataclass
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any
+
+from tqdm.auto import tqdm
+
+from bankml.engine.generation import Reply, Stream, generate, settings_of
+from bankml.engine.prompt_cache import PromptCache
+from bankml.engine.receipt import Provenance
+from bankml.engine.session import Session
+from bankml.errors import BankmlError
+from bankml.gguf import ModelFile, open_model, resolve_source
+from bankml.matmul.generic import GENERIC
+from bankml.matmul.threads import Threads, resolve_threads
+from bankml.model.binding import PROGRESS_DELAY_SECONDS, BoundModel, Pass, bind
+from bankml.model.choice import Choice, Request, overrides_of
+from bankml.model.decoder import read_decoder
+from bankml.text import ChatTemplate, Tokenizer
+from bankml.text.checks import checked_ids, is_integer
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+MAX_CONTEXT = 1 << 20
+_WARM_UP_TOKENS = 1, 2, 64  # kernels have a form for a lone token, a short batch and a long one
+Messages = Sequence[Mapping[str, Any]]
+
+
+@dataclass(frozen=True)
+class _Text:
+    """Built on first use, so that a file with a vocabulary that we refuse can still be fed ids."""
+
+    file: ModelFile
+    rows: int
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        tokenizer = Tokenizer(self.file.metadata)
+        if tokenizer.size != self.rows:
+            raise BankmlError(f"the vocabulary has {tokenizer.size:,} tokens, but {self.rows:,} are embedded")
+        return tokenizer
+
+    @cached_property
+    def template(self) -> ChatTemplate:
+        return ChatTemplate(self.file.metadata, self.tokenizer)
+
+
+def load(
+    source: str | os.PathLike[str],
+    kernels: Request = "fast",
+    threads: int | None = None,
+    context: int | None = None,
+    *,
+    prefill_threads: int | None = None,
+) -> "Engine":
+    """`source` is a GGUF path, a Hugging Face folder or repository id, or "synthetic:NAME:FORMAT".
+
+    `context` is the most tokens that a session may hold; by default, what the model was trained for.
+    `threads` defaults to the usable physical cores, and serves prompts too unless `prefill_threads` is given.
+    """
+    overrides = overrides_of(kernels, {})
+    counts = Threads(
+        resolve_threads(threads), resolve_threads(threads if prefill_threads is None else prefill_threads)
+    )
+    if context is not None and not (is_integer(context) and 1 <= context <= MAX_CONTEXT):
+        raise BankmlError(f"context must be a whole number from 1 to {MAX_CONTEXT:,}, not {context!r}")
+    file = open_model(resolve_source(source))
+    decoder = read_decoder(file)
+    context = int(context or min(decoder.config.trained_context, MAX_CONTEXT))
+    return Engine(
+        _Text(file, decoder.vocabulary_size), bind(decoder, overrides, counts.prefill), counts, context
+    )
+
+
+class Engine:
+    """Made by `bankml.load`. Its kernels never change: `with_kernels` gives another engine."""
+
+    def __init__(self, text: _Text, model: BoundModel, threads: Threads, context: int) -> None:
+        self.threads, self.prefill_threads, self.context = threads.decode, threads.prefill, context
+        self._text, self._file, self._model = text, text.file, model
+        self._new_session = partial(Session, model, context, threads)
+        self._cache = PromptCache(self._new_session)
+        self._kernel_names: dict[str, list[str]] = {}
+        for kind, name in dict.fromkeys((site.kind, kernel.name) for site, kernel in model.kernels.items()):
+            self._kernel_names.setdefault(kind, []).append(name)
+        if slow := [kind for kind, names in self._kernel_names.items() if GENERIC in names]:
+            logging.getLogger("bankml").warning("%s tensors run on the slow generic kernel", ", ".join(slow))
+        # A kernel that does not compile should fail here, and not in the middle of a reply.
+        for tokens in tqdm(_WARM_UP_TOKENS, "compiling kernels", leave=False, delay=PROGRESS_DELAY_SECONDS):
+            Pass(model, model.decoder.new_states(tokens), tokens, 1, threads.for_tokens(tokens))
+
+    @property
+    def name(self) -> str:
+        return self._file.name
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        return self._text.tokenizer
+
+    @property
+    def kernels(self) -> "pd.DataFrame":
+        """What runs where, a row for each matmul and op, in the order that they run."""
+        import pandas as pd
+
+        rows = [
+            (
+                site.name,
+                *(("matmul", site.kind) if site.is_matmul else (site.kind, "")),
+                kernel.name,
+                kernel.order,
+            )
+            for site, kernel in self._model.kernels.items()
+        ]
+        return pd.DataFrame(rows, columns=["site", "op", "format", "kernel", "order"])
+
+    def with_kernels(self, kernels: Request | None = None, /, **by_format_or_op: Choice) -> "Engine":
+        """A new engine on the same file. It shares the weights that need no repacking.
+
+        `kernels` is a set, a kernel, or a dict from formats, ops or patterns such as "blk.*.ffn_down" to a
+        set, a rung's name, a kernel or a function. Later choices win, and the rest stays as it is here.
+        """
+        overrides = overrides_of(kernels, by_format_or_op)
+        model = bind(self._model.decoder, overrides, self.prefill_threads, self._model)
+        return Engine(self._text, model, Threads(self.threads, self.prefill_threads), self.context)
+
+    def session(self) -> Session:
+        return self._new_session()
+
+    def chat(self, messages: Messages, **options: Any) -> Reply:
+        """The assistant's next turn. Takes the options of `stream`."""
+        return self.stream(messages, **options).finish()
+
+    def stream(
+        self,
+        messages: Messages,
+        *,
+        tools: Messages | None = None,
+        special: bool = False,
+        enable_thinking: bool | None = None,
+        template_variables: Mapping[str, Any] | None = None,
+        **options: Any,
+    ) -> Stream:
+        """The assistant's next turn, piece by piece. Control tokens in messages stay text unless `special`.
+
+        `options` are max_tokens, stop, logprobs, seed, temperature, top_k, top_p, min_p, repeat_penalty,
+        repeat_last_n, frequency_penalty and presence_penalty. The defaults are llama.cpp's.
+        """
+        variables = dict(template_variables or {})
+        if enable_thinking is not None:
+            variables["enable_thinking"] = enable_thinking
+        return self._generate(
+            self._text.template.encode(messages, tools, special=special, **variables), options
+        )
+
+    def complete(self, prompt: str | Iterable[int], *, special: bool = False, **options: Any) -> Reply:
+        """Continues text, or token ids, with no chat template. Text gets a BOS if the model takes one."""
+        tokenizer = self.tokenizer
+        ids = tokenizer.with_bos(tokenizer.encode(prompt, special)) if isinstance(prompt, str) else prompt
+        return self._generate(checked_ids(ids, tokenizer.size), options).finish()
+
+    def reset(self) -> None:
+        """Forgets the cached prompt, and frees its KV cache."""
+        self._cache.clear()
+
+    def __repr__(self) -> str:
+        kernels = ", ".join(f"{kind} {'+'.join(names)}" for kind, names in self._kernel_names.items())
+        return f"<Engine {self.name!r}: {kernels}; {self.threads} threads, context {self.context:,}>"
+
+    def _generate(self, prompt: list[int], options: dict[str, Any]) -> Stream:
+        settings = settings_of(options)
+        if not 0 < len(prompt) < self.context:
+            raise BankmlError(
+                f"the prompt has {len(prompt):,} tokens; in a context of {self.context:,} it needs from 1 to "
+                f"{self.context - 1:,}, to leave room for a reply"
+            )
+        provenance = Provenance(self._file, self._kernel_names, {"prompt": prompt, **asdict(settings)})
+        return generate(self._cache, self.tokenizer, prompt, settings, provenance)

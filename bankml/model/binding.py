@@ -1,0 +1,84 @@
+"""A decoder with a kernel at every site and its weights packed for them, and the passes that run it."""
+
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+from tqdm.auto import tqdm
+
+from bankml.matmul.linear import Linear, compile_steps
+from bankml.model.choice import AnyKernel, Override, Site, apply_overrides
+from bankml.model.decoder import Decoder
+from bankml.model.graph import Graph, Node
+
+PROGRESS_DELAY_SECONDS = 2
+
+
+@dataclass(frozen=True, eq=False)
+class BoundModel:
+    decoder: Decoder
+    kernels: dict[Site, AnyKernel]
+    layers: dict[Site, Linear]
+
+
+def bind(
+    decoder: Decoder, overrides: Sequence[Override], threads: int, previous: BoundModel | None = None
+) -> BoundModel:
+    """Weights that `previous` has already packed in the same way are shared with it."""
+    kernels = apply_overrides(decoder.sites, previous.kernels if previous else {}, overrides)
+
+    def pack(site: Site) -> Linear:
+        kernel: Any = kernels[site]
+        if previous and previous.layers[site].fits(kernel):
+            return previous.layers[site].with_kernel(kernel)
+        layer = Linear(decoder.matrices[site].blocks, site.kind, kernel, threads)
+        decoder.matrices[site].release()  # or the file's pages would be a second resident copy
+        return layer
+
+    with ThreadPoolExecutor(threads) as packers:
+        packed = packers.map(pack, decoder.matrices)
+        bar = tqdm(
+            packed, "packing weights", len(decoder.matrices), leave=False, delay=PROGRESS_DELAY_SECONDS
+        )
+        return BoundModel(decoder, kernels, dict(zip(decoder.matrices, bar, strict=True)))
+
+
+class Pass:
+    """A compiled forward pass over a fixed number of tokens, on one session's states."""
+
+    # A longer pass returns to Python after each block, so that an interrupt is heard.
+    _UNINTERRUPTED_TOKENS = 4
+
+    def __init__(self, model: BoundModel, states: list[Any], tokens: int, outputs: int, threads: int) -> None:
+        self._decoder, self._threads = model.decoder, threads
+        self._graph = Graph(model.decoder.config, model.kernels | model.layers, tokens, threads)
+        self.logits = model.decoder(self._graph, states, outputs)
+        self.nodes = self._graph.nodes
+        parts = groupby(self.nodes, lambda node: tokens > self._UNINTERRUPTED_TOKENS and node.layer)
+        self._programs = [compile_steps([step for node in part for step in node.steps]) for _, part in parts]
+        self._step_seconds: list[np.ndarray] = []
+
+    def run(self, ids: list[int], position: int) -> None:
+        self._load(ids, position)
+        self._step_seconds = [program.run(self._threads) for program in self._programs]
+
+    def node_seconds(self) -> np.ndarray:
+        """What each of `nodes` took in the latest run."""
+        starts = np.cumsum([0, *(len(node.steps) for node in self.nodes[:-1])])
+        return np.add.reduceat(np.concatenate(self._step_seconds), starts)
+
+    def trace(self, ids: list[int], position: int) -> Iterator[tuple[Node, np.ndarray]]:
+        """Runs a node at a time, and yields a copy of each result as (tokens, values)."""
+        self._load(ids, position)
+        yield Node("token_embd", "embedding", "dequantise", (), None), self._graph.embedded.copy()
+        for node in self.nodes:
+            compile_steps(node.steps).run(self._threads)
+            if node.output is not None:
+                yield node, node.output.reshape(len(node.output), -1).copy()
+
+    def _load(self, ids: list[int], position: int) -> None:
+        self._graph.embedded[:] = self._decoder.embed(ids)
+        self._graph.position[0] = position

@@ -1,0 +1,125 @@
+"""The decoder that a file describes: embeddings, blocks, a last norm and the output matrix."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from bankml.errors import BankmlError
+from bankml.gguf import ModelFile, Tensor, can_dequantise, dequantise
+from bankml.model.choice import Site
+from bankml.model.config import FREQUENCY_FACTORS, Config, read_config
+from bankml.model.graph import Graph, Norm, Projection
+from bankml.model.layers import Attention, Block, FeedForward
+
+_EMBEDDINGS = "token_embd.weight"
+
+
+@dataclass(frozen=True, eq=False)
+class Decoder:
+    """It holds no kernels, so several engines can share it. `sites` are in the order that they run."""
+
+    config: Config
+    token_embd: Tensor
+    blocks: tuple[Block, ...]
+    output_norm: Norm
+    output: Projection
+    sites: tuple[Site, ...]
+    matrices: dict[Site, Tensor]
+
+    @property
+    def vocabulary_size(self) -> int:
+        return self.token_embd.rows
+
+    def embed(self, ids: list[int]) -> np.ndarray:
+        return dequantise(self.token_embd.blocks[ids], self.token_embd.format.name)
+
+    def new_states(self, context: int) -> list[Any]:
+        return [block.mixer.new_state(context) for block in self.blocks]
+
+    def __call__(self, graph: Graph, states: list[Any], outputs: int) -> np.ndarray:
+        """Logits (outputs, vocabulary) for the last `outputs` of the graph's tokens."""
+        x = graph.embedded
+        for block, state in zip(self.blocks, states, strict=True):
+            x = block(graph, x, state, outputs if block is self.blocks[-1] else len(x))
+        (logits,) = graph.project(graph.norm(self.output_norm, x), self.output)
+        return logits
+
+
+def read_decoder(file: ModelFile) -> Decoder:
+    config = read_config(file)
+    parts = _Parts(file, config)
+    vocabulary = file.tensors[_EMBEDDINGS].rows if _EMBEDDINGS in file.tensors else 0
+    token_embd = parts.tensor(_EMBEDDINGS, (vocabulary, config.width))
+    blocks = tuple(parts.block(f"blk.{layer}") for layer in range(config.layers))
+    output_norm = parts.norm("output_norm", config.width)
+    tied = None if "output.weight" in file.tensors else token_embd
+    output = parts.projection("output", vocabulary, config.width, tied)
+    if strays := [name for name in parts.unused if name != FREQUENCY_FACTORS]:
+        raise BankmlError(f"cannot run this model: bankml does not implement the tensor {strays[0]!r}")
+    return Decoder(config, token_embd, blocks, output_norm, output, tuple(parts.sites), parts.matrices)
+
+
+class _Parts:
+    """Takes each tensor from the file once, checking its shape, since no kernel checks bounds."""
+
+    def __init__(self, file: ModelFile, config: Config) -> None:
+        self._config = config
+        self.unused = dict(file.tensors)
+        self.sites: list[Site] = []
+        self.matrices: dict[Site, Tensor] = {}
+
+    def block(self, name: str) -> Block:
+        width, hidden = self._config.width, self._config.feed_forward
+        return Block(
+            name=name,
+            attn_norm=self.norm(f"{name}.attn_norm", width),
+            mixer=self._attention(name),
+            ffn_norm=self.norm(f"{name}.ffn_norm", width),
+            feed_forward=FeedForward(
+                ffn_gate=self.projection(f"{name}.ffn_gate", hidden, width),
+                ffn_up=self.projection(f"{name}.ffn_up", hidden, width),
+                swiglu=self._site(f"{name}.swiglu", "swiglu"),
+                ffn_down=self.projection(f"{name}.ffn_down", width, hidden),
+            ),
+        )
+
+    def _attention(self, name: str) -> Attention:
+        config, width, head = self._config, self._config.width, self._config.head_size
+        return Attention(
+            config=config,
+            attn_q=self.projection(f"{name}.attn_q", config.heads * head, width),
+            attn_k=self.projection(f"{name}.attn_k", config.kv_heads * head, width),
+            attn_v=self.projection(f"{name}.attn_v", config.kv_heads * head, width),
+            attn_q_norm=self.norm(f"{name}.attn_q_norm", head) if config.normalises_heads else None,
+            attn_k_norm=self.norm(f"{name}.attn_k_norm", head) if config.normalises_heads else None,
+            rope=self._site(f"{name}.rope", "rope"),
+            attention=self._site(f"{name}.attention", "attention"),
+            attn_output=self.projection(f"{name}.attn_output", width, config.heads * head),
+        )
+
+    def norm(self, name: str, width: int) -> Norm:
+        return Norm(self._site(name, "norm"), self.tensor(f"{name}.weight", (width,)).values())
+
+    def projection(self, name: str, rows: int, cols: int, tied: Tensor | None = None) -> Projection:
+        tensor = tied or self.tensor(f"{name}.weight", (rows, cols))
+        bias = self.tensor(f"{name}.bias", (rows,)).values() if f"{name}.bias" in self.unused else None
+        site = self._site(f"{name}.weight", tensor.format.name)
+        self.matrices[site] = tensor
+        return Projection(site, tensor, bias)
+
+    def tensor(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        if name not in self.unused:
+            raise BankmlError(f"cannot run this model: the tensor {name!r} is missing")
+        tensor = self.unused.pop(name)
+        if tensor.shape != shape:
+            raise BankmlError(
+                f"cannot run this model: {name!r} is {tensor.shape}, and the header implies {shape}"
+            )
+        if not can_dequantise(tensor.format.name):
+            raise BankmlError(f"cannot run this model: {name!r} is of type {tensor.format.name}")
+        return tensor
+
+    def _site(self, name: str, kind: str) -> Site:
+        self.sites.append(Site(name, kind))
+        return self.sites[-1]

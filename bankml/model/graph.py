@@ -1,0 +1,127 @@
+"""Writes down a forward pass as nodes of steps over buffers that are made once. Nothing runs here."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from bankml.errors import BankmlError
+from bankml.gguf import Tensor
+from bankml.matmul.linear import PREPARE, Linear, Workspace, projection_steps
+from bankml.model.choice import Site
+from bankml.model.config import Config
+from bankml_kernels import ops
+from bankml_kernels.memory import aligned_zeros
+from bankml_kernels.program import Step
+
+MATMUL, ADD = "matmul", "add"
+
+
+@dataclass(frozen=True, eq=False)
+class Projection:
+    site: Site
+    tensor: Tensor
+    bias: np.ndarray | None
+
+
+@dataclass(frozen=True, eq=False)
+class Norm:
+    site: Site
+    weight: np.ndarray
+
+
+@dataclass(frozen=True, eq=False)
+class Node:
+    """`op` is "matmul", "prepare" (of a matmul's input), "add", or an op that has kernels.
+
+    `output` holds the node's result until a later node reuses the buffer. It is None for a preparation.
+    """
+
+    name: str
+    op: str
+    kernel: str
+    steps: tuple[Step, ...]
+    output: np.ndarray | None
+
+    @property
+    def layer(self) -> int | None:
+        return int(self.name.split(".")[1]) if self.name.startswith("blk.") else None
+
+
+class Graph:
+    """`bound` holds a Linear for each matmul's site, and a kernel for each op's."""
+
+    def __init__(self, config: Config, bound: Mapping[Site, Any], tokens: int, threads: int) -> None:
+        self._config, self._bound, self._threads = config, bound, threads
+        self._workspace: Workspace = {}
+        self.nodes: list[Node] = []
+        self.embedded = self._buffer("embedded", (tokens, config.width))
+        self.position = np.zeros(1, np.int64)  # of the first token
+        self._angles = ops.rope_table(config.rope, tokens)
+        self._record(
+            "rope_angles", "rope", "table", [ops.rope_table_step(config.rope, self.position, self._angles)]
+        )
+
+    def norm(self, norm: Norm, x: np.ndarray) -> np.ndarray:
+        out, width = self._buffer(norm.site.name, x.shape), len(norm.weight)
+        rows = x.reshape(-1, width), norm.weight, self._config.norm_epsilon, out.reshape(-1, width)
+        return self._apply(norm.site, ops.norm_steps, rows, out)
+
+    def project(self, x: np.ndarray, *projections: Projection) -> list[np.ndarray]:
+        layers: list[Linear] = [self._bound[projection.site] for projection in projections]
+        outs = [self._buffer(p.site.name, (len(x), p.tensor.rows)) for p in projections]
+        steps = projection_steps(layers, x, outs, self._workspace)
+        for projection, layer, out in zip(projections, layers, outs, strict=True):
+            name, own = (
+                projection.site.name.removesuffix(".weight"),
+                [s for s in steps if s.label[1] is layer],
+            )
+            if own[0].label[0] == PREPARE:
+                self._record(f"{name}.input", PREPARE, layer.kernel.activations.name, [own.pop(0)])
+            self._record(name, MATMUL, layer.kernel.name, own, out)
+            if projection.bias is not None:
+                self.add(f"{name}.bias", out, projection.bias)
+        return outs
+
+    def rotate(self, site: Site, x: np.ndarray, which: str) -> None:
+        self._apply(site, ops.rope_steps, (x, self._angles, self._config.rope), x, f"_{which}")
+
+    def attend(
+        self, site: Site, q: np.ndarray, k: np.ndarray, v: np.ndarray, cache: ops.KVCache
+    ) -> np.ndarray:
+        out = self._buffer(site.name, q.shape)
+        arguments = q, k, v, cache, self.position, out, self._threads, self._workspace
+        return self._apply(site, ops.attention_steps, arguments, out).reshape(len(q), -1)
+
+    def swiglu(self, site: Site, gate: np.ndarray, up: np.ndarray) -> np.ndarray:
+        out = self._buffer(site.name, gate.shape)
+        return self._apply(site, ops.swiglu_steps, (gate, up, out), out)
+
+    def add(self, name: str, x: np.ndarray, y: np.ndarray) -> np.ndarray:
+        """In place."""
+        self._record(name, ADD, ADD, [ops.add_step(x, y)], x)
+        return x
+
+    def _apply(
+        self, site: Site, build: Any, arguments: tuple[Any, ...], out: np.ndarray, suffix: str = ""
+    ) -> np.ndarray:
+        kernel = self._bound[site]
+        try:
+            steps = build(kernel, *arguments)
+        except ValueError as error:
+            raise BankmlError(f"{site.name}: {error}") from error
+        self._record(site.name + suffix, site.kind, kernel.name, steps, out)
+        return out
+
+    def _record(
+        self, name: str, op: str, kernel: str, steps: Sequence[Step], output: np.ndarray | None = None
+    ) -> None:
+        self.nodes.append(Node(name, op, kernel, tuple(steps), output))
+
+    def _buffer(self, name: str, shape: tuple[int, ...]) -> np.ndarray:
+        """Every block uses the same one for the same job."""
+        key = name.removesuffix(".weight").rpartition(".")[2], shape
+        if key not in self._workspace:
+            self._workspace[key] = aligned_zeros(shape, np.float32)
+        return self._workspace[key]

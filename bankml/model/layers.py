@@ -1,0 +1,73 @@
+"""The decoder's parts, as their equations. They know nothing of formats or threads."""
+
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+
+from bankml.model.choice import Site
+from bankml.model.config import Config
+from bankml.model.graph import Graph, Norm, Projection
+from bankml_kernels.ops import KVCache, kv_cache
+
+
+class Mixer(Protocol):
+    """The part of a block through which tokens see each other. Its state belongs to the session."""
+
+    def new_state(self, context: int) -> Any: ...
+
+    def __call__(self, graph: Graph, x: np.ndarray, state: Any) -> np.ndarray: ...
+
+
+@dataclass(frozen=True)
+class Attention:
+    config: Config
+    attn_q: Projection
+    attn_k: Projection
+    attn_v: Projection
+    attn_output: Projection
+    attn_q_norm: Norm | None
+    attn_k_norm: Norm | None
+    rope: Site
+    attention: Site
+
+    def new_state(self, context: int) -> KVCache:
+        return kv_cache(self.config.kv_heads, self.config.head_size, context)
+
+    def __call__(self, graph: Graph, x: np.ndarray, state: KVCache) -> np.ndarray:
+        projected = graph.project(x, self.attn_q, self.attn_k, self.attn_v)
+        q, k, v = (array.reshape(len(x), -1, self.config.head_size) for array in projected)
+        if self.attn_q_norm and self.attn_k_norm:
+            q, k = graph.norm(self.attn_q_norm, q), graph.norm(self.attn_k_norm, k)
+        graph.rotate(self.rope, q, "q")
+        graph.rotate(self.rope, k, "k")
+        (mixed,) = graph.project(graph.attend(self.attention, q, k, v, state), self.attn_output)
+        return mixed
+
+
+@dataclass(frozen=True)
+class FeedForward:
+    ffn_gate: Projection
+    ffn_up: Projection
+    ffn_down: Projection
+    swiglu: Site
+
+    def __call__(self, graph: Graph, x: np.ndarray) -> np.ndarray:
+        gate, up = graph.project(x, self.ffn_gate, self.ffn_up)
+        (out,) = graph.project(graph.swiglu(self.swiglu, gate, up), self.ffn_down)
+        return out
+
+
+@dataclass(frozen=True)
+class Block:
+    name: str
+    attn_norm: Norm
+    mixer: Mixer
+    ffn_norm: Norm
+    feed_forward: FeedForward
+
+    def __call__(self, graph: Graph, x: np.ndarray, state: Any, outputs: int) -> np.ndarray:
+        """Updates `x` in place, and returns its last `outputs` tokens. Earlier ones only reach the state."""
+        mixed = self.mixer(graph, graph.norm(self.attn_norm, x), state)
+        x = graph.add(f"{self.name}.mixed", x[-outputs:], mixed[-outputs:])
+        return graph.add(f"{self.name}.out", x, self.feed_forward(graph, graph.norm(self.ffn_norm, x)))
