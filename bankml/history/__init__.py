@@ -1,0 +1,1 @@
+"""Runs over time: storing them, comparing them, and measuring grids of them."""
