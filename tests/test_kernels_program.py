@@ -1,6 +1,8 @@
 """Programs and the thread pool."""
 
 import multiprocessing
+import os
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
@@ -113,3 +115,18 @@ def test_the_floor_reads_every_byte_once(pattern):
     step = read_step(pattern, data)
     Program([step]).run(2)
     assert step.args[1].array.sum() == data.view(np.uint64).sum()
+
+
+def test_a_caller_pinned_to_one_cpu_leaves_the_workers_where_they_are():
+    allowed = os.sched_getaffinity(0)
+    program = Program([read_step("1 stream", np.zeros(2**17, np.uint8))])
+    program.run(2)
+    (worker,) = (thread.native_id for thread in threading.enumerate() if thread.name == "bankml-1")
+    os.sched_setaffinity(worker, {max(allowed)})
+    os.sched_setaffinity(0, {min(allowed)})
+    try:
+        program.run(2)
+        assert os.sched_getaffinity(worker) == {max(allowed)}
+    finally:
+        os.sched_setaffinity(0, allowed)
+        os.sched_setaffinity(worker, allowed)

@@ -72,7 +72,7 @@ def workers_apart(threads: int) -> Iterator[None]:
         for thread in psutil.Process().threads():
             with suppress(ProcessLookupError):
                 before[thread.id] = mask = os.sched_getaffinity(thread.id)
-                os.sched_setaffinity(thread.id, mine if thread.id == me else mask - mine or mask)
+                os.sched_setaffinity(thread.id, mine if thread.id == me else mask - mine or allowed - mine)
         yield
     finally:
         for thread in psutil.Process().threads():

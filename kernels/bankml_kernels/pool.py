@@ -148,11 +148,11 @@ class _Pool:
     def _wake(self, count: int) -> None:
         """Linux tends to wake a thread on its waker's CPU, and takes tens of milliseconds to move it."""
         allowed = os.sched_getaffinity(0) if count and hasattr(os, "sched_getaffinity") else set()
-        if len(allowed) > count:
-            allowed.discard(_libc.sched_getcpu())
+        # A caller that is confined to a few CPUs must not drag the workers onto them.
+        others = allowed - {_libc.sched_getcpu()} if len(allowed) > count else None
         for thread, wake in self._workers[:count]:
-            if allowed and thread.native_id and os.sched_getaffinity(thread.native_id) != allowed:
-                os.sched_setaffinity(thread.native_id, allowed)
+            if others and thread.native_id and os.sched_getaffinity(thread.native_id) != others:
+                os.sched_setaffinity(thread.native_id, others)
             wake.set()
 
     def _hire(self) -> None:
