@@ -185,23 +185,29 @@ def read_record(path: Path) -> RunRecord:
     try:
         if path.stat().st_size > MAX_RUN_BYTES:
             raise BankmlError(f"{path} is over {MAX_RUN_BYTES // 2**20} MiB, too large to be a run")
-        text = path.read_text(encoding="utf-8-sig")
+        return parse_record(path.read_text(encoding="utf-8-sig"), str(path))
+    except OSError as error:
+        raise BankmlError(f"cannot read {path}: {error.strerror}") from error
+    except UnicodeError as error:
+        raise BankmlError(f"{path} is damaged or is not a bankml run: {error}") from error
+
+
+def parse_record(text: str, origin: str) -> RunRecord:
+    try:
         version = TypeAdapter(_Versioned).validate_json(text, strict=True).version
         if version > RUN_VERSION:
             raise BankmlError(
-                f"{path} is a version {version} run, and this bankml reads up to version {RUN_VERSION}; "
+                f"{origin} is a version {version} run, and this bankml reads up to version {RUN_VERSION}; "
                 "upgrade bankml to open it"
             )
         record = _RUN.validate_json(text, strict=True)
         _check_consistent(record)
-    except OSError as error:
-        raise BankmlError(f"cannot read {path}: {error.strerror}") from error
     except ValidationError as error:
         first = error.errors()[0]
         where = ".".join(map(str, first["loc"])) or "the file"
-        raise BankmlError(f"{path} is damaged or is not a bankml run: {where!r}: {first['msg']}") from error
+        raise BankmlError(f"{origin} is damaged or is not a bankml run: {where!r}: {first['msg']}") from error
     except ValueError as error:
-        raise BankmlError(f"{path} is damaged or is not a bankml run: {error}") from error
+        raise BankmlError(f"{origin} is damaged or is not a bankml run: {error}") from error
     return record
 
 
