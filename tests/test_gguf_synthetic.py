@@ -1,5 +1,7 @@
+from dataclasses import replace
 from math import prod
 
+import llama_cpp
 import numpy as np
 import pytest
 
@@ -18,7 +20,7 @@ def synthetic(text):
     return resolve_source(f"synthetic:{text}", progress=False)
 
 
-@pytest.mark.parametrize("format", FILE_TYPES)
+@pytest.mark.parametrize("format", [*FILE_TYPES, "Q4_K_M"])
 @pytest.mark.parametrize("name", TINY)
 def test_llama_cpp_runs_it_and_an_early_token_matters(name, format):
     ids = np.random.default_rng(0).integers(0, 990, 100)
@@ -44,6 +46,24 @@ def test_weights_are_centred_and_keep_their_inputs_size(format):
     tensor = open_model(synthetic(f"tiny-qwen3:{format}")).tensors["blk.1.ffn_down.weight"]
     values = tensor.values() * tensor.cols**0.5
     assert (values.mean(), values.std()) == pytest.approx((0, 1), abs=0.05)
+
+
+@pytest.mark.parametrize("name", TINY)
+def test_q4_k_m_is_the_mix_that_llama_cpp_makes(name, tmp_path, monkeypatch):
+    # Enough layers for the first and last eighths, and for every third between them.
+    monkeypatch.setitem(GEOMETRIES, name, replace(GEOMETRIES[name], layers=12 if name == "tiny-qwen3" else 3))
+    for format in "F16", "Q4_K_M":
+        write_synthetic(tmp_path / format, name, format)
+    options = llama_cpp.llama_model_quantize_default_params()
+    options.ftype, options.nthread = llama_cpp.LLAMA_FTYPE_MOSTLY_Q4_K_M, 1
+    assert llama_cpp.llama_model_quantize(bytes(tmp_path / "F16"), bytes(tmp_path / "theirs"), options) == 0
+    ours, theirs = open_model(tmp_path / "Q4_K_M"), open_model(tmp_path / "theirs")
+    assert ours.metadata["general.file_type"] == theirs.metadata["general.file_type"]
+    for key, tensor in theirs.tensors.items():
+        assert ours.tensors[key].format == tensor.format, key
+        drawn, quantised = ours.tensors[key].values(), tensor.values()
+        assert drawn.std() == pytest.approx(quantised.std(), rel=0.05), key
+        assert abs(drawn.mean() - quantised.mean()) < 0.05 * drawn.std(), key
 
 
 def test_a_generator_version_and_a_seed_fix_the_bytes(tmp_path):

@@ -14,7 +14,7 @@ from bankml.errors import BankmlError
 from bankml.files import cache_folder
 from bankml.gguf.formats import model_format_named
 from bankml.gguf.guard import admit, inspect
-from bankml.gguf.synthetic import GENERATOR_VERSION, geometry_named, write_synthetic
+from bankml.gguf.synthetic import GENERATOR_VERSION, geometry_named, synthetic_format_named, write_synthetic
 
 DEFAULT_FORMAT = "Q8_0"
 CONVERTER_VERSION = 1  # raise it whenever the converted bytes change: cached files carry it in their names
@@ -69,7 +69,7 @@ def _synthetic(source: str, progress: bool) -> Path:
             f"{source!r} is not synthetic:NAME:FORMAT or synthetic:NAME:FORMAT:SEED, with a whole seed of "
             "up to 20 digits; an example is synthetic:bonsai-8b:Q1_0"
         )
-    name, format, seed = parts[1], model_format_named(parts[2]).name, int(parts[3] or 0)
+    name, format, seed = parts[1], synthetic_format_named(parts[2]), int(parts[3] or 0)
     geometry_named(name)
     file_name = f"synthetic-{name}-{format}-seed{seed}-v{GENERATOR_VERSION}.gguf"
     return _cached(file_name, lambda path: write_synthetic(path, name, format, seed, progress))

@@ -9,9 +9,10 @@ from pathlib import Path
 import numpy as np
 
 from bankml.errors import BankmlError
-from bankml.gguf.formats import FILE_TYPES, QUANTISATION_VERSION, Format, model_format_named
+from bankml.gguf.formats import FILE_TYPES, QUANTISATION_VERSION, Format, format_named
 from bankml.gguf.geometry import QKV, Geometry, Rope, derived_tensors, geometry_metadata, weight_shapes
 from bankml.gguf.guard import SYNTHETIC_KEY
+from bankml.gguf.mixes import Q4_K_M, Q4_K_M_FILE_TYPE, q4_k_m_format
 from bankml.gguf.quants import Bytes, Floats
 from bankml.gguf.synthetic_vocabulary import synthetic_vocabulary
 from bankml.gguf.writer import PendingTensor, pending_values, row_ranges, write_gguf
@@ -49,7 +50,9 @@ _LOGIT_RMS = 2.0
 # Peaked enough that one early token still shows in a long context, and not so peaked that rounding does.
 _QUERY_KEY_GAIN = 1.3
 # The root mean square of evenly drawn codes.
-_CODE_RMS = {"Q1_0": 1.0, "Q2_0": math.sqrt(1.5), "Q4_0": math.sqrt(21.5), "Q8_0": 73.9}
+_CODE_RMS = {"Q1_0": 1.0, "Q2_0": math.sqrt(1.5), "Q4_0": math.sqrt(21.5), "Q5_0": 9.25, "Q8_0": 73.9}
+_CODE_RMS |= {"Q4_K": 4.61 * 48.4, "Q6_K": 18.5 * 97.8}  # times that of their integer scales
+_FILE_TYPES = {**FILE_TYPES, Q4_K_M: Q4_K_M_FILE_TYPE}
 _TERNARY_RMS = math.sqrt(0.5)
 _LOW_BITS = np.uint64(0x5555_5555_5555_5555)
 
@@ -60,10 +63,18 @@ def geometry_named(name: str) -> Geometry:
     return GEOMETRIES[name]
 
 
+def synthetic_format_named(name: str) -> str:
+    if name.upper() not in _FILE_TYPES:
+        raise BankmlError(
+            f"cannot make a synthetic model as {name!r}; choose one of {', '.join(_FILE_TYPES)}"
+        )
+    return name.upper()
+
+
 def write_synthetic(path: Path, name: str, format: str, seed: int = 0, progress: bool = False) -> None:
-    geometry, kind = geometry_named(name), model_format_named(format)
+    geometry, format = geometry_named(name), synthetic_format_named(format)
     # Real Bonsai is ternary. The tiny models use code 3 as well, so that tests meet it.
-    ternary = kind.name == "Q2_0" and name.startswith("bonsai")
+    ternary = format == "Q2_0" and name.startswith("bonsai")
     tensors = [pending_values(*item) for item in derived_tensors(geometry).items()]
     for tensor, shape in weight_shapes(geometry).items():
         # Raw PCG64 output is the same in every NumPy release, which Generator's methods do not promise.
@@ -71,14 +82,15 @@ def write_synthetic(path: Path, name: str, format: str, seed: int = 0, progress:
         if len(shape) == 1:
             tensors.append(pending_values(tensor, _vector(bits, tensor, shape[0], geometry)))
         else:
+            kind = q4_k_m_format(tensor, shape[1], geometry) if format == Q4_K_M else format_named(format)
             pieces = partial(_matrix, bits, shape, kind, _matrix_rms(tensor, shape[1]), ternary)
             tensors.append(PendingTensor(tensor, kind, shape, pieces))
     metadata = {
         **geometry_metadata(geometry),
         "general.name": f"synthetic {name}",
-        "general.file_type": FILE_TYPES[kind.name],
+        "general.file_type": _FILE_TYPES[format],
         "general.quantization_version": QUANTISATION_VERSION,
-        SYNTHETIC_KEY: f"{name}:{kind.name}:{seed}, generator {GENERATOR_VERSION}",
+        SYNTHETIC_KEY: f"{name}:{format}:{seed}, generator {GENERATOR_VERSION}",
         **synthetic_vocabulary(geometry.vocabulary, geometry.architecture),
     }
     write_gguf(path, metadata, tensors, progress=progress)
@@ -119,10 +131,25 @@ def _matrix(
         if format.name == "Q8_0":
             codes = blocks.view(np.int8)
             codes += codes == -128  # no quantiser writes it
-        # Every block opens with an f16: its scale or, in F16, the weight itself.
-        first = blocks.view("<u2")[:, 0]
-        first[:] = halves.take(first)
+        # Every block has an f16: its scale or, in F16, the weight itself.
+        half = blocks.view("<u2")[:, -1 if format.name == "Q6_K" else 0]
+        half[:] = halves.take(half)
+        if format.name == "Q4_K":
+            _centre_q4_k(blocks)
+        if format.name == "Q6_K":
+            scales = blocks[:, 192:208]
+            scales[:] = scales & 0xBF | ~scales >> 1 & 0x40  # of either sign, and at least 64 in size
         yield blocks
+
+
+def _centre_q4_k(blocks: Bytes) -> None:
+    """Scales from 32 to 63, and mins that share all but their two lowest bits, to offset the mean code."""
+    _, scales, mins, nibbles = blocks.view("<u4").T[:4]
+    scales |= 0xA0A0A0A0
+    mins[:] = scales & 0xFCFCFCFC | mins & 0x03030303
+    nibbles[:] = nibbles & 0x3F3F3F3F | nibbles << 4 & 0xC0C0C0C0
+    d, dmin = blocks.view("<f2").T[:2]
+    dmin[:] = 7.5 * d
 
 
 def _half_table(format: Format, rms: float, ternary: bool) -> np.ndarray:
@@ -131,6 +158,6 @@ def _half_table(format: Format, rms: float, ternary: bool) -> np.ndarray:
     if format.name == "F16":
         return (even * math.sqrt(3) * rms).astype("<f2").view("<u2")
     scales = (1 + 0.25 * even) * rms / (_TERNARY_RMS if ternary else _CODE_RMS[format.name])
-    if format.name in ("Q4_0", "Q2_0") and not ternary:
+    if format.name in ("Q5_0", "Q4_0", "Q2_0") and not ternary:
         scales[1::2] *= -1  # these codes are lopsided; signed scales keep the weights' mean at zero
     return scales.astype("<f2").view("<u2")
