@@ -119,7 +119,7 @@ def test_an_unknown_architecture_with_mixed_and_untuned_types(monkeypatch, tmp_p
     monkeypatch.setattr(measure, "QUICK", replace(measure.QUICK, generic_weights=2048))
     tensors = {
         "blk.0.attn_q.weight": ((256, 64), "Q4_0"),
-        "blk.0.attn_k.weight": ((64, 64), "Q5_1"),
+        "blk.0.attn_k.weight": ((64, 64), "MXFP4"),
         "blk.0.attn_v.weight": ((13, 64), "Q8_0"),
     }
     run = quick(write_model(tmp_path / "mixed.gguf", tensors))
@@ -127,7 +127,7 @@ def test_an_unknown_architecture_with_mixed_and_untuned_types(monkeypatch, tmp_p
     assert list(ours["contender"]) == ["fast"]
     assert ours["compared_rows"].item() == 256 + 32 + 13
     assert ours["worst_difference"].item() < 0.1
-    assert "Q5_1 generic" in ours["kernels"].item()
+    assert "MXFP4 generic" in ours["kernels"].item()
     assert "estimates" in run.verdict
     assert "Q4_0 plain" not in run.ab.query("contender == 'ggml'")["kernels"].iloc[0]
     run.export(tmp_path)

@@ -11,13 +11,15 @@ from bankml.matmul.catalogue import all_rungs, resolve_kernel
 from bankml.reference import ggml
 from bankml_kernels.activations import Q8
 from bankml_kernels.kernel import GGML_ORDER
+from bankml_kernels.summed_activations import Q8_1, Q8_K
 
 TUNED = ["Q1_0", "Q2_0", "Q4_0", "Q8_0"]
+MIXED_IN = ["Q4_K", "Q5_K", "Q6_K", "Q4_1", "Q5_0", "Q5_1"]
 EXACT = ["Q1_0", "Q2_0", "Q8_0"]
 
 
 def rung_cases():
-    for format in [*TUNED, "F16", "BF16", "F32"]:
+    for format in [*TUNED, *MIXED_IN, "F16", "BF16", "F32"]:
         for kernel in all_rungs(format):
             is_default = format in TUNED and kernel is resolve_kernel(format, "fast")
             yield pytest.param(
@@ -52,6 +54,35 @@ def test_reference_follows_ggmls_generic_dot(format):
         np.testing.assert_allclose(ours, theirs.ravel(), rtol=0, atol=1e-6 * theirs.std() * (count > 1))
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("format", MIXED_IN)
+def test_every_rung_gives_ggmls_products_but_for_rounding(format):
+    """A wrong kind of activations would be off by a thousand times as much."""
+    blocks, x = operands(format, 40, 9, 70)
+    for kernel in bankml.ladder(format):
+        assert kernel.activations.scheme == ggml.activation_format(format)
+        layer = bankml.Linear(blocks, format, kernel)
+        theirs = (
+            ggml.generic_dot(blocks, format, x)
+            if kernel.name == "reference"
+            else ggml.mul_mat(blocks, format, x)
+        )
+        np.testing.assert_allclose(layer(x), theirs, rtol=0, atol=1e-5 * theirs.std(), err_msg=kernel.name)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("format", MIXED_IN)
+def test_tuned_rungs_agree_to_the_bit_in_any_batch_and_add_no_bytes(format):
+    blocks, x = operands(format, 288, 3, 135)
+    alone = bankml.Linear(blocks, format, threads=1)
+    expected = np.stack([alone(token) for token in x])
+    for kernel in bankml.ladder(format)[1:]:
+        layer = bankml.Linear(blocks, format, kernel, threads=3)
+        assert layer.weights.nbytes == blocks.nbytes
+        for tokens in *range(1, 14), 64, 65, 135:
+            assert layer(x[:tokens]).tobytes() == expected[:tokens].tobytes(), (kernel.name, tokens)
+
+
 @pytest.mark.parametrize("format", EXACT)
 def test_exact_has_ggmls_bits_on_seeded_shapes(format):
     shapes = np.random.default_rng(1).integers(1, [300, 24, 20], (12, 3)).tolist()
@@ -79,3 +110,37 @@ def test_activations_are_ggmls_q8_0_bytes():
     theirs = ggml.quantise_activations(x).reshape(-1, 34)
     assert prepared.q.tobytes() == theirs[:, 2:].tobytes()
     assert prepared.d.astype(np.float16).tobytes() == theirs[:, :2].tobytes()
+
+
+def awkward_activations(largest_power):
+    rng = np.random.default_rng(3)
+    x = (
+        rng.standard_normal((200, 512), np.float32)
+        * np.logspace(-44, largest_power, 200, dtype=np.float32)[:, None]
+    )
+    x[0], x[1] = 0, np.tile([127, *(np.arange(31) - 15.5)], 16)  # zeros, and ties
+    x[2], x[3] = np.tile([1, -3, 3, 2], 128), np.tile([1, 3, -3, 2], 128)  # the first extreme gives the sign
+    x[4], x[5] = 5, -5
+    return x
+
+
+def test_activations_are_ggmls_q8_1_bytes():
+    x = awkward_activations(6)
+    prepared = Q8_1.allocate(*x.shape)
+    Q8_1.step(x, prepared).call()
+    theirs = ggml.quantise_activations(x, "Q8_1").reshape(-1, 36)
+    assert prepared.q.tobytes() == theirs[:, 4:].tobytes()
+    assert np.stack([prepared.d, prepared.s], -1).astype(np.float16).tobytes() == theirs[:, :4].tobytes()
+
+
+def test_activations_are_ggmls_q8_k_bytes():
+    x = awkward_activations(37)
+    prepared = Q8_K.allocate(*x.shape)
+    Q8_K.step(x, prepared).call()
+    theirs = ggml.quantise_activations(x, "Q8_K").reshape(-1, 292)
+    assert prepared.d.tobytes() == theirs[:, :4].tobytes()
+    assert prepared.q.tobytes() == theirs[:, 4:260].tobytes()
+    sums_of_16 = theirs[:, 260:].view(np.int16).astype(int).ravel()
+    assert np.array_equal(prepared.sums.ravel(), sums_of_16.reshape(-1, 2).sum(axis=1))
+    assert np.array_equal(prepared.bias.ravel(), -32 * sums_of_16)
+    assert np.array_equal(prepared.pair_bias.reshape(-1, 2).sum(axis=1), -32 * sums_of_16)

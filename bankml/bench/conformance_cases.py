@@ -6,12 +6,22 @@ from dataclasses import dataclass
 import ml_dtypes
 import numpy as np
 
+from bankml.bench.conformance_oracle import WITH_MINS
 from bankml.gguf import Format, dequantise, format_named
-from bankml_kernels.blocks import SCALE_BYTES, SPAN
+from bankml_kernels.blocks import SPAN
+from bankml_kernels.summed_activations import SUPERBLOCK
 
 _FLOATS = {"F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16}
-# Formats whose block is an f16 scale and then codes, and the bytes of their extreme weights.
-_EXTREME_CODES = {"Q1_0": (0xFF, 0x00), "Q2_0": (0xFF, 0x00), "Q4_0": (0xFF, 0x00), "Q8_0": (0x7F, 0x80)}
+_SCALE_FIRST, _SCALE_AND_MIN_FIRST = slice(0, 2), slice(0, 4)
+# Where a block keeps its f16 factors. Any other byte of these formats may have any value.
+_FACTORS = {
+    **dict.fromkeys(["Q1_0", "Q2_0", "Q4_0", "Q5_0", "Q8_0"], _SCALE_FIRST),
+    **dict.fromkeys(WITH_MINS, _SCALE_AND_MIN_FIRST),
+    "Q6_K": slice(208, 210),
+}
+# The bytes of extreme weights, where those are not all ones and all zeros.
+_EXTREME_CODES = {"Q8_0": (0x7F, 0x80)}
+_Q6_K_SCALES, _SIX_BIT_SCALES = slice(192, 208), slice(4, 16)
 _LONG_ROW = 12288
 
 
@@ -22,21 +32,14 @@ class Case:
     x: np.ndarray  # float32 (tokens, cols)
 
 
-def quantised_input(x: np.ndarray) -> np.ndarray:
-    """What Q8_0 makes of `x`, in float64. Worked out here, and not by the code under test."""
-    spans = x.reshape(-1, SPAN)
-    largest = np.abs(spans).max(axis=1, keepdims=True)
-    factor = np.divide(127, largest, out=np.zeros_like(largest), where=largest > 1e-30)
-    return (np.rint(spans * factor) * (largest / 127).astype(np.float16).astype(np.float64)).reshape(x.shape)
-
-
 def random_blocks(format: Format, rows: int, blocks: int, rng: np.random.Generator) -> np.ndarray:
     """Any bytes that decode to moderate weights, so that every code appears."""
     if format.name in _FLOATS:
         return rng.standard_normal((rows, blocks)).astype(_FLOATS[format.name]).view(np.uint8)
     data = rng.integers(0, 256, (rows * blocks, format.block_bytes), np.uint8)
-    if format.name in _EXTREME_CODES:
-        data[:, :SCALE_BYTES] = rng.normal(0, 0.03, (len(data), 1)).astype(np.float16).view(np.uint8)
+    if format.name in _FACTORS:
+        factors = data[:, _FACTORS[format.name]].view(np.float16)
+        factors[:] = rng.normal(0, 0.03, factors.shape)
         return data.reshape(rows, -1)
     redraw = np.arange(len(data))
     while len(redraw):
@@ -70,24 +73,32 @@ def cases(format_name: str, tile_rows: int) -> Iterator[Case]:
 
 def _awkward_values(case: Case, format: Format) -> Iterator[Case]:
     sparse, spiky, gaps = case.x.copy(), case.x.copy(), case.blocks.copy()
-    sparse[:, :SPAN], spiky[:, ::45] = 0, 3000
+    sparse[:, : max(SPAN, format.block_weights)], spiky[:, ::45] = 0, 3000
     gaps[::2, : format.block_bytes], gaps[1] = 0, 0
     yield Case(f"zero blocks, {case.name}", gaps, sparse)
     yield Case(f"zero input, {case.name}", case.blocks, np.zeros_like(case.x))
     yield Case(f"outliers, {case.name}", case.blocks, spiky)
     yield Case(f"subnormal input scales, {case.name}", case.blocks, case.x * np.float32(1e-4))
-    if format.name in _EXTREME_CODES:
+    if format.name in _FACTORS:
         faint = case.blocks.reshape(-1, format.block_bytes).copy()
-        faint[:, 1] &= 0x83  # clears the f16's exponent
+        faint[:, _FACTORS[format.name]][:, 1::2] &= 0x83  # clears each f16's exponent
         yield Case(f"subnormal weight scales, {case.name}", faint.reshape(case.blocks.shape), case.x)
 
 
 def _saturating(format: Format, rows: int, tokens: int) -> Iterator[Case]:
     """Random signs cancel, and so hide an overflow of 8- and 16-bit sums. These do not."""
-    for code in _EXTREME_CODES.get(format.name, ()):
+    if format.name not in _FACTORS:
+        return
+    for code in _EXTREME_CODES.get(format.name, (0xFF, 0x00)):
         block = np.full(format.block_bytes, code, np.uint8)
-        block[:SCALE_BYTES] = np.array([2.0**-6], np.float16).view(np.uint8)
+        block[_FACTORS[format.name]].view(np.float16)[:] = 2.0**-6
+        if format.name == "Q6_K":
+            block[_Q6_K_SCALES] = 0x7F if code else 0x80
+        elif format.name in ("Q4_K", "Q5_K"):
+            block[_SIX_BIT_SCALES] = 0xFF
         blocks = np.tile(block, (rows, _LONG_ROW // format.block_weights))
         for value in 127, -127:
             x = np.full((tokens, _LONG_ROW), value, np.float32)
+            if format.block_weights == SUPERBLOCK:
+                x[:, ::SUPERBLOCK] = 127  # Q8_K takes its sign from the first of the largest values
             yield Case(f"codes of {code:#04x} against {value:+}, {tokens} tokens", blocks, x)

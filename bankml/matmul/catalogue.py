@@ -6,10 +6,16 @@ from bankml.errors import BankmlError
 from bankml.gguf import can_dequantise, format_named
 from bankml.matmul.generic import generic_kernel
 from bankml.matmul.rungs import pick_rung, runs_here
-from bankml_kernels import dense, q1_0, q2_0, q4_0, q8_0
+from bankml_kernels import dense, k_quants, legacy_quants, q1_0, q2_0, q4_0, q8_0
 from bankml_kernels.kernel import Kernel
 
 _LADDERS = {module.LADDER[0].format: module.LADDER for module in (q1_0, q2_0, q4_0, q8_0)}
+# These build a ladder when it is first asked for.
+_FAMILIES = {
+    **dict.fromkeys(dense.WEIGHT_BYTES, dense.ladder),
+    **dict.fromkeys(k_quants.FORMATS, k_quants.ladder),
+    **dict.fromkeys(legacy_quants.FORMATS, legacy_quants.ladder),
+}
 
 
 @cache
@@ -18,8 +24,8 @@ def all_rungs(format: str) -> tuple[Kernel, ...]:
     name = format_named(format).name
     if name in _LADDERS:
         return _LADDERS[name]
-    if name in dense.WEIGHT_BYTES:
-        return dense.ladder(name)
+    if name in _FAMILIES:
+        return _FAMILIES[name](name)
     if not can_dequantise(name):
         raise BankmlError(f"no kernel multiplies {name} weights, and they cannot be dequantised")
     return (generic_kernel(name),)

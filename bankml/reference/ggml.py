@@ -15,14 +15,22 @@ _FROM_FLOAT = ctypes.CFUNCTYPE(None, c_void_p, c_void_p, c_int64)
 _VEC_DOT = ctypes.CFUNCTYPE(None, c_int, c_void_p, c_size_t, c_void_p, c_size_t, c_void_p, c_size_t, c_int)
 
 
-def quantise_activations(x: np.ndarray) -> np.ndarray:
-    """Q8_0 blocks, uint8 (..., cols / 32 * 34), from the quantiser that mul_mat uses on this CPU."""
-    q8_0, shape = type_named("Q8_0"), np.shape(x)
-    if not shape or shape[-1] % q8_0.block_weights:
-        raise BankmlError(f"activations of shape {shape} are not whole blocks of {q8_0.block_weights}")
+def activation_format(format: str) -> str:
+    """What mul_mat turns its input into, for weights of this format."""
+    type_id = load().get_type_traits_cpu(type_named(format).type_id).contents.vec_dot_type
+    return str(load().get_type_traits(type_id).contents.name.decode().upper())
+
+
+def quantise_activations(x: np.ndarray, format: str = "Q8_0") -> np.ndarray:
+    """Blocks, uint8 (..., bytes a row), from the quantiser that mul_mat uses on this CPU."""
+    if format not in ("Q8_0", "Q8_1", "Q8_K"):
+        raise BankmlError(f"activations are quantised to Q8_0, Q8_1 or Q8_K, not {format!r}")
+    kind, shape = type_named(format), np.shape(x)
+    if not shape or shape[-1] % kind.block_weights:
+        raise BankmlError(f"activations of shape {shape} are not whole blocks of {kind.block_weights}")
     values = checked_activations(x, shape[-1])
-    blocks = np.empty((*shape[:-1], shape[-1] // q8_0.block_weights * q8_0.block_bytes), np.uint8)
-    from_float = _FROM_FLOAT(load().get_type_traits_cpu(q8_0.type_id).contents.from_float)
+    blocks = np.zeros((*shape[:-1], shape[-1] // kind.block_weights * kind.block_bytes), np.uint8)
+    from_float = _FROM_FLOAT(load().get_type_traits_cpu(kind.type_id).contents.from_float)
     from_float(values.ctypes.data, blocks.ctypes.data, values.size)
     return blocks
 
@@ -48,18 +56,19 @@ def mul_mat(blocks: np.ndarray, format: str, x: np.ndarray, threads: int = 1) ->
 
 
 def generic_dot_function(format: str) -> Any:
-    """ggml's portable dot product of one row with Q8_0 activations, as a ctypes function."""
-    name = f"ggml_vec_dot_{type_named(format).name.lower()}_q8_0_generic"
+    """ggml's portable dot product of one row with quantised activations, as a ctypes function."""
+    pair = f"{type_named(format).name}_{activation_format(format)}".lower().replace("_k", "_K")
+    name = f"ggml_vec_dot_{pair}_generic"
     try:
         return _VEC_DOT((name, load().cpu_library))
     except AttributeError as error:
-        raise BankmlError(f"ggml has no portable dot product of {format} with Q8_0 ({name})") from error
+        raise BankmlError(f"ggml has no portable dot product of {format} ({name})") from error
 
 
 def generic_dot(blocks: np.ndarray, format: str, x: np.ndarray) -> np.ndarray:
     """Like `mul_mat`, but each row goes through ggml's portable scalar loop."""
     matrix, dot = checked_matrix(blocks, format), generic_dot_function(format)
-    quantised = quantise_activations(checked_activations(x, matrix.cols))
+    quantised = quantise_activations(checked_activations(x, matrix.cols), activation_format(format))
     out = np.empty((len(quantised), matrix.rows), np.float32)
     first_row, row_bytes = matrix.blocks.ctypes.data, matrix.blocks.shape[1]
     for activations, results in zip(quantised, out, strict=True):

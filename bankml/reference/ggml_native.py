@@ -8,7 +8,7 @@ import numba
 import numpy as np
 from numba import types
 
-from bankml.reference.ggml import generic_dot_function, quantise_activations
+from bankml.reference.ggml import activation_format, generic_dot_function, quantise_activations
 from bankml.reference.ggml_types import checked_activations, checked_matrix
 
 CLOCK = time.CLOCK_MONOTONIC
@@ -38,7 +38,7 @@ def _dot_rows(dot: Any, cols: int, blocks: np.ndarray, quantised: np.ndarray, ou
 def scalar_matvec(blocks: np.ndarray, format: str, x: np.ndarray) -> np.ndarray:
     """`generic_dot` for one token on one thread, fast enough to time: (rows,) from (cols,)."""
     matrix = checked_matrix(blocks, format)
-    quantised = quantise_activations(checked_activations(x, matrix.cols)[0])
+    quantised = quantise_activations(checked_activations(x, matrix.cols)[0], activation_format(format))
     out = np.empty(matrix.rows, np.float32)
     _dot_rows(generic_dot_function(format), matrix.cols, matrix.blocks, quantised, out)
     return out

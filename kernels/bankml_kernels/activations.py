@@ -36,7 +36,8 @@ class Activations:
     """`prepare(x, record)` fills a named tuple of flat arrays from flat float32 values.
 
     `fields` gives each array's dtype, and its length for every `span` values. `quantised` says whether the
-    kernel then multiplies by ggml's Q8_0 values or by the floats themselves, and so how it is checked.
+    kernel then multiplies by ggml's quantised values or by the floats themselves, and `scheme` names ggml's
+    type for them: Q8_0, Q8_1 or Q8_K. Together they say how it is checked.
     """
 
     name: str
@@ -45,6 +46,7 @@ class Activations:
     prepare: Callable[..., None]
     span: int = SPAN
     quantised: bool = True
+    scheme: str = "Q8_0"
 
     def allocate(self, tokens: int, cols: int) -> Any:
         spans = cols // self.span

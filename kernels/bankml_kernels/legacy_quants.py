@@ -1,0 +1,161 @@
+"""Q4_1, Q5_0 and Q5_1, which files of other formats hold where a tensor is delicate or its width is odd.
+
+A block of 32 weights is an f16 `d`; an f16 `m`, unless it is Q5_0; a word of fifth bits, unless it is Q4_1;
+and nibbles, the low ones first. A weight is `d * code + m`, or in Q5_0 `d * (code - 16)`.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from bankml_kernels.activations import Q8, biased
+from bankml_kernels.blocks import SPAN, read_scale
+from bankml_kernels.cpu import AVX2, AVX512, InstructionSet
+from bankml_kernels.jit import inline, jit
+from bankml_kernels.kernel import GENERIC_ORDER, Kernel
+from bankml_kernels.simd import (
+    Vector,
+    convert,
+    dot_word_pairs,
+    fma,
+    load,
+    load_repeated,
+    scratch,
+    splat,
+    store,
+    unrolled,
+)
+from bankml_kernels.summed_activations import Q8_1
+from bankml_kernels.transposed import (
+    EACH_BYTE,
+    half_reader,
+    lanes_of,
+    longest_run,
+    move_bits,
+    pack_transposed,
+    run_adder,
+)
+from bankml_kernels.walks import Walk, grouped_matmul, streamed_matvec
+
+_Q5_0_ZERO = 16
+_WALK = Walk(2, 2048)
+
+
+class LegacyFormat(NamedTuple):
+    name: str
+    nbytes: int
+    bits: int
+    has_min: bool
+
+    @property
+    def nibbles_at(self) -> int:
+        return self.nbytes - 16
+
+    @property
+    def fifth_bits_at(self) -> int:
+        return self.nibbles_at - 4
+
+
+FORMATS = {
+    "Q4_1": LegacyFormat("Q4_1", nbytes=20, bits=4, has_min=True),
+    "Q5_0": LegacyFormat("Q5_0", nbytes=22, bits=5, has_min=False),
+    "Q5_1": LegacyFormat("Q5_1", nbytes=24, bits=5, has_min=True),
+}
+
+
+def _reference(format: LegacyFormat) -> Kernel:
+    _, nbytes, bits, has_min = format
+    nibbles_at, fifth_bits_at, zero = format.nibbles_at, format.fifth_bits_at, 0 if has_min else _Q5_0_ZERO
+
+    @jit
+    def matvec(blocks: np.ndarray, x: Any, out: np.ndarray) -> None:
+        for row in range(len(out)):
+            total = np.float32(0)
+            for block in range(len(x.d)):
+                at, exact = nbytes * block, 0
+                for i in range(SPAN):
+                    code = blocks[row, at + nibbles_at + i % 16] >> 4 * (i // 16) & 15
+                    fifth = blocks[row, at + fifth_bits_at + i // 8] >> i % 8 & 1 if bits == 5 else 0
+                    exact += ((code | fifth << 4) - zero) * x.q[SPAN * block + i]
+                term = read_scale(blocks, row, at) * x.d[block] * np.float32(exact)
+                if has_min:
+                    term += read_scale(blocks, row, at + 2) * x.s[block]
+                total += term
+            out[row] = total
+
+    return Kernel("reference", format.name, matvec, activations=Q8_1 if has_min else Q8, order=GENERIC_ORDER)
+
+
+def _code_reader(format: LegacyFormat, isa: InstructionSet) -> Callable[..., Vector]:
+    rows, bits, *_ = lanes_of(isa)
+    nibbles_at, fifth_bits_at, has_fifth_bits = format.nibbles_at, format.fifth_bits_at, format.bits == 5
+
+    @inline
+    def codes(weights: np.ndarray, at: int, group: int) -> Vector:
+        nibbles = load(bits, weights, at + rows * (nibbles_at + 4 * (group % 4)))
+        low = move_bits(nibbles, 4 * (group // 4), 0, 15 * EACH_BYTE)
+        if has_fifth_bits:
+            return low | move_bits(load(bits, weights, at + rows * fifth_bits_at), group, 4, EACH_BYTE)
+        return low
+
+    return codes
+
+
+def _block_adder(format: LegacyFormat, isa: InstructionSet, tokens: int) -> Callable[..., None]:
+    _, _, ints, shorts, floats = lanes_of(isa)
+    has_min, vnni, groups = format.has_min, isa.has_vnni, longest_run(isa, format.bits)
+    add_run, read_half = (
+        run_adder(isa, _code_reader(format, isa), groups, tokens),
+        half_reader(isa, 0, has_min),
+    )
+
+    @inline
+    def add_block(
+        weights: np.ndarray, at: int, x: Any, block: int, blocks: int, sums: np.ndarray, slot: int
+    ) -> None:
+        partials, totals = scratch(ints, tokens), scratch(ints, tokens)
+        for part in unrolled(8 // groups):
+            for token in unrolled(tokens):
+                store(partials, (token, 0), splat(ints, 0))
+            add_run(weights, at, groups * part, x.q, SPAN * block, SPAN * blocks, partials)
+            for token in unrolled(tokens):
+                if vnni:
+                    exact = load(ints, partials, (token, 0))
+                else:
+                    exact = dot_word_pairs(load(shorts, partials, (token, 0)), splat(shorts, 1))
+                store(totals, (token, 0), exact + load(ints, totals, (token, 0)) if part else exact)
+        d, m = read_half(weights, at, 0), read_half(weights, at, 1)
+        for token in unrolled(tokens):
+            index, exact = block + token * blocks, load(ints, totals, (token, 0))
+            total, scale = load(floats, sums, (slot + token, 0)), d * load_repeated(floats, x.d, index, 4)
+            if has_min:
+                # The two terms mostly cancel, so they meet each other before they meet the sum.
+                total += fma(convert(floats, exact), scale, m * load_repeated(floats, x.s, index, 4))
+            else:
+                total = fma(convert(floats, exact + load_repeated(ints, x.bias, index, 4)), scale, total)
+            store(sums, (slot + token, 0), total)
+
+    return add_block
+
+
+def _interleaved(format: LegacyFormat, isa: InstructionSet) -> Kernel:
+    rows, adder = lanes_of(isa).rows, functools.partial(_block_adder, format, isa)
+    lone_half, bit_plane = None if format.has_min else 0, format.fifth_bits_at if format.bits == 5 else None
+    return Kernel(
+        name=f"interleaved_{isa.name}",
+        format=format.name,
+        matvec=streamed_matvec(adder(1), rows, rows * format.nbytes, _WALK),
+        matmul=grouped_matmul(adder, rows, rows * format.nbytes, 4),
+        pack=pack_transposed(format.nbytes, rows, lone_half, bit_plane),
+        tile_rows=rows,
+        activations=Q8_1 if format.has_min else biased(_Q5_0_ZERO, SPAN),
+        features=isa.features,
+        order="one sum a row, 32 values at a time",
+    )
+
+
+def ladder(name: str) -> tuple[Kernel, ...]:
+    format = FORMATS[name]
+    return _reference(format), _interleaved(format, AVX2), _interleaved(format, AVX512)

@@ -1,0 +1,260 @@
+"""K-quants by byte dot products, with a lane for each row. A superblock is summed wholly in integers.
+
+One token takes codes straight from the tile. For a prompt, a superblock is first unpacked to a byte a code,
+in the level-1 cache, and then serves many tokens, whose loop is left with nothing but loads and products.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from bankml_kernels.cpu import InstructionSet
+from bankml_kernels.jit import inline, jit
+from bankml_kernels.kernel import Kernel
+from bankml_kernels.simd import (
+    Vec,
+    Vector,
+    bitcast,
+    convert,
+    dot_word_pairs,
+    fma,
+    load,
+    load_repeated,
+    pin,
+    scratch,
+    splat,
+    store,
+    unrolled,
+)
+from bankml_kernels.summed_activations import Q8_K, SUPERBLOCK, Superblocks
+from bankml_kernels.transposed import lanes_of, longest_run, pack_transposed, run_adder
+from bankml_kernels.walks import Walk, prefetch_span, streamed_matvec
+
+_GROUPS, _SPANS, _MIN_PAIRS = SUPERBLOCK // 4, 8, 4
+# Where each field starts among the vectors of an unpacked superblock.
+_SCALES_AT, _MINS_AT, _FACTORS_AT, _UNPACKED = 64, 80, 84, 86
+
+
+class SuperblockFormat(NamedTuple):
+    name: str
+    nbytes: int
+    bits: int
+    run: int  # the weights that share an integer scale
+    d_at: int
+
+    @property
+    def has_mins(self) -> bool:
+        """Otherwise its codes are centred on 32."""
+        return self.bits < 6
+
+
+class Fields(NamedTuple):
+    """Each is `read(weights, at, index)`, and gives 32 bits for every row of the superblock at `at`."""
+
+    codes: Callable[..., Vector]  # four, a byte each
+    scales: Callable[..., Vector]  # a format gives four bytes; `_widened` gives one, ready to multiply by
+    mins: Callable[..., Vector]  # likewise four bytes, or two 16-bit words
+    factors: Callable[..., Vector]  # d and dmin, as floats
+
+
+class Tuning(NamedTuple):
+    together: int  # tokens whose partial sums are in registers at once
+    a_pass: int  # tokens that one unpacking serves
+    streams: int
+    prefetch_bytes: int
+
+
+TUNING = Tuning(4, 64, 1, 4096)
+
+
+def superblock_kernel(
+    format: SuperblockFormat, isa: InstructionSet, fields: Fields, tuning: Tuning = TUNING
+) -> Kernel:
+    rows, packed = lanes_of(isa).rows, _widened(fields, isa)
+    add_block = _block_adder(format, isa, packed, tuning.prefetch_bytes)
+    return Kernel(
+        name=f"interleaved_{isa.name}",
+        format=format.name,
+        matvec=streamed_matvec(add_block, rows, rows * format.nbytes, Walk(tuning.streams, 0)),
+        matmul=_unpacking_matmul(format, isa, packed, add_block, tuning),
+        pack=pack_transposed(format.nbytes, rows, None if format.has_mins else format.d_at),
+        tile_rows=rows,
+        activations=Q8_K,
+        features=isa.features,
+        order="one sum a row, 256 values at a time",
+    )
+
+
+def _widened(fields: Fields, isa: InstructionSet) -> Fields:
+    _, _, ints, shorts, _ = lanes_of(isa)
+    four_scales, four_mins, vnni = fields.scales, fields.mins, isa.has_vnni
+
+    @inline
+    def scale(weights: np.ndarray, at: int, run: int) -> Vector:
+        """With its sign, and without VNNI once for each 16-bit partial sum."""
+        four = four_scales(weights, at, run // 4)
+        if vnni:
+            return bitcast(ints, four << 24 - 8 * (run % 4)) >> 24
+        byte = four >> 8 * (run % 4) & 255
+        return bitcast(ints, bitcast(shorts, byte << 8 | byte << 24) >> 8)
+
+    @inline
+    def mins(weights: np.ndarray, at: int, pair: int) -> Vector:
+        two = four_mins(weights, at, pair // 2) >> 16 * (pair % 2)
+        return two & 0xFF | (two & 0xFF00) << 8
+
+    return fields._replace(scales=scale, mins=mins)
+
+
+def _arithmetic(
+    format: SuperblockFormat, isa: InstructionSet, fields: Fields, tokens: int
+) -> tuple[Callable[..., None], Callable[..., None]]:
+    """`add_span` adds 32 scaled products to integer `totals`, and `finish` adds those to float `sums`."""
+    _, _, ints, shorts, floats = lanes_of(isa)
+    read_codes, read_scale, read_mins, read_factor = fields
+    has_mins, vnni, groups_a_scale = format.has_mins, isa.has_vnni, format.run // 4
+    groups = min(groups_a_scale, longest_run(isa, format.bits))
+    add_run = run_adder(isa, read_codes, groups, tokens)
+
+    @inline
+    def add_span(
+        weights: np.ndarray, at: int, span: int, x: Superblocks, block: int, blocks: int, totals: np.ndarray
+    ) -> None:
+        partials = scratch(ints, tokens)
+        for part in unrolled(8 // groups):
+            for token in unrolled(tokens):
+                run = 16 * (block + token * blocks) + 2 * span + part
+                if has_mins:
+                    start = splat(ints, 0)
+                elif vnni:
+                    start = load_repeated(ints, x.bias, run, 4)
+                else:  # 16-bit sums of these codes would overflow; centred, they end within range
+                    start = load_repeated(ints, x.pair_bias, 2 * run, 4)
+                store(partials, (token, 0), start)
+            add_run(
+                weights, at, 8 * span + groups * part, x.q, SUPERBLOCK * block, SUPERBLOCK * blocks, partials
+            )
+            scale = read_scale(weights, at, span * (8 // groups_a_scale) + groups * part // groups_a_scale)
+            for token in unrolled(tokens):
+                if vnni:
+                    scaled = load(ints, partials, (token, 0)) * scale
+                else:
+                    scaled = dot_word_pairs(load(shorts, partials, (token, 0)), bitcast(shorts, scale))
+                store(totals, (token, 0), pin(load(ints, totals, (token, 0)) + scaled))
+
+    @inline
+    def finish(
+        weights: np.ndarray,
+        at: int,
+        x: Superblocks,
+        block: int,
+        blocks: int,
+        totals: np.ndarray,
+        sums: np.ndarray,
+        slot: int,
+    ) -> None:
+        for token in unrolled(tokens):
+            index = block + token * blocks
+            value = convert(floats, load(ints, totals, (token, 0))) * read_factor(weights, at, 0)
+            if has_mins:
+                offset = splat(ints, 0)
+                for pair in unrolled(_MIN_PAIRS):
+                    two_sums = load_repeated(shorts, x.sums, _SPANS * index + 2 * pair, 4)
+                    offset += dot_word_pairs(bitcast(shorts, read_mins(weights, at, pair)), two_sums)
+                value -= convert(floats, offset) * read_factor(weights, at, 1)
+            d = load_repeated(floats, x.d, index, 4)
+            store(sums, (slot + token, 0), fma(value, d, load(floats, sums, (slot + token, 0))))
+
+    return add_span, finish
+
+
+def _block_adder(
+    format: SuperblockFormat, isa: InstructionSet, fields: Fields, ahead: int
+) -> Callable[..., None]:
+    rows, _, ints, _, _ = lanes_of(isa)
+    (add_span, finish), span_bytes = _arithmetic(format, isa, fields, 1), rows * format.nbytes // _SPANS
+
+    @inline
+    def add_block(
+        weights: np.ndarray, at: int, x: Superblocks, block: int, blocks: int, sums: np.ndarray, slot: int
+    ) -> None:
+        totals = scratch(ints, 1)
+        store(totals, 0, splat(ints, 0))
+        for span in unrolled(_SPANS):
+            # A little at a time: asking for a whole superblock at once would stall the arithmetic.
+            prefetch_span(weights, at + ahead + span_bytes * span, span_bytes)
+            add_span(weights, at, span, x, block, blocks, totals)
+        finish(weights, at, x, block, blocks, totals, sums, slot)
+
+    return add_block
+
+
+def _unpacker(format: SuperblockFormat, fields: Fields) -> Callable[..., None]:
+    codes, scale, mins, factor = fields
+    runs, pairs, factors = SUPERBLOCK // format.run, _MIN_PAIRS * format.has_mins, 1 + format.has_mins
+
+    @inline
+    def unpack(weights: np.ndarray, at: int, unpacked: np.ndarray) -> None:
+        for group in unrolled(_GROUPS):
+            store(unpacked, (group, 0), codes(weights, at, group))
+        for run in unrolled(runs):
+            store(unpacked, (_SCALES_AT + run, 0), scale(weights, at, run))
+        for pair in unrolled(pairs):
+            store(unpacked, (_MINS_AT + pair, 0), mins(weights, at, pair))
+        for which in unrolled(factors):
+            store(unpacked, (_FACTORS_AT + which, 0), factor(weights, at, which))
+
+    return unpack
+
+
+def _unpacked_reader(vec: Vec, first: int) -> Callable[..., Vector]:
+    @inline
+    def read(unpacked: np.ndarray, _: int, index: int) -> Vector:
+        return load(vec, unpacked, (first + index, 0))
+
+    return read
+
+
+def _unpacking_matmul(
+    format: SuperblockFormat,
+    isa: InstructionSet,
+    packed: Fields,
+    add_block: Callable[..., None],
+    tuning: Tuning,
+) -> Callable[..., None]:
+    rows, _, ints, _, floats = lanes_of(isa)
+    together, a_pass, block_bytes = tuning.together, tuning.a_pass, rows * format.nbytes
+    ready = Fields(*map(_unpacked_reader, (ints, ints, ints, floats), (0, _SCALES_AT, _MINS_AT, _FACTORS_AT)))
+    unpack, (add_span, finish) = _unpacker(format, packed), _arithmetic(format, isa, ready, together)
+    span_bytes = block_bytes // _SPANS
+
+    @jit
+    def matmul(weights: np.ndarray, x: Superblocks, out: np.ndarray) -> None:
+        blocks = weights.shape[1] // block_bytes
+        unpacked, totals, sums = scratch(ints, _UNPACKED), scratch(ints, together), scratch(floats, a_pass)
+        for first in range(0, len(out), a_pass):
+            count = min(a_pass, len(out) - first)
+            grouped = count - count % together
+            for tile in range(len(weights)):
+                for token in range(count):
+                    store(sums, (token, 0), splat(floats, 0))
+                for block in range(blocks):
+                    at = (tile * blocks + block) * block_bytes
+                    if grouped:
+                        unpack(weights, at, unpacked)
+                    for token in range(0, grouped, together):
+                        index = (first + token) * blocks + block
+                        for slot in unrolled(together):
+                            store(totals, (slot, 0), splat(ints, 0))
+                        for span in range(_SPANS):
+                            if token == 0:
+                                prefetch_span(weights, at + block_bytes + span_bytes * span, span_bytes)
+                            add_span(unpacked, 0, span, x, index, blocks, totals)
+                        finish(unpacked, 0, x, index, blocks, totals, sums, token)
+                    for token in range(grouped, count):
+                        add_block(weights, at, x, (first + token) * blocks + block, blocks, sums, token)
+                for token in range(count):
+                    store(out, (first + token, rows * tile), load(floats, sums, (token, 0)))
+
+    return matmul
