@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from bankml.bench.conformance_cases import Case, cases, quantised_input
+from bankml.bench.conformance_cases import Case, cases
+from bankml.bench.conformance_oracle import expected_product
 from bankml.errors import BankmlError
-from bankml.gguf import dequantise
 from bankml.matmul.catalogue import resolve_kernel
 from bankml.matmul.linear import Linear, compile_steps, multiply_step
 from bankml.reference import ggml, library
@@ -92,10 +92,9 @@ def _run(layer: Linear, x: np.ndarray) -> tuple[np.ndarray, list[str]]:
 
 
 def _error_shares(case: Case, kernel: Kernel, out: np.ndarray) -> np.ndarray:
-    weights = dequantise(case.blocks, kernel.format).astype(np.float64)
-    x = quantised_input(case.x) if kernel.activations.quantised else case.x.astype(np.float64)
-    bound = TOLERANCE * (np.abs(x) @ np.abs(weights).T) + np.finfo(np.float32).smallest_subnormal
-    return np.nan_to_num(np.abs(out - x @ weights.T) / bound, nan=np.inf, posinf=np.inf)
+    expected, absolute_terms = expected_product(case.blocks, kernel.format, case.x, kernel.activations)
+    bound = TOLERANCE * absolute_terms + np.finfo(np.float32).smallest_subnormal
+    return np.nan_to_num(np.abs(out - expected) / bound, nan=np.inf, posinf=np.inf)
 
 
 def _wrong_outputs(out: np.ndarray, shares: np.ndarray) -> Iterator[str]:
