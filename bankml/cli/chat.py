@@ -1,6 +1,7 @@
 """`bankml chat`: a conversation in the terminal, with kernels that can be swapped between turns."""
 
 import argparse
+import io
 import re
 import sys
 from contextlib import closing
@@ -8,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from bankml.engine import Engine, Usage, load
+from bankml.engine.generation import settings_of
 from bankml.errors import BankmlError
 
 HELP = """\
@@ -40,6 +42,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    options = {name: getattr(arguments, name) for name in _OPTIONS}
+    settings_of(options)  # a bad one should not wait for the model and a first question
     engine = load(
         arguments.source,
         _request(arguments.kernels),
@@ -47,18 +51,22 @@ def run(arguments: argparse.Namespace) -> int:
         arguments.context,
         prefill_threads=arguments.prefill_threads,
     )
-    options = {name: getattr(arguments, name) for name in _OPTIONS} | {"enable_thinking": arguments.thinking}
+    options["enable_thinking"] = arguments.thinking
     opening = [{"role": "system", "content": arguments.system}] if arguments.system else []
     chat, interactive = _Chat(engine, options, opening), sys.stdin.isatty()
+    if not interactive and isinstance(sys.stdin, io.TextIOWrapper):
+        sys.stdin.reconfigure(encoding="utf-8-sig", errors="strict", newline=None)
     _note(f"{engine!r}\n/help lists the commands.")
     while True:
         try:
-            line = input("> " if interactive else "").removeprefix("\ufeff").strip()
+            line = input("> " if interactive else "").strip()
             if line.lower() in ("/quit", "/exit"):
                 return 0
             chat.take(line)
         except EOFError:
             return 0
+        except UnicodeDecodeError as error:
+            raise BankmlError(f"the input is not {error.encoding.upper()} text: {error.reason}") from error
         except (BankmlError, KeyboardInterrupt) as problem:
             if not interactive:  # nobody is there to try again
                 raise
@@ -81,8 +89,11 @@ class _Chat:
                 _note(repr(self.engine))
             case ["/reset"]:
                 self.turns.clear()
-            case [word] if word.startswith("/") and word[1:].isalpha():
+            case ["/help"]:
                 _note(HELP)
+            case [word, *_] if word.startswith("/") and word[1:].isalpha():
+                # Sent to the model, a mistyped swap would leave the old kernels running unnoticed.
+                raise BankmlError(f"{line!r} is not a command. They are:\n{HELP}")
             case _:
                 self._answer({"role": "user", "content": line})
 

@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from functools import cached_property, partial
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from tqdm.auto import tqdm
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
 
 MAX_CONTEXT = 1 << 20
 _WARM_UP_TOKENS = 1, 2, 64  # kernels have a form for a lone token, a short batch and a long one
+_NOT_VARIABLES = "self", "messages", "tools", "special"
 Messages = Sequence[Mapping[str, Any]]
 
 
@@ -150,7 +152,11 @@ class Engine:
         `options` are max_tokens, stop, logprobs, seed, temperature, top_k, top_p, min_p, repeat_penalty,
         repeat_last_n, frequency_penalty and presence_penalty. The defaults are llama.cpp's.
         """
+        if not isinstance(template_variables, Mapping | None):
+            raise BankmlError(f"template_variables must be a dict, not {type(template_variables).__name__}")
         variables = dict(template_variables or {})
+        if taken := [name for name in variables if not isinstance(name, str) or name in _NOT_VARIABLES]:
+            raise BankmlError(f"{taken[0]!r} cannot be the name of a template variable")
         if enable_thinking is not None:
             variables["enable_thinking"] = enable_thinking
         return self._generate(
@@ -170,6 +176,9 @@ class Engine:
     def __repr__(self) -> str:
         kernels = ", ".join(f"{kind} {'+'.join(names)}" for kind, names in self._kernel_names.items())
         return f"<Engine {self.name!r}: {kernels}; {self.threads} threads, context {self.context:,}>"
+
+    def _repr_html_(self) -> str:
+        return str(import_module("bankml.lab.displays").engine_html(self))
 
     def _generate(self, prompt: list[int], options: dict[str, Any]) -> Stream:
         settings = settings_of(options)

@@ -1,7 +1,7 @@
 """From a prompt's ids to a reply, whole or piece by piece."""
 
 import time
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Generator, Iterator
 from dataclasses import dataclass, field, fields
 from functools import cached_property
 from typing import Any
@@ -11,6 +11,7 @@ from bankml.engine.receipt import Provenance, Receipt, Usage
 from bankml.errors import BankmlError
 from bankml.text import LogProbabilities, Sampler, Sampling, TextStream, Tokenizer, log_probabilities
 from bankml.text.checks import is_integer
+from bankml.text.stream import checked_stops
 
 _SAMPLING_OPTIONS = [setting.name for setting in fields(Sampling)]
 
@@ -21,7 +22,7 @@ class Settings:
 
     sampling: Sampling
     max_tokens: int | None = None
-    stop: str | Iterable[str] | None = None
+    stop: tuple[str, ...] = ()
     logprobs: int | None = None
 
     def __post_init__(self) -> None:
@@ -40,7 +41,9 @@ def settings_of(options: dict[str, Any]) -> Settings:
     sampling = Sampling(
         **{name: options[name] for name in _SAMPLING_OPTIONS if options.get(name) is not None}
     )
-    return Settings(sampling, **{name: options.get(name) for name in own})
+    return Settings(
+        sampling, options.get("max_tokens"), checked_stops(options.get("stop")), options.get("logprobs")
+    )
 
 
 @dataclass(frozen=True)
@@ -99,7 +102,7 @@ def generate(
 
     def pieces() -> Generator[str, None, Reply]:
         tokens: list[int] = []
-        said, scores, decode_seconds = [], [], 0.0
+        said, scores, seconds = [], [], []
         with cache.borrow() as cached:
             room = cached.session.context - len(prompt)
             started = time.perf_counter()
@@ -113,7 +116,7 @@ def generate(
                 if settings.logprobs is not None:
                     scores.append(log_probabilities(logits, tokens[-1], settings.logprobs))
                 said.append(text.push(tokens[-1]) + ("" if remaining else text.flush()))
-                decode_seconds += time.perf_counter() - started
+                seconds.append(time.perf_counter() - started)
                 if said[-1]:
                     yield said[-1]
                 if text.stopped:
@@ -122,7 +125,8 @@ def generate(
             text="".join(said),
             tokens=tokens,
             finish_reason="stop" if text.stopped else "length",
-            usage=Usage(len(prompt), reused, len(tokens), prompt_seconds, decode_seconds),
+            # The first token is drawn from the prompt's logits, so its time is the prompt's.
+            usage=Usage(len(prompt), reused, len(tokens), prompt_seconds + seconds[0], sum(seconds[1:])),
             seed=sampler.seed,
             logprobs=None if settings.logprobs is None else scores,
             _provenance=provenance,

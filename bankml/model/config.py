@@ -10,6 +10,7 @@ import numpy as np
 from bankml.errors import BankmlError
 from bankml.gguf import ModelFile
 from bankml_kernels.ops import Rope
+from bankml_kernels.ops.cache import MAX_HEAD_SIZE
 
 # llama.cpp's converter permutes Llama's Q and K, so that it rotates neighbours.
 _ROPE_PAIRINGS = {"llama": "adjacent", "qwen2": "halves", "qwen3": "halves"}
@@ -58,8 +59,10 @@ def read_config(file: ModelFile) -> Config:
     width, heads = keys.count("embedding_length"), keys.count("attention.head_count")
     head_size, context = keys.count("attention.key_length", width // heads), keys.count("context_length")
     for name in "attention.value_length", "rope.dimension_count":
-        if keys.count(name, head_size) != head_size or head_size % 2:
-            raise keys.refusal(name, f"must equal the head size, {head_size}, and be even")
+        if keys.count(name, head_size) != head_size:
+            raise keys.refusal(name, f"must equal the head size, {head_size}")
+    if head_size not in range(4, MAX_HEAD_SIZE + 1, 2):
+        raise keys.refusal("attention.key_length", f"must be even and from 4 to {MAX_HEAD_SIZE}")
     config = Config(
         architecture=file.architecture,
         layers=keys.count("block_count"),
@@ -121,6 +124,8 @@ def _rope(file: ModelFile, keys: _Keys, head_size: int, context: int) -> Rope:
     if (base := keys.number("rope.freq_base", 10000.0)) <= 1:
         raise keys.refusal("rope.freq_base", f"must be more than 1, not {base}")
     one, stretch = np.float32(1), keys.number("rope.scaling.factor", keys.number("rope.scale_linear", 0.0))
+    if stretch and not 1e-6 <= stretch <= 1e6:
+        raise keys.refusal("rope.scaling.factor", f"must be from 1e-6 to 1e6, not {stretch:.3g}")
     scale = one if scaling == "none" or not stretch else one / np.float32(stretch)
     magnitude = np.float32(keys.number("rope.scaling.attn_factor", 1.0))
     if scaling == "yarn":
@@ -134,7 +139,7 @@ def _rope(file: ModelFile, keys: _Keys, head_size: int, context: int) -> Rope:
         frequency_scale=float(scale),
         ext_factor=float(scaling == "yarn"),
         attn_factor=float(magnitude),
-        original_context=keys.take("rope.scaling.original_context_length", 0) or context,
+        original_context=int(keys.number("rope.scaling.original_context_length", 0)) or context,
         frequency_factors=_frequency_factors(file, head_size),
     )
 

@@ -23,7 +23,7 @@ class TextStream:
         self, tokenizer: Tokenizer, stop: str | Iterable[str] | None = (), special: bool = False
     ) -> None:
         self._tokenizer, self._special = tokenizer, special
-        self._stops = _checked_stops(stop)
+        self._stops = checked_stops(stop)
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._held = ""
         self.stopped = False
@@ -65,7 +65,7 @@ def _may_start(stop: str, text: str) -> int:
     return at if at >= 0 else len(text)
 
 
-def _checked_stops(stop: str | Iterable[str] | None) -> tuple[str, ...]:
+def checked_stops(stop: str | Iterable[str] | None) -> tuple[str, ...]:
     if stop is None:
         return ()
     listed = stop if isinstance(stop, Iterable) and not isinstance(stop, str | bytes) else [stop]
