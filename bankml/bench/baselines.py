@@ -5,7 +5,7 @@ from functools import cache, partial
 
 import numpy as np
 
-from bankml.bench.contenders import Contender, activations, wake_our_threads
+from bankml.bench.contenders import Contender, activations, names_by_kind, wake_our_threads
 from bankml.bench.records import FLOOR, GGML, HISTORICAL
 from bankml.bench.workload import Job, sharing_an_input, total_bytes
 from bankml.reference.ggml_graph import Graph, Weights
@@ -34,16 +34,13 @@ def ggml_contender(jobs: Sequence[Job], tokens: int, repeats: int = 1) -> Conten
     weights = Weights([(job.blocks, job.matmul.format) for job in jobs])
     inputs = [x for group in sharing_an_input(jobs) for x in [activations(group[0], tokens)] * len(group)]
     graph = Graph(weights, inputs * repeats, [*range(len(jobs))] * repeats)
-    paths: dict[str, dict[str, None]] = {}
-    for job, placement in zip(jobs, weights.placements, strict=True):
-        paths.setdefault(job.matmul.format, {})[placement] = None
     return Contender(
         label=GGML,
         role=GGML,
-        kernels={format: " and ".join(placements) for format, placements in paths.items()},
+        kernels=names_by_kind(zip((job.matmul.format for job in jobs), weights.placements, strict=True)),
         bytes_read=total_bytes(jobs) * repeats,
         run=graph.run_timed,
-        wake=_ggml_waker(),
+        wake=ggml_waker(),
         repeats=repeats,
         output=graph.output,
         split=lambda timing: (timing.node_seconds, None),
@@ -76,6 +73,6 @@ def historical_contender(jobs: Sequence[Job], repeats: int = 1) -> Contender:
 
 
 @cache
-def _ggml_waker() -> Callable[[int], object]:
+def ggml_waker() -> Callable[[int], object]:
     x = np.zeros((1, 32), np.float32)
     return Graph(Weights([(np.zeros((64, x.nbytes), np.uint8), "F32")]), [x]).run

@@ -1,7 +1,7 @@
 """One side of a race, ready to run, and how bankml's own kernels become one."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
@@ -41,8 +41,16 @@ def activations(job: Job, tokens: int) -> np.ndarray:
     return np.random.default_rng(job.matmul.input).standard_normal(dtype=np.float32, out=x)
 
 
+def names_by_kind(pairs: Iterable[tuple[str, str]]) -> dict[str, str]:
+    """From (format or op, kernel) pairs, every kernel that runs each."""
+    names: dict[str, list[str]] = {}
+    for kind, name in dict.fromkeys(pairs):
+        names.setdefault(kind, []).append(name)
+    return {kind: " and ".join(each) for kind, each in names.items()}
+
+
 def uses_generic(lineup: Lineup, job: Job) -> bool:
-    return lineup.kernels[job.matmul.format].name == GENERIC
+    return lineup.kernel_for(job.matmul).name == GENERIC
 
 
 def our_contender(
@@ -56,21 +64,18 @@ def our_contender(
     outs: list[np.ndarray] = []
     steps: list[Step] = []
     for group in sharing_an_input(timed):
-        layers = [
-            Linear(job.blocks, job.matmul.format, lineup.kernels[job.matmul.format], 1) for job in group
-        ]
+        layers = [Linear(job.blocks, job.matmul.format, lineup.kernel_for(job.matmul), 1) for job in group]
         own = [huge_empty((tokens, layer.rows), np.float32) for layer in layers]
         steps += projection_steps(layers * repeats, activations(group[0], tokens), own * repeats, workspace)
         groups.append(layers)
         outs += own
     for out in outs:
         out.fill(np.nan)
-    formats = {job.matmul.format for job in jobs}
     rows = tuple(job.matmul.rows for job in timed)
     return Contender(
         label=lineup.label,
         role=OURS,
-        kernels={format: kernel.name for format, kernel in lineup.kernels.items() if format in formats},
+        kernels=names_by_kind((job.matmul.format, lineup.kernel_for(job.matmul).name) for job in jobs),
         bytes_read=repeats * sum(layer.weights.nbytes for layers in groups for layer in layers),
         run=compile_steps(steps).run,
         wake=wake_our_threads,

@@ -1,43 +1,56 @@
 """Decides which kernel each contender runs for each format, and checks it before anything is timed."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from itertools import count
+from typing import Any
 
 from bankml.bench import conformance
-from bankml.bench.records import GGML, KernelCheck
+from bankml.bench.records import GGML, KernelCheck, Matmul
+from bankml.engine import Engine
 from bankml.errors import BankmlError
 from bankml.matmul.catalogue import ladder, resolve_kernel
 from bankml.matmul.generic import GENERIC
+from bankml.matmul.rungs import SETS, pick_rung
+from bankml.model.binding import BoundModel
 from bankml_kernels.kernel import GGML_ORDER, Kernel
+from bankml_kernels.ops import LADDERS, OpKernel
 
-KernelChoice = str | Kernel
+KernelChoice = str | Kernel | Engine
+CUSTOM = "custom"  # labels an engine whose kernels are no named set
 
 
 @dataclass(frozen=True)
 class Lineup:
     label: str
     kernels: dict[str, Kernel]  # by format
+    ops: dict[str, OpKernel] = field(default_factory=dict)
+    # Of an engine, which is measured as it is: its model, and a kernel for each tensor.
+    bound: BoundModel | None = None
+    tensors: dict[str, Kernel] = field(default_factory=dict)
+
+    def kernel_for(self, matmul: Matmul) -> Kernel:
+        return self.tensors.get(matmul.name, self.kernels[matmul.format])
 
 
-def lineups(choices: KernelChoice | Sequence[KernelChoice] | None, formats: Sequence[str]) -> list[Lineup]:
-    """`formats` starts with the model's main one. Formats that a choice does not cover run "fast"."""
-    if choices is None:
-        choices = ["fast", "exact"] if _has_exact(formats[0]) else ["fast"]
-    if isinstance(choices, str | Kernel):
-        choices = [choices]
-    if (
-        not isinstance(choices, Sequence)
-        or not choices
-        or not all(isinstance(c, str | Kernel) for c in choices)
-    ):
-        raise BankmlError(f"kernels must be a name, a Kernel or a list of these, not {choices!r}")
+def lineups(
+    choices: KernelChoice | Sequence[KernelChoice] | None,
+    formats: Sequence[str],
+    engine: Engine | None = None,
+) -> list[Lineup]:
+    """`formats` starts with the model's main one. Formats and ops that a choice does not cover run "fast"."""
     chosen: dict[str, Lineup] = {}
-    for choice in choices:
-        name = choice.lower() if isinstance(choice, str) else choice.name
-        label = next(label for label in _labels(name) if label not in (*chosen, GGML))
-        chosen[label] = Lineup(label, _resolved(choice, formats))
+    for choice in [engine] * bool(engine) + _listed(choices, formats, bool(engine)):
+        side = _of_engine(choice, formats) if isinstance(choice, Engine) else _of_choice(choice, formats)
+        label = unused_label(side.label, (*chosen, GGML))
+        chosen[label] = replace(side, label=label)
     return list(chosen.values())
+
+
+def unused_label(name: str, taken: Collection[str]) -> str:
+    return next(label for label in _labels(name) if label not in taken)
 
 
 def ladder_lineups(formats: Sequence[str]) -> list[Lineup]:
@@ -49,16 +62,50 @@ def ladder_lineups(formats: Sequence[str]) -> list[Lineup]:
 
 
 def distinct_kernels(lineups: Sequence[Lineup]) -> list[Kernel]:
-    return list(dict.fromkeys(kernel for lineup in lineups for kernel in lineup.kernels.values()))
+    return list(dict.fromkeys(k for side in lineups for k in (side.tensors or side.kernels).values()))
 
 
+@lru_cache(maxsize=64)  # a widget measures the same kernels again and again
 def check(kernel: Kernel) -> KernelCheck:
     result = conformance.check(kernel)
     return KernelCheck(kernel.format, kernel.name, bool(result.passed), tuple(result.failures), result.cases)
 
 
 def passing(lineups: Sequence[Lineup], checks: dict[Kernel, KernelCheck]) -> list[Lineup]:
-    return [lineup for lineup in lineups if all(checks[kernel].passed for kernel in lineup.kernels.values())]
+    return [side for side in lineups if all(checks[kernel].passed for kernel in distinct_kernels([side]))]
+
+
+def _listed(choices: object, formats: Sequence[str], after_engine: bool) -> list[Any]:
+    if choices is None:
+        return [] if after_engine else ["fast", "exact"] if _has_exact(formats[0]) else ["fast"]
+    listed = [choices] if isinstance(choices, KernelChoice) else choices
+    if not (isinstance(listed, Sequence) and listed and all(isinstance(c, KernelChoice) for c in listed)):
+        raise BankmlError(f"kernels must be a name, a Kernel, an Engine or a list of these, not {choices!r}")
+    return list(listed)
+
+
+def _of_choice(choice: str | Kernel, formats: Sequence[str]) -> Lineup:
+    name = choice.lower() if isinstance(choice, str) else choice.name
+    ops = {op: pick_rung(op, rungs, "fast") for op, rungs in LADDERS.items()}
+    for op in ops if isinstance(choice, str) and name in SETS else ():
+        with suppress(BankmlError):
+            ops[op] = pick_rung(op, LADDERS[op], name)
+    return Lineup(name, _resolved(choice, formats), ops)
+
+
+def _of_engine(engine: Engine, formats: Sequence[str]) -> Lineup:
+    model = engine._model
+    tensors = {tensor.name: model.layers[site].kernel for site, tensor in model.decoder.matrices.items()}
+    label = next((name for name in SETS if _runs_set(model, name, formats)), CUSTOM)
+    return Lineup(label, {kernel.format: kernel for kernel in tensors.values()}, {}, model, tensors)
+
+
+def _runs_set(model: BoundModel, name: str, formats: Sequence[str]) -> bool:
+    try:
+        side = _of_choice(name, formats)
+    except BankmlError:
+        return False
+    return all((side.kernels | side.ops).get(site.kind) == kernel for site, kernel in model.kernels.items())
 
 
 def _labels(name: str) -> Iterator[str]:
@@ -73,7 +120,7 @@ def _has_exact(format: str) -> bool:
         return False
 
 
-def _resolved(choice: KernelChoice, formats: Sequence[str]) -> dict[str, Kernel]:
+def _resolved(choice: str | Kernel, formats: Sequence[str]) -> dict[str, Kernel]:
     kernels, refusals = {}, []
     for format in formats:
         try:

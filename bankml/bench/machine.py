@@ -4,6 +4,7 @@ import importlib.metadata
 import os
 import platform
 import re
+import resource
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -78,23 +79,37 @@ def available_memory_bytes(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
     return min(free, int(limit) - int(held or 0)) if limit else free
 
 
-def watch() -> Callable[[], Conditions]:
-    """Starts watching this process's CPUs; call the result to learn what happened since."""
-    start, own_start, (busy_start, steal_start) = time.perf_counter(), time.process_time(), _cpu_seconds()
+def watch(with_children: bool = False) -> Callable[[], Conditions]:
+    """Starts watching this process's CPUs; call the result to learn what happened since.
+
+    `with_children` counts the time of child processes that have ended as this process's own.
+    """
+
+    def own_seconds() -> float:
+        times = os.times()
+        return time.process_time() + with_children * (times.children_user + times.children_system)
+
+    start, own_start, (busy_start, steal_start) = time.perf_counter(), own_seconds(), _cpu_seconds()
+    faults_start = _major_faults()
 
     def conditions() -> Conditions:
         busy, steal = _cpu_seconds()
         frequency = psutil.cpu_freq() if hasattr(psutil, "cpu_freq") else None
         return Conditions(
             seconds=time.perf_counter() - start,
-            other_cpu_seconds=max(0.0, busy - busy_start - (time.process_time() - own_start)),
+            other_cpu_seconds=max(0.0, busy - busy_start - (own_seconds() - own_start)),
             steal_seconds=None if steal is None or steal_start is None else steal - steal_start,
             load=psutil.getloadavg()[0],
             frequency_mhz=frequency.current if frequency and frequency.current else None,
             temperature_c=_temperature_c(),
+            major_faults=_major_faults() - faults_start,
         )
 
     return conditions
+
+
+def _major_faults() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_majflt
 
 
 def _affinity() -> tuple[int, ...] | None:

@@ -2,89 +2,111 @@
 
 import os
 import time
-from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 from datetime import UTC, datetime
-from functools import partial
-from typing import Never
-
-from tqdm.auto import tqdm
 
 from bankml import reference
-from bankml.bench import baselines, lineup, machine, records
-from bankml.bench.contenders import Contender, our_contender, uses_generic
+from bankml.bench import baselines, heats, lineup, machine, records, whole
+from bankml.bench.contenders import uses_generic
 from bankml.bench.lineup import KernelChoice, Lineup
-from bankml.bench.races import Field, run_races
-from bankml.bench.records import CEILING, DECODE, LADDER, LADDER_CEILING, PREFILL, Race, RunRecord, Section
+from bankml.bench.options import (
+    END_TO_END,
+    LADDER,
+    MATMULS,
+    NEED_THE_ENGINE,
+    Options,
+    lengths_of,
+    listed,
+    options_of,
+)
+from bankml.bench.peers import PeerSpec, peers_of
+from bankml.bench.progress import Listener, Progress, following
+from bankml.bench.records import KernelCheck, Race, RunRecord, Skipped
+from bankml.bench.sides import LLAMA_CPP
 from bankml.bench.validity import invalid_reasons
-from bankml.bench.workload import Job, first_layers, formats_by_bytes, token_workload, total_bytes
+from bankml.bench.workload import Job, formats_by_bytes, token_workload, total_bytes
+from bankml.engine import Engine
 from bankml.errors import BankmlError
-from bankml.gguf import open_model, resolve_source
-from bankml.matmul.threads import resolve_threads
+from bankml.gguf import ModelFile, open_model, resolve_source
+from bankml.matmul.threads import Threads, resolve_threads
+from bankml.model.decoder import read_decoder
+from bankml_kernels.kernel import Kernel
 
-PREFILL_TOKENS = 32
+Source = str | os.PathLike[str] | Engine
 MIN_FLOOR_BYTES = 256 * 2**20
-_CEILING_REPEATS = 32  # so that starting a pass is nothing beside it
-_CEILINGS: dict[Section, Section] = {DECODE: CEILING, LADDER: LADDER_CEILING}
-_WHOLE_TILES = 32  # rows; a multiple of the tiles of every kernel, so that none is timed on padding
+MAX_GENERIC_WEIGHTS = 2**26  # in a whole model; the generic kernel takes about a second a token for these
 _OVERHEAD = 1.1  # repacked weights are padded, and outputs and packing need room too
 
 
-@dataclass(frozen=True)
-class Effort:
-    budget_seconds: dict[Section, float]  # for each race; it runs its fewest rounds even if they take longer
-    subset_weights: int  # prefill and the ladder stop taking layers here, however large the cache
-    prefill_counts: slice  # which of the thread counts
-    generic_weights: int  # how many weights the generic kernel multiplies in one pass
-
-
-FULL = Effort({DECODE: 22, PREFILL: 14, LADDER: 14}, 2**30, slice(None), 2**25)
-QUICK = Effort({DECODE: 2, PREFILL: 0, LADDER: 0}, 2**28, slice(-1, None), 2**23)
-
-
-@dataclass(frozen=True)
-class Heat:
-    """Races that share their contenders, and so their copies of the weights."""
-
-    section: Section
-    jobs: Sequence[Job]
-    lineups: Sequence[Lineup]
-    thread_counts: Sequence[int]
-
-
 def measure(
-    source: str | os.PathLike[str],
+    source: Source,
     threads: int | Sequence[int] | None = None,
     quick: bool = False,
     kernels: KernelChoice | Sequence[KernelChoice] | None = None,
-    progress: bool = True,
+    progress: bool | Listener = True,
+    *,
+    only: str | Sequence[str] | None = None,
+    prompt: int | None = None,
+    decode: int | None = None,
+    depth: int | Sequence[int] | None = None,
+    rounds: int | None = None,
+    peers: PeerSpec | Sequence[PeerSpec] = (),
 ) -> RunRecord:
-    counts, effort = thread_counts(threads), QUICK if quick else FULL
+    """`bankml.benchmark` explains the arguments."""
+    options = options_of(only, quick, prompt, decode, depth, rounds)
+    engine = source if isinstance(source, Engine) else None
+    counts = [engine.threads] if engine and threads is None else thread_counts(threads)
+    if peers_of(peers, ()) and END_TO_END not in options.sections:
+        raise BankmlError(f"peers race in the {END_TO_END} section, which `only` leaves out")
     build = reference.build_info() if reference.available() else None
-    file = open_model(resolve_source(source, progress))
+    file = _opened(source, progress is True)
     start, host = time.perf_counter(), machine.describe_machine()
     model, jobs = token_workload(file)
-    formats = formats_by_bytes(jobs)
-    chosen, rungs = lineup.lineups(kernels, formats), lineup.ladder_lineups(formats)
-    floor_bytes = max(MIN_FLOOR_BYTES, 2 * machine.STREAM_FACTOR * machine.last_level_bytes(host))
-    _refuse_if_too_large(list(plan(jobs, chosen, rungs, counts, host, effort)), floor_bytes, bool(build))
+    chosen = _lineups(kernels, jobs, file, engine)
+    rungs = lineup.ladder_lineups(formats_by_bytes(jobs)) if LADDER in options.sections else []
+    cache_bytes = machine.last_level_bytes(host)
+    floor_bytes = max(MIN_FLOOR_BYTES, 2 * machine.STREAM_FACTOR * cache_bytes)
+    pairs = _whole_model_threads(counts, threads is not None, engine)
+    course, skipped = _course(file, jobs, chosen, engine, pairs, options, cache_bytes)
+    if LADDER in options.sections and not rungs:
+        skipped.append(Skipped(LADDER, "none of the model's formats has a tuned kernel"))
 
-    unchecked = tqdm(
-        lineup.distinct_kernels([*chosen, *rungs]), "Checking kernels", disable=not progress, leave=False
-    )
-    checks = {kernel: lineup.check(kernel) for kernel in unchecked}
-    heats = list(
-        plan(jobs, lineup.passing(chosen, checks), lineup.passing(rungs, checks), counts, host, effort)
-    )
-    floor = baselines.floor_contenders(floor_bytes)
-    races = _run_heats(heats, floor, host, effort, bool(build), progress)
+    def needed_bytes(sides: Sequence[Lineup]) -> float:
+        planned = heats.plan(jobs, sides, rungs, counts, host, options)
+        copies = [heats.copies_bytes(heat, bool(build)) for heat in planned]
+        copies += [whole.copies_bytes(course, sides, bool(build))] if course else []
+        return floor_bytes + _OVERHEAD * max(copies, default=0)
+
+    fitting = _fitting(chosen, needed_bytes, may_drop=kernels is None)
+    skipped += [
+        Skipped(side.label, "its copy of the weights does not fit") for side in chosen[len(fitting) :]
+    ]
+    races: list[Race] = []
+    with following(progress) as told:
+        checks = _checked([*fitting, *rungs], told)
+        chosen, rungs = lineup.passing(fitting, checks), lineup.passing(rungs, checks)
+        planned = list(heats.plan(jobs, chosen, rungs, counts, host, options))
+        matmul_races = [heat.section for heat in planned for _ in heat.thread_counts]
+        told.expect([*(course.sections if course and chosen else ()), *matmul_races])
+        floor = baselines.floor_contenders(floor_bytes)
+        if course and chosen:
+            rivals = peers_of(peers, [LLAMA_CPP, *(side.label for side in chosen)])
+            runner = whole.WholeRaces(course, floor, rivals, told)
+            races += runner.run(chosen, bool(build))
+            skipped += runner.skipped
+        for heat in planned:
+            races += heats.run_heat(
+                heat, floor, host, options, total_bytes(jobs) <= cache_bytes, bool(build), told
+            )
+        if not races:
+            failed = [f"{c.kernel} for {c.format} failed its check" for c in checks.values() if not c.passed]
+            raise BankmlError(f"nothing was measured: {'; '.join(failed + [s.reason for s in skipped])}")
 
     software = machine.describe_software(build)
     return RunRecord(
         version=records.RUN_VERSION,
         created=datetime.now(UTC).isoformat(timespec="seconds"),
-        quick=bool(quick),
+        quick=options.quick,
         seconds=time.perf_counter() - start,
         invalid_reasons=(*(build.invalid_reasons if build else ()), *invalid_reasons(host, software, races)),
         model=model,
@@ -92,6 +114,7 @@ def measure(
         software=software,
         checks=tuple(checks.values()),
         races=tuple(races),
+        skipped=tuple(skipped),
     )
 
 
@@ -100,117 +123,87 @@ def thread_counts(threads: int | Sequence[int] | None) -> list[int]:
     if threads is None:
         most = resolve_threads(None)
         return sorted({1, max(1, most // 2), most})
-    asked = list(threads) if isinstance(threads, Sequence) and not isinstance(threads, str) else [threads]
-    if not asked:
-        raise BankmlError("threads is empty; give at least one thread count")
-    return sorted({resolve_threads(count) for count in asked})
+    return sorted({resolve_threads(count) for count in listed("threads", threads)})
 
 
-def plan(
+def _opened(source: Source, progress: bool) -> ModelFile:
+    if isinstance(source, Engine):
+        return source._file
+    if not isinstance(source, str | os.PathLike):
+        raise BankmlError(f"a benchmark takes a model's source or an Engine, not {source!r}")
+    return open_model(resolve_source(source, progress))
+
+
+def _lineups(
+    kernels: KernelChoice | Sequence[KernelChoice] | None,
+    jobs: Sequence[Job],
+    file: ModelFile,
+    engine: Engine | None,
+) -> list[Lineup]:
+    for choice in kernels if isinstance(kernels, Sequence) else [kernels]:
+        if isinstance(choice, Engine) and choice._file.sha256() != file.sha256():
+            raise BankmlError(
+                f"the engine of {choice.name!r} in kernels runs another file than {file.name!r}"
+            )
+    return lineup.lineups(kernels, formats_by_bytes(jobs), engine)
+
+
+def _whole_model_threads(counts: Sequence[int], asked: bool, engine: Engine | None) -> list[Threads]:
+    """A prompt on few threads takes long, so those counts run only when they are asked for."""
+    if engine and not asked:
+        return [Threads(engine.threads, engine.prefill_threads)]
+    return [Threads(count, count) for count in (counts if asked else counts[-1:])]
+
+
+def _course(
+    file: ModelFile,
     jobs: Sequence[Job],
     chosen: Sequence[Lineup],
-    rungs: Sequence[Lineup],
-    counts: Sequence[int],
-    host: records.Machine,
-    effort: Effort,
-) -> Iterator[Heat]:
-    limits = machine.STREAM_FACTOR * machine.last_level_bytes(host), effort.subset_weights
-    yield Heat(DECODE, jobs, chosen, counts)
-    if chosen:
-        # A prompt needs the output matrix for its last token only.
-        prompt_jobs = [job for job in jobs if job.matmul.kind != "output"] or jobs
-        yield Heat(PREFILL, first_layers(prompt_jobs, *limits), chosen, counts[effort.prefill_counts])
-    if rungs:
-        (format,) = rungs[0].kernels
-        own = [job for job in jobs if job.matmul.format == format]
-        yield Heat(LADDER, first_layers(own, *limits), rungs, [1])
+    engine: Engine | None,
+    threads: Sequence[Threads],
+    options: Options,
+    cache_bytes: int,
+) -> tuple[whole.Course | None, list[Skipped]]:
+    """The whole-model races, or why there are none."""
+    if not (asked := ", ".join(name for name in options.sections if name in NEED_THE_ENGINE)):
+        return None, []
+    try:
+        decoder = engine._model.decoder if engine else read_decoder(file)
+    except BankmlError as refusal:
+        return None, [Skipped(asked, str(refusal).partition("; `bankml bench`")[0])]
+    slow = [job for job in jobs if any(uses_generic(side, job) for side in chosen)]
+    if _weights(slow) > MAX_GENERIC_WEIGHTS:
+        formats = ", ".join(formats_by_bytes(slow))
+        return None, [
+            Skipped(asked, f"{formats} would run on the generic kernel, which is too slow for this")
+        ]
+    lengths = lengths_of(
+        options, _weights(jobs), engine.context if engine else decoder.config.trained_context
+    )
+    return whole.Course(file, decoder, jobs, lengths, threads, options, cache_bytes), []
 
 
-def _cached_slice(jobs: Sequence[Job], format: str, threads: int, host: records.Machine) -> Job:
-    """Rows of the format's commonest width that half fill each thread's level 2 cache."""
-    own = [job for job in jobs if job.matmul.format == format]
-    widths = Counter[int]()
-    for job in own:
-        widths[job.matmul.cols] += job.matmul.nbytes
-    job = max(own, key=lambda job: (widths[job.matmul.cols], job.matmul.rows))
-    rows = (host.level_2_bytes or machine.ASSUMED_LEVEL_2_BYTES) // 2 // job.blocks.shape[1]
-    return job.first_rows(max(1, round(rows / _WHOLE_TILES)) * _WHOLE_TILES * threads)
+def _weights(jobs: Sequence[Job]) -> int:
+    return sum(job.matmul.rows * job.matmul.cols for job in jobs)
 
 
-def _refuse_if_too_large(heats: Sequence[Heat], floor_bytes: int, with_ggml: bool) -> None:
-    def copies_bytes(heat: Heat) -> int:
-        ours = [job for side in heat.lineups for job in heat.jobs if not uses_generic(side, job)]
-        baselines = with_ggml * (2 if heat.section == LADDER else 1)
-        return total_bytes(ours) + baselines * total_bytes(heat.jobs)
-
-    needed = floor_bytes + _OVERHEAD * max(map(copies_bytes, heats))
-    if needed > (available := machine.available_memory_bytes()):
-        raise BankmlError(
-            f"this benchmark needs about {needed / 1e9:.1f} GB of memory, as each contender holds its own "
-            f"copy of the weights, and {available / 1e9:.1f} GB is free. Free some, use a smaller model or "
-            'format, or race fewer kernels: bankml.benchmark(source, kernels="fast")'
-        )
-
-
-def _run_heats(
-    heats: Sequence[Heat],
-    floor: Sequence[Contender],
-    host: records.Machine,
-    effort: Effort,
-    with_ggml: bool,
-    progress: bool,
-) -> list[Race]:
-    races: list[Race] = []
-    model_fits_cache = total_bytes(heats[0].jobs) <= machine.last_level_bytes(host)
-    total = sum(FULL.budget_seconds[heat.section] * len(heat.thread_counts) for heat in heats)
-    with tqdm(total=total, disable=not progress, bar_format="{l_bar}{bar}| {elapsed}", leave=False) as bar:
-        for heat in heats:
-            bar.set_description(f"Preparing {heat.section}")
-            tokens = PREFILL_TOKENS if heat.section == PREFILL else 1
-            sides = _contenders(heat, heat.jobs, tokens, 1, effort, with_ggml)
-            sides += floor if heat.section in _CEILINGS else []
-            field = Field(heat.section, heat.jobs, tokens, model_fits_cache, sides)
-            for threads in heat.thread_counts:
-                bar.set_description(f"Timing {heat.section}, {threads} thread{'s' * (threads > 1)}")
-                fields = [field, *_ceiling_fields(heat, threads, host, effort, with_ggml)]
-                advance = _advancer(bar, FULL.budget_seconds[heat.section])
-                before_round = advance if model_fits_cache else partial(_evict, floor[0], threads, advance)
-                races += run_races(fields, threads, effort.budget_seconds[heat.section], before_round)
-                advance(1)
-            del sides, field, fields  # before the next heat makes its copies
-    return races
+def _fitting(
+    chosen: list[Lineup], needed_bytes: Callable[[Sequence[Lineup]], float], may_drop: bool
+) -> list[Lineup]:
+    available = machine.available_memory_bytes()
+    for sides in (chosen, chosen[:1]) if may_drop else (chosen,):
+        if (needed := needed_bytes(sides)) <= available:
+            return sides
+    raise BankmlError(
+        f"this benchmark needs about {needed / 1e9:.1f} GB of memory, as each contender holds its own copy "
+        f"of the weights, and {available / 1e9:.1f} GB is free. Free some, use a smaller model or format, "
+        f'race fewer kernels (kernels="fast"), or leave out the {MATMULS} section'
+    )
 
 
-def _evict(read: Contender, threads: int, advance: Callable[[float], None], share_done: float) -> None:
-    """Reads the floor's buffer, so that even a few layers come from memory, as the whole model's would."""
-    advance(share_done)
-    read.run(threads)
-
-
-def _ceiling_fields(
-    heat: Heat, threads: int, host: records.Machine, effort: Effort, with_ggml: bool
-) -> Iterator[Field]:
-    for format in formats_by_bytes(heat.jobs) if heat.section in _CEILINGS else ():
-        jobs = [_cached_slice(heat.jobs, format, threads, host)]
-        sides = _contenders(heat, jobs, 1, _CEILING_REPEATS, effort, with_ggml)
-        yield Field(_CEILINGS[heat.section], jobs, 1, True, sides)
-
-
-def _contenders(
-    heat: Heat, jobs: Sequence[Job], tokens: int, repeats: int, effort: Effort, with_ggml: bool
-) -> list[Contender]:
-    sides = [our_contender(side, jobs, tokens, repeats, effort.generic_weights) for side in heat.lineups]
-    if with_ggml:
-        sides.append(baselines.ggml_contender(jobs, tokens, repeats))
-        if heat.section == LADDER and jobs[0].matmul.format == baselines.HISTORICAL_FORMAT:
-            sides.append(baselines.historical_contender(jobs, repeats))
-    return sides
-
-
-def _advancer(bar: "tqdm[Never]", span: float) -> Callable[[float], None]:
-    start = bar.n
-
-    def advance(share: float) -> None:
-        bar.update(min(start + share * span, bar.total or 0) - bar.n)
-
-    return advance
+def _checked(lineups: Sequence[Lineup], progress: Progress) -> dict[Kernel, KernelCheck]:
+    checks = {}
+    for kernel in lineup.distinct_kernels(lineups):
+        progress.stage(f"Checking {kernel.format} {kernel.name}")
+        checks[kernel] = lineup.check(kernel)
+    return checks

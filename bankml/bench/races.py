@@ -1,6 +1,7 @@
 """Runs contenders against each other and records the samples."""
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 
@@ -8,7 +9,7 @@ import numpy as np
 
 from bankml.bench import machine
 from bankml.bench.contenders import Contender
-from bankml.bench.records import DECODE, FLOOR, GGML, Agreement, Entry, Race, Section
+from bankml.bench.records import DECODE, FLOOR, GGML, PREFILL, Agreement, Entry, Race, Section
 from bankml.bench.timing import PAUSE_SECONDS, Lap, Runner, interleave, workers_apart
 from bankml.bench.workload import Job, total_bytes
 
@@ -25,7 +26,11 @@ class Field:
 
 
 def run_races(
-    fields: Sequence[Field], threads: int, budget_seconds: float, before_round: Callable[[float], None]
+    fields: Sequence[Field],
+    threads: int,
+    budget_seconds: float,
+    counts: Sequence[int],
+    before_round: Callable[[float], None],
 ) -> list[Race]:
     """All in the same rounds, so that their figures can be set against each other."""
     runners = [_runner(contender, field, threads) for field in fields for contender in field.contenders]
@@ -33,8 +38,8 @@ def run_races(
         for contender in field.contenders:
             contender.wake(threads)
     watched = machine.watch()
-    with workers_apart(threads):
-        laps = iter(interleave(runners, budget_seconds, PAUSE_SECONDS if threads > 1 else 0, before_round))
+    pause = PAUSE_SECONDS if threads > 1 else 0
+    laps = iter(interleave(runners, budget_seconds, pause, before_round, counts=counts))
     conditions = watched()
     return [
         Race(
@@ -56,7 +61,12 @@ def run_races(
 def _runner(contender: Contender, field: Field, threads: int) -> Runner:
     """In cache, untimed passes come before each timed one. Otherwise only the side's threads are woken."""
     warm_up = contender.run if field.in_cache and contender.role != FLOOR else contender.wake
-    return Runner(partial(contender.run, threads), partial(warm_up, threads))
+    return runner_of(contender, threads, partial(warm_up, threads))
+
+
+def runner_of(contender: Contender, threads: int, warm_up: Callable[[], object]) -> Runner:
+    setting = partial(workers_apart, threads) if contender.role == GGML else nullcontext
+    return Runner(partial(contender.run, threads), warm_up, setting)
 
 
 def agreement(outputs: np.ndarray, expected: np.ndarray) -> Agreement:
@@ -67,7 +77,7 @@ def agreement(outputs: np.ndarray, expected: np.ndarray) -> Agreement:
     if (np.isfinite(outputs) == finite).all():
         ours, theirs = outputs[finite].astype(np.float64), expected[finite].astype(np.float64)
         rms = np.sqrt(np.square(theirs).sum() / max(1, theirs.size))
-        worst = float(np.abs(ours - theirs).max(initial=0) / (rms or 1))
+        worst = float(f"{np.abs(ours - theirs).max(initial=0) / (rms or 1):.4g}")  # short, for run.json
     return Agreement(int(same_bits.sum()), same_bits.size, worst)
 
 
@@ -76,7 +86,14 @@ def _agreements(contender: Contender, field: Field) -> tuple[Agreement, ...]:
     if baseline is None or contender is baseline or not (contender.output and baseline.output):
         return ()
     pairs = ((contender.output(place), baseline.output(place)) for place in range(len(field.jobs)))
-    return tuple(agreement(ours, theirs[:, : ours.shape[1]]) for ours, theirs in pairs)
+    each = tuple(agreement(ours, theirs[:, : ours.shape[1]]) for ours, theirs in pairs)
+    return each if field.section in (DECODE, PREFILL) else (_merged(each),)
+
+
+def _merged(each: Sequence[Agreement]) -> Agreement:
+    finite = [a.worst_difference for a in each if a.worst_difference is not None]
+    worst = max(finite) if len(finite) == len(each) else None
+    return Agreement(sum(a.exact_rows for a in each), sum(a.compared_rows for a in each), worst)
 
 
 def _entry(contender: Contender, field: Field, laps: list[Lap]) -> Entry:
@@ -87,20 +104,18 @@ def _entry(contender: Contender, field: Field, laps: list[Lap]) -> Entry:
         role=contender.role,
         kernels=contender.kernels,
         bytes_read=contender.bytes_read,
-        pass_ns=tuple(_pass_ns(contender, lap) for lap in laps),
+        pass_ns=tuple(pass_ns(contender, lap) for lap in laps),
         repeats=contender.repeats,
-        matmul_ns=tuple(_nanoseconds(matmuls) for matmuls, _ in steps),
-        preparation_ns=tuple(
-            _nanoseconds(preparation) for _, preparation in steps if preparation is not None
-        ),
+        matmul_ns=tuple(nanoseconds(matmuls) for matmuls, _ in steps),
+        preparation_ns=tuple(nanoseconds(preparation) for _, preparation in steps if preparation is not None),
         timed_rows=contender.timed_rows,
         agreement=_agreements(contender, field),
     )
 
 
-def _pass_ns(contender: Contender, lap: Lap) -> int:
+def pass_ns(contender: Contender, lap: Lap) -> int:
     return max(1, round(contender.native_seconds(lap.result) * 1e9)) if contender.native_seconds else lap.ns
 
 
-def _nanoseconds(seconds: np.ndarray) -> tuple[int, ...]:
+def nanoseconds(seconds: np.ndarray) -> tuple[int, ...]:
     return tuple(np.rint(seconds * 1e9).astype(np.int64).tolist())

@@ -11,18 +11,39 @@ from bankml.errors import BankmlError
 RUN_VERSION = 1
 MAX_RUN_BYTES = 256 * 2**20  # an 8B model at two thread counts takes under 1 MiB
 
-Role = Literal["ours", "ggml", "historical", "floor"]
+Role = Literal["ours", "ggml", "historical", "floor", "peer"]
 OURS: Final = "ours"
-GGML: Final = "ggml"
+GGML: Final = "ggml"  # the baseline: ggml's matmuls, or llama.cpp on a whole model
 HISTORICAL: Final = "historical"
 FLOOR: Final = "floor"
+PEER: Final = "peer"  # a llama-bench program
 
-Section = Literal["decode", "prefill", "ladder", "ceiling", "ladder ceiling"]
+Section = Literal[
+    "end-to-end prefill",
+    "end-to-end decode",
+    "token",
+    "depth",
+    "decode",
+    "prefill",
+    "ladder",
+    "ceiling",
+    "ladder ceiling",
+]
+# These run the whole model.
+END_TO_END_PREFILL: Final = "end-to-end prefill"
+END_TO_END_DECODE: Final = "end-to-end decode"
+TOKEN: Final = "token"
+DEPTH: Final = "depth"
+WHOLE_MODEL = END_TO_END_PREFILL, END_TO_END_DECODE, TOKEN, DEPTH
+# These run its matmuls alone.
 DECODE: Final = "decode"
 PREFILL: Final = "prefill"
 LADDER: Final = "ladder"
 CEILING: Final = "ceiling"  # one small slice of a matrix, multiplied in cache
 LADDER_CEILING: Final = "ladder ceiling"
+_WITH_A_FLOOR = END_TO_END_DECODE, TOKEN, DEPTH, DECODE, LADDER
+
+Group = Literal["matmuls", "activation preparation", "attention", "other ops", "sampler", "Python"]
 
 Count = Annotated[int, Field(ge=0, lt=2**56)]
 Positive = Annotated[int, Field(gt=0, lt=2**56)]
@@ -98,6 +119,7 @@ class Conditions:
     load: Real | None
     frequency_mhz: Real | None
     temperature_c: Real | None
+    major_faults: Count = 0  # times that this process waited for a page from disk
 
 
 @dataclass(frozen=True)
@@ -111,11 +133,23 @@ class KernelCheck:
 
 @dataclass(frozen=True)
 class Agreement:
-    """One matmul's outputs against ggml's. A row counts once for each token."""
+    """Outputs against ggml's. A row counts once for each token."""
 
     exact_rows: Count
     compared_rows: Count
     worst_difference: Real | None  # over the RMS of ggml's outputs; None if only one side is finite
+
+
+@dataclass(frozen=True)
+class Part:
+    """All the work of one kind in a token."""
+
+    group: Group
+    name: str
+    kernel: str
+    calls: Positive
+    nbytes: Count  # of weights as the file stores them, or of the KV cache
+    ns: tuple[Count, ...]  # one for each round
 
 
 @dataclass(frozen=True)
@@ -124,14 +158,16 @@ class Entry:
 
     label: str
     role: Role
-    kernels: dict[str, str]  # for each format, what really ran
+    kernels: dict[str, str]  # what really ran: for each format, and on a whole model for each op too
     bytes_read: Positive  # in one pass, after any repacking
-    pass_ns: Annotated[tuple[Positive, ...], Field(min_length=1)]  # one for each round
+    pass_ns: Annotated[tuple[Positive, ...], Field(min_length=1)]  # one a round; a peer may stop early
     repeats: Positive = 1  # of the race's matmuls in one pass
     matmul_ns: tuple[tuple[Count, ...], ...] = ()
     preparation_ns: tuple[tuple[Count, ...], ...] = ()  # a shared preparation is divided equally
     timed_rows: tuple[Positive, ...] = ()  # set if only the first rows of some matrices were timed
-    agreement: tuple[Agreement, ...] = ()
+    agreement: tuple[Agreement, ...] = ()  # a single one in a ladder, and for a whole model's logits
+    parts: tuple[Part, ...] = ()
+    depth: Count | None = None  # set for a peer that cannot start at the race's
 
 
 @dataclass(frozen=True)
@@ -142,14 +178,24 @@ class Race:
     threads: Positive
     tokens: Positive
     matmuls: Annotated[tuple[Count, ...], Field(min_length=1)]  # indices into the model's
-    nbytes: Positive  # of weights in one pass, as the file stores them
+    nbytes: (
+        Positive  # in one pass: weights as the file stores them, and the KV cache where tokens are decoded
+    )
     blocks: Positive
     in_cache: bool
     entries: Annotated[tuple[Entry, ...], Field(min_length=1)]
     conditions: Conditions
+    depth: Count = 0  # tokens in the KV cache when a pass starts
+    synthetic_cache: bool = False  # it was filled with random numbers, and not by a prompt
 
     def with_role(self, *roles: str) -> list[Entry]:
         return [entry for entry in self.entries if entry.role in roles]
+
+
+@dataclass(frozen=True)
+class Skipped:
+    subject: str
+    reason: str
 
 
 @dataclass(frozen=True)
@@ -163,10 +209,11 @@ class RunRecord:
     machine: Machine
     software: Software
     checks: tuple[KernelCheck, ...]
-    races: tuple[Race, ...]
+    races: Annotated[tuple[Race, ...], Field(min_length=1)]
+    skipped: tuple[Skipped, ...] = ()
 
-    def section(self, name: str) -> list[Race]:
-        return [race for race in self.races if race.section == name]
+    def section(self, *names: str) -> list[Race]:
+        return [race for race in self.races if race.section in names]
 
 
 @dataclass(frozen=True)
@@ -178,7 +225,7 @@ _RUN = TypeAdapter(RunRecord)
 
 
 def to_json(record: RunRecord) -> bytes:
-    return _RUN.dump_json(record) + b"\n"
+    return _RUN.dump_json(record, exclude_defaults=True) + b"\n"
 
 
 def read_record(path: Path) -> RunRecord:
@@ -212,19 +259,23 @@ def parse_record(text: str, origin: str) -> RunRecord:
 
 
 def _check_consistent(record: RunRecord) -> None:
-    if not record.section(DECODE):
-        raise ValueError("it has no decode race")
     for number, race in enumerate(record.races):
         if max(race.matmuls) >= len(record.model.matmuls):
             raise ValueError(f"race {number} names a matmul that the model lacks")
-        if race.section in (DECODE, LADDER) and not race.with_role(FLOOR):
+        if race.section in _WITH_A_FLOOR and not race.with_role(FLOOR):
             raise ValueError(f"race {number} has no floor")
         formats = {record.model.matmuls[index].format for index in race.matmuls}
         for entry in race.entries:
-            if entry.role != FLOOR and set(entry.kernels) != formats:
+            if not _names_its_kernels(entry, race, formats):
                 raise ValueError(f"{entry.label!r} in race {number} does not name a kernel for each format")
             if not _samples_fit(entry, race):
                 raise ValueError(f"the samples of {entry.label!r} in race {number} have the wrong lengths")
+
+
+def _names_its_kernels(entry: Entry, race: Race, formats: set[str]) -> bool:
+    if race.section in WHOLE_MODEL:
+        return entry.role != OURS or set(entry.kernels) >= formats
+    return entry.role == FLOOR or set(entry.kernels) == formats
 
 
 def _samples_fit(entry: Entry, race: Race) -> bool:
@@ -232,9 +283,12 @@ def _samples_fit(entry: Entry, race: Race) -> bool:
     needs_steps = bool(entry.timed_rows) or (race.section == DECODE and entry.role != FLOOR)
     steps = (*entry.matmul_ns, *entry.preparation_ns)
     return (
-        len(entry.pass_ns) == rounds
+        (len(entry.pass_ns) <= rounds if entry.role == PEER else len(entry.pass_ns) == rounds)
+        and bool(entry.parts) == (race.section == TOKEN and entry.role == OURS)
+        and all(len(part.ns) == rounds for part in entry.parts)
         and len(entry.matmul_ns) == (rounds if needs_steps else 0)
         and len(entry.preparation_ns) in (0, len(entry.matmul_ns))
         and all(len(row) == width for row in steps)
-        and {len(entry.timed_rows), len(entry.agreement)} <= {0, width}
+        and len(entry.timed_rows) in (0, width)
+        and len(entry.agreement) in (0, width if race.section in (DECODE, PREFILL) else 1)
     )

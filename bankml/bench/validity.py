@@ -3,18 +3,23 @@
 from collections.abc import Iterator, Sequence
 
 from bankml.bench.machine import OPENMP_VARIABLES
-from bankml.bench.records import Machine, Race, Software
+from bankml.bench.records import WHOLE_MODEL, Machine, Race, Software
 
 MAX_OTHER_SHARE = 0.10  # of this process's CPUs, taken by other processes
 MAX_STEAL_SHARE = 0.05  # of the race's threads, taken by a hypervisor
 # Of the RMS output. Rounding activations in another way moves an output by about 0.03 at most.
 MAX_DIFFERENCE = 0.25
+# Of the RMS logit. Roundings compound through the layers, but unrelated logits differ by 3 or more.
+MAX_LOGIT_DIFFERENCE = 1.5
+MAX_MAJOR_FAULTS = 200  # a few come from libraries' code on its first use
 _TICK_SECONDS = 0.02  # the system counts each CPU's time in ticks, so a short race is allowed this much error
 
 
 def invalid_reasons(machine: Machine, software: Software, races: Sequence[Race]) -> tuple[str, ...]:
     cpus = len(machine.affinity or ()) or machine.logical_cpus or 1
     reasons = [*_disturbances(races, cpus), *_disagreements(races)]
+    if paged := [race.section for race in races if race.conditions.major_faults > MAX_MAJOR_FAULTS]:
+        reasons.append(f"pages were read from disk during the timing of: {', '.join(dict.fromkeys(paged))}")
     if (most := max(race.threads for race in races)) > cpus:
         reasons.append(f"{most} threads shared {cpus} CPUs")
     if software.ggml_flags is not None and most > 1:
@@ -41,8 +46,7 @@ def _disturbances(races: Sequence[Race], cpus: int) -> Iterator[str]:
 
 def _disagreements(races: Sequence[Race]) -> Iterator[str]:
     for race in races:
+        limit = MAX_LOGIT_DIFFERENCE if race.section in WHOLE_MODEL else MAX_DIFFERENCE
         for entry in race.entries:
-            if any(
-                a.worst_difference is None or a.worst_difference > MAX_DIFFERENCE for a in entry.agreement
-            ):
+            if any(a.worst_difference is None or a.worst_difference > limit for a in entry.agreement):
                 yield f"the {race.section} outputs of {entry.label!r} are far from ggml's on this model"

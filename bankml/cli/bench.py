@@ -1,6 +1,7 @@
 import argparse
 from pathlib import Path
 
+from bankml.bench.options import SECTIONS
 from bankml.report.document import printable
 from bankml.report.run import benchmark, check_writable
 
@@ -19,7 +20,31 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="thread counts (default: a few, from 1 to all cores)",
     )
-    parser.add_argument("--quick", action="store_true", help="fewer rounds, and so wider intervals")
+    parser.add_argument("--quick", action="store_true", help="fewer rounds and tokens, so wider intervals")
+    parser.add_argument("--only", nargs="+", metavar="SECTION", help=f"any of: {', '.join(SECTIONS)}")
+    parser.add_argument(
+        "--kernels", nargs="+", metavar="NAME", help="sets or rungs to race (default: fast, and exact if any)"
+    )
+    parser.add_argument("--prompt", type=int, metavar="N", help="tokens in the prompt (default: 512)")
+    parser.add_argument(
+        "--decode", type=int, metavar="N", help="tokens decoded after it (default: 128, or fewer if large)"
+    )
+    parser.add_argument(
+        "--depth",
+        type=int,
+        nargs="+",
+        metavar="N",
+        help="where the sweep ends (default: 4096) and the token's budget is taken (default: after the "
+        "prompt); several depths are used as they are",
+    )
+    parser.add_argument("--rounds", type=int, metavar="N", help="in every race (default: as time allows)")
+    parser.add_argument(
+        "--peer",
+        action="append",
+        default=[],
+        metavar="PATH",
+        help="a llama-bench to race too; repeatable. With a name and arguments: 'ik=./llama-bench -rtr 1'",
+    )
     parser.add_argument(
         "--out", type=Path, default=Path("bankml-report"), metavar="DIR", help="default: %(default)s"
     )
@@ -28,7 +53,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     folder = arguments.out.expanduser()
     check_writable(folder)
-    result = benchmark(arguments.source, arguments.threads, arguments.quick)
+    result = benchmark(
+        arguments.source,
+        arguments.threads,
+        arguments.quick,
+        arguments.kernels,
+        only=arguments.only,
+        prompt=arguments.prompt,
+        decode=arguments.decode,
+        depth=arguments.depth,
+        rounds=arguments.rounds,
+        peers=arguments.peer,
+    )
     page = printable(str(result.export(folder)))
     print(result.verdict, f"Wrote {page}, with report.md, run.json and CSV tables beside it.", sep="\n")
     return 0

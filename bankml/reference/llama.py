@@ -20,6 +20,7 @@ from numpy.typing import NDArray
 from bankml.errors import BankmlError
 from bankml.reference import library
 from bankml.reference.llama_capture import Node, Recorder
+from bankml.reference.llama_state import stretched_state
 from bankml.text import Sampling
 from bankml.text.checks import checked_id, checked_ids, checked_text, is_integer
 
@@ -47,6 +48,20 @@ def _api() -> Any:
 
 def _failure(action: str) -> BankmlError:
     return BankmlError(f"llama.cpp could not {action}: {'; '.join(_recent_errors)!r}")
+
+
+class _HeaderParameters(ctypes.Structure):
+    _fields_ = (("no_alloc", ctypes.c_bool), ("context", ctypes.c_void_p))
+
+
+def reads_header(path: str | os.PathLike[str]) -> bool:
+    """Whether the first stage of llama.cpp's loader accepts the file. It does not look at tensor data."""
+    _api()  # or ggml would print why not
+    base, pointer = library.open_library("ggml-base"), ctypes.c_void_p
+    read = ctypes.CFUNCTYPE(pointer, ctypes.c_char_p, _HeaderParameters)(("gguf_init_from_file", base))
+    if context := read(os.fsencode(path), _HeaderParameters(True, None)):
+        ctypes.CFUNCTYPE(None, pointer)(("gguf_free", base))(context)
+    return bool(context)
 
 
 class _Native:
@@ -105,6 +120,7 @@ class LlamaCpp(_Native):
             raise BankmlError(f"there is no file {str(path)!r}")
         super().__init__()
         self.threads, self.context, self.position = int(threads), int(context), 0
+        self._origin = 0
         self._recorder = Recorder([capture] if isinstance(capture, str) else list(capture))
         self._model = self._load(Path(path), vocab_only)
         self._vocabulary = self._api.llama_model_get_vocab(self._model)
@@ -164,20 +180,23 @@ class LlamaCpp(_Native):
         with self._in_use() as api:
             return frozenset(n for n in range(self.size) if api.llama_vocab_is_eog(self._vocabulary, n))
 
-    def feed(self, ids: Iterable[int]) -> NDArray[np.float32]:
-        """Appends `ids`, in batches as llama.cpp's own programs do, and gives the logits after the last."""
+    def feed(self, ids: Iterable[int], every: bool = False) -> NDArray[np.float32]:
+        """Appends `ids`, in batches as llama.cpp's own programs do, and gives the logits after the last.
+
+        With `every`, it gives those after each, as (len(ids), vocabulary).
+        """
         tokens = checked_ids(ids, self.size)
         with self._in_use() as api:
             self._check_room(len(tokens))
             self._recorder.clear()
             batch_size = api.llama_n_batch(self._context)
             try:
-                for start in range(0, len(tokens), batch_size):
-                    self._decode(tokens[start : start + batch_size])
+                starts = range(0, len(tokens), batch_size)
+                rows = [self._decode(tokens[start : start + batch_size], every) for start in starts]
             except BaseException:
                 self.reset()  # the cache may hold part of the batch
                 raise
-            return np.ctypeslib.as_array(api.llama_get_logits_ith(self._context, -1), (self.size,)).copy()
+            return np.concatenate(rows) if every else rows[-1][0]
 
     def _check_room(self, count: int) -> None:
         if self._context is None:
@@ -187,19 +206,56 @@ class LlamaCpp(_Native):
         if self.position + count > self.context:
             raise BankmlError(f"{self.position} + {count} tokens do not fit a context of {self.context}")
 
-    def _decode(self, tokens: list[int]) -> None:
+    def _decode(self, tokens: list[int], every: bool) -> NDArray[np.float32]:
         ids = (ctypes.c_int32 * len(tokens))(*tokens)
+        batch = self._api.llama_batch_get_one(ids, len(ids))
+        if every:
+            batch.logits = (ctypes.c_int8 * len(ids))(*[1] * len(ids))
+        if first := self._origin + self.position:
+            batch.pos = (ctypes.c_int32 * len(ids))(*range(first, first + len(ids)))
         _recent_errors.clear()
-        if self._api.llama_decode(self._context, self._api.llama_batch_get_one(ids, len(ids))) != 0:
+        if self._api.llama_decode(self._context, batch) != 0:
             raise _failure("decode")
         self._recorder.raise_any_failure()
         self.position += len(tokens)
+        shape = len(tokens) if every else 1, self.size
+        return np.ctypeslib.as_array(self._api.llama_get_logits(self._context), shape).copy()
 
-    def reset(self) -> None:
+    def rewind(self, length: int) -> None:
+        """Forgets all but the first `length` tokens."""
+        with self._in_use() as api:
+            if not is_integer(length) or not 0 <= length <= self.position:
+                raise BankmlError(f"cannot rewind {self.position} tokens to {length!r}")
+            if length < self.position:
+                api.llama_memory_seq_rm(api.llama_get_memory(self._context), 0, self._origin + length, -1)
+            self.position = length
+
+    def reset(self, origin: int = 0) -> None:
+        """The next token is rotated as if it came after `origin` others, which the cache does not hold."""
         with self._in_use() as api:
             if self._context is not None:
                 api.llama_memory_clear(api.llama_get_memory(self._context), True)
-            self.position = 0
+            self.position, self._origin = 0, origin
+
+    def use_threads(self, decode: int, prefill: int) -> None:
+        with self._in_use() as api:
+            self._check_room(1)
+            api.llama_set_n_threads(self._context, decode, prefill)
+
+    def fill(self, length: int, halves: NDArray[np.uint16]) -> None:
+        """Replaces the cache with `length` tokens, whose keys and values repeat these f16 bits."""
+        with self._in_use() as api:
+            self.reset()
+            self._check_room(length)
+            self.feed([0])
+            saved = (ctypes.c_uint8 * api.llama_state_seq_get_size(self._context, 0))()
+            api.llama_state_seq_get_data(self._context, saved, len(saved), 0)
+            self.rewind(0)
+            state = stretched_state(bytes(saved), length, halves)
+            pointer = state.ctypes.data_as(ctypes.POINTER(ctypes.c_uint8))
+            if api.llama_state_seq_set_data(self._context, pointer, len(state), 0) != len(state):
+                raise _failure("restore a KV cache")
+            self.position = length
 
     @property
     def nodes(self) -> list[Node]:

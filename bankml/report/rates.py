@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from bankml.bench.records import CEILING, FLOOR, GGML, Entry, Race, RunRecord
+from bankml.bench.machine import STREAM_FACTOR, last_level_bytes
+from bankml.bench.records import CEILING, FLOOR, GGML, WHOLE_MODEL, Entry, Race, RunRecord
 from bankml.bench.statistics import Ratio, paired_ratio
 
 MEMORY_BOUND, COMPUTE_BOUND = "memory-bound", "compute-bound"
@@ -37,13 +38,16 @@ def against_ggml(record: RunRecord, race: Race, entry: Entry) -> Ratio | None:
     baseline = race.with_role(GGML)
     if not baseline or entry.role == GGML:
         return None
-    return paired_ratio(pass_seconds(record, race, baseline[0]), pass_seconds(record, race, entry))
+    seconds = pass_seconds(record, race, entry)  # a peer may have stopped early
+    return paired_ratio(pass_seconds(record, race, baseline[0])[: len(seconds)], seconds)
 
 
 def beats_floor(record: RunRecord, race: Race, entry: Entry) -> bool:
     """Whether a contender read memory faster than the best pattern did, which shows the floor to be wrong."""
     floor = best_floor(record, race)
-    if floor is None or race.in_cache:
+    # On a whole model the cache is not emptied between tokens, so a small one may rightly beat the floor.
+    helped = race.nbytes / race.tokens < STREAM_FACTOR * last_level_bytes(record.machine)
+    if floor is None or race.in_cache or (helped and race.section in WHOLE_MODEL):
         return False
     floor_ns = np.array(floor.pass_ns) * (entry.bytes_read / floor.bytes_read)
     return paired_ratio(floor_ns, entry.pass_ns).verdict == "faster"

@@ -9,16 +9,22 @@ from pathlib import Path
 import pandas as pd
 
 from bankml.bench.lineup import KernelChoice
-from bankml.bench.measure import measure
+from bankml.bench.measure import Source, measure
+from bankml.bench.peers import PeerSpec
+from bankml.bench.progress import Listener
 from bankml.bench.records import RunRecord, read_record, to_json
 from bankml.errors import BankmlError
 from bankml.files import atomic_write
-from bankml.report import budget, plots, sections, tables, verdict
+from bankml.report import budget, plots, sections, tables, verdict, whole_tables
 from bankml.report.document import printable, to_html, to_html_fragment, to_markdown
 from bankml.report.frames import to_csv
+from bankml.report.wording import subject
 
 RECORD_FILE = "run.json"
 TABLES: dict[str, Callable[[RunRecord], pd.DataFrame]] = {
+    "end_to_end": whole_tables.end_to_end,
+    "token": whole_tables.token,
+    "depth": whole_tables.depth,
     "ab": tables.ab,
     "floor": tables.floor,
     "read_patterns": tables.read_patterns,
@@ -61,8 +67,23 @@ class Run:
         return self.record.invalid_reasons
 
     @property
+    def end_to_end(self) -> pd.DataFrame:
+        """The whole model's prefill and decode in tokens a second, against llama.cpp and any peers."""
+        return self.table("end_to_end")
+
+    @property
+    def token(self) -> pd.DataFrame:
+        """A whole token's time by part, for each contender, thread count and depth."""
+        return self.table("token")
+
+    @property
+    def depth(self) -> pd.DataFrame:
+        """Decoding at each depth, against llama.cpp."""
+        return self.table("depth")
+
+    @property
     def ab(self) -> pd.DataFrame:
-        """Decode and prefill for each contender and thread count, against ggml."""
+        """The matmuls of decode and prefill for each contender and thread count, against ggml."""
         return self.table("ab")
 
     @property
@@ -72,7 +93,7 @@ class Run:
 
     @property
     def budget(self) -> pd.DataFrame:
-        """One token's time by kind of tensor, for each contender and thread count."""
+        """One token's matmul time by kind of tensor, for each contender and thread count."""
         return self.table("budget")
 
     @property
@@ -85,7 +106,10 @@ class Run:
             raise BankmlError(f"there is no table {name!r}; the tables are {', '.join(TABLES)}")
         return TABLES[name](self.record)
 
-    def plot(self, name: str = "token") -> plots.Plot:
+    def plot(self, name: str | None = None) -> plots.Plot:
+        """By default, the first that this run has figures for."""
+        if name is None:
+            return next(filter(None, (draw(self.record) for draw, _ in plots.PLOTS.values())))
         if name not in plots.PLOTS:
             raise BankmlError(f"there is no plot {name!r}; the plots are {', '.join(plots.PLOTS)}")
         if (plot := plots.PLOTS[name][0](self.record)) is None:
@@ -107,26 +131,53 @@ class Run:
         return folder / "report.html"
 
     def __repr__(self) -> str:
-        return f"<Run of {printable(verdict.subject(self.record))}>"
+        return f"<Run of {printable(subject(self.record))}>"
 
     def _repr_html_(self) -> str:
         return to_html_fragment(sections.summary(self.record))
 
 
 def benchmark(
-    source: str | os.PathLike[str],
+    source: Source,
     threads: int | Sequence[int] | None = None,
     quick: bool = False,
     kernels: KernelChoice | Sequence[KernelChoice] | None = None,
-    progress: bool = True,
+    progress: bool | Listener = True,
+    *,
+    only: str | Sequence[str] | None = None,
+    prompt: int | None = None,
+    decode: int | None = None,
+    depth: int | Sequence[int] | None = None,
+    rounds: int | None = None,
+    peers: PeerSpec | Sequence[PeerSpec] = (),
 ) -> Run:
-    """Times one token's matmuls against the memory floor and ggml.
+    """Times a model against the memory floor, llama.cpp and ggml.
 
-    `source` is a GGUF path, a Hugging Face folder or repository, or "synthetic:NAME:FORMAT". `threads`
-    defaults to a few counts from 1 to all cores. `kernels` are the contenders, as set names, rung names or
-    Kernels: by default "fast", and "exact" if the model's main format has it. `quick` runs fewer rounds.
+    `source` is a GGUF path, a Hugging Face folder or repository, "synthetic:NAME:FORMAT", or an Engine,
+    which is measured with its own kernels and threads.
+
+    `only` picks from the sections "end-to-end", "token", "depth", "matmuls" and "ladder".
+    `kernels` are the contenders, as set names, rung names, Kernels or Engines on the same file.
+    `prompt` and `decode` are the end-to-end lengths. `depth` is where the token's budget is taken and the
+    sweep ends; several depths are used as they are. `rounds` fixes the number of rounds in every race.
+    `peers` are llama-bench programs, each as a path or as "[NAME=]PATH [ARGUMENTS]".
+    `progress` may be a function of (stage, share done). It is called between rounds, and cancels by raising.
     """
-    return Run(measure(source, threads, quick, kernels, progress))
+    return Run(
+        measure(
+            source,
+            threads,
+            quick,
+            kernels,
+            progress,
+            only=only,
+            prompt=prompt,
+            decode=decode,
+            depth=depth,
+            rounds=rounds,
+            peers=peers,
+        )
+    )
 
 
 def check_writable(folder: Path) -> None:

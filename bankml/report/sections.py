@@ -1,17 +1,16 @@
 """The benchmark report: the verdict, then plots, then tables, method and provenance."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import pandas as pd
 
 from bankml.bench.records import DECODE, GGML, LADDER, OURS, PREFILL, RunRecord
-from bankml.report import budget, plots, tables, verdict
+from bankml.report import budget, plots, tables, verdict, whole_sections
 from bankml.report.document import Block, Bullets, Document, Folded, Heading, Paragraph, Picture, Table
 from bankml.report.frames import figures, table_of
 from bankml.report.provenance import provenance
 from bankml.report.rates import NEAR_FLOOR
-from bankml.report.verdict import counted, size, times
+from bankml.report.wording import Row, counted, ratio_cell, size, subject, times
 
 _THREADS = {"threads": ("Threads", "{}")}
 _RESULT = {
@@ -41,34 +40,48 @@ _BUDGET = {
     "against": ("Against ggml", "aligned"),
 }
 _METHOD = (
-    "Every kernel passed the conformance check before it was timed.",
-    "The baseline is one ggml graph of the same matmuls, on its own threads, with each weight in the buffer "
-    "that llama.cpp would choose (repacked or plain). Each side holds its own copy, and asks for huge pages.",
+    "Every matmul kernel passed the conformance check before it was timed.",
     "Contenders and read patterns take turns in rotating order. Each ratio is the median over rounds of the "
-    "ratio within a round, with a bootstrap interval. The p95 is by nearest rank.",
+    "ratio within a round, with a bootstrap interval from 5 rounds on. The p95 is by nearest rank.",
     "On several threads, a pause lets one side's workers stop spinning before the next side's are woken, and "
     "both sides' workers are kept off the main thread's CPU.",
-    "Unless the model fits the cache, the cache is emptied before each round, so weights come from memory.",
-    "Quantising activations and building tables is charged to the kernel. bankml does it once for matrices "
-    "that share an input; ggml does it within each node.",
     "GB/s counts the weights' bytes in the file, and 1 GB is 10^9 bytes. The floor is the best read pattern "
     "in the same rounds.",
+)
+_MATMUL_METHOD = (
+    "For matmuls alone, the baseline is one ggml graph of them, on its own threads, with each weight in the "
+    "buffer that llama.cpp would choose (repacked or plain). Each side holds its own copy, and asks for huge "
+    "pages. Unless the model fits the cache, the cache is emptied before each round.",
+    "Quantising activations and building tables is charged to those matmuls. bankml does it once for "
+    "matrices that share an input; ggml does it within each node.",
     "A row is memory-bound if its kernel runs faster in cache than memory delivers, or if it reaches "
     f"{NEAR_FLOOR:.0%} of the floor. Otherwise it is compute-bound.",
-    "Only matmuls are timed. A whole token also needs attention, norms and sampling, so it takes longer.",
 )
 
 
 def summary(record: RunRecord) -> Document:
-    """What a notebook shows."""
-    blocks = [*_opening(record), *_pictures(record, ["token"]), *_ab(record)]
-    return Document(verdict.subject(record), blocks)
+    """What a notebook shows: the verdict, and the first section that was measured."""
+    for plot, section in (
+        ("end_to_end", whole_sections.end_to_end),
+        ("token", whole_sections.token),
+        ("depth", whole_sections.depth),
+        ("matmuls", _ab),
+        ("ladder", _ladder),
+    ):
+        if blocks := list(section(record)):
+            blocks = [*_pictures(record, [plot]), *blocks]
+            break
+    return Document(subject(record), [*_opening(record), *blocks])
 
 
 def full(record: RunRecord) -> Document:
+    matmul_method = _MATMUL_METHOD if record.section(DECODE, LADDER) else ()
     blocks = [
         *_opening(record),
         *_pictures(record, list(plots.PLOTS)),
+        *whole_sections.end_to_end(record),
+        *whole_sections.token(record),
+        *whole_sections.depth(record),
         *_ab(record),
         *_floor(record),
         *_budget(record),
@@ -76,10 +89,10 @@ def full(record: RunRecord) -> Document:
         *_kernels(record),
         *_left_out(record),
         Heading("Method"),
-        Bullets([*_METHOD, *record.model.notes]),
+        Bullets([*_METHOD, *whole_sections.method(record), *matmul_method, *record.model.notes]),
         *provenance(record),
     ]
-    return Document(f"bankml benchmark: {verdict.subject(record)}", blocks)
+    return Document(f"bankml benchmark: {subject(record)}", blocks)
 
 
 def _opening(record: RunRecord) -> list[Block]:
@@ -98,12 +111,8 @@ def _results(rows: pd.DataFrame, columns: dict[str, tuple[str, str]]) -> Table:
     return table_of(rows.join(texts).assign(bound=_bound_by(rows)), columns)
 
 
-def _result_texts(row: dict[Any, Any]) -> dict[str, str]:
-    texts = {"time": f"{'about ' * row['estimated']}{figures(row['ms'])}"}
-    if pd.notna(row["speedup"]):
-        ratio = row["verdict"] if row["verdict"] == "no difference" else times(row["speedup"])
-        low, high = (times(row[end]).removesuffix("x") for end in ("speedup_low", "speedup_high"))
-        texts["against"] = f"{ratio} ({low} to {high})"
+def _result_texts(row: Row) -> dict[str, str | None]:
+    texts = {"time": f"{'about ' * row['estimated']}{figures(row['ms'])}", "against": ratio_cell(row)}
     if pd.notna(row["exact_rows"]):
         texts["exact"] = f"{row['exact_rows']:,} of {row['compared_rows']:,}"
     return texts
@@ -127,13 +136,13 @@ def _ab(record: RunRecord) -> Iterator[Block]:
     if rows.empty:
         return
     decode, prefill = (rows[rows["section"] == section] for section in (DECODE, PREFILL))
-    yield Heading("Decode")
+    yield Heading("Decode matmuls")
     yield Paragraph(f"One token through {_extent(record, decode)}.")
     yield _results(decode, _THREADS | _RESULT)
     kernels = dict(zip(decode["contender"], decode["kernels"], strict=True))
     yield Paragraph(" ".join(f"{contender} ran {names}." for contender, names in kernels.items()))
     if not prefill.empty:
-        yield Heading("Prefill")
+        yield Heading("Prefill matmuls")
         yield Paragraph(
             f"{prefill['tokens'].iloc[0]} tokens at once through {_extent(record, prefill)}. "
             "Each row counts once for each token."
@@ -144,6 +153,8 @@ def _ab(record: RunRecord) -> Iterator[Block]:
 
 def _floor(record: RunRecord) -> Iterator[Block]:
     rows = tables.floor(record)
+    if rows.empty:
+        return
     yield Heading("Memory floor")
     yield Paragraph(f"The fastest of several ways to read {size(rows['bytes_read'].iloc[0])}.")
     columns = {
@@ -172,7 +183,7 @@ def _budget(record: RunRecord) -> Iterator[Block]:
     kinds, layers = budget.by_kind(record), budget.by_layer(record)
     if kinds.empty:
         return
-    yield Heading("Decode budget")
+    yield Heading("Matmul budget")
     yield Paragraph(
         "Each matmul's median time. The remainder brings their sum to the median token: it holds the start "
         "of the pass and interruptions, and noise can make it negative."
@@ -209,12 +220,12 @@ def _ladder(record: RunRecord) -> Iterator[Block]:
 
 def _kernels(record: RunRecord) -> Iterator[Block]:
     yield Heading("Kernels")
-    yield Paragraph(
-        "What ran, and its best speed on weights that stay in cache: its compute ceiling. ggml's figure "
-        "includes quantising the activations for each small matrix, so it understates ggml."
-    )
     named = {"contender": ("Contender", "text"), "format": ("Format", "text"), "kernel": ("Kernel", "text")}
     if not (ceiling := tables.ceiling(record)).empty:
+        yield Paragraph(
+            "What ran, and its best speed on weights that stay in cache: its compute ceiling. ggml's figure "
+            "includes quantising the activations for each small matrix, so it understates ggml."
+        )
         speeds = {"gb_per_s": ("In cache, GB/s", "figures"), "ns_per_block": ("ns a block", "figures")}
         yield table_of(ceiling, _THREADS | named | speeds)
     if not (bits := tables.bits(record)).empty:

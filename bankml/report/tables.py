@@ -10,7 +10,7 @@ import pandas as pd
 
 from bankml.bench import records
 from bankml.bench.records import DECODE, FLOOR, GGML, HISTORICAL, OURS, Agreement, Entry, Race, RunRecord
-from bankml.bench.statistics import p95
+from bankml.bench.statistics import Ratio, p95
 from bankml.report import rates
 
 _COUNTS = {"exact_rows": "Int64", "compared_rows": "Int64"}
@@ -19,12 +19,24 @@ _COUNTS = {"exact_rows": "Int64", "compared_rows": "Int64"}
 def floor(record: RunRecord) -> pd.DataFrame:
     """The best read found at each thread count, and the shortest token that it allows."""
     patterns = read_patterns(record)
+    if patterns.empty:
+        return patterns
     best = patterns.loc[patterns.groupby("threads")["gb_per_s"].idxmax()]
-    token_ms = record.section(DECODE)[0].nbytes / best["gb_per_s"] / 1e6
+    token_ms = token_bytes(record) / best["gb_per_s"] / 1e6
     return best.assign(token_ms=token_ms, tokens_per_s=1e3 / token_ms).reset_index(drop=True)
 
 
+def token_bytes(record: RunRecord) -> int:
+    """Of weights."""
+    return sum(matmul.nbytes for matmul in record.model.matmuls)
+
+
 def read_patterns(record: RunRecord) -> pd.DataFrame:
+    """From the race of all matmuls, or else from the first other race on those threads with a floor."""
+    races: dict[int, Race] = {}
+    for race in (*record.section(DECODE), *record.races):
+        if race.with_role(FLOOR):
+            races.setdefault(race.threads, race)
     return pd.DataFrame(
         {
             "threads": race.threads,
@@ -32,7 +44,7 @@ def read_patterns(record: RunRecord) -> pd.DataFrame:
             "bytes_read": entry.bytes_read,
             "gb_per_s": entry.bytes_read / np.median(entry.pass_ns),
         }
-        for race in record.section(DECODE)
+        for _, race in sorted(races.items())
         for entry in race.with_role(FLOOR)
     )
 
@@ -75,7 +87,9 @@ def bits(record: RunRecord) -> pd.DataFrame:
                     agreement
                 )
     names = "section", "threads", "contender", "format", "kernel"
-    return pd.DataFrame(dict(zip(names, key, strict=True)) | _agreement(each) for key, each in groups.items())
+    return pd.DataFrame(
+        dict(zip(names, key, strict=True)) | agreement_columns(each) for key, each in groups.items()
+    )
 
 
 def checks(record: RunRecord) -> pd.DataFrame:
@@ -89,7 +103,8 @@ def left_out(record: RunRecord) -> pd.DataFrame:
 
 def conditions(record: RunRecord) -> pd.DataFrame:
     frame = pd.DataFrame(
-        {"section": race.section, "threads": race.threads} | asdict(race.conditions) for race in record.races
+        {"section": race.section, "threads": race.threads, "depth": race.depth} | asdict(race.conditions)
+        for race in record.races
     )
     return frame.astype({field.name: float for field in fields(records.Conditions)})
 
@@ -101,6 +116,8 @@ def samples(record: RunRecord) -> pd.DataFrame:
             "race": number,
             "section": race.section,
             "threads": race.threads,
+            "depth": race.depth if entry.depth is None else entry.depth,
+            "tokens": race.tokens,
             "contender": entry.label,
             "role": entry.role,
             "round": round_,
@@ -117,10 +134,17 @@ def kernel_names(entry: Entry) -> str:
     return ", ".join(f"{format} {kernel}" for format, kernel in entry.kernels.items())
 
 
+def ratio_columns(name: str, ratio: Ratio | None) -> dict[str, float]:
+    ratio = ratio or Ratio(np.nan, np.nan, np.nan)
+    return {name: ratio.median, f"{name}_low": ratio.low, f"{name}_high": ratio.high}
+
+
 def _results(record: RunRecord, races: list[Race], ceiling_section: str) -> pd.DataFrame:
     ceilings = rates.ceilings(record, ceiling_section)
     rows = [
-        _timing(record, race, entry) | _limits(record, race, entry, ceilings) | _agreement(entry.agreement)
+        _timing(record, race, entry)
+        | _limits(record, race, entry, ceilings)
+        | agreement_columns(entry.agreement)
         for race in races
         for entry in race.with_role(OURS, HISTORICAL, GGML)
     ]
@@ -144,9 +168,7 @@ def _timing(record: RunRecord, race: Race, entry: Entry) -> dict[str, Any]:
         "p95_ms": 1e3 * p95(rates.pass_seconds(record, race, entry)),
         "gb_per_s": race.nbytes / seconds / 1e9,
         "ns_per_block": seconds * 1e9 / race.blocks / race.tokens,
-        "speedup": ratio.median if ratio else np.nan,
-        "speedup_low": ratio.low if ratio else np.nan,
-        "speedup_high": ratio.high if ratio else np.nan,
+        **ratio_columns("speedup", ratio),
         "verdict": ratio.verdict if ratio else None,
     }
 
@@ -170,7 +192,7 @@ def _limits(
     }
 
 
-def _agreement(each: Sequence[Agreement]) -> dict[str, Any]:
+def agreement_columns(each: Sequence[Agreement]) -> dict[str, Any]:
     if not each:
         return {"exact_rows": None, "compared_rows": None, "worst_difference": np.nan}
     return {

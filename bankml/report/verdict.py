@@ -1,39 +1,36 @@
 """A run in a few plain sentences, and the cautions that go with them."""
 
 from collections.abc import Iterator
-from typing import Any
 
 from bankml.bench.machine import STREAM_FACTOR, last_level_bytes
-from bankml.bench.records import DECODE, GGML, OURS, PREFILL, RunRecord
+from bankml.bench.records import DECODE, GGML, LADDER, OURS, PREFILL, RunRecord
 from bankml.matmul.generic import GENERIC
 from bankml.reference.library import INSTALL_COMMAND
-from bankml.report import budget, rates, tables
+from bankml.report import budget, rates, tables, whole_verdict
 from bankml.report.document import Notice
 from bankml.report.frames import figures
-
-
-def size(nbytes: float) -> str:
-    unit, scale = next((u, s) for u, s in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)) if nbytes >= s or u == "kB")
-    return f"{figures(nbytes / scale)} {unit}"
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
-def times(ratio: float) -> str:
-    return f"{ratio:.2f}x" if ratio >= 0.1 else f"{ratio:.2g}x"
-
-
-def subject(record: RunRecord) -> str:
-    model = record.model
-    format = "" if model.main_format.lower() in model.name.lower() else f" at {model.main_format}"
-    label = " (synthetic)" if model.synthetic and "synthetic" not in model.name[:32].lower() else ""
-    return f"{model.name}{format}{label}"
+from bankml.report.wording import Row, against, counted, size
 
 
 def sentences(record: RunRecord) -> list[str]:
     """About the largest thread count. The first contender is the headline."""
+    return [*whole_verdict.paragraphs(record), *_matmuls(record)] or _ladder(record)
+
+
+def _ladder(record: RunRecord) -> list[str]:
+    rows = [row for row in tables.ladder(record).to_dict("records") if row["role"] == OURS]
+    if not rows:
+        return ["No kernel of bankml's was timed."]
+    best = min(rows, key=lambda row: row["ms"])
+    ratio = f": {_against(best)}" if record.section(LADDER)[0].with_role(GGML) else ""
+    return [
+        f"On one thread, the fastest rung is {best['kernels']}, at {figures(best['gb_per_s'])} GB/s{ratio}."
+    ]
+
+
+def _matmuls(record: RunRecord) -> list[str]:
+    if not record.section(DECODE):
+        return []
     race = record.section(DECODE)[-1]
     rows = [row for row in tables.ab(record).to_dict("records") if row["threads"] == race.threads]
     ours = [row for row in rows if row["role"] == OURS and row["section"] == DECODE]
@@ -43,7 +40,7 @@ def sentences(record: RunRecord) -> list[str]:
     first = ours[0]
     token = "one token of this synthetic model" if record.model.synthetic else "one token"
     opening = (
-        f"On {counted(race.threads, 'thread')}, the {counted(len(race.matmuls), 'matmul')} of {token} "
+        f"On {counted(race.threads, 'thread')}, the {counted(len(race.matmuls), 'matmul')} of {token} alone "
         f"take {_ms(first)} with bankml's {first['contender']} kernels"
     )
     opening += f" and {_ms(baseline[0])} with ggml: {_against(first)}." if baseline else "."
@@ -56,36 +53,32 @@ def sentences(record: RunRecord) -> list[str]:
         others = [f"They {_bits(first)}."]
     prefill = [row for row in rows if row["section"] == PREFILL and row["contender"] == first["contender"]]
     prompt = [
-        f"On a prompt of {row['tokens']} tokens, the {row['contender']} kernels are {_against(row)}."
+        f"On {row['tokens']} tokens at once, the {row['contender']} matmuls are {_against(row)}."
         for row in prefill
         if baseline
     ]
     return [" ".join([opening, *others, *prompt]), f"{_floor(record, first)} {_largest(record, first)}"]
 
 
-def _ms(row: dict[Any, Any]) -> str:
+def _ms(row: Row) -> str:
     return f"{'an estimated ' if row['estimated'] else ''}{figures(row['ms'])} ms"
 
 
-def _against(row: dict[Any, Any]) -> str:
-    interval = f"95% interval {times(row['speedup_low'])} to {times(row['speedup_high'])}"
-    return {
-        "faster": f"{times(row['speedup'])} as fast as ggml ({interval})",
-        "slower": f"slower than ggml, at {times(row['speedup'])} its speed ({interval})",
-        "no difference": f"level with ggml (no difference; {interval})",
-    }[row["verdict"]]
+def _against(row: Row) -> str:
+    return against(row, GGML)
 
 
-def _bits(row: dict[Any, Any]) -> str:
+def _bits(row: Row) -> str:
     return f"give ggml's bits on {row['exact_rows'] or 0:,} of {counted(row['compared_rows'] or 0, 'row')}"
 
 
-def _floor(record: RunRecord, row: dict[Any, Any] | None) -> str:
-    race, floor = record.section(DECODE)[-1], tables.floor(record).iloc[-1]
+def _floor(record: RunRecord, row: Row | None) -> str:
+    race, floor = record.section(DECODE)[-1], tables.floor(record).set_index("threads")
+    best = floor.loc[race.threads].to_dict()
     text = (
-        f"Memory delivers {figures(floor['gb_per_s'])} GB/s here, so reading a token's {size(race.nbytes)} "
-        f"from it takes at least {figures(floor['token_ms'])} ms: a limit of "
-        f"{figures(floor['tokens_per_s'])} tokens a second."
+        f"Memory delivers {figures(best['gb_per_s'])} GB/s here, so reading a token's {size(race.nbytes)} "
+        f"from it takes at least {figures(best['token_ms'])} ms: a limit of "
+        f"{figures(best['tokens_per_s'])} tokens a second."
     )
     if row is None or race.in_cache:
         return text
@@ -95,11 +88,11 @@ def _floor(record: RunRecord, row: dict[Any, Any] | None) -> str:
     )
 
 
-def _largest(record: RunRecord, row: dict[Any, Any]) -> str:
+def _largest(record: RunRecord, row: Row) -> str:
     kinds = budget.by_kind(record)
     kinds = kinds[(kinds["threads"] == row["threads"]) & (kinds["contender"] == row["contender"])]
     top = kinds[kinds["bytes"] > 0].sort_values("ms").iloc[-1]
-    return f"The largest part of the token is {top['kind']}, at {top['share_of_token']:.0%}."
+    return f"The largest of the matmuls is {top['kind']}, at {top['share_of_token']:.0%}."
 
 
 def invalidity(record: RunRecord) -> list[Notice]:
@@ -114,6 +107,8 @@ def cautions(record: RunRecord) -> Iterator[Notice]:
                 f"{check.kernel} for {check.format} gets no speed: {next(iter(check.failures), 'no reason')}."
             )
             yield Notice("A kernel failed its check.", text, severe=True)
+    for skipped in record.skipped:
+        yield Notice("Not measured.", f"{skipped.subject}: {skipped.reason}.")
     yield from _beaten_floor(record)
     if record.model.synthetic:
         text = "They are random numbers in a model's shape: good for timing, and they say nothing of quality."
@@ -141,9 +136,9 @@ def _beaten_floor(record: RunRecord) -> Iterator[Notice]:
 
 
 def _generic(record: RunRecord) -> Iterator[Notice]:
-    entries = record.section(DECODE)[-1].with_role(OURS)
+    entries = [entry for race in record.races for entry in race.with_role(OURS)]
     formats = dict.fromkeys(
-        f for entry in entries for f, kernel in entry.kernels.items() if kernel == GENERIC
+        f for entry in entries for f, kernel in entry.kernels.items() if GENERIC in kernel.split(" and ")
     )
     if formats:
         text = f"bankml has no tuned kernel for {', '.join(formats)}, which ran on its slow generic kernel."
@@ -153,19 +148,19 @@ def _generic(record: RunRecord) -> Iterator[Notice]:
 
 
 def _cache(record: RunRecord) -> Iterator[Notice]:
-    race, cache = record.section(DECODE)[-1], last_level_bytes(record.machine)
+    nbytes, cache = tables.token_bytes(record), last_level_bytes(record.machine)
     cache_text = (
         f"{'the' if record.machine.last_level_bytes else 'an assumed'} {size(cache)} last-level cache"
     )
-    if race.in_cache:
+    if nbytes <= cache:
         text = (
-            f"Its {size(race.nbytes)} of weights stay in {cache_text}, and were timed there. The memory "
+            f"Its {size(nbytes)} of weights stay in {cache_text}, and were timed there. The memory "
             "floor does not limit it, and these speeds do not carry over to a larger model."
         )
         yield Notice("This model fits the cache.", text)
-    elif race.nbytes < STREAM_FACTOR * cache:
+    elif nbytes < STREAM_FACTOR * cache:
         text = (
-            f"Its {size(race.nbytes)} of weights are under {STREAM_FACTOR} times {cache_text}. The cache "
-            "was emptied between passes, so it may run a little faster alone."
+            f"Its {size(nbytes)} of weights are under {STREAM_FACTOR} times {cache_text}. That may help the "
+            "whole model past the floor. For matmuls alone, the cache is emptied between passes."
         )
         yield Notice("This model partly fits the cache.", text)

@@ -1,0 +1,120 @@
+"""The races that run a model's matmuls alone: decode, a short prefill, and the ladder."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+from bankml.bench import baselines, machine, records
+from bankml.bench.contenders import Contender, our_contender, uses_generic
+from bankml.bench.lineup import Lineup
+from bankml.bench.options import LADDER, MATMULS, Effort, Options
+from bankml.bench.progress import Progress, on_threads
+from bankml.bench.races import Field, run_races
+from bankml.bench.records import CEILING, DECODE, LADDER_CEILING, PREFILL, Race, Section
+from bankml.bench.statistics import ROUND_COUNTS
+from bankml.bench.workload import Job, first_layers, formats_by_bytes, total_bytes
+
+PREFILL_TOKENS = 32
+_CEILING_REPEATS = 32  # so that starting a pass is nothing beside it
+_CEILINGS: dict[Section, Section] = {DECODE: CEILING, LADDER: LADDER_CEILING}
+_WHOLE_TILES = 32  # rows; a multiple of the tiles of every kernel, so that none is timed on padding
+_ROUND_COUNTS = ROUND_COUNTS[:3]  # every matmul's samples are stored, and more would bloat run.json
+
+
+@dataclass(frozen=True)
+class Heat:
+    """Races that share their contenders, and so their copies of the weights."""
+
+    section: Section
+    jobs: Sequence[Job]
+    lineups: Sequence[Lineup]
+    thread_counts: Sequence[int]
+
+
+def plan(
+    jobs: Sequence[Job],
+    chosen: Sequence[Lineup],
+    rungs: Sequence[Lineup],
+    counts: Sequence[int],
+    host: records.Machine,
+    options: Options,
+) -> Iterator[Heat]:
+    effort = options.effort
+    limits = machine.STREAM_FACTOR * machine.last_level_bytes(host), effort.subset_weights
+    if MATMULS in options.sections:
+        yield Heat(DECODE, jobs, chosen, counts)
+    if MATMULS in options.sections and chosen:
+        # A prompt needs the output matrix for its last token only.
+        prompt_jobs = [job for job in jobs if job.matmul.kind != "output"] or jobs
+        yield Heat(PREFILL, first_layers(prompt_jobs, *limits), chosen, counts[effort.prefill_counts])
+    if rungs:
+        (format,) = rungs[0].kernels
+        own = [job for job in jobs if job.matmul.format == format]
+        yield Heat(LADDER, first_layers(own, *limits), rungs, [1])
+
+
+def _cached_slice(jobs: Sequence[Job], format: str, threads: int, host: records.Machine) -> Job:
+    """Rows of the format's commonest width that half fill each thread's level 2 cache."""
+    own = [job for job in jobs if job.matmul.format == format]
+    widths = Counter[int]()
+    for job in own:
+        widths[job.matmul.cols] += job.matmul.nbytes
+    job = max(own, key=lambda job: (widths[job.matmul.cols], job.matmul.rows))
+    rows = (host.level_2_bytes or machine.ASSUMED_LEVEL_2_BYTES) // 2 // job.blocks.shape[1]
+    return job.first_rows(max(1, round(rows / _WHOLE_TILES)) * _WHOLE_TILES * threads)
+
+
+def copies_bytes(heat: Heat, with_ggml: bool) -> int:
+    ours = [job for side in heat.lineups for job in heat.jobs if not uses_generic(side, job)]
+    return total_bytes(ours) + with_ggml * (2 if heat.section == LADDER else 1) * total_bytes(heat.jobs)
+
+
+def run_heat(
+    heat: Heat,
+    floor: Sequence[Contender],
+    host: records.Machine,
+    options: Options,
+    model_fits_cache: bool,
+    with_ggml: bool,
+    progress: Progress,
+) -> Iterator[Race]:
+    """Its copies of the weights are freed when it ends."""
+    title, effort = f"{heat.section} matmuls" if heat.section != LADDER else "the ladder", options.effort
+    progress.stage(f"Preparing {title}")
+    tokens = PREFILL_TOKENS if heat.section == PREFILL else 1
+    sides = _contenders(heat, heat.jobs, tokens, 1, effort, with_ggml)
+    sides += floor if heat.section in _CEILINGS else []
+    field = Field(heat.section, heat.jobs, tokens, model_fits_cache, sides)
+    counts = (options.rounds,) if options.rounds else _ROUND_COUNTS
+    for threads in heat.thread_counts:
+        advance = progress.race(f"Timing {title} {on_threads(threads)}", heat.section)
+        fields = [field, *_ceiling_fields(heat, threads, host, effort, with_ggml)]
+        before_round = advance if model_fits_cache else partial(_evict, floor[0], threads, advance)
+        yield from run_races(fields, threads, effort.budget_seconds[heat.section], counts, before_round)
+
+
+def _evict(read: Contender, threads: int, advance: Callable[[float], None], share_done: float) -> None:
+    """Reads the floor's buffer, so that even a few layers come from memory, as the whole model's would."""
+    advance(share_done)
+    read.run(threads)
+
+
+def _ceiling_fields(
+    heat: Heat, threads: int, host: records.Machine, effort: Effort, with_ggml: bool
+) -> Iterator[Field]:
+    for format in formats_by_bytes(heat.jobs) if heat.section in _CEILINGS else ():
+        jobs = [_cached_slice(heat.jobs, format, threads, host)]
+        sides = _contenders(heat, jobs, 1, _CEILING_REPEATS, effort, with_ggml)
+        yield Field(_CEILINGS[heat.section], jobs, 1, True, sides)
+
+
+def _contenders(
+    heat: Heat, jobs: Sequence[Job], tokens: int, repeats: int, effort: Effort, with_ggml: bool
+) -> list[Contender]:
+    sides = [our_contender(side, jobs, tokens, repeats, effort.generic_weights) for side in heat.lineups]
+    if with_ggml:
+        sides.append(baselines.ggml_contender(jobs, tokens, repeats))
+        if heat.section == LADDER and jobs[0].matmul.format == baselines.HISTORICAL_FORMAT:
+            sides.append(baselines.historical_contender(jobs, repeats))
+    return sides

@@ -1,0 +1,140 @@
+"""What a benchmark was asked for, checked, and how much work that means for a given model."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from bankml.bench.records import (
+    DECODE,
+    DEPTH,
+    END_TO_END_DECODE,
+    END_TO_END_PREFILL,
+    LADDER,
+    PREFILL,
+    TOKEN,
+    Section,
+)
+from bankml.errors import BankmlError
+from bankml.text.checks import is_integer
+
+END_TO_END, MATMULS = "end-to-end", "matmuls"
+NEED_THE_ENGINE = END_TO_END, TOKEN, DEPTH
+SECTIONS = *NEED_THE_ENGINE, MATMULS, LADDER
+MAX_TOKENS, MAX_DEPTHS, MAX_ROUNDS = 2**20, 64, 100
+# Models are small, medium or large by their weights, not by the clock, so that two runs do the same work.
+_SIZE_LIMITS = 2.5e9, 5e9
+
+
+@dataclass(frozen=True)
+class Effort:
+    budget_seconds: dict[Section, float]  # for each race; it runs its fewest rounds even if they take longer
+    subset_weights: int  # prefill and the ladder stop taking layers here, however large the cache
+    prefill_counts: slice  # which of the thread counts
+    generic_weights: int  # how many weights the generic kernel multiplies in one pass
+    limit_seconds: float  # a prompt or a peer gets too few rounds for an interval rather than take longer
+    prompt: int
+    decode: tuple[int, int, int]  # for a small, medium and large model
+    depth: int
+
+
+FULL = Effort(
+    {END_TO_END_PREFILL: 20, END_TO_END_DECODE: 20, TOKEN: 4, DEPTH: 4, DECODE: 12, PREFILL: 6, LADDER: 6},
+    subset_weights=2**30,
+    prefill_counts=slice(None),
+    generic_weights=2**25,
+    limit_seconds=120,
+    prompt=512,
+    decode=(128, 32, 16),
+    depth=4096,
+)
+QUICK = Effort(
+    dict.fromkeys(FULL.budget_seconds, 0.0) | {TOKEN: 0.6, DECODE: 2},
+    subset_weights=2**28,
+    prefill_counts=slice(-1, None),
+    generic_weights=2**23,
+    limit_seconds=20,
+    prompt=128,
+    decode=(16, 8, 4),
+    depth=1024,
+)
+
+
+@dataclass(frozen=True)
+class Options:
+    """None leaves the choice to the effort and the model's size."""
+
+    sections: tuple[str, ...] = SECTIONS
+    quick: bool = False
+    prompt: int | None = None
+    decode: int | None = None
+    depths: tuple[int, ...] | None = None
+    rounds: int | None = None
+
+    @property
+    def effort(self) -> Effort:
+        return QUICK if self.quick else FULL
+
+
+@dataclass(frozen=True)
+class Lengths:
+    """In tokens. The depths of a section that was not asked for are empty."""
+
+    prompt: int
+    decode: int
+    token_depths: tuple[int, ...]
+    sweep_depths: tuple[int, ...]
+    sweep_tokens: int  # decoded in one pass at each depth
+    context: int  # that holds any of these
+
+
+def options_of(only: Any, quick: Any, prompt: Any, decode: Any, depth: Any, rounds: Any) -> Options:
+    asked = [str(name).lower() for name in listed("only", only)] if only is not None else SECTIONS
+    if unknown := [name for name in asked if name not in SECTIONS]:
+        raise BankmlError(f"there is no section {unknown[0]!r}; the sections are {', '.join(SECTIONS)}")
+    depths = None if depth is None else {_whole("depth", each, 0) for each in listed("depth", depth)}
+    if depths and len(depths) > MAX_DEPTHS:
+        raise BankmlError(f"depth lists {len(depths)} depths, and the most is {MAX_DEPTHS}")
+    return Options(
+        sections=tuple(name for name in SECTIONS if name in asked),
+        quick=bool(quick),
+        prompt=None if prompt is None else _whole("prompt", prompt, 1),
+        decode=None if decode is None else _whole("decode", decode, 1),
+        depths=tuple(sorted(depths)) if depths else None,
+        rounds=None if rounds is None else _whole("rounds", rounds, 1, MAX_ROUNDS),
+    )
+
+
+def listed(name: str, value: Any) -> list[Any]:
+    values = list(value) if isinstance(value, Sequence) and not isinstance(value, str) else [value]
+    if not values:
+        raise BankmlError(f"{name} is empty; give at least one")
+    return values
+
+
+def lengths_of(options: Options, weights: int, context: int) -> Lengths:
+    """Defaults shrink to fit `context`. Lengths that were asked for do not."""
+    effort, size = options.effort, sum(weights > limit for limit in _SIZE_LIMITS)
+    prompt = options.prompt or max(1, min(effort.prompt, context // 2))
+    decode = options.decode or max(1, min(effort.decode[size], context - prompt))
+    sweep_tokens = min(context, 1 if size else 4)
+    given = options.depths or (min(effort.depth, context - sweep_tokens),)
+    sweep = given if len(given) > 1 else sorted({0, *(given[0] >> halvings for halvings in range(4))})
+    sweep_depths = tuple(sweep) if DEPTH in options.sections else ()
+    token_depths = (options.depths or (prompt,)) if TOKEN in options.sections else ()
+    needed = max(
+        (prompt + decode) * (END_TO_END in options.sections),
+        max(token_depths, default=0) + 1,
+        max(sweep_depths, default=0) + sweep_tokens * bool(sweep_depths),
+    )
+    if needed > context:
+        raise BankmlError(
+            f"this benchmark would hold {needed:,} tokens, and the model's context is {context:,}; "
+            "ask for a smaller depth, prompt or decode, or pass an engine loaded with a larger `context`"
+        )
+    return Lengths(prompt, decode, token_depths, sweep_depths, sweep_tokens, needed)
+
+
+def _whole(name: str, value: Any, least: int, most: int = MAX_TOKENS) -> int:
+    if not is_integer(value) or not least <= value <= most:
+        raise BankmlError(f"{name} must be a whole number from {least} to {most:,}, not {value!r}")
+    return int(value)

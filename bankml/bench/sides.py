@@ -1,0 +1,77 @@
+"""bankml's engine and llama.cpp behind one interface, so that a race makes both do the same work."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache, partial
+
+import numpy as np
+
+from bankml.bench.baselines import ggml_waker
+from bankml.bench.contenders import names_by_kind, wake_our_threads
+from bankml.bench.lineup import Lineup
+from bankml.bench.records import GGML, OURS, Role
+from bankml.engine import Session
+from bankml.matmul.threads import Threads
+from bankml.model.binding import BoundModel, bind
+from bankml.model.choice import overrides_of
+from bankml.model.decoder import Decoder
+from bankml.reference.llama import LlamaCpp
+from bankml_kernels.ops import KVCache
+
+LLAMA_CPP = "llama.cpp"
+_NOISE_VALUES = 65521  # a prime, so that no two cells of a cache get the same values for a long way
+
+
+@dataclass(frozen=True)
+class Side:
+    label: str
+    role: Role
+    kernels: dict[str, str]
+    session: Session | LlamaCpp  # only `feed` and `rewind` are used, which mean the same on both
+    fill: Callable[[int], None]  # leaves this many tokens in the KV cache, with random keys and values
+    wake: Callable[[int], object]
+    repacking_bytes: int = 0  # what a token reads beyond the file's weights
+
+
+def bound_models(decoder: Decoder, lineups: Sequence[Lineup], threads: int) -> list[BoundModel]:
+    """Each shares the weights that the one before it has packed in the same way."""
+    kinds, models = {site.kind for site in decoder.sites}, list[BoundModel]()
+    for side in lineups:
+        request = {kind: kernel for kind, kernel in (side.kernels | side.ops).items() if kind in kinds}
+        previous = models[-1] if models and models[-1].decoder is decoder else None
+        models.append(side.bound or bind(decoder, overrides_of(request, {}), threads, previous))
+    return models
+
+
+def our_side(label: str, model: BoundModel, context: int, threads: Threads) -> Side:
+    session = Session(model, context, threads)
+    packed = sum(layer.weights.nbytes for layer in model.layers.values())
+    return Side(
+        label=label,
+        role=OURS,
+        kernels=names_by_kind((site.kind, kernel.name) for site, kernel in model.kernels.items()),
+        session=session,
+        fill=partial(_fill_ours, session),
+        wake=wake_our_threads,
+        repacking_bytes=packed - sum(tensor.nbytes for tensor in model.decoder.matrices.values()),
+    )
+
+
+def llama_side(llama: LlamaCpp, threads: Threads) -> Side:
+    llama.rewind(0)
+    llama.use_threads(threads.decode, threads.prefill)
+    fill = partial(llama.fill, halves=_noise())
+    return Side(LLAMA_CPP, GGML, {"build": "the pinned build, at its defaults"}, llama, fill, ggml_waker())
+
+
+def _fill_ours(session: Session, length: int) -> None:
+    for state in session._states:
+        for array in state if isinstance(state, KVCache) else ():
+            array[...] = np.resize(_noise(), array.shape)
+    session._tokens[:] = [0] * length
+
+
+@cache
+def _noise() -> np.ndarray:
+    """f16 bits. Zeros would not do: pages that were never written are all one page, which stays in cache."""
+    return np.random.default_rng(0).standard_normal(_NOISE_VALUES).astype(np.float16).view(np.uint16)

@@ -1,0 +1,65 @@
+"""Times one whole token of the engine, from an id to the next, and says where the time went."""
+
+import time
+from collections import defaultdict
+from collections.abc import Sequence
+
+import numpy as np
+
+from bankml.bench.races import nanoseconds
+from bankml.bench.records import Group, Part
+from bankml.engine import Session
+from bankml.matmul.linear import PREPARE
+from bankml.model.graph import MATMUL, Node
+from bankml.text import Sampler
+
+ATTENTION = "attention"
+_GROUPS: dict[str, Group] = {MATMUL: "matmuls", PREPARE: "activation preparation", ATTENTION: ATTENTION}
+_ORDER = [*_GROUPS.values(), "other ops"]
+
+
+def timed_token(session: Session, sampler: Sampler, token: int) -> np.ndarray:
+    """Seconds for each node, then for the sampler, then for the Python around the nodes. They add up."""
+    start = time.perf_counter()
+    logits = session.feed([token])
+    fed = time.perf_counter()
+    sampler.sample(logits)
+    sampled = time.perf_counter()
+    nodes = session._pass(1).node_seconds()
+    return np.append(nodes, [sampled - fed, max(0.0, fed - start - nodes.sum())])
+
+
+def parts_of(session: Session, rounds: Sequence[np.ndarray], kv_bytes: int) -> tuple[Part, ...]:
+    """`rounds` holds what `timed_token` gave each time, and `kv_bytes` is the cache that a token reads."""
+    nodes, seconds = session._pass(1).nodes, np.array(rounds)
+    tensors = {site.name.removesuffix(".weight"): t for site, t in session._model.decoder.matrices.items()}
+    attending = sum(node.op == ATTENTION for node in nodes)
+    places: defaultdict[tuple[Group, str], list[int]] = defaultdict(list)
+    for place, node in enumerate(nodes):
+        name = node.name.rpartition(".")[2] if node.op == MATMUL else node.op
+        places[_GROUPS.get(node.op, "other ops"), name].append(place)
+
+    def kernel(node: Node) -> str:
+        return f"{tensors[node.name].format.name} {node.kernel}" if node.op == MATMUL else node.kernel
+
+    def nbytes(node: Node) -> int:
+        if node.op == ATTENTION:
+            return kv_bytes // attending
+        return tensors[node.name].nbytes if node.op == MATMUL else 0
+
+    parts = [
+        Part(
+            group=group,
+            name=group if name == PREPARE else name,
+            kernel=" and ".join(dict.fromkeys(kernel(nodes[place]) for place in own)),
+            calls=len(own),
+            nbytes=sum(nbytes(nodes[place]) for place in own),
+            ns=nanoseconds(seconds[:, own].sum(axis=1)),
+        )
+        for (group, name), own in places.items()
+    ]
+    return (
+        *sorted(parts, key=lambda part: _ORDER.index(part.group)),
+        Part("sampler", "sampler", "default chain", 1, 0, nanoseconds(seconds[:, -2])),
+        Part("Python", "Python overhead", "interpreter", 1, 0, nanoseconds(seconds[:, -1])),
+    )

@@ -1,0 +1,41 @@
+"""The pinned llama.cpp's saved form of one sequence's KV cache, which is the quick way to fill that cache."""
+
+import struct
+
+import numpy as np
+
+from bankml.errors import BankmlError
+
+_HEAD = struct.Struct("=IiII")  # magic, sequence, streams, cells
+_CELL = struct.Struct("=iIi")  # position, how many sequences hold it, and which
+_LAYOUT = struct.Struct("=IIII")  # whether values are transposed, layers, and two rotations
+_TENSOR = struct.Struct("=iQ")  # type and bytes a cell; each layer's keys follow one, then its values
+_F16 = 1
+_UNKNOWN = "llama.cpp keeps this model's KV cache in a form that bankml cannot fill"
+
+
+def stretched_state(one_token: bytes, cells: int, halves: np.ndarray) -> np.ndarray:
+    """From the state after one token, uint8 for `cells` tokens whose keys and values repeat `halves`."""
+    magic, sequence, streams, count = _HEAD.unpack_from(one_token)
+    start = _HEAD.size + _CELL.size
+    transposed, layers, *_ = _LAYOUT.unpack_from(one_token, start)
+    if (streams, count, transposed) != (1, 1, 0):
+        raise BankmlError(_UNKNOWN)
+    pieces = [
+        _HEAD.pack(magic, sequence, streams, cells),
+        b"".join(_CELL.pack(position, 1, sequence) for position in range(cells)),
+        one_token[start : start + _LAYOUT.size],
+    ]
+    start += _LAYOUT.size
+    rows: dict[int, bytes] = {}
+    for _ in range(2 * layers):
+        type_id, row_bytes = _TENSOR.unpack_from(one_token, start)
+        if type_id != _F16:
+            raise BankmlError(_UNKNOWN)
+        if row_bytes not in rows:
+            rows[row_bytes] = np.resize(halves, cells * row_bytes // halves.itemsize).tobytes()
+        pieces += [_TENSOR.pack(type_id, row_bytes), rows[row_bytes]]
+        start += _TENSOR.size + row_bytes
+    if start != len(one_token):
+        raise BankmlError(_UNKNOWN)
+    return np.frombuffer(b"".join(pieces), np.uint8)
