@@ -10,7 +10,14 @@ from bankml.version import __version__
 
 COMMANDS = {
     "bench": "measure a model against the memory floor and ggml, and write a report",
+    "runs": "list, show, import and export the stored runs",
+    "compare": "say how fast one run is against another, and check for a regression",
+    "sweep": "measure a grid of models, kernels, threads and depths, here or on a Dask cluster",
     "chat": "talk to a model, and swap its kernels between turns",
+    "gate": "check every op and the whole model against llama.cpp, bit for bit",
+    "quality": "compare models or kernels by perplexity and KL divergence on a text",
+    "lab": "copy the notebooks to a folder, keeping your edits, and open JupyterLab there",
+    "export": "write a notebook as one HTML page",
     "inspect": "say whether a GGUF file can be used, and why not",
     "convert": "write a checkpoint or GGUF file in another format",
 }

@@ -83,7 +83,7 @@ class Store:
 
     @contextmanager
     def _writing(self) -> Iterator[Connection]:
-        """Writers take turns from before they look at the schema, so two first writers cannot both make it."""
+        """Writers take turns from before they look at the schema, so that only one of them makes it."""
         with self._reporting():
             if self._file:
                 self._file.parent.mkdir(parents=True, exist_ok=True)
@@ -91,7 +91,7 @@ class Store:
                 if self._file:
                     connection.exec_driver_sql("BEGIN IMMEDIATE")
                 else:
-                    # At a stricter level, which a server may default to, we would not see the last writer's work.
+                    # A server may default to a stricter level, which would hide the last writer's work.
                     connection.exec_driver_sql("SET TRANSACTION ISOLATION LEVEL READ COMMITTED")
                     connection.exec_driver_sql(f"SET LOCAL lock_timeout = '{LOCK_TIMEOUT_SECONDS}s'")
                     connection.execute(select(func.pg_advisory_xact_lock(_WRITERS_LOCK)))

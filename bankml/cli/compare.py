@@ -1,0 +1,59 @@
+"""`bankml compare A B [--fail-below RATIO]`"""
+
+import argparse
+import os
+import sys
+
+from bankml.cli.runs import add_store_argument
+from bankml.history.comparison import compare
+from bankml.history.views import comparison_page
+from bankml.report.document import to_markdown
+from bankml.report.frames import to_csv
+
+EXIT_REGRESSION = 3  # 1 is an error, and 2 a mistake in the arguments
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    side = "a run's id, a run.json or its folder, or llama-bench's JSON; join repeated runs with commas"
+    parser.add_argument("a", metavar="A", help=f"before: {side}")
+    parser.add_argument("b", metavar="B", help="after: likewise")
+    parser.add_argument(
+        "--fail-below",
+        type=float,
+        metavar="RATIO",
+        help=f"exit with {EXIT_REGRESSION} if B is slower, at under RATIO times A's speed; for example 0.95",
+    )
+    parser.add_argument(
+        "--relative", action="store_true", help="divide each time by ggml's or llama.cpp's in the same round"
+    )
+    parser.add_argument("--format", choices=("text", "markdown", "csv"), default="text")
+    add_store_argument(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    a, b, limit = _references(arguments.a), _references(arguments.b), arguments.fail_below
+    result = compare(a, b, relative=arguments.relative, store=arguments.store)
+    failures = [] if limit is None else result.regressions(limit)
+    if arguments.format == "csv":
+        print(to_csv(result.table).decode(), end="")
+        _tell("Warning.", result.warnings)
+    elif arguments.format == "markdown":
+        print(to_markdown(comparison_page(result._blocks())), end="")
+    else:
+        print(result)
+    if failures:
+        _tell("Regression:", failures)
+        return EXIT_REGRESSION
+    if limit is not None:
+        _tell(f"Passed, but too noisy to rule out a ratio under {limit:g}:", result._undecided(limit))
+    return 0
+
+
+def _references(text: str) -> list[str]:
+    return [text] if os.path.exists(text) else [part for part in text.split(",") if part]  # noqa: PTH110
+
+
+def _tell(title: str, lines: list[str] | tuple[str, ...]) -> None:
+    sys.stdout.flush()
+    for line in lines:
+        print(title, line, file=sys.stderr)

@@ -1,0 +1,194 @@
+"""`bankml.compare`: how fast one run, or one group of runs, is against another."""
+
+import os
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import numpy as np
+import pandas as pd
+
+from bankml.bench.records import FLOOR, LADDER, OURS
+from bankml.errors import BankmlError
+from bankml.history import views
+from bankml.history.archive import find_documents
+from bankml.history.differences import differences, failed_checks
+from bankml.history.documents import Document
+from bankml.history.intervals import ratio_of_runs, ratio_of_samples
+from bankml.history.series import Case, Series, series_of
+from bankml.report.document import Block, printable, to_html_fragment
+from bankml.store.location import Location
+
+if TYPE_CHECKING:
+    from bankml.report.canvas import Plot
+    from bankml.report.run import Run
+
+Reference: TypeAlias = "Run | str | os.PathLike[str]"
+Side = dict[Case, dict[str, list[Series]]]  # by case and contender: one series from each run
+
+DRIFT = 1.03  # a control that moves less than this is not worth a warning
+TOO_FEW = "too few samples"
+_SHOWN_CASES = 8
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Comparison:
+    """`table` has a row for each thing that both sides timed. A ratio over 1 means that B is faster."""
+
+    table: pd.DataFrame
+    warnings: tuple[str, ...]
+    _about: tuple[str, ...]
+    _failed_checks: tuple[str, ...]
+
+    def regressions(self, below: float) -> list[str]:
+        """Why B fails a regression check; empty if it passes.
+
+        A row fails if its ratio is under `below` and its verdict is "slower". So does a kernel that failed
+        its conformance check, since it has no row.
+        """
+        rows = self._gated(below)
+        slower = rows[(rows["ratio"] < below) & (rows["verdict"] == "slower")]
+        wrong = [printable(f"the kernel {name} failed its check in B") for name in self._failed_checks]
+        if rows.empty and not wrong:
+            raise BankmlError("the runs share only baselines and ladders, so there is nothing to check")
+        if not wrong and (rows["verdict"] == TOO_FEW).all():
+            raise BankmlError("there are too few samples to check; each side needs four, or repeated runs")
+        return [*wrong, *map(views.row_sentence, slower.to_dict("records"))]
+
+    def plot(self) -> "Plot":
+        return views.ratio_plot(self.table, self._about)
+
+    def __repr__(self) -> str:
+        return views.to_text(self._blocks())
+
+    def _repr_html_(self) -> str:
+        return to_html_fragment(views.comparison_page(self._blocks()))
+
+    def _blocks(self) -> list[Block]:
+        return views.comparison_blocks(self.table, self._about, self.warnings)
+
+    def _undecided(self, below: float) -> list[str]:
+        """Rows that pass, though their interval allows a ratio under `below`."""
+        rows = self._gated(below)
+        return [views.row_sentence(row) for row in rows[rows["low"] < below].to_dict("records")]
+
+    def _gated(self, below: float) -> pd.DataFrame:
+        if not 0 < below <= 1:
+            raise BankmlError(f"the limit is a ratio over 0 and at most 1, such as 0.95; not {below!r}")
+        return self.table[(self.table["role"] == OURS) & (self.table["section"] != LADDER)]
+
+
+def compare(
+    a: "Reference | Sequence[Reference]",
+    b: "Reference | Sequence[Reference]",
+    *,
+    relative: bool = False,
+    store: Location = None,
+) -> Comparison:
+    """B's speed over A's. Each is a Run, a path, an id in `store`, or a list of repeated runs.
+
+    One run a side gives intervals that cover only the noise within a run. With repeats, they cover the drift
+    between runs too. `relative` first divides each time by ggml's or llama.cpp's in the same round.
+    """
+    runs_a, runs_b = _documents(a, store), _documents(b, store)
+    side_a, side_b = _side(runs_a, relative), _side(runs_b, relative)
+    pairs = [pair for case in side_a if case in side_b for pair in _pairs(side_a[case], side_b[case])]
+    if not pairs:
+        raise BankmlError(f"the runs timed nothing alike. A has {_listed(side_a)}. B has {_listed(side_b)}")
+    table, wrong = pd.DataFrame(_row(*pair, relative) for pair in pairs), failed_checks(runs_b)
+    warnings = [*differences(runs_a, runs_b), *_cautions(table, side_a, side_b, pairs)]
+    warnings += [f"The kernel {name} failed its check in B, and was not timed." for name in wrong]
+    about = views.about(runs_a, runs_b, relative)
+    return Comparison(table, tuple(map(printable, warnings)), about, tuple(wrong))
+
+
+def _documents(side: "Reference | Sequence[Reference]", store: Location) -> list[Document]:
+    documents = {}
+    for reference in side if isinstance(side, Sequence) and not isinstance(side, str) else [side]:
+        found = find_documents(reference, store)
+        if len({(document.summary.model, document.summary.cpu) for document in found}) > 1:
+            raise BankmlError(f"{reference} holds runs of several models or CPUs; import it, and compare ids")
+        documents |= {document.summary.id: document for document in found}
+    if not documents:
+        raise BankmlError("each side of a comparison needs at least one run")
+    return list(documents.values())
+
+
+def _side(documents: Sequence[Document], relative: bool) -> Side:
+    side: Side = defaultdict(lambda: defaultdict(list))
+    for document in documents:
+        usable = [series for series in series_of(document) if not relative or series.baseline is not None]
+        if relative and not usable:
+            raise BankmlError(
+                f"run {document.short_id} raced no ggml, so it cannot be compared relative to it"
+            )
+        for series in usable:
+            side[series.case][series.contender].append(series)
+    return side
+
+
+def _pairs(a: dict[str, list[Series]], b: dict[str, list[Series]]) -> Iterator[tuple[list[Series], ...]]:
+    """Contenders meet by name. If none of ours does, as after a swap, the first of each side do."""
+    ours_a, ours_b = ([name for name, runs in side.items() if runs[0].role == OURS] for side in (a, b))
+    if ours_a and ours_b and not {*ours_a} & {*ours_b} and a[ours_a[0]][0].case.section != LADDER:
+        yield a[ours_a[0]], b[ours_b[0]]
+    yield from ((a[name], b[name]) for name in a if name in b)
+
+
+def _row(a: list[Series], b: list[Series], relative: bool) -> dict[str, Any]:
+    times_a, times_b = (
+        [run.seconds / run.baseline if relative and run.baseline is not None else run.seconds for run in side]
+        for side in (a, b)
+    )
+    lone = len(a) == len(b) == 1
+    ratio = ratio_of_samples(times_a[0], times_b[0]) if lone else ratio_of_runs(times_a, times_b)
+    return {
+        **a[0].case._asdict(),
+        "contender": " to ".join(dict.fromkeys((a[0].contender, b[0].contender))),
+        "role": a[0].role,
+        "kernels_a": _kernels(a),
+        "kernels_b": _kernels(b),
+        "changed": None if a[0].role == FLOOR else _changed(a[0].kernels, b[0].kernels),
+        "ms_a": 1e3 * np.median([np.median(run.seconds) for run in a]),
+        "ms_b": 1e3 * np.median([np.median(run.seconds) for run in b]),
+        "ratio": ratio.median,
+        "low": ratio.low,
+        "high": ratio.high,
+        "verdict": ratio.verdict if ratio.low > 0 else TOO_FEW,
+        "interval_over": "samples" if lone else "runs",
+    }
+
+
+def _changed(a: dict[str, str], b: dict[str, str]) -> str | None:
+    swaps = [f"{a[kind]} to {b[kind]}" for kind in a if kind in b and a[kind] != b[kind]]
+    return ", ".join(dict.fromkeys(swaps)) or None
+
+
+def _kernels(runs: list[Series]) -> str:
+    return " or ".join(dict.fromkeys(run.kernel_names for run in runs))
+
+
+def _cautions(
+    table: pd.DataFrame, a: Side, b: Side, pairs: Sequence[tuple[list[Series], ...]]
+) -> Iterator[str]:
+    controls = table[(table["role"] != OURS) & table["verdict"].isin(["faster", "slower"])]
+    if not controls.empty and (moves := np.abs(np.log(controls["ratio"]))).max() > np.log(DRIFT):
+        worst = views.row_sentence(controls.to_dict("records")[moves.argmax()])
+        yield f"A baseline moved too ({worst}), so a difference here need not come from the kernels."
+    for place, (letter, side) in enumerate(zip("AB", (a, b), strict=True)):
+        met = {(pair[place][0].case, pair[place][0].contender) for pair in pairs}
+        alone = [
+            f"{name} in {case}"
+            for case, contenders in side.items()
+            for name, runs in contenders.items()
+            if runs[0].role == OURS and (case, name) not in met
+        ]
+        if alone:
+            yield f"Only {letter} timed {_listed(alone)}."
+
+
+def _listed(things: Side | Sequence[str]) -> str:
+    names = [str(thing) for thing in things]
+    more = f"; and {len(names) - _SHOWN_CASES} more" if len(names) > _SHOWN_CASES else ""
+    return "; ".join(names[:_SHOWN_CASES]) + more

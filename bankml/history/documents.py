@@ -1,0 +1,125 @@
+"""Files and records as the store keeps them: the whole JSON, and a summary to list it by."""
+
+import hashlib
+import json
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from bankml.bench.records import MAX_RUN_BYTES, RunRecord, parse_record, to_json
+from bankml.errors import BankmlError
+from bankml.history.llama_bench import LlamaBench, parse_tests, split_runs
+from bankml.report.document import printable
+from bankml.report.wording import subject
+from bankml.store import Summary
+
+BANKML, LLAMA_BENCH = "bankml", "llama-bench"
+SHORT_ID_DIGITS = 10
+_MAX_NAME_LENGTH = 200
+_NOT_SPACE = re.compile(r"[^\s\ufeff]")  # joined files each bring their byte order mark
+
+
+@dataclass(frozen=True)
+class Document:
+    summary: Summary
+    text: str
+    content: RunRecord | LlamaBench
+
+    @property
+    def short_id(self) -> str:
+        return self.summary.id[:SHORT_ID_DIGITS]
+
+
+def read_documents(path: Path) -> list[Document]:
+    """The runs in a run.json, a report's folder, or llama-bench's output as `json` or `jsonl`."""
+    try:
+        path = path / "run.json" if path.is_dir() else path
+        with path.open("rb") as file:
+            data = file.read(MAX_RUN_BYTES + 1)
+        if len(data) > MAX_RUN_BYTES:
+            raise BankmlError(f"{path} is over {MAX_RUN_BYTES // 2**20} MiB, too large to be a run")
+        # As json.loads reads bytes: Windows PowerShell redirects output as UTF-16.
+        values = list(_json_values(data.decode(json.detect_encoding(data))))
+        if len(values) == 1 and isinstance(values[0], dict) and "version" in values[0]:
+            return [_run_document(values[0], str(path))]
+        objects = [item for value in values for item in (value if isinstance(value, list) else [value])]
+        if not objects:
+            raise BankmlError(f"{path} holds no runs")
+        return [_llama_bench_document(run) for run in split_runs(objects, str(path))]
+    except OSError as error:
+        raise BankmlError(f"cannot read {path}: {error.strerror}") from error
+    except UnicodeError as error:
+        raise BankmlError(f"{path} is not UTF-8 or UTF-16 text") from error
+    except (ValueError, RecursionError) as error:
+        raise BankmlError(
+            f"{path} is cut short or is not JSON ({error}). Give a run.json, or the standard output alone of "
+            "`llama-bench -o json`"
+        ) from error
+
+
+def record_document(record: RunRecord) -> Document:
+    return _run_document(json.loads(to_json(record)), "the run")
+
+
+def stored_document(summary: Summary, text: str) -> Document:
+    origin = f"run {summary.id[:SHORT_ID_DIGITS]}"
+    if summary.kind not in (BANKML, LLAMA_BENCH):
+        raise BankmlError(f"{origin} is of the kind {summary.kind!r}; upgrade bankml to open it")
+    if summary.kind == BANKML:
+        return Document(summary, text, parse_record(text, origin))
+    try:
+        return Document(summary, text, LlamaBench(parse_tests(json.loads(text), origin)))
+    except ValueError as error:
+        raise BankmlError(f"{origin} is damaged: {error}") from error
+
+
+def _json_values(text: str) -> Iterator[Any]:
+    decoder, end = json.JSONDecoder(), 0
+    while start := _NOT_SPACE.search(text, end):
+        value, end = decoder.raw_decode(text, start.start())
+        yield value
+
+
+def _run_document(value: Any, origin: str) -> Document:
+    text = _compact(value)
+    record = parse_record(text, origin)
+    try:
+        created = _in_utc(datetime.fromisoformat(record.created))
+    except ValueError as error:
+        raise BankmlError(f"{origin} is damaged: 'created' is not a date: {error}") from error
+    cpu = _column(record.machine.cpu or "") or None
+    summary = Summary(_id(value), BANKML, created, _column(subject(record)), cpu, not record.invalid_reasons)
+    return Document(summary, text, record)
+
+
+def _llama_bench_document(objects: list[Any]) -> Document:
+    tests = parse_tests(objects, "the run")
+    created = _in_utc(min(test.test_time for test in tests))
+    model, cpu = _column(tests[0].file_name), _column(tests[0].cpu_info) or None
+    return Document(
+        Summary(_id(objects), LLAMA_BENCH, created, model, cpu), _compact(objects), LlamaBench(tests)
+    )
+
+
+def _compact(value: Any, sort_keys: bool = False) -> str:
+    """ASCII, which every database can hold: PostgreSQL refuses a NUL, and all a lone surrogate."""
+    return json.dumps(value, separators=(",", ":"), sort_keys=sort_keys)
+
+
+def _id(value: Any) -> str:
+    """The same however the file was indented, ordered or encoded."""
+    return hashlib.sha256(_compact(value, sort_keys=True).encode()).hexdigest()
+
+
+def _in_utc(moment: datetime) -> str:
+    try:
+        return moment.replace(tzinfo=moment.tzinfo or UTC).astimezone(UTC).isoformat(timespec="seconds")
+    except OverflowError as error:
+        raise BankmlError(f"{moment} is not a date that a run can have") from error
+
+
+def _column(text: str) -> str:
+    return printable(text.strip()[:_MAX_NAME_LENGTH])

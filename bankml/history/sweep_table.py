@@ -1,0 +1,87 @@
+"""A sweep's results. Both sides of every ratio come from one run, and so from one host."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from bankml.bench.records import FLOOR, OURS, RunRecord
+from bankml.bench.statistics import Ratio, paired_ratio
+from bankml.history.cell import Cell
+from bankml.history.differences import failed_checks
+from bankml.history.documents import Document
+from bankml.history.intervals import ratio_of_samples
+from bankml.history.series import Series, series_of
+from bankml.history.views import CASE_COLUMNS, interval
+from bankml.report.document import Block, Notice, Paragraph
+from bankml.report.frames import table_of
+
+_RATIOS = {"over_llama_cpp": "Over llama.cpp", "over_first": "Over the first", "over_depth_0": "Over depth 0"}
+
+
+def sweep_table(runs: Iterable[tuple[Cell, Document]]) -> tuple[pd.DataFrame, list[str]]:
+    """A row for each contender of each cell, and the reasons for any rows that are missing or not alike."""
+    rows, gaps, files = list[dict[str, Any]](), list[str](), dict[str, str]()
+    for cell, document in runs:
+        record = document.content
+        assert isinstance(record, RunRecord)  # a sweep stores no other kind
+        rows += _rows(cell, document)
+        gaps += [
+            f"The kernel {name} failed its check, and was not timed." for name in failed_checks([document])
+        ]
+        gaps += [f"Run {document.short_id} left out {gap.subject}: {gap.reason}." for gap in record.skipped]
+        if files.setdefault(cell.model, record.model.sha256) != record.model.sha256:
+            gaps.append(f"{cell.model} was not the same file in every cell.")
+    return pd.DataFrame(rows), list(dict.fromkeys(gaps))
+
+
+def _rows(cell: Cell, document: Document) -> Iterator[dict[str, Any]]:
+    every, summary = [series for series in series_of(document) if series.role != FLOOR], document.summary
+    for series in (series for series in every if cell.depth in (None, series.case.depth)):
+        row = {
+            "host": summary.host,
+            "model": summary.model,
+            **series.case._asdict(),
+            "contender": series.contender,
+            "kernels": series.kernel_names,
+            "tokens_per_s": 1 / np.median(series.seconds),
+        }
+        for name, ratio in zip(_RATIOS, _ratios(series, every, bool(cell.depth)), strict=True):
+            values = (ratio.median, ratio.low, ratio.high) if ratio else (np.nan,) * 3
+            row |= dict(zip((name, f"{name}_low", f"{name}_high"), values, strict=True))
+        yield row | {"valid": summary.valid, "run": document.short_id}
+
+
+def _ratios(series: Series, every: Sequence[Series], deep: bool) -> Iterator[Ratio | None]:
+    yield None if series.baseline is None else paired_ratio(series.baseline, series.seconds)
+    first = next(other for other in every if other.case == series.case)
+    yield paired_ratio(first.seconds, series.seconds) if series.role == OURS and series is not first else None
+    # Depths are raced one after another, so their rounds are not paired.
+    shallow = (other for other in every if other.contender == series.contender and not other.case.depth)
+    yield ratio_of_samples(next(shallow).seconds, series.seconds) if deep else None
+
+
+def sweep_blocks(table: pd.DataFrame, gaps: Sequence[str]) -> list[Block]:
+    def intervals(name: str) -> list[str | None]:
+        rows = table[[name, f"{name}_low", f"{name}_high"]].to_numpy()
+        return [None if np.isnan(row[0]) else interval(*row) for row in rows]
+
+    runs = table["run"] + table["valid"].map({True: "", False: " INVALID"})
+    shown = table.assign(run=runs, **{name: pd.Series(intervals(name)) for name in _RATIOS})
+    columns = {
+        "host": ("Host", "text"),
+        "model": ("Model", "text"),
+        **CASE_COLUMNS,
+        "contender": ("Contender", "text"),
+        "tokens_per_s": ("Tokens/s", "figures"),
+        **{name: (header, "aligned") for name, header in _RATIOS.items()},
+        "run": ("Run", "text"),
+    }
+    invalid = ["Some runs are invalid; --redo-invalid measures them again."] * (not table["valid"].all())
+    return [
+        table_of(shown, columns),
+        Paragraph("Each ratio is of speeds on one host, with a 95% interval."),
+        Paragraph("`bankml runs show RUN` names the kernels that ran, and says why a run is invalid."),
+        *(Notice("Warning.", warning) for warning in (*invalid, *gaps)),
+    ]
