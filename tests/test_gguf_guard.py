@@ -1,7 +1,6 @@
 import json
 import os
 import re
-import struct
 import tracemalloc
 from pathlib import Path
 
@@ -10,29 +9,13 @@ import pytest
 
 from bankml import BankmlError
 from bankml.cli import main
+from bankml.gate.defects import EARLY_TERNARY, GOOD, MALFORMED, array_of
+from bankml.gate.raw_gguf import INT32, STRING, TENSORS, UINT16, UINT64, key, raw_gguf
 from bankml.gguf import inspect, open_model, read_metadata
-from support.gguf_files import (
-    ARRAY,
-    F32,
-    FLOAT32,
-    INT32,
-    Q2_0,
-    Q8_0,
-    STRING,
-    TENSORS,
-    UINT16,
-    UINT32,
-    UINT64,
-    ggml_reads_header,
-    key,
-    raw_gguf,
-    string,
-    write_shards,
-)
+from bankml.reference.llama import reads_header
+from support.gguf_files import write_shards
 
 SAMPLES = Path(__file__).parent / "samples"
-GOOD = raw_gguf([key("general.name", "good"), key("words", ["a", "bc", ""], STRING), key("numbers", [1, 2])])
-EARLY_TERNARY = {Q2_0: (128, 34)}
 
 
 @pytest.fixture
@@ -42,14 +25,6 @@ def saved(tmp_path):
         return tmp_path / name
 
     return save
-
-
-def counts(tensors, keys):
-    return b"GGUF" + struct.pack("<IQQ", 3, tensors, keys) + bytes(64)
-
-
-def array_of(kind, count):
-    return raw_gguf([string("k") + struct.pack("<IIQ", ARRAY, kind, count)])
 
 
 def sized(architecture="qwen3", **sizes):
@@ -65,54 +40,6 @@ def sized(architecture="qwen3", **sizes):
     return [key("general.architecture", architecture), *keys]
 
 
-MALFORMED = {
-    "html": (b"\xef\xbb\xbf\r\n<!DOCTYPE HTML><title>Not found</title>", "HTML page"),
-    "lfs": (b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
-    "safetensors": (struct.pack("<Q", 9) + b'{"a": {}}', "safetensors"),
-    "short": (b"no", "not a GGUF file"),
-    "big-endian": (b"GGUF" + struct.pack(">I", 3) + GOOD[8:], "big-endian"),
-    **{f"version {n}": (raw_gguf(version=n), f"version {n} is not") for n in (0, 1, 4)},
-    "alignment 0": (raw_gguf([key("general.alignment", 0)]), "power of two, not 0"),
-    "alignment 3": (raw_gguf([key("general.alignment", 3)]), "power of two, not 3"),
-    "alignment 24": (raw_gguf([key("general.alignment", 24)], alignment=24), "power of two"),
-    "alignment text": (raw_gguf([key("general.alignment", "32")]), "integer, not STRING"),
-    "alignment float": (raw_gguf([key("general.alignment", 32.0, FLOAT32)]), "integer, not FLOAT32"),
-    "alignment wide": (raw_gguf([key("general.alignment", 32, UINT64)]), "integer, not UINT64"),
-    "2^60 tensors": (counts(2**60, 0), f"tensor count is {2**60}"),
-    "2^60 keys": (counts(0, 2**60), f"key count is {2**60}"),
-    "2^60 strings": (array_of(STRING, 2**60), f"'k' is {2**60}"),
-    "2^60 numbers": (array_of(UINT32, 2**60), f"'k' is {2**60}"),
-    "2^60 bytes": (raw_gguf([string("k") + struct.pack("<IQ", STRING, 2**60)]), f"'k' is {2**60}"),
-    "2^60 bytes in a token": (
-        raw_gguf([key("k", ["a"], STRING)[:-9] + struct.pack("<Q", 2**60)]),
-        "the limit",
-    ),
-    "nested array": (array_of(ARRAY, 1), "array of arrays"),
-    "value type": (raw_gguf([string("k") + struct.pack("<I", 99)]), "unknown value type 99"),
-    "empty key": (raw_gguf([key("", 1)]), "key is empty"),
-    "repeated key": (raw_gguf([key("k", 1), key("k", 2)]), "'k' appears twice"),
-    "repeated tensor": (raw_gguf(tensors=TENSORS[:1] * 2), "'a.weight' appears 2 times"),
-    "long name": (raw_gguf(tensors=[("n" * 64, (1,), F32)]), "tensor name is 64"),
-    "five dimensions": (raw_gguf(tensors=[("t", (1,) * 5, F32)]), "dimensions of tensor 't' is 5"),
-    "vast shape": (raw_gguf(tensors=[("t", (2**40, 2**40), F32)]), "'t' has the impossible shape"),
-    "negative extent": (raw_gguf(tensors=[("t", (0, 2**64 - 1), F32)]), "'t' has the impossible shape"),
-    "ragged row": (raw_gguf(tensors=[("t", (2, 48), Q8_0)]), "'t' has rows of 48"),
-    "overlap": (raw_gguf(offsets=[0, 32, 800]), "'b.weight' overlaps 'a.weight'"),
-    "misaligned": (raw_gguf(offsets=[0, 576, 780]), "'c.weight' is not aligned"),
-    "gap": (raw_gguf(offsets=[0, 576, 832]) + bytes(64), "'c.weight' is out of order or follows a gap"),
-    "early ternary": (raw_gguf(blocks=EARLY_TERNARY), "34 bytes per 128 weights.*g64"),
-    **{
-        f"type {n}": (raw_gguf(tensors=[("t", (4,), n)]), f"tensor 't' has type {n}, which {advice}")
-        for n, advice in [
-            (142, "belongs to a fork"),
-            (143, "belongs to a fork"),
-            (31, "ggml has"),
-            (999, "is unk"),
-        ]
-    },
-}
-
-
 @pytest.mark.parametrize("case", MALFORMED)
 def test_malformed_files_are_refused_as_ggml_refuses_them(saved, case):
     content, reason = MALFORMED[case]
@@ -120,7 +47,7 @@ def test_malformed_files_are_refused_as_ggml_refuses_them(saved, case):
     inspection = inspect(path)
     assert inspection.verdict == "refuse"
     assert re.search(reason, inspection.reasons[0])
-    assert not ggml_reads_header(path)
+    assert not reads_header(path)
     for load in (open_model, read_metadata):
         with pytest.raises(BankmlError, match=reason):
             load(path)
@@ -203,7 +130,7 @@ def test_damaged_headers_never_crash_and_never_play_unless_ggml_reads_them(saved
         path = saved(content)
         inspection = inspect(path)
         verdicts.add(inspection.verdict)
-        assert inspection.verdict != "play" or ggml_reads_header(path)
+        assert inspection.verdict != "play" or reads_header(path)
         if inspection.verdict == "play" and inspection.tensors:
             assert all(t.blocks.nbytes == t.nbytes for t in open_model(path).tensors.values())
     assert verdicts == {"play", "refuse", "need_more"}

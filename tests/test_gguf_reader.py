@@ -8,11 +8,13 @@ import psutil
 import pytest
 
 from bankml import BankmlError
+from bankml.gate.raw_gguf import F32, STRING, key, raw_gguf
 from bankml.gguf import format_named, open_model, read_metadata
 from bankml.gguf.convert import convert
 from bankml.gguf.synthetic_vocabulary import synthetic_vocabulary
 from bankml.gguf.writer import PendingTensor, pending_values, write_gguf
-from support.gguf_files import F32, STRING, ggml_reads_header, key, raw_gguf, write_shards
+from bankml.reference.llama import reads_header
+from support.gguf_files import write_shards
 
 TYPED = {
     "UINT8": 255,
@@ -72,7 +74,7 @@ def test_converting_keeps_every_value_and_its_type(foreign, tmp_path):
             )
     np.testing.assert_array_equal(after.tensors[0].data, MATRIX.astype(np.float16))
     np.testing.assert_array_equal(after.tensors[1].data, np.arange(5))
-    assert ggml_reads_header(tmp_path / "out.gguf")
+    assert reads_header(tmp_path / "out.gguf")
 
 
 @pytest.mark.parametrize("version", [2, 3])
@@ -80,7 +82,7 @@ def test_converting_keeps_every_value_and_its_type(foreign, tmp_path):
 def test_versions_and_alignments(tmp_path, version, alignment):
     path = tmp_path / "model.gguf"
     path.write_bytes(raw_gguf([key("general.alignment", alignment)], version=version, alignment=alignment))
-    assert ggml_reads_header(path)
+    assert reads_header(path)
     tensors = open_model(path).tensors.values()
     assert [np.unique(tensor.blocks).tolist() for tensor in tensors] == [[1], [2], [3]]
     assert [tensor.values().shape for tensor in tensors] == [(16, 128), (3, 64), (5,)]

@@ -1,14 +1,15 @@
 import numba
 import numpy as np
 import pytest
-from support import ops as run
-from support.ops import assert_same_bits, attention_inputs, every_rung, exact_rung
 
 from bankml.errors import BankmlError
+from bankml.gate import op_calls as run
+from bankml.gate.op_calls import attention_inputs
 from bankml.reference.ggml_ops import attention_graph
 from bankml_kernels import ops
 from bankml_kernels.ops import key_at, value_at
 from bankml_kernels.program import Program
+from support.ops import assert_same_bits, attention_in_float64, every_rung, exact_rung
 
 RUNGS = every_rung("attention")
 FAST = [kernel for kernel in RUNGS if kernel.name.startswith("tiled")]
@@ -17,7 +18,7 @@ SMOL = 9, 3, 64
 
 
 def assert_close(kernel, inputs, threads=2):
-    expected = run.attention_in_float64(*inputs)
+    expected = attention_in_float64(*inputs)
     np.testing.assert_allclose(run.attention(kernel, *inputs, threads), expected, 0, 2e-5, equal_nan=False)
 
 
@@ -53,7 +54,7 @@ def test_other_head_sizes_and_groups(shape):
 def test_scores_that_would_overflow_a_plain_softmax(kernel):
     q, k, v = attention_inputs(1, 300, *SMOL)
     q = np.float32(64) * np.round(q)
-    np.testing.assert_allclose(run.attention(kernel, q, k, v), run.attention_in_float64(q, k, v), 0, 1e-3)
+    np.testing.assert_allclose(run.attention(kernel, q, k, v), attention_in_float64(q, k, v), 0, 1e-3)
 
 
 @pytest.mark.parametrize("tokens", [1, 3, 100])

@@ -4,15 +4,17 @@ import dataclasses
 
 import numpy as np
 import pytest
-from support import ops as run
-from support.ops import assert_same_bits, every_rung, exact_rung, normal
 
 from bankml.errors import BankmlError
+from bankml.gate import op_calls as run
+from bankml.gate.op_calls import normal
+from bankml.gate.op_rows import SWIGLU_VALUES
 from bankml.reference.ggml_ops import norm_graph, rope_graph, swiglu_graph
 from bankml_kernels import ops
 from bankml_kernels.cpu import AVX2
 from bankml_kernels.ops import Rope
 from bankml_kernels.program import Program
+from support.ops import assert_same_bits, every_rung, exact_rung
 
 WIDTHS = 1, 7, 16, 64, 100, 576, 4099
 YARN = {"frequency_scale": 0.25, "ext_factor": 1.0, "original_context": 16384}
@@ -91,10 +93,7 @@ def test_swiglu_matches_float64(kernel):
 
 @pytest.mark.parametrize("width", WIDTHS)
 def test_exact_swiglu_is_ggml(width):
-    edges = np.array(
-        [0, 1e-45, 1e-38, 87.3, 87.7, 88.4, 88.8, 103.9, 133, 134, 1e7, 1e10, 3e38, np.inf, np.nan]
-    )
-    values = np.concatenate([np.linspace(-120, 120, 24_600), edges, -edges, np.linspace(-135, 135, 999)])
+    values = np.concatenate([SWIGLU_VALUES, np.linspace(-135, 135, 999)])
     gate = np.resize(values.astype(np.float32), (len(values) // width + 1, width))
     up = normal(0, *gate.shape)
     assert_same_bits(run.swiglu(exact_rung("swiglu"), gate, up), swiglu_graph(gate, up).evaluate())

@@ -7,8 +7,9 @@ import pytest
 from huggingface_hub import hf_hub_download
 
 from bankml import BankmlError
+from bankml.gate.texts import seeded_conversations
 from bankml.text import ChatTemplate, Tokenizer, sandbox
-from support.text import CHATML, bpe_metadata, seeded_conversations, vectors_folder
+from support.text import CHATML, bpe_metadata, vectors_folder
 
 TEMPLATES = ["SmolLM2", "Qwen-Qwen3-0.6B", "LFM2.5-Instruct", "meta-llama-Llama-3.2-3B-Instruct"]
 HELLO = [{"role": "user", "content": "Hello"}]

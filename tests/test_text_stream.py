@@ -3,8 +3,9 @@ import random
 import pytest
 
 from bankml import BankmlError
+from bankml.gate.texts import seeded_texts
 from bankml.text import TextStream, Tokenizer
-from support.text import bpe_metadata, byte_metadata, seeded_texts
+from support.text import bpe_metadata, byte_metadata
 
 
 @pytest.fixture(scope="module")

@@ -6,6 +6,7 @@ import pytest
 
 import bankml
 from bankml import BankmlError
+from bankml.gate.texts import seeded_texts
 from bankml.reference.llama import LlamaCpp
 from bankml.text import Tokenizer
 from bankml.text.checks import MAX_TEXT_CHARACTERS
@@ -13,7 +14,6 @@ from bankml.text.pretokenizers import PRE_TOKENIZERS
 from support.text import (
     bpe_metadata,
     byte_metadata,
-    seeded_texts,
     vectors_folder,
     vocabulary_metadata,
     write_vocabulary,

@@ -13,6 +13,7 @@ import numpy as np
 
 from bankml.errors import BankmlError
 from bankml.reference.ggml_graph import _allocate, _computing, _new_context, _owner, _threadpool
+from bankml.reference.ggml_types import Matrix, checked_matrix
 from bankml.reference.library import MAX_THREADS, load, open_library
 from bankml_kernels.memory import aligned_zeros
 from bankml_kernels.ops import Rope
@@ -22,6 +23,7 @@ _P = c_void_p
 _NODES: dict[str, tuple[Any, ...]] = {
     "new_tensor": (c_int, c_int, _P),
     "permute": (_P, c_int, c_int, c_int, c_int),
+    "get_rows": (_P, _P),
     "rms_norm": (_P, c_float),
     "mul": (_P, _P),
     "rope_ext": (_P, _P, _P, c_int, c_int, c_int, *[c_float] * 6),
@@ -56,6 +58,11 @@ class OpGraph:
         self._inputs.append((tensor, np.ascontiguousarray(values, dtype)))
         return tensor
 
+    def matrix(self, matrix: Matrix) -> int:
+        tensor = self.node("new_tensor", matrix.type.type_id, 2, (c_int64 * 2)(matrix.cols, matrix.rows))
+        self._inputs.append((tensor, matrix.blocks))
+        return tensor
+
     def finish(self, result: int, shape: tuple[int, ...], threads: int) -> "OpGraph":
         if not 1 <= threads <= MAX_THREADS:
             raise BankmlError(f"ggml takes 1 to {MAX_THREADS} threads, not {threads!r}")
@@ -88,6 +95,13 @@ def _require(fits: bool, wanted: str, *arrays: np.ndarray) -> None:
     """ggml aborts the process on shapes that it does not like."""
     if not fits or not all(array.size for array in arrays):
         raise BankmlError(f"expected {wanted}, not shapes {', '.join(str(array.shape) for array in arrays)}")
+
+
+def embedding_graph(blocks: np.ndarray, format: str, ids: np.ndarray, threads: int = 1) -> OpGraph:
+    matrix, graph = checked_matrix(blocks, format), OpGraph()
+    _require(ids.ndim == 1 and all(0 <= row < matrix.rows for row in ids), "a list of the matrix's rows", ids)
+    rows = graph.node("get_rows", graph.matrix(matrix), graph.input(ids, "int32"))
+    return graph.finish(rows, (len(ids), matrix.cols), threads)
 
 
 def norm_graph(x: np.ndarray, weight: np.ndarray, epsilon: float, threads: int = 1) -> OpGraph:

@@ -18,7 +18,10 @@ _DTYPE_OF_TYPE_ID = {0: np.float32, 1: np.float16, 26: np.int32, 27: np.int64}
 class _Tensor(ctypes.Structure):
     """The first fields of ggml_tensor: lengths and byte strides, innermost first."""
 
-    _fields_ = (("type", c_int), ("buffer", c_void_p), ("lengths", c_int64 * 4), ("strides", c_size_t * 4))
+    _fields_ = (
+        *(("type", c_int), ("buffer", c_void_p), ("lengths", c_int64 * 4), ("strides", c_size_t * 4)),
+        *(("op", c_int), ("op_parameters", c_int * 16), ("flags", c_int), ("sources", c_void_p * 10)),
+    )
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,7 @@ class Node:
     name: str  # llama.cpp can use one name several times in a layer
     op: str  # such as MUL_MAT or ROPE
     values: NDArray[Any]  # in NumPy's order and at least 2-D: (tokens, width) or (tokens, heads, head size)
+    sources: tuple[str, ...]  # the names of its inputs, such as a matmul's weights
 
 
 @cache
@@ -50,14 +54,18 @@ class Recorder:
 
     def __call__(self, address: int, asking: bool, _: int) -> bool:
         try:
-            name = _ggml("get_name", c_char_p)(address).decode(errors="replace")
-            tensor = _Tensor.from_address(address)
+            name, tensor = _name(address), _Tensor.from_address(address)
             if asking:
                 return tensor.type in _DTYPE_OF_TYPE_ID and any(fnmatchcase(name, p) for p in self.patterns)
-            self.nodes.append(Node(name, _ggml("op_desc", c_char_p)(address).decode(), _values(tensor)))
+            op, sources = _ggml("op_desc", c_char_p)(address).decode(), filter(None, tensor.sources)
+            self.nodes.append(Node(name, op, _values(tensor), tuple(map(_name, sources))))
         except BaseException as error:  # ctypes would print it and carry on
             self._failure = error
         return self._failure is None
+
+
+def _name(address: int) -> str:
+    return _ggml("get_name", c_char_p)(address).decode(errors="replace")
 
 
 def _values(tensor: _Tensor) -> NDArray[Any]:

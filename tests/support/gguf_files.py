@@ -1,49 +1,14 @@
-"""GGUF files built byte by byte, small random checkpoints, and llama.cpp's opinion of both."""
+"""Shards, small random checkpoints, and llama.cpp's opinion of both."""
 
 import ctypes
 import json
-import struct
-from math import prod
 
 import llama_cpp
 import numpy as np
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
 
+from bankml.gate.raw_gguf import INT32, UINT16, key, raw_gguf
 from bankml.reference.library import open_library
-
-UINT16, UINT32, INT32, FLOAT32, STRING, ARRAY, UINT64 = 2, 4, 5, 6, 8, 9, 10
-F32, Q8_0, Q2_0 = 0, 8, 42
-_BLOCKS = {F32: (1, 4), Q8_0: (32, 34), Q2_0: (64, 18)}
-_CODES = {UINT16: "H", UINT32: "I", INT32: "i", FLOAT32: "f", UINT64: "Q"}
-
-
-def string(text):
-    raw = text if isinstance(text, bytes) else text.encode()
-    return struct.pack("<Q", len(raw)) + raw
-
-
-def key(name, value, kind=None):
-    kind = kind or (STRING if isinstance(value, str | bytes) else UINT32)
-    encode = string if kind == STRING else struct.Struct("<" + _CODES[kind]).pack
-    if isinstance(value, list):
-        return string(name) + struct.pack("<IIQ", ARRAY, kind, len(value)) + b"".join(map(encode, value))
-    return string(name) + struct.pack("<I", kind) + encode(value)
-
-
-TENSORS = (("a.weight", (16, 128), Q2_0), ("b.weight", (3, 64), Q8_0), ("c.weight", (5,), F32))
-
-
-def raw_gguf(keys=(), tensors=TENSORS, *, version=3, alignment=32, offsets=None, blocks=None):
-    """`tensors` are (name, NumPy shape, type id). Every byte of tensor i is i + 1; the last is not padded."""
-    entries, data = b"", b""
-    for index, (name, shape, type_id) in enumerate(tensors):
-        data += bytes(-len(data) % alignment)
-        offset = offsets[index] if offsets else len(data)
-        entries += string(name) + struct.pack(f"<I{len(shape)}QIQ", len(shape), *shape[::-1], type_id, offset)
-        weights, nbytes = (_BLOCKS | (blocks or {})).get(type_id, (1, 1))
-        data += bytes([index + 1]) * min(prod(shape) // weights * nbytes, 1 << 20)
-    header = b"GGUF" + struct.pack("<IQQ", version, len(tensors), len(keys)) + b"".join(keys) + entries
-    return header + bytes(-len(header) % alignment if tensors else 0) + data
 
 
 def write_shards(folder, groups, keys=(), declared=None):
@@ -59,19 +24,8 @@ def write_shards(folder, groups, keys=(), declared=None):
     return paths
 
 
-class _InitParams(ctypes.Structure):
-    _fields_ = (("no_alloc", ctypes.c_bool), ("context", ctypes.c_void_p))
-
-
 def _ggml(name, result, *arguments):
     return ctypes.CFUNCTYPE(result, *arguments)((name, open_library("ggml-base")))
-
-
-def ggml_reads_header(path):
-    read = _ggml("gguf_init_from_file", ctypes.c_void_p, ctypes.c_char_p, _InitParams)
-    if context := read(bytes(path), _InitParams(True, None)):
-        _ggml("gguf_free", None, ctypes.c_void_p)(context)
-    return bool(context)
 
 
 def ggml_block(type_id):

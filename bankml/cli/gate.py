@@ -1,0 +1,43 @@
+import argparse
+import os
+import sys
+from pathlib import Path
+
+from bankml.gate.records import to_json
+from bankml.gate.runner import CHECKS, run_gate
+from bankml.report.document import printable
+from bankml.report.run import check_writable
+
+EXIT_MISS, EXIT_NOT_RUN = 4, 5
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "source",
+        nargs="?",
+        metavar="SOURCE",
+        help="a GGUF file, a Hugging Face folder or repository with an optional :FORMAT, "
+        "or a synthetic model (default: SmolLM2-135M at Q8_0)",
+    )
+    parser.add_argument("--json", action="store_true", help="print the whole record as JSON")
+    parser.add_argument("--out", type=Path, metavar="DIR", help="write gate.html, gate.md and gate.json")
+    parser.add_argument("--threads", type=int, metavar="N", help="for both sides (default: all cores)")
+    rows = ", ".join(name.replace(" ", "-") for name in CHECKS)
+    parser.add_argument("--only", nargs="+", action="extend", metavar="ROW", help=f"some of: {rows}")
+    parser.add_argument("--strict", action="store_true", help="also fail if a row could not run")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    # Nothing here is timed, and on a busy machine ggml's spinning threads would stretch minutes to hours.
+    os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+    if arguments.out:
+        check_writable(arguments.out.expanduser())
+    result = run_gate(arguments.source, arguments.threads, arguments.only)
+    print(to_json(result.record).decode().rstrip() if arguments.json else result)
+    if arguments.out:
+        page = printable(str(result.export(arguments.out)))
+        print(f"Wrote {page}, with gate.md and gate.json beside it.", file=sys.stderr)
+    statuses = {row.status for row in result.record.rows}
+    if "FAILED" in statuses:
+        return EXIT_MISS
+    return 0 if result.passed or ("passed" in statuses and not arguments.strict) else EXIT_NOT_RUN

@@ -1,0 +1,122 @@
+"""What a row of the gate is, what it is given, and how it counts."""
+
+import gc
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+
+from bankml.engine import Engine, load
+from bankml.errors import BankmlError
+from bankml.gate.records import Tally
+from bankml.gguf import ModelFile, open_model, resolve_source
+from bankml.model.choice import AnyKernel, Choice, Override, Site, apply_overrides
+from bankml.model.decoder import Decoder, read_decoder
+
+DEFAULT_SOURCE = "HuggingFaceTB/SmolLM2-135M-Instruct:Q8_0"
+SMALL_SOURCES = ("synthetic:tiny-qwen3:Q1_0", "synthetic:tiny-qwen3:Q2_0", "synthetic:tiny-llama:Q8_0")
+_CONTEXT = 4096
+
+Outcome = tuple[str, bool | np.bool_ | np.ndarray]
+
+
+class NotRunError(BankmlError):
+    """Something that a row needs is missing. Any other error in a row is a miss."""
+
+
+@contextmanager
+def needed() -> Iterator[None]:
+    """A refusal inside the block means that the row cannot run."""
+    try:
+        yield
+    except BankmlError as error:
+        raise NotRunError(str(error)) from error
+
+
+@dataclass(frozen=True, eq=False)
+class Setup:
+    """`given` is the user's model. `kernels` maps a format, an op or "*" to what stands in for "exact"."""
+
+    given: ModelFile | None
+    threads: int
+    kernels: dict[str, Choice]
+    progress: bool = False
+    opened: dict[str, ModelFile] = field(default_factory=dict)
+
+    @cached_property
+    def model(self) -> ModelFile:
+        with needed():
+            return self.given or self._open(DEFAULT_SOURCE)
+
+    @cached_property
+    def small_models(self) -> list[ModelFile]:
+        return [self._open(source) for source in SMALL_SOURCES]
+
+    @property
+    def models(self) -> list[ModelFile]:
+        return [self.model, *(file for file in self.small_models if file.path != self.model.path)]
+
+    def kernel(self, kind: str) -> AnyKernel:
+        """The kernel under test for an op or a format."""
+        site, choice = Site("the gate", kind), self.kernels.get(kind.lower(), self.kernels.get("*", "exact"))
+        try:
+            return apply_overrides([site], {}, [Override(kind, choice)])[site]
+        except BankmlError as error:
+            raise NotRunError(str(error).removeprefix(f"{site.name}: ")) from error
+
+    def engine(self, file: ModelFile) -> Engine:
+        kinds = {site.kind for site in decoder_of(file).sites}
+        return load(file.path, {kind: self.kernel(kind) for kind in sorted(kinds)}, self.threads, _CONTEXT)
+
+    def _open(self, source: str) -> ModelFile:
+        self.opened[source] = open_model(resolve_source(source, self.progress))
+        return self.opened[source]
+
+
+@dataclass(frozen=True)
+class Check:
+    """A row. It fails if `run` counts fewer than `least`, so it cannot pass by checking nothing."""
+
+    name: str
+    claim: str
+    least: int
+    run: Callable[[Setup], Iterable[Tally]]
+    needs_llama_cpp: bool = True
+
+
+def tally(subject: str, outcomes: Iterable[Outcome]) -> Tally:
+    """Each outcome is a name, and one verdict or an array of them."""
+    passed, total, first_miss = 0, 0, None
+    for name, verdicts in outcomes:
+        held = np.asarray(verdicts, bool)
+        passed, total = passed + int(held.sum()), total + held.size
+        if first_miss is None and not held.all():
+            first_miss = f"{name}, at {np.argwhere(~held)[0].tolist()}" if held.ndim else name
+    return Tally(subject, passed, total, first_miss)
+
+
+def decoder_of(file: ModelFile) -> Decoder:
+    with needed():
+        return read_decoder(file)
+
+
+def formats_of(file: ModelFile) -> tuple[str, ...]:
+    return tuple(sorted({tensor.format.name for tensor in file.tensors.values() if len(tensor.shape) > 1}))
+
+
+def title(file: ModelFile) -> str:
+    return f"{file.name} {'+'.join(formats_of(file))}"
+
+
+def each_engine(
+    setup: Setup, files: Iterable[ModelFile], compare: Callable[[Engine], Iterable[Outcome]]
+) -> Iterator[Tally]:
+    """One at a time, since an engine holds its own copy of the weights."""
+    for file in files:
+        engine = setup.engine(file)
+        kernels = (f"{kind} {'+'.join(names)}" for kind, names in engine._kernel_names.items())
+        yield tally(f"{title(file)} ({', '.join(kernels)})", compare(engine))
+        del engine
+        gc.collect()

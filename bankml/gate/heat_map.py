@@ -1,0 +1,69 @@
+"""The picture of a divergence: a column for each layer, and a row for each step of a layer."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import pandas as pd
+from matplotlib import colormaps
+from matplotlib.colors import LinearSegmentedColormap, LogNorm
+from matplotlib.patches import Patch, Rectangle
+from matplotlib.ticker import MaxNLocator
+
+from bankml.gate.differences import Difference
+from bankml.report.plots import Plot, label
+
+_WORST_ULPS = 1e7  # about where an error is as large as the values themselves
+_SAME_COLOUR, _FIRST_COLOUR = "#dfe4ea", "#1f6fc5"
+_COLOURS = LinearSegmentedColormap.from_list("ulps", colormaps["YlOrRd"](np.linspace(0.2, 1, 9)))
+
+
+def largest_errors(differences: Sequence[Difference]) -> pd.DataFrame:
+    """The embedding is filed under the first layer, and what follows the blocks under the last."""
+    cells: dict[str, dict[int, float]] = {}
+    for difference in differences:
+        step, layer = _cell(difference, differences)
+        row = cells.setdefault(step, {})
+        row[layer] = max(row.get(layer, 0.0), difference.ulps)
+    frame = pd.DataFrame(cells).T.sort_index(axis="columns")
+    return frame.rename_axis(index="step", columns="layer")
+
+
+def heat_map(differences: Sequence[Difference], first: Difference | None, subject: str) -> Plot:
+    errors = largest_errors(differences)
+    steps, layers = errors.shape
+    plot = Plot((9.6, 1.7 + 0.21 * steps), layout="constrained", facecolor="white")
+    axes = plot.add_subplot()
+    # The same bits fall below the scale, and so get a colour of their own.
+    mesh = axes.pcolormesh(
+        np.arange(layers + 1) - 0.5,
+        np.arange(steps + 1) - 0.5,
+        errors.clip(0.1, _WORST_ULPS),
+        cmap=_COLOURS.with_extremes(under=_SAME_COLOUR, bad="white"),
+        norm=LogNorm(1, _WORST_ULPS),
+        edgecolor="white",
+        linewidth=0.6,
+    )
+    legend = [Patch(color=_SAME_COLOUR, label="the same bits")]
+    if first:
+        step, layer = _cell(first, differences)
+        corner = layer - 0.5, list(errors.index).index(step) - 0.5
+        name = f"first difference: {first.tensor}"
+        outline = Rectangle(corner, 1, 1, fill=False, edgecolor=_FIRST_COLOUR, linewidth=2.5, label=name)
+        legend.append(axes.add_patch(outline))
+    axes.set_title(label(subject, 95), loc="left", fontsize=10, color="#586373")
+    axes.set_yticks(range(steps), errors.index)
+    axes.set(xlabel="layer", ylim=(steps - 0.5, -0.5))
+    axes.xaxis.set_major_locator(MaxNLocator(18, integer=True, steps=[1, 2, 4, 5], min_n_ticks=1))
+    axes.tick_params(length=0)
+    axes.spines[:].set_visible(False)
+    plot.colorbar(mesh, extend="max", pad=0.02, label="largest error, in units of last place")
+    plot.legend(handles=legend, loc="outside lower center", ncols=2, frameon=False)
+    return plot
+
+
+def _cell(difference: Difference, differences: Sequence[Difference]) -> tuple[str, int]:
+    if difference.layer is not None:
+        return difference.tensor.split(".", 2)[2], difference.layer
+    if difference.op == "embedding":
+        return difference.tensor, 0
+    return difference.tensor, next(d.layer for d in reversed(differences) if d.layer is not None)

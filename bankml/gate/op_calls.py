@@ -1,0 +1,55 @@
+"""Runs one op's kernel on arrays, as bankml.reference.ggml_ops runs ggml's."""
+
+import numpy as np
+
+from bankml_kernels import ops
+from bankml_kernels.ops import OpKernel, Rope
+from bankml_kernels.program import Program
+
+_SPARE_CELLS = 70  # more than a tile
+
+
+def normal(seed: int, *shape: int, scale: float = 1.0) -> np.ndarray:
+    return np.random.default_rng(seed).standard_normal(shape, np.float32) * np.float32(scale)
+
+
+def norm(kernel: OpKernel, x: np.ndarray, weight: np.ndarray, epsilon: float, threads: int = 2) -> np.ndarray:
+    out = np.full_like(x, np.nan)
+    Program(ops.norm_steps(kernel, x, weight, epsilon, out)).run(threads)
+    return out
+
+
+def rope(kernel: OpKernel, x: np.ndarray, position: int, settings: Rope, threads: int = 2) -> np.ndarray:
+    out, table = x.copy(), ops.rope_table(settings, len(x))
+    tabulate = ops.rope_table_step(settings, np.array([position]), table)
+    Program([tabulate, *ops.rope_steps(kernel, out, table, settings)]).run(threads)
+    return out
+
+
+def swiglu(kernel: OpKernel, gate: np.ndarray, up: np.ndarray, threads: int = 2) -> np.ndarray:
+    out = np.full_like(gate, np.nan)
+    Program(ops.swiglu_steps(kernel, gate, up, out)).run(threads)
+    return out
+
+
+def attention_inputs(
+    tokens: int, cells: int, heads: int, kv_heads: int, head_size: int, scale: float = 1.5
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Queries for the last `tokens` cells, and keys and values for all of them."""
+    kv_shape = cells, kv_heads, head_size
+    return normal(cells, tokens, heads, head_size, scale=scale), normal(1, *kv_shape), normal(2, *kv_shape)
+
+
+def attention(kernel: OpKernel, q: np.ndarray, k: np.ndarray, v: np.ndarray, threads: int = 2) -> np.ndarray:
+    """On a cache that was rewound, and whose stale cells are all NaN."""
+    past, cache = len(k) - len(q), ops.kv_cache(k.shape[1], k.shape[2], len(k) + _SPARE_CELLS)
+    stale = np.full((len(k) + _SPARE_CELLS, *k.shape[1:]), np.nan, np.float32)
+    for keys, values in (stale, stale), (k[: past or 1], v[: past or 1]):
+        write, *_ = ops.attention_steps(
+            ops.LADDERS["attention"][0], keys, keys, values, cache, np.array([0]), keys.copy(), 1, {}
+        )
+        write.call()
+    out = np.full_like(q, np.nan)
+    steps = ops.attention_steps(kernel, q, k[past:], v[past:], cache, np.array([past]), out, threads, {})
+    Program(steps).run(threads)
+    return out

@@ -1,0 +1,144 @@
+"""A finished gate, as text, a table and a report."""
+
+import os
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import pandas as pd
+
+from bankml.files import atomic_write
+from bankml.gate.records import GateRecord, Row, read_record, to_json
+from bankml.report.document import (
+    Block,
+    Document,
+    Heading,
+    Notice,
+    Paragraph,
+    Table,
+    printable,
+    to_html,
+    to_html_fragment,
+    to_markdown,
+)
+from bankml.report.provenance import machine_rows, software_rows
+
+RECORD_FILE = "gate.json"
+
+
+@dataclass(frozen=True, repr=False)
+class GateResult:
+    """Everything here is derived from `record`, which gate.json stores."""
+
+    record: GateRecord
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> "GateResult":
+        """From a gate.json, or the folder that holds one."""
+        path = Path(path).expanduser()
+        return cls(read_record(path / RECORD_FILE if path.is_dir() else path))
+
+    @property
+    def rows(self) -> dict[str, Row]:
+        return {row.name: row for row in self.record.rows}
+
+    @property
+    def passed(self) -> bool:
+        """Whether every row that was asked for ran and passed."""
+        return {row.status for row in self.record.rows} == {"passed"}
+
+    @property
+    def table(self) -> pd.DataFrame:
+        rows = [asdict(row) | {"status": row.status} for row in self.record.rows]
+        return pd.DataFrame(rows, columns=["name", "passed", "total", "status", "not_run"])
+
+    @property
+    def verdict(self) -> str:
+        rows = self.record.rows
+        sentences = [f"{sum(row.status == 'passed' for row in rows)} of {len(rows)} rows passed."]
+        for status, word in ("FAILED", "Failed"), ("not run", "Not run"):
+            if names := [row.name for row in rows if row.status == status]:
+                sentences.append(f"{word}: {', '.join(names)}.")
+        if left_out := len(self.record.left_out):
+            sentences.append(f"{left_out} more {'was' if left_out == 1 else 'were'} not asked for.")
+        return " ".join(sentences)
+
+    def export(self, folder: str | os.PathLike[str]) -> Path:
+        """Writes gate.json, gate.html and gate.md, and returns the page's path."""
+        folder = Path(folder).expanduser()
+        document = self._document(*_details(self.record), *_provenance(self.record))
+        for name, content in (
+            (RECORD_FILE, to_json(self.record)),
+            ("gate.html", to_html(document).encode()),
+            ("gate.md", to_markdown(document).encode()),
+        ):
+            with atomic_write(folder / name) as file:
+                file.write(content)
+        return folder / "gate.html"
+
+    def __str__(self) -> str:
+        width = max((len(row.name) for row in self.record.rows), default=0)
+        lines = [
+            f"{row.name:<{width}}  {_count(row):>18}  {row.status}{': ' * bool(_why(row))}{_why(row)}"
+            for row in self.record.rows
+        ]
+        return "\n".join(map(printable, [*lines, self.verdict]))
+
+    def __repr__(self) -> str:
+        return f"<GateResult: {printable(self.verdict)}>"
+
+    def _repr_html_(self) -> str:
+        return to_html_fragment(self._document())
+
+    def _document(self, *more: Block) -> Document:
+        record, models = self.record, self.record.models
+        subject = f": {models[0].name} {'+'.join(models[0].formats)}" if models else ""
+        rows = [(row.name, _count(row), row.status, row.claim) for row in record.rows]
+        summary = Table(("Row", "Count", "Result", "Claim"), rows, (False, True, False, False))
+        blocks = Paragraph(self.verdict, lead=True), *_notices(record), summary, *more
+        return Document(f"The gate{subject}", blocks)
+
+
+def _count(row: Row) -> str:
+    return "-" if row.not_run is not None else f"{row.passed:,} of {row.total:,}"
+
+
+def _why(row: Row) -> str:
+    misses = (f"{tally.subject}: {tally.first_miss}" for tally in row.tallies if tally.first_miss)
+    return row.not_run or next(misses, "")
+
+
+def _notices(record: GateRecord) -> Iterator[Notice]:
+    for row in record.rows:
+        if row.status != "passed":
+            yield Notice(f"{row.name}: {row.status}.", _why(row), severe=row.status == "FAILED")
+    if record.kernels:
+        swaps = ", ".join(f"{name} for {target}" for target, name in record.kernels.items())
+        yield Notice("Other kernels.", f"In place of the exact ones: {swaps}.")
+    if record.models and record.models[0].synthetic:
+        yield Notice("Synthetic weights.", "They are seeded random numbers, not those of a trained model.")
+
+
+def _details(record: GateRecord) -> Iterator[Block]:
+    rows = [
+        (row.name, tally.subject, f"{tally.passed:,} of {tally.total:,}", tally.first_miss or "")
+        for row in record.rows
+        for tally in row.tallies
+    ]
+    columns = 4 if any(row[3] for row in rows) else 3
+    headers, numeric = ("Row", "Subject and kernels", "Count", "First miss"), (False, False, True, False)
+    yield Heading("Each row's parts")
+    yield Table(headers[:columns], [row[:columns] for row in rows], numeric[:columns])
+
+
+def _provenance(record: GateRecord) -> Iterator[Block]:
+    seconds = sum(row.seconds for row in record.rows)
+    rows = [
+        *((f"{m.name} {'+'.join(m.formats)}", f"{m.architecture}, sha256 {m.sha256}") for m in record.models),
+        ("Run", f"{record.created}, in {seconds:.0f} s"),
+        ("Threads", str(record.threads)),
+        *machine_rows(record.machine),
+        *software_rows(record.software),
+    ]
+    yield Heading("Provenance")
+    yield Table(("Item", "Value"), rows, (False, False))

@@ -1,0 +1,34 @@
+"""llama.cpp's intermediate tensors, under the names that bankml's own nodes have."""
+
+import numpy as np
+
+from bankml.engine import Engine
+from bankml.reference.llama import LlamaCpp
+from bankml.reference.llama_capture import Node
+
+# Not "norm-*": asking for the bare RMS norm would stop ggml from fusing it with its weight.
+_CAPTURED = ("embd", "node_*", "[QKV]cur*", "kqv_*", "attn_out-*", "*_norm-*", "ffn_*", "l_out-*", "result_*")
+_UNWEIGHTED = {"kqv_out": "attention", "ffn_inp": "mixed", "ffn_swiglu": "swiglu", "l_out": "out"}
+_ROTATED = {"Qcur": "rope_q", "Kcur": "rope_k"}
+_OUTSIDE_BLOCKS = {"embd": "token_embd", "result_output": "output"}
+
+
+def traced_llama(engine: Engine, context: int) -> LlamaCpp:
+    """On the same file. Only a lone token's bits depend on threads, so it gets the count for decoding."""
+    return LlamaCpp(engine._file.path, engine.threads, context, capture=_CAPTURED)
+
+
+def llama_tensors(llama: LlamaCpp) -> dict[str, np.ndarray]:
+    """Those of the last batch that it was fed, each flat."""
+    return {name: node.values.reshape(-1) for node in llama.nodes if (name := _our_name(node))}
+
+
+def _our_name(node: Node) -> str | None:
+    if node.name in _OUTSIDE_BLOCKS:
+        return _OUTSIDE_BLOCKS[node.name]
+    weights = [name for name in node.sources if name.endswith((".weight", ".bias"))]
+    if weights and node.op in ("MUL_MAT", "MUL", "ADD"):
+        return weights[0].removesuffix(".weight")
+    stem, _, layer = node.name.partition("-")
+    kind = (_ROTATED if node.op == "ROPE" else _UNWEIGHTED).get(stem)
+    return f"blk.{layer}.{kind}" if kind and layer.isdigit() else None
