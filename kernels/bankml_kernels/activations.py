@@ -106,18 +106,24 @@ class Biased(NamedTuple):
 
 
 @cache
-def biased(zero: int, group: int) -> Activations:
-    """For unsigned codes: sum((code - zero) * q) is sum(code * q) plus a bias that all rows share."""
+def biased(zero: int, group: int, units: tuple[int, ...] = (1,)) -> Activations:
+    """For unsigned codes: sum((code - zero) * q) is sum(code * q) plus a bias that all rows share.
+
+    A kernel's sums may come out too large by a power of two, which differs between the spans of a block.
+    `units` gives these. The bias is that much larger and the scale that much smaller, so no bit changes.
+    """
     groups, group_bytes, group_ints = SPAN // group, Vec("i8", group), Vec("i32", group)
+    spans, zeros, shrink = len(units), np.int32(np.multiply(units, zero)), 1 / np.float32(units)
 
     @jit
     def prepare(x: np.ndarray, into: Biased) -> None:
         for span in range(len(into.d)):
-            codes, into.d[span] = quantise_span(x, span)
+            codes, scale = quantise_span(x, span)
+            into.d[span] = scale * shrink[span % spans]
             store(into.q, SPAN * span, convert(i8x32, codes))
             for part in unrolled(groups):
                 q = convert(group_ints, load(group_bytes, into.q, SPAN * span + group * part))
-                into.bias[groups * span + part] = -zero * sum_lanes(q)
+                into.bias[groups * span + part] = -zeros[span % spans] * sum_lanes(q)
 
-    fields = (np.int8, SPAN), (np.float32, 1), (np.int32, groups)
-    return Activations(f"q8, sums of {group}", Biased, fields, prepare)
+    fields = (np.int8, SPAN * spans), (np.float32, spans), (np.int32, groups * spans)
+    return Activations(f"q8, sums of {group}", Biased, fields, prepare, SPAN * spans)

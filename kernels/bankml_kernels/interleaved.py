@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bankml_kernels.activations import Biased, biased
+from bankml_kernels.activations import Activations, Biased, biased
 from bankml_kernels.blocks import SCALE_BYTES, SPAN, BlockFormat
 from bankml_kernels.cpu import InstructionSet
 from bankml_kernels.jit import inline
@@ -38,39 +38,50 @@ from bankml_kernels.tiles import pack_words
 from bankml_kernels.walks import Walk, grouped_matmul, streamed_matvec
 
 GROUPS = SPAN // 4  # of four values: what one lane multiplies at a time
+_INDEX = Vec("i64", 1)
 
 
 class ByteDot(NamedTuple):
     """How one format meets one instruction set. Every vector is i32, a lane to a row."""
 
     rows: int
-    zero: int  # of the codes as packed
     pack: Callable[[np.ndarray], np.ndarray]
-    codes: Callable[..., Vector]  # (weights, the span's offset, group) -> four codes a lane
+    activations: Callable[[int], Activations]  # for sums of this many values
+    word: Callable[..., Vector]  # (weights, the block's offset, group) -> that group of every span
+    codes: Callable[..., Vector]  # (word, span) -> four codes a lane
+    start: Callable[..., Vector]  # (bias) -> partial
     add: Callable[..., Vector]  # (partial, codes, four activations a lane) -> partial
     finish: Callable[..., Vector]  # (partial, bias) -> the integer sums
 
 
 def byte_dot(format: BlockFormat, isa: InstructionSet) -> ByteDot:
-    rows, bits, vnni = 2 * isa.lanes, format.bits, isa.has_vnni
-    ints, words, unsigned, signed = (
-        Vec("i32", rows),
-        Vec("i16", 2 * rows),
-        Vec("u8", 4 * rows),
-        Vec("i8", 4 * rows),
-    )
+    """Spans that share a nibble are masked but not shifted, and the activations make up for their place."""
+    rows, bits, step, vnni = 2 * isa.lanes, format.bits, format.step, isa.has_vnni
+    ints, words = Vec("i32", rows), Vec("i16", 2 * rows)
+    unsigned, signed = Vec("u8", 4 * rows), Vec("i8", 4 * rows)
     # VNNI wants unsigned codes, so Q8_0's are moved up by 128. AVX2 would saturate on those, and moves
     # each code's sign to its activation instead.
     flip = 128 if bits == 8 and vnni else 0
     keep_signs = bits == 8 and not vnni
+    # Q1_0's codes count double. AVX2 doubles as it widens; VNNI gets that from reading the high nibble.
+    lift = 4 if vnni and step > 1 else 0
+    units = tuple((1 << lift + bits * span) // (step if vnni else 1) for span in range(format.spans))
+    mask = ((1 << bits) - 1 << lift) * 0x01010101
 
     @inline
-    def codes(weights: np.ndarray, at: int, group: int) -> Vector:
-        word, plane = (group % 4, group // 4) if bits == 4 else divmod(group, 8 // bits)
-        return bitcast(
-            ints,
-            bitcast(unsigned, load(ints, weights, at + 4 * rows * word) >> bits * plane) & (1 << bits) - 1,
-        )
+    def word(weights: np.ndarray, at: int, group: int) -> Vector:
+        if bits == 8:
+            return load(ints, weights, at + rows * (SCALE_BYTES + 4 * group))
+        packed, move = load(ints, weights, at + rows * (SCALE_BYTES + 4 * (group % 4))), lift - group // 4 * 4
+        return packed << move if move > 0 else packed >> -move
+
+    @inline
+    def codes(word: Vector, span: int) -> Vector:
+        return word & mask << bits * span
+
+    @inline
+    def start(bias: Vector) -> Vector:
+        return bias if vnni else splat(ints, 0)
 
     @inline
     def add(partial: Vector, codes: Vector, q: Vector) -> Vector:
@@ -85,45 +96,59 @@ def byte_dot(format: BlockFormat, isa: InstructionSet) -> ByteDot:
             ints, bitcast(words, partial) + dot_byte_pairs(bitcast(unsigned, codes), bitcast(signed, q))
         )
 
-    step = format.step
-
     @inline
     def finish(partial: Vector, bias: Vector) -> Vector:
-        if keep_signs:
+        if vnni or keep_signs:
             return partial
-        return (
-            partial * step if vnni else dot_word_pairs(bitcast(words, partial), splat(words, step))
-        ) + bias
+        return dot_word_pairs(bitcast(words, partial), splat(words, step)) + bias
 
-    return ByteDot(rows, format.zero + flip, pack_words(format, rows, bits < 4, flip), codes, add, finish)
+    activations = functools.partial(biased, format.zero + flip, units=units)
+    return ByteDot(
+        rows, pack_words(format, rows, bits < 4, flip), activations, word, codes, start, add, finish
+    )
 
 
 def _block_adder(format: BlockFormat, dot: ByteDot, tokens: int) -> Callable[..., None]:
-    rows, _, _, read_codes, add, finish = dot
-    ints, floats, halves = Vec("i32", rows), Vec("f32", rows), Vec("f16", rows)
-    spans, span_bytes = format.spans, rows * 4 * format.bits
+    rows, _, _, read_word, codes_of, start, add, finish = dot
+    ints, floats, halves, spans = Vec("i32", rows), Vec("f32", rows), Vec("f16", rows), format.spans
+
+    # One sum is a chain of slow instructions. A lone token keeps the core busy with its spans side by side.
+    abreast = min(spans, rows // 8) if tokens == 1 else 1
+    chains = tokens * abreast
+
+    @inline
+    def add_spans(
+        weights: np.ndarray, at: int, first: int, x: Biased, block: int, blocks: int, unscaled: np.ndarray
+    ) -> None:
+        partials, places = scratch(ints, chains), scratch(_INDEX, chains)
+        for chain in unrolled(chains):
+            places[chain, 0] = index = spans * (block + chain % tokens * blocks) + first + chain // tokens
+            store(partials, (chain, 0), start(load_repeated(ints, x.bias, index, 4)))
+        for group in unrolled(GROUPS):
+            word = read_word(weights, at, group)
+            for chain in unrolled(chains):
+                q = load_repeated(ints, x.q, SPAN * places[chain, 0] + 4 * group, 4)
+                partial = add(load(ints, partials, (chain, 0)), codes_of(word, first + chain // tokens), q)
+                store(partials, (chain, 0), pin(partial))
+        for chain in unrolled(chains):
+            index, token = places[chain, 0], (chain % tokens, 0)
+            exact = finish(load(ints, partials, (chain, 0)), load_repeated(ints, x.bias, index, 4))
+            d = load_repeated(floats, x.d, index, 4)
+            store(unscaled, token, fma(convert(floats, exact), d, load(floats, unscaled, token)))
 
     @inline
     def add_block(
         weights: np.ndarray, at: int, x: Biased, block: int, blocks: int, sums: np.ndarray, slot: int
     ) -> None:
-        partials = scratch(ints, tokens)
-        for span in range(spans):
-            for token in unrolled(tokens):
-                store(partials, (token, 0), splat(ints, 0))
-            for group in unrolled(GROUPS):
-                codes = read_codes(weights, at + rows * SCALE_BYTES + span_bytes * span, group)
-                for token in unrolled(tokens):
-                    q = load_repeated(
-                        ints, x.q, SPAN * (spans * (block + token * blocks) + span) + 4 * group, 4
-                    )
-                    store(partials, (token, 0), pin(add(load(ints, partials, (token, 0)), codes, q)))
-            scales = convert(floats, load(halves, weights, at))
-            for token in unrolled(tokens):
-                index, total = spans * (block + token * blocks) + span, load(floats, sums, (slot + token, 0))
-                exact = finish(load(ints, partials, (token, 0)), load_repeated(ints, x.bias, index, 4))
-                scale = scales * load_repeated(floats, x.d, index, 4)
-                store(sums, (slot + token, 0), fma(convert(floats, exact), scale, total))
+        unscaled = scratch(floats, tokens)
+        for token in unrolled(tokens):
+            store(unscaled, (token, 0), splat(floats, -0.0))
+        for part in unrolled(spans // abreast):
+            add_spans(weights, at, part * abreast, x, block, blocks, unscaled)
+        scales = convert(floats, load(halves, weights, at))
+        for token in unrolled(tokens):
+            total = load(floats, sums, (slot + token, 0))
+            store(sums, (slot + token, 0), fma(load(floats, unscaled, (token, 0)), scales, total))
 
     return add_block
 
@@ -138,7 +163,7 @@ def interleaved(format: BlockFormat, isa: InstructionSet, walk: Walk, together: 
         matmul=grouped_matmul(adder, dot.rows, block_bytes, together),
         pack=dot.pack,
         tile_rows=dot.rows,
-        activations=biased(dot.zero, SPAN),
+        activations=dot.activations(SPAN),
         features=isa.features,
-        order="one sum a row, 32 values at a time",
+        order="one sum a row, block by block",
     )

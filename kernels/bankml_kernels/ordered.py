@@ -6,21 +6,21 @@ kernels keep the same eight, each as a vector over the tile's rows, so the bits 
 
 import numpy as np
 
-from bankml_kernels.activations import Biased, biased
-from bankml_kernels.blocks import Q2_0, SCALE_BYTES, SPAN, BlockFormat
+from bankml_kernels.activations import Biased
+from bankml_kernels.blocks import Q2_0, SPAN, BlockFormat
 from bankml_kernels.cpu import InstructionSet
 from bankml_kernels.interleaved import GROUPS, byte_dot
 from bankml_kernels.jit import inline
 from bankml_kernels.kernel import GGML_ORDER, Kernel
-from bankml_kernels.simd import Vec, convert, fma, load, load_repeated, scratch, splat, store, unrolled
+from bankml_kernels.simd import Vec, convert, fma, load, load_repeated, scratch, store, unrolled
 from bankml_kernels.walks import Walk, streamed_matvec
 
 
 def ordered(format: BlockFormat, isa: InstructionSet, walk: Walk) -> Kernel:
     """For the formats where ggml multiplies the two scales first: Q2_0 and Q8_0."""
-    rows, zero, pack, read_codes, add, finish = byte_dot(format, isa)
+    rows, pack, activations, read_word, codes_of, start, add, finish = byte_dot(format, isa)
     ints, floats, halves = Vec("i32", rows), Vec("f32", rows), Vec("f16", rows)
-    spans, span_bytes = format.spans, rows * 4 * format.bits
+    spans = format.spans
     chains = 2 if format == Q2_0 else 1  # there, even and odd blocks have eight sums each
 
     @inline
@@ -33,12 +33,11 @@ def ordered(format: BlockFormat, isa: InstructionSet, walk: Walk) -> Kernel:
             store(scales, (span, 0), convert(floats, load(halves, weights, at)) * d)
         for group in unrolled(GROUPS):
             row = slot + GROUPS * (block & chains - 1) + group, 0
-            total = load(floats, sums, row)
+            total, word = load(floats, sums, row), read_word(weights, at, group)
             for span in unrolled(spans):
                 index = GROUPS * (spans * block + span) + group
-                codes = read_codes(weights, at + rows * SCALE_BYTES + span_bytes * span, group)
-                partial = add(splat(ints, 0), codes, load_repeated(ints, x.q, 4 * index, 4))
-                exact = finish(partial, load_repeated(ints, x.bias, index, 4))
+                bias, q = load_repeated(ints, x.bias, index, 4), load_repeated(ints, x.q, 4 * index, 4)
+                exact = finish(add(start(bias), codes_of(word, span), q), bias)
                 total = fma(load(floats, scales, (span, 0)), convert(floats, exact), total)
             store(sums, row, total)
 
@@ -48,7 +47,7 @@ def ordered(format: BlockFormat, isa: InstructionSet, walk: Walk) -> Kernel:
         matvec=streamed_matvec(add_block, rows, rows * format.nbytes, walk, chains * GROUPS),
         pack=pack,
         tile_rows=rows,
-        activations=biased(zero, SPAN // GROUPS),
+        activations=activations(SPAN // GROUPS),
         features=isa.features,
         order=GGML_ORDER,
     )

@@ -37,7 +37,7 @@ from bankml_kernels.simd import (
     unrolled,
 )
 from bankml_kernels.tiles import pack_bytes, pack_words
-from bankml_kernels.walks import COMPUTE_HEAVY, WIDE, streamed_matvec
+from bankml_kernels.walks import COMPUTE_HEAVY, Walk, streamed_matvec
 
 BLOCK_BYTES, SPANS = Q1_0.nbytes, Q1_0.spans
 ROWS = 32  # in a tile of either ordered kernel
@@ -147,11 +147,10 @@ LADDER = (
         order=GGML_ORDER,
     ),
     lookup(Q1_0, AVX2, COMPUTE_HEAVY),
-    interleaved(Q1_0, AVX512, WIDE),
     Kernel(
         name="ordered_avx512",
         format=Q1_0.name,
-        matvec=streamed_matvec(_add_by_floats, ROWS, ROWS * BLOCK_BYTES, WIDE, GROUPS),
+        matvec=streamed_matvec(_add_by_floats, ROWS, ROWS * BLOCK_BYTES, COMPUTE_HEAVY, GROUPS),
         pack=pack_words(Q1_0, ROWS, spread=False),
         tile_rows=ROWS,
         activations=Activations(
@@ -160,5 +159,6 @@ LADDER = (
         features=AVX512.features,
         order=GGML_ORDER,
     ),
-    lookup(Q1_0, AVX512, WIDE),
+    lookup(Q1_0, AVX512, Walk(1, 3072)),
+    interleaved(Q1_0, AVX512, COMPUTE_HEAVY),
 )

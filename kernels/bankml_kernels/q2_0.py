@@ -11,7 +11,7 @@ from bankml_kernels.kernel import GENERIC_ORDER, Kernel
 from bankml_kernels.lookup import lookup
 from bankml_kernels.ordered import ordered
 from bankml_kernels.simd import fma
-from bankml_kernels.walks import COMPUTE_HEAVY, WIDE
+from bankml_kernels.walks import COMPUTE_HEAVY
 
 BLOCK_BYTES, SPANS = Q2_0.nbytes, Q2_0.spans
 
@@ -34,10 +34,10 @@ def reference(blocks: np.ndarray, x: Quantised, out: np.ndarray) -> None:
 
 LADDER = (
     Kernel("reference", Q2_0.name, reference, order=GENERIC_ORDER),
+    lookup(Q2_0, AVX2, COMPUTE_HEAVY),
     ordered(Q2_0, AVX2, COMPUTE_HEAVY),
     interleaved(Q2_0, AVX2, COMPUTE_HEAVY),
-    lookup(Q2_0, AVX2, COMPUTE_HEAVY),
-    ordered(Q2_0, AVX512, WIDE),
-    lookup(Q2_0, AVX512, WIDE),
-    interleaved(Q2_0, AVX512, WIDE),
+    lookup(Q2_0, AVX512, COMPUTE_HEAVY),
+    ordered(Q2_0, AVX512, COMPUTE_HEAVY),
+    interleaved(Q2_0, AVX512, COMPUTE_HEAVY),
 )

@@ -9,7 +9,7 @@ from bankml_kernels.interleaved import interleaved
 from bankml_kernels.jit import jit
 from bankml_kernels.kernel import GENERIC_ORDER, Kernel
 from bankml_kernels.simd import fma
-from bankml_kernels.walks import MEMORY_HEAVY, WIDE
+from bankml_kernels.walks import MEMORY_HEAVY
 
 BLOCK_BYTES = Q4_0.nbytes
 
@@ -30,5 +30,5 @@ def reference(blocks: np.ndarray, x: Quantised, out: np.ndarray) -> None:
 LADDER = (
     Kernel("reference", Q4_0.name, reference, order=GENERIC_ORDER),
     interleaved(Q4_0, AVX2, MEMORY_HEAVY),
-    interleaved(Q4_0, AVX512, WIDE),
+    interleaved(Q4_0, AVX512, MEMORY_HEAVY),
 )

@@ -10,7 +10,7 @@ from bankml_kernels.jit import jit
 from bankml_kernels.kernel import GENERIC_ORDER, Kernel
 from bankml_kernels.ordered import ordered
 from bankml_kernels.simd import fma
-from bankml_kernels.walks import MEMORY_HEAVY, WIDE
+from bankml_kernels.walks import MEMORY_HEAVY
 
 BLOCK_BYTES = Q8_0.nbytes
 
@@ -31,6 +31,6 @@ LADDER = (
     Kernel("reference", Q8_0.name, reference, order=GENERIC_ORDER),
     ordered(Q8_0, AVX2, MEMORY_HEAVY),
     interleaved(Q8_0, AVX2, MEMORY_HEAVY),
-    ordered(Q8_0, AVX512, WIDE),
-    interleaved(Q8_0, AVX512, WIDE),
+    ordered(Q8_0, AVX512, MEMORY_HEAVY),
+    interleaved(Q8_0, AVX512, MEMORY_HEAVY),
 )

@@ -7,10 +7,10 @@ from functools import cache
 
 import numpy as np
 
-from bankml_kernels.blocks import SCALE_BYTES, BlockFormat
+from bankml_kernels.blocks import SCALE_BYTES, SPAN, BlockFormat
 from bankml_kernels.jit import inline, jit
 from bankml_kernels.memory import huge_empty
-from bankml_kernels.simd import Vec, interleave, load, scratch, splat, store, unrolled
+from bankml_kernels.simd import Vec, Vector, interleave, load, scratch, splat, store, unrolled
 
 u8x2, u8x4, u8x16 = Vec("u8", 2), Vec("u8", 4), Vec("u8", 16)
 
@@ -50,32 +50,47 @@ def pack_words(
 ) -> Callable[[np.ndarray], np.ndarray]:
     """Interleaves rows four bytes at a time, and xors each byte with `flip`.
 
-    `spread` moves each four neighbouring codes to the same place in a word's four bytes, where a shift and
-    a mask leave them one to a byte. Q4_0 and Q8_0 come that way.
+    `spread` gives one and two bits Q4_0's shape: of each 32 values, word `w` has values 4w to 4w + 3 in its
+    bytes' low nibbles, and those 16 further on in the high ones. The block's spans share each nibble.
     """
-    nbytes, bits, words = format.nbytes, format.bits, Vec("u32", rows)
+    nbytes, words = format.nbytes, Vec("u32", rows)
+    count, spread_word = nbytes // 4, _spreader(format, rows)
 
     @jit
     def fill(blocks: np.ndarray, tiles: np.ndarray) -> None:
+        gathered = scratch(words, count)
         for tile in range(len(tiles)):
             for at in range(0, blocks.shape[1], nbytes):
                 for row in range(rows):
                     source = tile * rows + row
                     store(tiles, (tile, rows * at + SCALE_BYTES * row), load(u8x2, blocks, (source, at)))
-                    for word in unrolled(nbytes // 4):
-                        byte = at + SCALE_BYTES + 4 * word
-                        store(tiles, (tile, rows * byte + 4 * row), load(u8x4, blocks, (source, byte)))
-                for word in range(nbytes // 4):
-                    index = tile, rows * (at + SCALE_BYTES + 4 * word)
-                    codes = load(words, tiles, index) ^ flip * 0x01010101
-                    moved = splat(words, 0) if spread else codes
-                    for code in unrolled(32 // bits if spread else 0):
-                        moved |= (codes >> bits * code & (1 << bits) - 1) << 8 * (code % 4) + bits * (
-                            code // 4
+                    for word in unrolled(count):
+                        store(
+                            gathered, (word, row), load(u8x4, blocks, (source, at + SCALE_BYTES + 4 * word))
                         )
-                    store(tiles, index, moved)
+                for word in unrolled(count):
+                    codes = spread_word(gathered, word) if spread else load(words, gathered, (word, 0))
+                    store(tiles, (tile, rows * (at + SCALE_BYTES + 4 * word)), codes ^ flip * 0x01010101)
 
     return packer(fill, rows)
+
+
+def _spreader(format: BlockFormat, rows: int) -> Callable[..., Vector]:
+    bits, spans, words = format.bits, format.spans, Vec("u32", rows)
+    four_codes, one_a_byte = (1 << 4 * bits) - 1, ((1 << bits) - 1) * 0x01010101
+
+    @inline
+    def spread_word(gathered: np.ndarray, word: int) -> Vector:
+        result = splat(words, 0)
+        for span in unrolled(spans):
+            for nibble in unrolled(2):
+                bit = bits * (SPAN * span + 16 * nibble + 4 * word)
+                codes = load(words, gathered, (bit // 32, 0)) >> bit % 32 & four_codes
+                codes |= codes << 2 * (8 - bits)
+                result |= ((codes | codes << 8 - bits) & one_a_byte) << 4 * nibble + bits * span
+        return result
+
+    return spread_word
 
 
 @cache

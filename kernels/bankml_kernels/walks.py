@@ -27,10 +27,8 @@ class Walk(NamedTuple):
     prefetch_bytes: int
 
 
-# The busier a kernel is, the further ahead it must ask, and the less it gains from more streams.
-COMPUTE_HEAVY, MEMORY_HEAVY = Walk(2, 1024), Walk(4, 512)
-# For AVX-512, whose blocks are twice as long.
-WIDE = Walk(4, 2048)
+# The busier a kernel is, the further ahead it must ask. Other cores like other walks: see `variants`.
+COMPUTE_HEAVY, MEMORY_HEAVY = Walk(2, 1024), Walk(2, 512)
 
 
 @inline

@@ -24,8 +24,8 @@ def attention_steps(
 ) -> list[Step]:
     """Writes `k` and `v` to the cache from cell `position[0]` on, then attends from `q` into `out`.
 
-    `q` and `out` are (tokens, heads, head_size), and `k` and `v` (tokens, kv_heads, head_size). `threads` is the
-    count whose bits an exact kernel gives, whatever count the steps run on. Layers may share a `workspace`.
+    `q` and `out` are (tokens, heads, head_size), and `k` and `v` (tokens, kv_heads, head_size). An exact
+    kernel gives the bits of `threads` threads, whatever count it runs on. Layers may share a `workspace`.
     """
     kernel.require("attention")
     _validate(q, k, v, cache, out)

@@ -1,7 +1,7 @@
 """The walk that every tuned attention kernel shares, and the small product at its heart.
 
-A row is one query head of one token. An item of work is a block of the rows that share a KV head, over one span
-of the cache. It visits the span tile by tile, so a tile comes from memory once for all those rows. Each row
+A row is one query head of one token. An item of work is a block of the rows that share a KV head, over one
+span of the cache. It visits the span tile by tile, so a tile comes from memory once for those rows. Each row
 keeps its largest score so far, and sums weighted relative to that. A second step merges a row's spans.
 """
 
@@ -92,7 +92,7 @@ def product(rows: int, strips: int, depth: int) -> Callable[..., None]:
     def add_product(
         a: np.ndarray, b: np.ndarray, c: np.ndarray, start: int, end: int, columns: int, upcoming: np.ndarray
     ) -> None:
-        """c[:rows, :columns] += a[:rows, start:end] @ b[start:end], term by term, while fetching `upcoming`."""
+        """c[:rows, :columns] += a[:rows, start:end] @ b[start:end], term by term. Fetches `upcoming`."""
         sums = scratch(FLOATS, registers)
         for column in range(0, columns, strips * STRIP):
             for i in unrolled(registers):
@@ -164,7 +164,7 @@ def _merger(head_size: int, span_cells: Callable[..., int]) -> Callable[..., Non
 
 
 def walk(head_size: int, together: int, visit: Callable[..., None], span_cells: Callable[..., int]) -> Walk:
-    """`visit(rows, first, tile)` takes `together` rows through a tile. `span_cells(cells, spans)` is a length."""
+    """`visit(rows, first, tile)` takes `together` rows through a tile. `span_cells` gives a length."""
     width = STRIP * strips_of(head_size)
     query, row_sums, end_cell = Vec("f32", width), Vec("f32", width + STRIP), Vec("i64", 1)
 

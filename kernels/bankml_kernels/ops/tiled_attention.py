@@ -104,7 +104,7 @@ def tiled_walk(lanes: int, head_size: int, together: int, weigh: Callable[..., n
 
 
 def _rows_together(tokens: int, group: int) -> int:
-    """Two shapes for a model, as each is compiled: one for prompts, and one that suits a lone token's group."""
+    """Two shapes for a model, as each is compiled: one for prompts, and one for a lone token's group."""
     if tokens > 1 and tokens * group >= 2 * PROMPT_ROWS:
         return PROMPT_ROWS
     # Each pass over a tile costs about one row more, for converting it.
