@@ -1,9 +1,15 @@
 import argparse
+import sys
 from pathlib import Path
 
 from bankml.bench.options import SECTIONS
+from bankml.bench.records import RunRecord
+from bankml.cli.runs import add_store_argument
+from bankml.errors import BankmlError
+from bankml.history.archive import save_measured
 from bankml.report.document import printable
 from bankml.report.run import benchmark, check_writable
+from bankml.store import Store
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -48,6 +54,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--out", type=Path, default=Path("bankml-report"), metavar="DIR", help="default: %(default)s"
     )
+    add_store_argument(parser)
+    parser.add_argument("--no-store", action="store_true", help="write the report, and do not store the run")
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -67,4 +75,16 @@ def run(arguments: argparse.Namespace) -> int:
     )
     page = printable(str(result.export(folder)))
     print(result.verdict, f"Wrote {page}, with report.md, run.json and CSV tables beside it.", sep="\n")
+    if not arguments.no_store:
+        _store(result.record, arguments.store, folder)
     return 0
+
+
+def _store(record: RunRecord, location: str | None, folder: Path) -> None:
+    """The report is written by now, so a store that fails is only worth a warning."""
+    try:
+        store = Store(location)
+        print(printable(f"Stored it as run {save_measured(store, record).short_id} in {store.name}."))
+    except BankmlError as error:
+        warning = f"bankml: the run was not stored: {error}. To add it later: bankml runs import {folder}"
+        print(printable(warning), file=sys.stderr)
