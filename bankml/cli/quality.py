@@ -1,0 +1,44 @@
+import argparse
+from pathlib import Path
+
+from bankml.errors import BankmlError
+from bankml.files import atomic_write
+from bankml.report.quality import quality
+from bankml.report.run import check_writable
+from bankml.scoring.measure import DECODE, DEFAULT_WINDOW, PATHS
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("reference", help="a model; llama.cpp:MODEL or exact:MODEL says what runs it")
+    parser.add_argument("candidates", nargs="+", metavar="candidate", help="models to compare with it")
+    parser.add_argument("--text", type=Path, metavar="FILE", help="UTF-8 (default: a built-in sample)")
+    parser.add_argument("--window", type=int, default=DEFAULT_WINDOW, help="in tokens (default: %(default)s)")
+    parser.add_argument("--windows", type=int, help="the most to use, spread over the text (default: all)")
+    parser.add_argument("--path", type=str.lower, choices=PATHS, help="default: both")
+    parser.add_argument("--threads", type=int)
+    parser.add_argument("--plot", type=Path, metavar="FILE.png", help="draw speed against quality")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    paths, plot = (
+        [arguments.path] if arguments.path else PATHS,
+        arguments.plot and arguments.plot.expanduser(),
+    )
+    if plot:
+        if plot.suffix.lower() != ".png" or DECODE not in paths:
+            raise BankmlError("--plot needs the decode path, and a file name that ends in .png")
+        check_writable(plot.parent)
+    result = quality(
+        arguments.reference,
+        arguments.candidates,
+        arguments.text,
+        window=arguments.window,
+        windows=arguments.windows,
+        paths=paths,
+        threads=arguments.threads,
+    )
+    print(result)
+    if plot:
+        with atomic_write(plot) as file:
+            file.write(result.plot().png())
+    return 0

@@ -1,0 +1,179 @@
+"""`bankml.quality` and the Quality that it returns."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import combinations
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from bankml.errors import BankmlError
+from bankml.report.canvas import Plot
+from bankml.report.document import (
+    Block,
+    Bullets,
+    Document,
+    Notice,
+    Paragraph,
+    Table,
+    printable,
+    to_html_fragment,
+)
+from bankml.report.frames import figures
+from bankml.report.quality_plot import speed_against_quality
+from bankml.report.wording import counted
+from bankml.scoring.intervals import Estimate, geometric_mean_of, mean_of, rate_of
+from bankml.scoring.measure import DECODE, DEFAULT_WINDOW, PATHS, Candidates, Scores, measure
+from bankml.scoring.sides import SideChoice
+from bankml.scoring.texts import Text
+
+_HEADERS = {
+    "perplexity": "perplexity",
+    "perplexity_ratio": "against the reference's",
+    "kl": "KL divergence, nats",
+    "same_top": "same top token",
+}
+
+
+@dataclass(frozen=True, repr=False)
+class Quality:
+    """How well each side predicts a text, and how closely it follows the reference. Intervals are 95%."""
+
+    _record: Scores
+
+    @property
+    def table(self) -> pd.DataFrame:
+        """A row for each side and path, the reference first. Each measure has a `_low` and a `_high`."""
+        rows = []
+        for (label, path), scores in self._record.scores.items():
+            side, row = self._record.sides[label], dict[str, Any](side=label, path=path)
+            for name, estimate in self._estimates(label, path).items():
+                row |= {name: estimate.value, f"{name}_low": estimate.low, f"{name}_high": estimate.high}
+            row["tokens_per_s"] = 1 / np.median(scores["seconds"]) if path == DECODE else np.nan
+            about = "runner", "model", "synthetic", "format", "file_bytes", "threads", "kernels"
+            rows.append(row | {name: getattr(side, name) for name in about})
+        return pd.DataFrame(rows)
+
+    @property
+    def tokens(self) -> pd.DataFrame:
+        """A row for each side, path and scored token. `surprise` is minus its log-probability, in nats."""
+        texts = self._record.tokens
+        frames = (
+            pd.DataFrame(
+                {"side": label, "path": path, "number": range(len(texts)), "token": texts}
+                | {name: scores[name] for name in ("surprise", "kl", "same_top")}
+            )
+            for (label, path), scores in self._record.scores.items()
+        )
+        return pd.concat(frames, ignore_index=True)
+
+    def difference(self, side: str, other: str, path: str = DECODE) -> Estimate:
+        """`side`'s KL divergence minus `other`'s. Pairing by token makes this tighter than either alone."""
+        return mean_of(self._scores(side, path)["kl"] - self._scores(other, path)["kl"])
+
+    def plot(self) -> Plot:
+        """Decoding speed against KL divergence."""
+        rows = self.table.query("path == @DECODE")
+        if rows.empty:
+            raise BankmlError("the plot shows decoding speed, so it needs the decode path")
+        return speed_against_quality(rows, self._subject())
+
+    def __str__(self) -> str:
+        return "\n\n".join(_plain(block) for block in self._blocks())
+
+    def __repr__(self) -> str:
+        return f"<Quality of {printable(self._subject())}>"
+
+    def _repr_html_(self) -> str:
+        return to_html_fragment(Document("Quality", list(self._blocks())))
+
+    def _scores(self, label: str, path: str) -> np.ndarray:
+        if (label, path) not in self._record.scores:
+            known = ", ".join(f"{side!r} in {path}" for side, path in self._record.scores)
+            raise BankmlError(f"{label!r} was not scored in {path!r}; there are {known}")
+        return self._record.scores[label, path]
+
+    def _estimates(self, label: str, path: str) -> dict[str, Estimate]:
+        scores, reference = self._scores(label, path), self._scores(next(iter(self._record.sides)), path)
+        perplexity = {"perplexity": geometric_mean_of(scores["surprise"])}
+        if scores is reference:
+            return perplexity
+        return perplexity | {
+            "perplexity_ratio": geometric_mean_of(scores["surprise"] - reference["surprise"]),
+            "kl": mean_of(scores["kl"], least=0.0),
+            "same_top": rate_of(scores["same_top"]),
+        }
+
+    def _subject(self) -> str:
+        record = self._record
+        models = " and ".join(dict.fromkeys(side.model for side in record.sides.values()))
+        return f"{models} on {len(record.tokens):,} tokens"
+
+    def _blocks(self) -> Iterator[Block]:
+        record = self._record
+        yield Paragraph(
+            f"{self._subject()}, from {counted(record.windows, 'window')} of {record.window:,}. "
+            f"The reference is {next(iter(record.sides))}. Brackets hold 95% intervals."
+        )
+        if any(side.synthetic for side in record.sides.values()):
+            yield Notice("Synthetic weights.", "Perplexity means nothing here.")
+        rows = []
+        for (label, path), rate in zip(record.scores, self.table["tokens_per_s"], strict=True):
+            estimates = self._estimates(label, path)
+            cells = [_shown(name, estimates[name]) if name in estimates else "" for name in _HEADERS]
+            rows.append([label, path, *cells, "" if np.isnan(rate) else figures(rate)])
+        yield Table(["side", "path", *_HEADERS.values(), "tokens/s"], rows, [False, False, *[True] * 5])
+        if same_file := list(self._same_file_verdicts()):
+            yield Bullets(same_file)
+        yield Bullets(
+            [f"{name}: {side.kernels}; threads {side.threads}" for name, side in record.sides.items()]
+        )
+
+    def _same_file_verdicts(self) -> Iterator[str]:
+        _, *candidates = self._record.sides.items()
+        for (label, side), (other, other_side) in combinations(candidates, 2):
+            for path in PATHS:
+                if side.path == other_side.path and (label, path) in self._record.scores:
+                    gap = self.difference(label, other, path)
+                    verdict = "closer" if gap.high < 0 else "further" if gap.low > 0 else "no difference"
+                    yield f"KL of {label} minus {other} in {path}: {_shown('kl', gap)}, {verdict}"
+
+
+def quality(
+    reference: SideChoice,
+    candidates: Candidates,
+    text: Text = None,
+    *,
+    window: int = DEFAULT_WINDOW,
+    windows: int | None = None,
+    paths: str | Sequence[str] = PATHS,
+    threads: int | None = None,
+    progress: bool = True,
+) -> Quality:
+    """Perplexity, KL divergence from `reference` and same-top-token rate, through prefill and decode.
+
+    A side is an engine or a model's source. "llama.cpp:SOURCE" is run by llama.cpp, and "exact:SOURCE" by
+    that set of kernels. `candidates` is one side, a list of them, or a dict from labels to sides.
+    `text` is a string, a pathlib.Path, or by default a sample. It is cut into windows of `window` tokens, of
+    which at most `windows` are used. `threads` is for sides that are not engines already.
+    """
+    return Quality(measure(reference, candidates, text, window, windows, paths, threads, progress))
+
+
+def _shown(measure: str, estimate: Estimate) -> str:
+    style = {"perplexity": "{:.4g}", "perplexity_ratio": "{:.4f}", "kl": "{:.3g}", "same_top": "{:.1%}"}
+    return "{} [{}, {}]".format(*map(style[measure].format, estimate))
+
+
+def _plain(block: Block) -> str:
+    match block:
+        case Table(headers, rows, _):
+            frame = pd.DataFrame([list(map(printable, row)) for row in rows], columns=list(headers))
+            return frame.to_string(index=False)
+        case Bullets(items):
+            return "\n".join(map(printable, items))
+        case Notice(title, text):
+            return f"{title} {text}"
+    assert isinstance(block, Paragraph)
+    return printable(block.text)

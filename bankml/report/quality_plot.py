@@ -1,0 +1,58 @@
+"""Decoding speed against KL divergence."""
+
+import pandas as pd
+
+from bankml.report.canvas import GGML_COLOUR, INK, OUR_COLOURS, Plot, label, style
+from bankml.scoring.sides import BANKML, LLAMA_CPP
+
+_STYLES = {BANKML: (OUR_COLOURS[0], "o"), LLAMA_CPP: (GGML_COLOUR, "s")}
+_MUTED = "#586373"
+
+
+def speed_against_quality(rows: pd.DataFrame, subject: str) -> Plot:
+    """`rows` are the decode rows of a Quality's table, with the reference first."""
+    reference, *candidates = rows.to_dict("records")
+    plot = Plot((9.6, 4.8), layout="constrained", facecolor="white")
+    axes = style(plot.add_subplot())
+    axes.set_title(
+        "Speed against quality, with 95% intervals", loc="left", fontweight="bold", color=INK, pad=20
+    )
+    threads = "/".join(map(str, sorted(set(rows["threads"]))))
+    about = ["synthetic weights"] * bool(rows["synthetic"].any()) + [
+        label(subject, 70),
+        f"threads: {threads}",
+    ]
+    axes.annotate(
+        " · ".join(about), (0, 1), (0, 6), "axes fraction", "offset points", fontsize=9, color=_MUTED
+    )
+    axes.axvline(reference["tokens_per_s"], color=_MUTED, linestyle="--", linewidth=1)
+    axes.annotate(
+        f"{label(reference['side'])}, the reference",
+        (reference["tokens_per_s"], 1),
+        (-4, -4),
+        ("data", "axes fraction"),
+        "offset points",
+        rotation=90,
+        ha="right",
+        va="top",
+        color=_MUTED,
+    )
+    for row in candidates:
+        (colour, marker), point = _STYLES[row["runner"]], (row["tokens_per_s"], row["kl"])
+        spread = [[row["kl"] - row["kl_low"]], [row["kl_high"] - row["kl"]]]
+        axes.errorbar(*point, spread, fmt=marker, color=colour, capsize=3, clip_on=bool(row["kl"]))
+        # On one file the two runners land side by side, so their names go different ways.
+        offset = 7, 6 if row["runner"] == BANKML else -13
+        axes.annotate(label(row["side"]), point, offset, textcoords="offset points", color=colour)
+    divergences = rows["kl"].dropna()
+    if (divergences > 0).all():
+        axes.set(yscale="log", ylim=(divergences.min() / 3, rows["kl_high"].max() * 3))
+    elif divergences.any():  # a side with the reference's own bits is at zero
+        axes.set_yscale("symlog", linthresh=divergences[divergences > 0].min())
+        axes.set_ylim(0, rows["kl_high"].max() * 3)
+    axes.set(
+        xlim=(0, 1.2 * rows["tokens_per_s"].max()),
+        xlabel="decoded tokens a second (right is better)",
+        ylabel="KL divergence, nats (lower is better)",
+    )
+    return plot

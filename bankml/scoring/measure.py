@@ -1,0 +1,178 @@
+"""Runs every side over the same tokens in step, and keeps a few numbers for each token."""
+
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+
+import numpy as np
+from tqdm.auto import tqdm
+
+from bankml.engine import Session
+from bankml.errors import BankmlError
+from bankml.matmul.threads import resolve_threads
+from bankml.reference.llama import LlamaCpp
+from bankml.scoring.sides import Located, Side, SideChoice, locate, start
+from bankml.scoring.texts import Text, text_of, windows_of
+from bankml.text import Tokenizer
+from bankml.text.checks import is_integer
+
+PREFILL, DECODE = PATHS = "prefill", "decode"
+DEFAULT_WINDOW, MIN_WINDOW, MAX_WINDOW = 512, 32, 1 << 17
+MAX_SIDES = 16
+# Logits are held for this many tokens at a time. From 64, attention takes its form for prompts.
+_BATCH_TOKENS = 64
+SCORE = np.dtype([("surprise", float), ("kl", float), ("same_top", bool), ("seconds", float)])
+
+Candidates = SideChoice | Sequence[SideChoice] | Mapping[str, SideChoice]
+
+
+@dataclass(frozen=True, eq=False)
+class Scores:
+    """The first of `sides` is the reference. `scores` has a SCORE for each of `tokens`, by (side, path).
+
+    `surprise` is minus the log-probability of the text's token. It and `kl` are in nats.
+    """
+
+    sides: dict[str, Side]
+    window: int
+    windows: int
+    tokens: list[str]
+    scores: dict[tuple[str, str], np.ndarray]
+
+
+def measure(
+    reference: SideChoice,
+    candidates: Candidates,
+    text: Text,
+    window: int,
+    windows: int | None,
+    paths: str | Sequence[str],
+    threads: int | None,
+    progress: bool,
+) -> Scores:
+    _check_counts(window, windows)
+    paths, threads, content = _checked_paths(paths), resolve_threads(threads), text_of(text)
+    given, choices = zip((None, reference), *_named(candidates), strict=True)
+    located = [locate(choice, progress) for choice in choices]
+    tokenizer = _shared_tokenizer(located)
+    ids = windows_of(content, tokenizer, window, windows)
+    with ExitStack() as stack:
+        sides, sessions = zip(*(start(side, window, threads, stack) for side in located), strict=True)
+        labels = _labels(given, sides)
+        running = dict(zip(labels, sessions, strict=True))
+        parts: dict[tuple[str, str], list[np.ndarray]] = {(n, path): [] for n in labels for path in paths}
+        for one in tqdm(ids, "scoring", unit="window", leave=False, disable=not progress):
+            for key, scores in _score_window(running, one.tolist(), paths):
+                parts[key].append(scores)
+    return Scores(
+        sides=dict(zip(labels, sides, strict=True)),
+        window=int(window),
+        windows=len(ids),
+        tokens=[tokenizer.token_bytes(n).decode(errors="replace") for n in ids[:, window // 2 + 1 :].ravel()],
+        scores={key: np.concatenate(arrays) for key, arrays in parts.items()},
+    )
+
+
+def _score_window(
+    sessions: Mapping[str, Session | LlamaCpp], ids: list[int], paths: Sequence[str]
+) -> Iterator[tuple[tuple[str, str], np.ndarray]]:
+    """The first half is a prompt, as it would be in use. The sides take turns, which pairs their times."""
+    half = len(ids) // 2
+    for session in sessions.values():
+        session.reset()
+        session.feed(ids[:half])
+    for path in paths:
+        for session in sessions.values():
+            session.rewind(half)
+        for at in range(half, len(ids) - 1, _BATCH_TOKENS):
+            batch, following, expected = (
+                ids[at : at + _BATCH_TOKENS],
+                ids[at + 1 : at + 1 + _BATCH_TOKENS],
+                None,
+            )
+            for label, session in sessions.items():
+                logits, seconds = _run(session, batch, path)
+                if not np.isfinite(logits).all():
+                    raise BankmlError(f"{label!r} gave logits that are NaN or infinite in {path}")
+                expected = logits if expected is None else expected
+                rows = zip(expected, logits, following, seconds, strict=False)  # the last may have no next
+                yield (label, path), np.array([(*_score(p, q, n), took) for p, q, n, took in rows], SCORE)
+
+
+def _run(session: Session | LlamaCpp, ids: list[int], path: str) -> tuple[np.ndarray, list[float]]:
+    if path == PREFILL:  # not timed: a real prompt needs only its last token's logits
+        return session.feed(ids, every=True), [np.nan] * len(ids)
+    rows, seconds = [], []
+    for token in ids:
+        started = time.perf_counter()
+        rows.append(session.feed([token]))
+        seconds.append(time.perf_counter() - started)
+    return np.stack(rows), seconds
+
+
+def _score(expected: np.ndarray, logits: np.ndarray, token: int) -> tuple[float, float, bool]:
+    """In float64, since two kernels' divergence can be far below float32's rounding of these sums."""
+    (p, log_p), (_, log_q) = _softmax(expected), _softmax(logits)
+    return -log_q[token], max(0.0, (p * (log_p - log_q)).sum()), expected.argmax() == logits.argmax()
+
+
+def _softmax(logits: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    shifted = logits.astype(np.float64) - logits.max()
+    weights = np.exp(shifted)
+    total = weights.sum()
+    return weights / total, shifted - np.log(total)
+
+
+def _check_counts(window: int, windows: int | None) -> None:
+    if not is_integer(window) or not MIN_WINDOW <= window <= MAX_WINDOW:
+        raise BankmlError(
+            f"window must be a whole number from {MIN_WINDOW} to {MAX_WINDOW:,}, not {window!r}"
+        )
+    if windows is not None and not (is_integer(windows) and windows >= 1):
+        raise BankmlError(f"windows must be a whole number of at least 1, not {windows!r}")
+
+
+def _checked_paths(paths: str | Sequence[str]) -> list[str]:
+    asked = [str(path).lower() for path in (paths if isinstance(paths, list | tuple) else [paths])]
+    if not asked or not set(asked) <= set(PATHS):
+        raise BankmlError(f"paths must be {PREFILL!r}, {DECODE!r} or both, not {paths!r}")
+    return [path for path in PATHS if path in asked]
+
+
+def _named(candidates: Candidates) -> list[tuple[str | None, SideChoice]]:
+    named: list[tuple[str | None, SideChoice]]
+    if isinstance(candidates, Mapping):
+        named = [(str(name), choice) for name, choice in candidates.items()]
+    elif isinstance(candidates, Sequence) and not isinstance(candidates, str):
+        named = [(None, choice) for choice in candidates]
+    else:
+        named = [(None, candidates)]
+    if not 1 <= len(named) < MAX_SIDES:
+        raise BankmlError(f"give from 1 to {MAX_SIDES - 1} sides beside the reference, not {len(named)}")
+    return named
+
+
+def _labels(given: Sequence[str | None], sides: Sequence[Side]) -> list[str]:
+    labels: list[str] = []
+    for number, (name, side) in enumerate(zip(given, sides, strict=True), 1):
+        label = name or f"{side.format} {side.runner}"
+        while label in labels or (not name and label in given):
+            label += f" ({number})"
+        labels.append(label)
+    return labels
+
+
+def _shared_tokenizer(sides: Sequence[Located]) -> Tokenizer:
+    first = sides[0].file
+    for file in (side.file for side in sides[1:]):
+        if file.metadata.get("tokenizer.ggml.tokens") != first.metadata.get("tokenizer.ggml.tokens"):
+            raise BankmlError(
+                f"{first.name!r} and {file.name!r} have different vocabularies, so their predictions "
+                "cannot be compared token by token"
+            )
+    tokenizer = Tokenizer(first.metadata)
+    for file in (side.file for side in sides):
+        if (embedded := file.tensors.get("token_embd.weight")) and embedded.rows != tokenizer.size:
+            raise BankmlError(f"{file.name!r} has {tokenizer.size:,} tokens, but embeds {embedded.rows:,}")
+    return tokenizer

@@ -1,0 +1,78 @@
+"""What is compared: an engine, or a file run by bankml or by llama.cpp."""
+
+import os
+from collections import Counter
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+
+from bankml.engine import Engine, Session, load
+from bankml.errors import BankmlError
+from bankml.gguf import ModelFile, open_model, resolve_source
+from bankml.matmul.rungs import SETS
+from bankml.matmul.threads import resolve_threads
+from bankml.reference import library
+from bankml.reference.llama import LlamaCpp
+
+BANKML, LLAMA_CPP = "bankml", "llama.cpp"
+SideChoice = Engine | str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class Side:
+    """`format` is the one that holds the most weights. `kernels` are those that really ran."""
+
+    runner: str
+    model: str
+    synthetic: bool
+    path: Path
+    format: str
+    file_bytes: int
+    threads: int
+    kernels: str
+
+
+@dataclass(frozen=True)
+class Located:
+    """A side whose header has been read, so that it can be refused before any weights are."""
+
+    file: ModelFile
+    runner: str | Engine  # or else a set of kernels, or llama.cpp
+
+
+def locate(choice: SideChoice, progress: bool) -> Located:
+    if isinstance(choice, Engine):
+        return Located(choice._file, choice)
+    if not isinstance(choice, str | os.PathLike):
+        raise BankmlError(f"a side is an engine or a model's source, not {type(choice).__name__}")
+    prefix, colon, rest = choice.partition(":") if isinstance(choice, str) else ("", "", "")
+    runner, source = (
+        (prefix.lower(), rest) if colon and prefix.lower() in (LLAMA_CPP, *SETS) else ("fast", choice)
+    )
+    return Located(open_model(resolve_source(source, progress)), runner)
+
+
+def start(
+    side: Located, window: int, threads: int | None, stack: ExitStack
+) -> tuple[Side, Session | LlamaCpp]:
+    if side.runner == LLAMA_CPP:
+        llama = stack.enter_context(LlamaCpp(side.file.path, resolve_threads(threads), window))
+        return _described(
+            side.file, LLAMA_CPP, llama.threads, f"llama-cpp-python {library.build_info().version}"
+        ), llama
+    engine = (
+        side.runner if isinstance(side.runner, Engine) else load(side.file.path, side.runner, threads, window)
+    )
+    if engine.context < window:
+        raise BankmlError(f"a window of {window:,} tokens exceeds an engine's context of {engine.context:,}")
+    kernels = ", ".join(f"{kind} {'+'.join(names)}" for kind, names in engine._kernel_names.items())
+    return _described(side.file, BANKML, engine.threads, kernels), engine.session()
+
+
+def _described(file: ModelFile, runner: str, threads: int, kernels: str) -> Side:
+    weights: Counter[str] = Counter()
+    for tensor in file.tensors.values():
+        weights[tensor.format.name] += tensor.rows * tensor.cols
+    nbytes = sum(tensor.nbytes for tensor in file.tensors.values())
+    format = weights.most_common(1)[0][0]
+    return Side(runner, file.name, file.synthetic, file.path.resolve(), format, nbytes, threads, kernels)

@@ -1,0 +1,47 @@
+"""The text that is scored, cut into windows as llama-perplexity cuts it."""
+
+import os
+from pathlib import Path
+
+import numpy as np
+
+from bankml.errors import BankmlError
+from bankml.text import Tokenizer
+from bankml.text.checks import MAX_TEXT_CHARACTERS, checked_text
+
+SAMPLE = Path(__file__).with_name("sample.txt")
+Text = str | os.PathLike[str] | None
+
+
+def text_of(text: Text) -> str:
+    """A string is the text itself, a path is a UTF-8 file, and None is the sample."""
+    if text is None or isinstance(text, os.PathLike):
+        path = Path(text or SAMPLE).expanduser()
+        try:
+            with path.open(encoding="utf-8-sig") as file:
+                text = file.read(MAX_TEXT_CHARACTERS + 1)
+        except OSError as error:
+            raise BankmlError(f"cannot read {path}: {error.strerror}") from error
+        except UnicodeDecodeError as error:
+            raise BankmlError(f"{path} is not UTF-8 text ({error.reason}); save it as UTF-8") from error
+        if len(text) > MAX_TEXT_CHARACTERS:
+            raise BankmlError(f"{path} is longer than the limit of {MAX_TEXT_CHARACTERS:,} characters")
+        if "\0" in text:
+            raise BankmlError(f"{path} is not UTF-8 text (it has zero bytes); save it as UTF-8")
+    return checked_text(text)
+
+
+def windows_of(text: str, tokenizer: Tokenizer, window: int, most: int | None) -> np.ndarray:
+    """Ids (windows, window). If there are more than `most`, those kept are spread over the whole text."""
+    ids = tokenizer.with_bos(tokenizer.encode(text))
+    count = len(ids) // window
+    if not count:
+        raise BankmlError(
+            f"the text has {len(ids):,} tokens, fewer than one window of {window:,}; give more text or a "
+            "smaller window. From Python, give a file as a pathlib.Path"
+        )
+    windows = np.array(ids[: count * window]).reshape(count, window)
+    if tokenizer.add_bos:
+        windows[:, 0] = tokenizer.bos
+    kept = min(count, most or count)
+    return windows[np.arange(kept) * count // kept]
