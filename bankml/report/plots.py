@@ -23,6 +23,7 @@ from bankml.report.canvas import (
     name_rows,
 )
 from bankml.report.frames import figures
+from bankml.report.roofline import roofline
 from bankml.report.wording import counted, times
 
 _MAX_KINDS = 14
@@ -196,6 +197,10 @@ PLOTS: dict[str, tuple[Callable[[RunRecord], Plot | None], str]] = {
         "Every kernel for the format. A wide gap to its in-cache mark means it waits on memory.",
     ),
     "floor": (floor, "Plain reads of a buffer far larger than the cache. The best one is the floor."),
+    "roofline": (
+        roofline,
+        "A point near the sloping line waits on memory, and one far below it on arithmetic.",
+    ),
 }
 
 
