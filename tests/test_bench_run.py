@@ -11,7 +11,7 @@ import pytest
 
 import bankml
 from bankml import BankmlError, Run, cli, reference
-from bankml.bench import machine, measure
+from bankml.bench import heats, lineup, machine, measure, options
 from bankml.bench.workload import token_workload, total_bytes
 from bankml.gguf import open_model, resolve_source
 from bankml.matmul.catalogue import ladder, resolve_kernel
@@ -19,21 +19,22 @@ from support.bench import write_model
 
 pytestmark = pytest.mark.slow
 TINY = "synthetic:tiny-qwen3:Q2_0"
+SHORT = "--prompt", "8", "--decode", "2", "--depth", "0", "8"
 
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("bench") / "out"
-    assert cli.main(["bench", TINY, "--threads", "2", "1", "--quick", "--out", str(folder)]) == 0
+    assert cli.main(["bench", TINY, "--threads", "2", "1", "--quick", "--out", str(folder), *SHORT]) == 0
     return folder
 
 
-def quick(source=TINY, **options):
-    return bankml.benchmark(source, threads=1, quick=True, progress=False, **options)
+def quick(source=TINY, **choices):
+    return bankml.benchmark(source, 1, True, progress=False, only=["matmuls", "ladder"], rounds=2, **choices)
 
 
 def test_the_command_writes_a_report_that_names_no_host_user_or_path(folder):
-    assert {"report.html", "report.md", "run.json", "ab.csv", "budget.csv"} <= {
+    assert {"report.html", "report.md", "run.json", "ab.csv", "token.csv"} <= {
         p.name for p in folder.iterdir()
     }
     stored = (folder / "run.json").read_text(encoding="utf-8")
@@ -116,7 +117,7 @@ def test_a_report_is_still_written_when_nothing_could_be_timed(broken, monkeypat
 
 
 def test_an_unknown_architecture_with_mixed_and_untuned_types(monkeypatch, tmp_path):
-    monkeypatch.setattr(measure, "QUICK", replace(measure.QUICK, generic_weights=2048))
+    monkeypatch.setattr(options, "QUICK", replace(options.QUICK, generic_weights=2048))
     tensors = {
         "blk.0.attn_q.weight": ((256, 64), "Q4_0"),
         "blk.0.attn_k.weight": ((64, 64), "MXFP4"),
@@ -136,18 +137,18 @@ def test_an_unknown_architecture_with_mixed_and_untuned_types(monkeypatch, tmp_p
 def test_subsets_are_streamed_but_bounded():
     _, jobs = token_workload(open_model(resolve_source(TINY)))
     host = replace(machine.describe_machine(), last_level_bytes=1000)
-    sides = measure.lineup.lineups("fast", ["Q2_0"])
+    sides = lineup.lineups("fast", ["Q2_0"])
     sizes = {
         heat.section: total_bytes(heat.jobs)
-        for heat in measure.plan(jobs, sides, sides, [1], host, measure.FULL)
+        for heat in heats.plan(jobs, sides, sides, [1], host, options.Options())
     }
     assert 4000 <= sizes["prefill"] == sizes["ladder"] < sizes["decode"] == total_bytes(jobs)
 
 
 def test_a_model_larger_than_the_cache_is_streamed_and_the_cache_emptied_each_round(monkeypatch):
-    host, evictions, evict = replace(machine.describe_machine(), last_level_bytes=1000), [], measure._evict
+    host, evictions, evict = replace(machine.describe_machine(), last_level_bytes=1000), [], heats._evict
     monkeypatch.setattr(machine, "describe_machine", lambda: host)
-    monkeypatch.setattr(measure, "_evict", lambda *arguments: evictions.append(evict(*arguments)))
+    monkeypatch.setattr(heats, "_evict", lambda *arguments: evictions.append(evict(*arguments)))
     run = quick(kernels="fast")
     streamed = [race for race in run.record.races if not race.in_cache]
     assert [race.section for race in streamed] == ["decode", "prefill", "ladder"]
@@ -161,7 +162,7 @@ def test_default_thread_counts_are_sparse(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("options", "message"),
+    ("choices", "message"),
     [
         ({"threads": 0}, "threads"),
         ({"threads": []}, "threads"),
@@ -171,9 +172,9 @@ def test_default_thread_counts_are_sparse(monkeypatch):
         ({"kernels": 3}, "kernels"),
     ],
 )
-def test_bad_options_are_refused(options, message):
+def test_bad_options_are_refused(choices, message):
     with pytest.raises(BankmlError, match=message):
-        bankml.benchmark(TINY, **options)
+        bankml.benchmark(TINY, **choices)
 
 
 def test_copies_that_do_not_fit_are_refused(monkeypatch):

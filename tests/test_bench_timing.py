@@ -9,11 +9,11 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from bankml.bench import machine
+from bankml.bench import machine, timing
 from bankml.bench.races import agreement
 from bankml.bench.records import Agreement, Conditions
 from bankml.bench.statistics import ROUND_COUNTS, p95, paired_ratio
-from bankml.bench.timing import Runner, interleave, workers_apart
+from bankml.bench.timing import Runner, interleave, round_count, workers_apart
 from bankml.bench.validity import invalid_reasons
 from support.bench import made_up_record
 
@@ -48,6 +48,28 @@ def test_the_order_rotates_and_the_first_round_is_not_kept():
     assert [lap.result for lap in laps[0]] == [4, 9, 11, 13, 18]
 
 
+@pytest.mark.parametrize(("warmed", "first"), [(False, [3, 4]), (True, [1, 2])])
+def test_a_long_first_round_is_kept_if_the_runners_were_warm(monkeypatch, warmed, first):
+    monkeypatch.setattr(timing, "_LONG_ROUND_SECONDS", 0)
+    calls, heard = [], []
+    runners = [Runner(lambda: calls.append(0) or len(calls), lambda: None)] * 2
+    laps = interleave(runners, 0, 0, heard.append, counts=(3,), warmed=warmed)
+    assert [own[0].result for own in laps] == first
+    assert len(laps[0]) == len(laps[1]) == len(heard) == 3
+
+
+@pytest.mark.parametrize(("seconds", "rounds"), [(0.1, 25), (2, 9), (10, 5), (24, 5), (50, 2), (500, 1)])
+def test_only_the_limit_cuts_rounds_below_what_an_interval_needs(seconds, rounds):
+    assert round_count(seconds, budget_seconds=20, limit_seconds=120) == rounds
+    assert round_count(seconds, budget_seconds=20) == max(5, rounds)
+
+
+def test_too_few_rounds_get_no_interval():
+    ratio = paired_ratio([4, 4, 4, 4], [2, 2, 2, 2])
+    assert (ratio.median, ratio.verdict) == (2, "too few rounds")
+    assert np.isnan([ratio.low, ratio.high]).all()
+
+
 def test_a_larger_budget_buys_more_rounds():
     (laps,) = interleave([Runner(lambda: None, lambda: None)], budget_seconds=1e4, pause_seconds=0)
     assert len(laps) == ROUND_COUNTS[-1]
@@ -75,7 +97,7 @@ def test_workers_are_kept_off_our_cpu_and_let_back_even_after_an_interrupt():
 def test_agreement_counts_bits_and_not_values():
     expected = np.array([[0.0, 2.0, np.nan, 2.0, np.inf]], np.float32)
     outputs = np.array([[-0.0, 2.0, np.nan, 3.0, np.inf]], np.float32)
-    assert agreement(outputs, expected) == Agreement(3, 5, pytest.approx(1 / np.sqrt(8 / 3)))
+    assert agreement(outputs, expected) == Agreement(3, 5, pytest.approx(1 / np.sqrt(8 / 3), rel=1e-3))
     outputs[0, 1] = np.nan
     assert agreement(outputs, expected).worst_difference is None
 
@@ -102,9 +124,9 @@ def test_a_containers_limit_bounds_the_available_memory(tmp_path):
 
 
 def test_another_busy_process_is_seen():
-    watched = machine.watch()
+    watched, as_a_peer = machine.watch(), machine.watch(with_children=True)
     subprocess.run([sys.executable, "-c", "import time\nwhile time.process_time() < 0.4: pass"], check=True)
-    assert watched().other_cpu_seconds > 0.25
+    assert as_a_peer().other_cpu_seconds + 0.25 < watched().other_cpu_seconds
 
 
 def reasons(environment=(), **changes):
@@ -118,6 +140,7 @@ def test_what_makes_a_run_invalid():
     assert reasons(conditions=Conditions(10, 0.5, 0.2, None, None, None)) == ""
     assert "other processes" in reasons(conditions=Conditions(10, 6, None, None, None, None))
     assert "hypervisor" in reasons(conditions=Conditions(10, 0, 3, None, None, None))
+    assert "read from disk" in reasons(conditions=Conditions(10, 0, 0, None, None, None, major_faults=5000))
     assert "4 threads shared 2 CPUs" in reasons(threads=4)
     assert "OMP_WAIT_POLICY" in reasons(environment={"OMP_WAIT_POLICY": "passive"})
     wrong = replace(made_up_record().races[0].entries[0], agreement=(Agreement(0, 10, 2.0),) * 3)

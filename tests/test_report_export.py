@@ -160,7 +160,7 @@ def entry(run):
         (lambda run: run.update(version=2, races="new"), "version 2 run.*upgrade"),
         (lambda run: run.pop("version"), "version"),
         (lambda run: run.pop("machine"), "machine"),
-        (lambda run: run.update(races=[]), "no decode race"),
+        (lambda run: run.update(races=[]), "races"),
         (lambda run: run["races"][0].update(matmuls=[0, 1, 9]), "matmul that the model lacks"),
         (lambda run: run["races"][0].update(entries=[entry(run)]), "no floor"),
         (lambda run: entry(run)["pass_ns"].pop(), "wrong lengths"),
@@ -176,6 +176,22 @@ def test_a_damaged_or_newer_run_is_refused(tmp_path, damage, message):
     (tmp_path / "run.json").write_text(json.dumps(run))
     with pytest.raises(BankmlError, match=message):
         Run.load(tmp_path / "run.json")
+
+
+@pytest.mark.parametrize(
+    ("section", "damage"),
+    [
+        ("token", lambda entries: entries[0].pop("parts")),
+        ("token", lambda entries: entries[0]["parts"][0]["ns"].pop()),
+        ("end-to-end decode", lambda entries: entries[-1]["pass_ns"].append(1)),
+    ],
+)
+def test_damaged_samples_of_a_whole_model_are_refused(tmp_path, section, damage):
+    run = json.loads(SAMPLE.read_bytes())
+    damage(next(race for race in run["races"] if race["section"] == section)["entries"])
+    (tmp_path / "run.json").write_text(json.dumps(run))
+    with pytest.raises(BankmlError, match="wrong lengths"):
+        Run.load(tmp_path)
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ import pytest
 from pytest import approx  # noqa: PT013
 
 from bankml import BankmlError, Run
-from support.bench import MS, made_up_record
+from support.bench import MS, made_up_record, made_up_whole_record
 
 
 def fast(table):
@@ -91,6 +91,36 @@ def test_a_partly_timed_matrix_is_scaled_up_and_called_an_estimate():
     assert [fast(run.ab)["ms"].item(), fast(run.budget)["ms"].sum()] == approx([58, 58])
     assert "an estimated 58.0 ms" in run.verdict
     assert "slow generic kernel" in run.verdict
+
+
+def test_end_to_end_rows_pair_each_contender_with_the_rounds_that_it_ran():
+    rows = Run(made_up_whole_record()).end_to_end.set_index(["section", "contender"])
+    decode, prefill = rows.loc["end-to-end decode"], rows.loc["end-to-end prefill"]
+    assert list(decode["tokens_per_s"]) == approx([20, 10, 16 / 1.25])
+    assert list(decode.loc["fast", ["speedup_low", "speedup_high", "share_of_floor"]]) == approx([2, 2, 0.4])
+    assert list(decode.loc["fork", ["speedup", "lead", "rounds"]]) == approx([1.6, 1.25, 2])
+    assert list(prefill.loc["fast", ["tokens_per_s", "speedup"]]) == approx([100, 5])
+    assert decode.loc["fork"].filter(regex="_low|_high").isna().all()
+    assert prefill.filter(regex="_low|_high").isna().all(axis=None)
+
+
+def test_the_verdict_opens_with_the_end_to_end_figures():
+    assert Run(made_up_whole_record()).verdict.splitlines()[0] == (
+        "On 2 threads, bankml's fast kernels decode this model at 20.0 tokens a second after a prompt of "
+        "100, and llama.cpp 10.0: 2.00x as fast as llama.cpp (95% interval 2.00x to 2.00x). That is 40% of "
+        "the 50.0 tokens a second that memory allows. They read the prompt at 100 tokens a second, and "
+        "llama.cpp 20.0: 5.00x the speed of llama.cpp (1 round, so no interval)."
+    )
+
+
+def test_the_tokens_budget_sets_the_kv_cache_against_the_floor_too():
+    run = Run(made_up_whole_record())
+    parts = run.token.set_index("part")
+    assert parts["ms"].to_dict() == approx({"ffn_up": 30, "attention": 10, "sampler": 8, "(remainder)": 2})
+    assert parts["share_of_floor"].dropna().to_dict() == approx({"ffn_up": 0.5, "attention": 0.5})
+    assert "takes 50.0 ms on the fast kernels and 2 threads: matmuls 60%, attention 20%, sampler 16%." in (
+        run.verdict
+    )
 
 
 def test_an_invalid_run_says_so_first():

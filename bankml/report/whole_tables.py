@@ -1,5 +1,6 @@
 """Tidy tables of the races that run the whole model. Times are medians."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -51,7 +52,7 @@ def token(record: RunRecord) -> pd.DataFrame:
 
 def _speed(record: RunRecord, race: Race, entry: Entry) -> dict[str, Any]:
     seconds, ratio = rates.pass_seconds(record, race, entry), rates.against_ggml(record, race, entry)
-    floor = rates.best_floor(record, race)
+    speed, floor = paired_ratio(race.tokens, seconds), rates.best_floor(record, race)
     floor_seconds = rates.median_seconds(record, race, floor) if floor and entry.depth is None else np.nan
     return {
         "section": race.section,
@@ -65,7 +66,7 @@ def _speed(record: RunRecord, race: Race, entry: Entry) -> dict[str, Any]:
         "rounds": len(seconds),
         "ms": 1e3 * np.median(seconds),
         "p95_ms": 1e3 * p95(seconds),
-        **ratio_columns("tokens_per_s", paired_ratio(race.tokens, seconds)),
+        **ratio_columns("tokens_per_s", replace(speed, median=race.tokens / np.median(seconds))),
         "floor_tokens_per_s": race.tokens / floor_seconds,
         "share_of_floor": floor_seconds / np.median(seconds),
         **ratio_columns("speedup", ratio),

@@ -79,3 +79,34 @@ def made_up_record(name="made up", kind="ffn_up", fast_ms=(9, 9, 18), floor_ms=1
         checks=(r.KernelCheck("Q8_0", "tuned", True, (), 9),),
         races=(decode, ceiling),
     )
+
+
+def made_up_whole_record():
+    """A token takes us 50 ms, llama.cpp 100 ms, a peer 62.5 ms and the floor 20 ms. The prompt ran once."""
+    record, speeds = made_up_record(), (1.0, 1.5, 0.9, 1.1, 0.8)
+    floor = record.races[0].with_role("floor")
+
+    def samples(ms, rounds=5):
+        return tuple(round(ms * MS * speed) for speed in speeds[:rounds])
+
+    def side(label, role, ms, rounds=5, **more):
+        return r.Entry(label, role, {"Q8_0": "tuned"}, 400 * MS, samples(ms, rounds), **more)
+
+    def race(section, tokens, passes, depth, *entries):
+        shape = {"section": section, "tokens": tokens, "nbytes": passes * 400 * MS, "depth": depth}
+        return replace(record.races[0], **shape, entries=entries)
+
+    parts = (
+        r.Part("matmuls", "ffn_up", "tuned", 2, 300 * MS, samples(30)),
+        r.Part("attention", "attention", "tiled", 2, 100 * MS, samples(10)),
+        r.Part("sampler", "sampler", "default chain", 1, 0, samples(8)),
+    )
+    decoding = side("fast", "ours", 200), side("llama.cpp", "ggml", 400), *floor, side("fork", "peer", 250, 2)
+    races = (
+        race(
+            "end-to-end prefill", 100, 1, 0, side("fast", "ours", 1e3, 1), side("llama.cpp", "ggml", 5e3, 1)
+        ),
+        race("end-to-end decode", 4, 4, 100, *decoding),
+        race("token", 1, 1, 100, side("fast", "ours", 50, parts=parts), *floor),
+    )
+    return replace(record, races=races)
