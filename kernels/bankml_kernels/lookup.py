@@ -6,7 +6,7 @@ eight of each add up without leaving their bytes.
 """
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -28,13 +28,14 @@ from bankml_kernels.simd import (
     load,
     load_repeated,
     lookup_bytes,
+    pin,
     scratch,
     splat,
     store,
     unrolled,
 )
 from bankml_kernels.tiles import pack_bytes
-from bankml_kernels.walks import Walk, streamed_matvec
+from bankml_kernels.walks import PANEL_BYTES, Walk, grouped_matmul, streamed_matvec
 
 TABLE_BYTES = 32  # 16 low bytes, then 16 high ones
 # Sums reach the floats in the top half of a 32-bit lane. The scale undoes that, exactly.
@@ -112,44 +113,58 @@ def widener(rows: int) -> Callable[[Vector, Vector], Vector]:
     return widen
 
 
-def lookup(format: BlockFormat, isa: InstructionSet, walk: Walk) -> Kernel:
-    rows, spans, rounds = 4 * isa.lanes, format.spans, format.bits
+def _block_adder(format: BlockFormat, rows: int, tokens: int) -> Callable[..., None]:
     signed, unsigned, words = Vec("i8", rows), Vec("u8", rows), Vec("i16", rows // 2)
     halves, floats, widen = Vec("f16", rows), Vec("f32", rows), widener(rows)
+    spans, rounds = format.spans, format.bits
+    nibbles = 8 * rounds  # in a span
 
     @inline
-    def sum_eight_nibbles(
-        weights: np.ndarray, at: int, tables: np.ndarray, table: int
-    ) -> tuple[Vector, Vector]:
+    def sum_eight(codes: np.ndarray, first: int, tables: np.ndarray, at: int) -> tuple[Vector, Vector]:
         low = high = splat(signed, 0)
         for nibble in unrolled(8):
-            codes = bitcast(signed, load(words, weights, at + rows * (nibble // 2)) >> 4 * (nibble % 2)) & 15
-            low += lookup_bytes(load_repeated(signed, tables, table + TABLE_BYTES * nibble, 16), codes)
-            high += lookup_bytes(load_repeated(signed, tables, table + TABLE_BYTES * nibble + 16, 16), codes)
+            code, table = load(signed, codes, (first + nibble, 0)), at + TABLE_BYTES * (first + nibble)
+            low += lookup_bytes(load_repeated(signed, tables, table, 16), code)
+            high += lookup_bytes(load_repeated(signed, tables, table + 16, 16), code)
         one_and_32 = bitcast(unsigned, splat(words, 0x2001))
         front, back = interleave(low, high)
         return dot_byte_pairs(one_and_32, front), dot_byte_pairs(one_and_32, back)
 
     @inline
     def add_block(
-        weights: np.ndarray, at: int, x: Tables, block: int, _: int, sums: np.ndarray, slot: int
+        weights: np.ndarray, at: int, x: Tables, block: int, blocks: int, sums: np.ndarray, slot: int
     ) -> None:
-        unscaled = splat(floats, -0.0)
+        unscaled, codes = scratch(floats, tokens), scratch(signed, nibbles)
+        for token in unrolled(tokens):
+            store(unscaled, (token, 0), splat(floats, -0.0))
         for span in range(spans):
-            front = back = splat(words, 0)
-            for part in unrolled(rounds):
-                column = 4 * (rounds * span + part)
-                table = 2 * TABLE_BYTES * (16 * block + column)
-                a, b = sum_eight_nibbles(weights, at + rows * (SCALE_BYTES + column), x.tables, table)
-                front, back = front + a, back + b
-            unscaled = fma(load_repeated(floats, x.d, spans * block + span, 4), widen(front, back), unscaled)
+            for nibble in unrolled(nibbles):
+                packed = load(words, weights, at + rows * (SCALE_BYTES + nibbles // 2 * span + nibble // 2))
+                store(codes, (nibble, 0), bitcast(signed, packed >> 4 * (nibble % 2)) & 15)
+            for token in unrolled(tokens):
+                index, front, back = spans * (block + token * blocks) + span, splat(words, 0), splat(words, 0)
+                for part in unrolled(rounds):
+                    a, b = sum_eight(codes, 8 * part, x.tables, TABLE_BYTES * nibbles * index)
+                    front, back = front + a, back + b
+                d, total = load_repeated(floats, x.d, index, 4), load(floats, unscaled, (token, 0))
+                store(unscaled, (token, 0), pin(fma(d, widen(front, back), total)))
         scales = convert(floats, load(halves, weights, at))
-        store(sums, (slot, 0), fma(scales, unscaled, load(floats, sums, (slot, 0))))
+        for token in unrolled(tokens):
+            total = load(floats, sums, (slot + token, 0))
+            store(sums, (slot + token, 0), fma(scales, load(floats, unscaled, (token, 0)), total))
 
+    return add_block
+
+
+def lookup(format: BlockFormat, isa: InstructionSet, walk: Walk, together: int = 4) -> Kernel:
+    rows = 4 * isa.lanes
+    adder, block_bytes = partial(_block_adder, format, rows), rows * format.nbytes
     return Kernel(
         name=f"lookup_{isa.name}",
         format=format.name,
-        matvec=streamed_matvec(add_block, rows, rows * format.nbytes, walk),
+        matvec=streamed_matvec(adder(1), rows, block_bytes, walk),
+        # A token's tables outweigh a tile, so they serve a panel of tiles while they are in cache.
+        matmul=grouped_matmul(adder, rows, block_bytes, together, PANEL_BYTES),
         pack=pack_bytes(format, row_order(rows)),
         tile_rows=rows,
         activations=_summable_tables(format),

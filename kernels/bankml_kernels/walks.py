@@ -16,7 +16,7 @@ from bankml_kernels.memory import CACHE_LINE
 from bankml_kernels.simd import Vec, load, prefetch, scratch, splat, store, unrolled
 from bankml_kernels.simd.records import row_of
 
-_PANEL_BYTES = 192 << 10  # of weights: they stay in the level-2 cache while the tokens pass
+PANEL_BYTES = 192 << 10  # of weights: they stay in the level-2 cache while the tokens pass
 _TOKENS_A_PASS = 64  # their prepared activations stay in cache while the weights pass
 
 
@@ -73,23 +73,31 @@ def streamed_matvec(
 
 
 def grouped_matmul(
-    add_block_for: Callable[[int], Callable[..., None]], rows: int, block_bytes: int, together: int
+    add_block_for: Callable[[int], Callable[..., None]],
+    rows: int,
+    block_bytes: int,
+    together: int,
+    panel_bytes: int = 0,
 ) -> Callable[..., None]:
-    """`add_block_for(n)` takes n tokens at a time."""
+    """`add_block_for(n)` takes n tokens at a time, through one tile or through `panel_bytes` of them."""
     many_tokens = _tile_product(add_block_for(together), rows, block_bytes, together)
     one_token = _tile_product(add_block_for(1), rows, block_bytes, 1)
     a_pass = _TOKENS_A_PASS - _TOKENS_A_PASS % -together
 
     @jit
     def matmul(weights: np.ndarray, x: Any, out: np.ndarray) -> None:
+        panel = max(1, panel_bytes // weights.strides[0])
         for first in range(0, len(out), a_pass):
             last = min(len(out), first + a_pass)
             grouped = last - (last - first) % together
-            for tile in range(len(weights)):
+            for start in range(0, len(weights), panel):
+                end = min(len(weights), start + panel)
                 for token in range(first, grouped, together):
-                    many_tokens(weights, tile, x, token, out)
+                    for tile in range(start, end):
+                        many_tokens(weights, tile, x, token, out)
                 for token in range(grouped, last):
-                    one_token(weights, tile, x, token, out)
+                    for tile in range(start, end):
+                        one_token(weights, tile, x, token, out)
 
     return matmul
 
@@ -119,7 +127,7 @@ def each_token(matvec: Callable[..., None]) -> Callable[..., None]:
     @jit
     def matmul(weights: np.ndarray, x: Any, out: np.ndarray) -> None:
         tokens, tile_rows = len(out), out.shape[1] // len(weights)
-        panel = max(1, _PANEL_BYTES // weights.strides[0])
+        panel = max(1, PANEL_BYTES // weights.strides[0])
         for first in range(0, tokens, _TOKENS_A_PASS):
             for tile in range(0, len(weights), panel):
                 for token in range(first, min(tokens, first + _TOKENS_A_PASS)):
