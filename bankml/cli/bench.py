@@ -4,9 +4,11 @@ from pathlib import Path
 
 from bankml.bench.options import SECTIONS
 from bankml.bench.records import RunRecord
+from bankml.bench.tuning import tune
 from bankml.cli.runs import add_store_argument
 from bankml.errors import BankmlError
 from bankml.history.archive import save_measured
+from bankml.matmul.tuned import tuning_path
 from bankml.report.document import printable
 from bankml.report.run import benchmark, check_writable
 from bankml.store import Store
@@ -54,6 +56,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--out", type=Path, default=Path("bankml-report"), metavar="DIR", help="default: %(default)s"
     )
+    parser.add_argument(
+        "--tune",
+        action="store_true",
+        help="first find and save this machine's best kernels and thread counts",
+    )
     add_store_argument(parser)
     parser.add_argument("--no-store", action="store_true", help="write the report, and do not store the run")
 
@@ -61,6 +68,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     folder = arguments.out.expanduser()
     check_writable(folder)
+    if arguments.tune:
+        print(*tune(arguments.source, arguments.quick), printable(f"Saved in {tuning_path()}."), sep="\n")
     result = benchmark(
         arguments.source,
         arguments.threads,

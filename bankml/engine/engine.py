@@ -2,6 +2,7 @@
 
 import logging
 import os
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from functools import cached_property, partial
@@ -18,9 +19,10 @@ from bankml.errors import BankmlError
 from bankml.gguf import ModelFile, open_model, resolve_source
 from bankml.matmul.generic import GENERIC
 from bankml.matmul.threads import Threads, resolve_threads
+from bankml.matmul.tuned import winners
 from bankml.model.binding import PROGRESS_DELAY_SECONDS, BoundModel, Pass, bind
 from bankml.model.choice import Choice, Request, overrides_of
-from bankml.model.decoder import read_decoder
+from bankml.model.decoder import Decoder, read_decoder
 from bankml.text import ChatTemplate, Tokenizer
 from bankml.text.checks import checked_ids, is_integer
 
@@ -63,20 +65,31 @@ def load(
     """`source` is a GGUF path, a Hugging Face folder or repository id, or "synthetic:NAME:FORMAT".
 
     `context` is the most tokens that a session may hold; by default, what the model was trained for.
-    `threads` defaults to the usable physical cores, and serves prompts too unless `prefill_threads` is given.
+    `threads` serves prompts too unless `prefill_threads` is given. By default both are what tuning found,
+    or else the usable physical cores.
     """
     overrides = overrides_of(kernels, {})
-    counts = Threads(
-        resolve_threads(threads), resolve_threads(threads if prefill_threads is None else prefill_threads)
-    )
+    asked = [None if count is None else resolve_threads(count) for count in (threads, prefill_threads)]
     if context is not None and not (is_integer(context) and 1 <= context <= MAX_CONTEXT):
         raise BankmlError(f"context must be a whole number from 1 to {MAX_CONTEXT:,}, not {context!r}")
     file = open_model(resolve_source(source))
     decoder = read_decoder(file)
+    counts = _thread_counts(decoder, *asked)
     context = int(context or min(decoder.config.trained_context, MAX_CONTEXT))
     return Engine(
         _Text(file, decoder.vocabulary_size), bind(decoder, overrides, counts.prefill), counts, context
     )
+
+
+def _thread_counts(decoder: Decoder, decode: int | None, prefill: int | None) -> Threads:
+    if decode:
+        return Threads(decode, prefill or decode)
+    nbytes = Counter[str]()
+    for site, tensor in decoder.matrices.items():
+        nbytes[site.kind] += tensor.nbytes
+    if winner := winners().get(nbytes.most_common(1)[0][0]):
+        return Threads(winner.threads, prefill or winner.prefill_threads)
+    return Threads(resolve_threads(None), resolve_threads(prefill))
 
 
 class Engine:

@@ -6,8 +6,10 @@ from bankml.errors import BankmlError
 from bankml.gguf import can_dequantise, format_named
 from bankml.matmul.generic import generic_kernel
 from bankml.matmul.rungs import pick_rung, runs_here
+from bankml.matmul.tuned import tuning_path, winners
 from bankml_kernels import dense, k_quants, legacy_quants, q1_0, q2_0, q4_0, q8_0
 from bankml_kernels.kernel import Kernel
+from bankml_kernels.variants import variants
 
 _LADDERS = {module.LADDER[0].format: module.LADDER for module in (q1_0, q2_0, q4_0, q8_0)}
 # These build a ladder when it is first asked for.
@@ -37,10 +39,22 @@ def ladder(format: str) -> tuple[Kernel, ...]:
 
 
 def resolve_kernel(format: str, choice: str | Kernel) -> Kernel:
-    """`choice` is a set, the name of a rung, or a kernel."""
+    """`choice` is a set, the name of a rung or variant, or a kernel. Tuning decides what "fast" is."""
     name = format_named(format).name
     if not isinstance(choice, str | Kernel):
         raise BankmlError(f"a matmul kernel is a name or a bankml.Kernel, not {choice!r}")
     if isinstance(choice, Kernel) and choice.format.upper() != name:
         raise BankmlError(f"kernel {choice.name!r} multiplies {choice.format} weights, not {name}")
-    return pick_rung(name, all_rungs(name) if isinstance(choice, str) else (), choice)
+    if isinstance(choice, Kernel):
+        return pick_rung(name, (), choice)
+    if choice.lower() == "fast" and (winner := winners().get(name)):
+        try:
+            return _by_name(name, winner.kernel)
+        except BankmlError as error:
+            raise BankmlError(f"the tuning in {tuning_path()} is out of date; tune again: {error}") from None
+    return _by_name(name, choice)
+
+
+def _by_name(format: str, choice: str) -> Kernel:
+    variant = next((kernel for kernel in variants(format) if kernel.name == choice.lower()), choice)
+    return pick_rung(format, all_rungs(format), variant)

@@ -29,10 +29,21 @@ class Threads:
 def resolve_threads(threads: int | None) -> int:
     """By default, one for each physical core that this process may use and has the quota for."""
     if threads is None:
-        return max(1, math.floor(min(_usable_cores(), _quota_cores(), MAX_THREADS)))
+        return _within_limits(_usable_cores())
     if isinstance(threads, bool) or not isinstance(threads, Integral) or not 1 <= threads <= MAX_THREADS:
         raise BankmlError(f"threads must be a whole number from 1 to {MAX_THREADS}, not {threads!r}")
     return int(threads)
+
+
+def usable_cpus() -> int:
+    """As the default count, but with each of a core's siblings."""
+    return _within_limits(
+        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    )
+
+
+def _within_limits(count: int) -> int:
+    return max(1, math.floor(min(count, _quota_cores(), MAX_THREADS)))
 
 
 def _usable_cores() -> int:

@@ -1,0 +1,62 @@
+"""The kernels and thread counts that `bankml bench --tune` found best on this machine."""
+
+import hashlib
+import os
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Annotated, Literal
+
+from llvmlite.binding import get_host_cpu_name
+from pydantic import Field, TypeAdapter, ValidationError
+
+from bankml.errors import BankmlError
+from bankml.files import atomic_write, cache_folder
+from bankml.matmul.threads import resolve_threads
+from bankml_kernels.cpu import target_features
+from bankml_kernels.pool import MAX_THREADS
+
+_Count = Annotated[int, Field(ge=1, le=MAX_THREADS)]
+
+
+@dataclass(frozen=True)
+class Winner:
+    kernel: str
+    threads: _Count
+    prefill_threads: _Count
+
+
+@dataclass(frozen=True)
+class _Tuning:
+    version: Literal[1]
+    formats: dict[str, Winner]
+
+
+_TUNING = TypeAdapter(_Tuning)
+
+
+def tuning_path() -> Path:
+    return Path(os.environ.get("BANKML_TUNING") or cache_folder() / "tuning" / f"{_machine_name()}.json")
+
+
+@cache
+def _machine_name() -> str:
+    """Machines that share a home folder, and containers with other quotas, each have their own winners."""
+    features = hashlib.sha256(",".join(sorted(target_features())).encode()).hexdigest()[:8]
+    return f"{get_host_cpu_name()}-{features}-{resolve_threads(None)}-cores"
+
+
+def winners() -> dict[str, Winner]:
+    """By format."""
+    path = tuning_path()
+    try:
+        return _TUNING.validate_json(path.read_text(encoding="utf-8-sig")).formats if path.exists() else {}
+    except (OSError, UnicodeError, ValidationError) as error:
+        raise BankmlError(f"cannot use the tuning in {path}; delete it, and tune again: {error}") from error
+
+
+def save_winners(found: dict[str, Winner]) -> None:
+    """Those of other formats stay."""
+    content = _TUNING.dump_json(_Tuning(1, winners() | found), indent=2)
+    with atomic_write(tuning_path()) as file:
+        file.write(content + b"\n")
