@@ -153,3 +153,18 @@ def test_a_missing_server_is_named(tmp_path, monkeypatch):
     monkeypatch.setenv("BANKML_LLAMA_SERVER", str(tmp_path / "absent"))
     with pytest.raises(BankmlError, match="not a program"):
         find_llama_server()
+
+
+def test_rewinding_forgets_tokens_and_an_origin_moves_them(path):
+    with LlamaCpp(path, capture="Kcur-0") as model:
+        model.feed(IDS[:2])
+        expected = model.feed(IDS[2:])
+        keys = model.captured["Kcur-0"]
+        model.feed([9, 9])
+        model.rewind(2)
+        np.testing.assert_array_equal(model.feed(IDS[2:]), expected)
+        model.reset(origin=2)
+        model.feed(IDS[2:])
+        np.testing.assert_array_equal(model.captured["Kcur-0"], keys)
+        with pytest.raises(BankmlError, match="cannot rewind 3 tokens to 4"):
+            model.rewind(4)

@@ -114,9 +114,9 @@ def each_engine(
     setup: Setup, files: Iterable[ModelFile], compare: Callable[[Engine], Iterable[Outcome]]
 ) -> Iterator[Tally]:
     """One at a time, since an engine holds its own copy of the weights."""
+    gc.collect()  # an earlier row's packed weights may be waiting in a cycle
     for file in files:
         engine = setup.engine(file)
         kernels = (f"{kind} {'+'.join(names)}" for kind, names in engine._kernel_names.items())
         yield tally(f"{title(file)} ({', '.join(kernels)})", compare(engine))
         del engine
-        gc.collect()

@@ -12,7 +12,7 @@ from bankml import reference
 from bankml.bench.machine import describe_machine, describe_software
 from bankml.errors import BankmlError
 from bankml.gate import generation_rows, guard_row, model_rows, op_rows, tensor_rows, text_rows
-from bankml.gate.checks import Check, NotRunError, Setup, formats_of
+from bankml.gate.checks import DEFAULT_SOURCE, SMALL_SOURCES, Check, NotRunError, Setup, formats_of
 from bankml.gate.records import GatedModel, GateRecord, Row, Tally
 from bankml.gate.result import GateResult
 from bankml.gguf import format_named, open_model, resolve_source
@@ -46,7 +46,8 @@ def run_gate(
         for check in bar:
             bar.set_postfix_str(check.name)
             rows.append(run_check(check, setup))
-    files = {file.path: file for file in (given, *setup.opened.values()) if file}.values()
+    used = given, *map(setup.opened.get, (DEFAULT_SOURCE, *SMALL_SOURCES))
+    files = {file.path: file for file in used if file}.values()
     record = GateRecord(
         version=1,
         rows=tuple(rows),

@@ -1,0 +1,120 @@
+"""The gate can fail: each row catches a one-bit fault in what it covers."""
+
+import dataclasses
+
+import pytest
+
+import bankml
+from bankml.engine import generation, session
+from bankml.gate import tensor_rows
+from bankml.gguf import dequantise, guard
+from bankml.model import decoder
+from bankml.text import ChatTemplate, Sampler, Tokenizer
+from bankml_kernels.activations import Q8
+from support.faults import faulty_attention, faulty_matmul, faulty_op, flip
+
+pytestmark = pytest.mark.slow
+
+ATTENTION_FORMS = {
+    "attention chunk": lambda tokens, cells: tokens < 64 and not (tokens == 1 and cells > 256),
+    "attention tiled": lambda tokens, cells: tokens >= 64,
+    "attention split": lambda tokens, cells: tokens == 1 and cells > 256,
+}
+
+
+@pytest.fixture(autouse=True)
+def no_other_vocabularies(monkeypatch):
+    monkeypatch.delenv("BANKML_VECTORS", raising=False)
+
+
+def gate(*rows, kernels=None):
+    return bankml.run_gate("synthetic:tiny-llama:Q8_0", 1, rows, kernels, progress=False)
+
+
+def assert_caught(name, kernels=None):
+    result = gate(name, kernels=kernels)
+    row = result.rows[name]
+    assert (row.status, result.passed) == ("FAILED", False)
+    assert not {"stopped by an error", "too few cases"} & {tally.subject for tally in row.tallies}
+    assert f"Failed: {name}." in result.verdict
+    return row
+
+
+@pytest.mark.parametrize(
+    ("name", "op", "calls"),
+    [("rms norm", "norm", 4), ("rope", "rope", 15), ("swiglu", "swiglu", 2), ("qkv", "rope", 30)],
+)
+def test_one_bit_of_an_op_is_one_miss(name, op, calls):
+    row = assert_caught(name, faulty_op(op))
+    assert row.total - row.passed == calls
+    assert all("faulty" in tally.subject for tally in row.tallies)
+
+
+@pytest.mark.parametrize("form", ATTENTION_FORMS)
+def test_a_fault_in_one_form_of_attention_fails_that_row_alone(form):
+    result = gate(*ATTENTION_FORMS, kernels=faulty_attention(ATTENTION_FORMS[form]))
+    statuses = {name: row.status for name, row in result.rows.items()}
+    assert statuses == dict.fromkeys(ATTENTION_FORMS, "passed") | {form: "FAILED"}
+
+
+@pytest.mark.parametrize(
+    ("name", "format"),
+    [*(("dot product", format) for format in ("Q1_0", "Q2_0", "Q8_0")), ("greedy", "Q8_0")],
+)
+def test_one_bit_of_a_weight_fails_the_models_of_that_format(name, format):
+    for tally in assert_caught(name, faulty_matmul(format)).tallies:
+        assert (tally.passed < tally.total) == (format in tally.subject)
+
+
+def test_the_whole_model_names_the_first_tensor_that_is_wrong():
+    tallies = assert_caught("whole model", faulty_op("swiglu")).tallies
+    assert [tally.first_miss for tally in tallies] == ["blk.0.swiglu at position 0"] * 3
+
+
+@pytest.mark.parametrize(("name", "module"), [("dequantise", tensor_rows), ("embedding", decoder)])
+def test_one_bit_of_a_dequantised_value(name, module, monkeypatch):
+    monkeypatch.setattr(module, "dequantise", lambda *arguments: flip(dequantise(*arguments)))
+    assert_caught(name)
+
+
+@pytest.mark.parametrize("field", ["q", "d"])
+def test_one_bit_of_an_activation(field, monkeypatch):
+    def prepare(x, into):
+        Q8.prepare(x, into)
+        getattr(into, field).view("uint8")[0] ^= 1
+
+    monkeypatch.setattr(tensor_rows, "Q8", dataclasses.replace(Q8, prepare=prepare))
+    assert assert_caught("Q8_0 activations").passed == 0
+
+
+def test_one_bit_of_the_batch_size(monkeypatch):
+    monkeypatch.setattr(session, "BATCH_TOKENS", session.BATCH_TOKENS ^ 1)
+    assert_caught("batches")
+
+
+def test_one_bit_of_the_seed(monkeypatch):
+    def sampler(sampling, *rest):
+        return Sampler(dataclasses.replace(sampling, seed=sampling.seed ^ 1), *rest)
+
+    monkeypatch.setattr(generation, "Sampler", sampler)
+    assert_caught("seeded sampling")
+
+
+def test_one_bit_of_a_token(monkeypatch):
+    encode = Tokenizer.encode
+    monkeypatch.setattr(
+        Tokenizer, "encode", lambda self, text, special: [n ^ (n == 9) for n in encode(self, text, special)]
+    )
+    assert "\\t" in assert_caught("tokenizer").tallies[0].first_miss
+
+
+def test_one_bit_of_a_prompt(monkeypatch):
+    render = ChatTemplate.render
+    monkeypatch.setattr(ChatTemplate, "render", lambda self, **chat: render(self, **chat).replace("$", "%"))
+    assert assert_caught("chat template").passed > 0
+
+
+def test_a_guard_that_overlooks_a_defect(monkeypatch):
+    monkeypatch.setattr(guard, "_repeats", lambda names: [])
+    row = assert_caught("guard")
+    assert (row.total - row.passed, row.tallies[0].first_miss) == (1, "repeated tensor")
