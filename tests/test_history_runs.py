@@ -13,6 +13,7 @@ from bankml import BankmlError, Run
 from bankml.gguf import resolve_source
 from bankml.history import documents
 from bankml.history.documents import read_documents
+from bankml.history.hosts import host_name
 from bankml.history.series import series_of
 from support.history import SAMPLES, command, noisy_run
 
@@ -53,6 +54,21 @@ def test_runs_are_imported_once_listed_shown_and_exported_as_they_were(capsys, t
         assert (tmp_path / "again" / name).read_bytes() == (tmp_path / "direct" / name).read_bytes()
     exported = "again", f"bankml-report-{theirs}/llama-bench.json"
     assert command(capsys, "runs", "import", *exported).count("already stored") == 2
+
+
+@pytest.mark.slow
+def test_bench_stores_its_run_unless_told_not_to_and_a_broken_store_costs_no_report(capsys, monkeypatch):
+    monkeypatch.setattr("bankml.cli.bench.benchmark", lambda *arguments, **options: noisy_run(0))
+    printed = command(capsys, "bench", "any", "--out", "kept", "--store", written("not a database " * 99))
+    assert "was not stored" in printed
+    assert Run.load("kept") == noisy_run(0)
+    assert Path("kept/report.html").exists()
+    command(capsys, "bench", "any", "--no-store")
+    assert bankml.History().runs().empty
+    printed = command(capsys, "bench", "any")
+    ((id, host),) = bankml.History().runs()[["id", "host"]].to_numpy()
+    assert (f"run {id}" in printed, host) == (True, host_name())
+    assert bankml.History().add("kept") == [id]
 
 
 def test_the_sample_store_opens(tmp_path):

@@ -80,14 +80,14 @@ def test_a_sweep_goes_on_past_a_failed_cell_and_resumes_without_measuring_twice(
 
 @pytest.fixture
 def measured(monkeypatch):
-    """Stands in for measuring, to test what is and is not measured. Every second run is invalid."""
+    """Stands in for measuring, to test what is and is not measured. The second run is invalid."""
     keys = []
 
     def run(key):
         keys.append(json.loads(key))
         if keys[-1]["threads"] == 7:
             raise KeyboardInterrupt
-        record = noisy_run(len(keys), invalid_reasons=("disturbed",) * (len(keys) % 2 == 0)).record
+        record = noisy_run(len(keys), invalid_reasons=("disturbed",) * (len(keys) == 2)).record
         return Outcome("measured", record_document(record).text)
 
     monkeypatch.setattr(sweep, "run_cell", run)
