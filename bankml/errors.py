@@ -1,2 +1,13 @@
 class BankmlError(Exception):
     """Base of every error that a user's input can cause."""
+
+
+class KernelFaultError(BankmlError):
+    """A user's kernel left its arrays, crashed or hung while it was tried under guards."""
+
+    def __init__(self, subject: str, problem: str) -> None:
+        super().__init__(subject, problem)
+        self.subject, self.problem = subject, problem
+
+    def __str__(self) -> str:
+        return f"{self.subject} is not safe to run. {self.problem}"

@@ -49,6 +49,8 @@ def check(kernel: Kernel) -> Conformance:
         raise BankmlError(
             f"check takes a bankml.Kernel, such as one of bankml.ladder(format), not {kernel!r}"
         )
+    if hasattr(kernel, "check_under_guards"):
+        return kernel.check_under_guards()
     resolve_kernel(kernel.format, kernel)
     return check_on_any_cpu(kernel)
 

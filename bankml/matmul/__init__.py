@@ -1,1 +1,13 @@
 """Matmul kernels bound to weights: choosing one, checking its inputs, and running it."""
+
+from importlib import import_module
+
+from bankml_kernels.kernel import Kernel
+
+
+def _kernel_html(kernel: Kernel) -> str:
+    return str(import_module("bankml.lab.displays").kernel_html(kernel))
+
+
+# The kernels' package never imports bankml, so their rich display is attached from this side.
+Kernel._repr_html_ = _kernel_html  # type: ignore[attr-defined]

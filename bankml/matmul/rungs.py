@@ -19,7 +19,8 @@ def pick_rung(subject: str, rungs: Sequence[Any], choice: Any) -> Any:
     kernel = _named(subject, rungs, choice) if isinstance(choice, str) else choice
     if missing := ", ".join(sorted(kernel.features - target_features())):
         raise BankmlError(f"{subject} kernel {kernel.name!r} needs {missing}, which this CPU lacks")
-    return kernel
+    # A kernel from a notebook cell stands for the guarded build of its code as that is now.
+    return kernel.current() if hasattr(kernel, "current") else kernel
 
 
 def _named(subject: str, rungs: Sequence[Any], choice: str) -> Any:

@@ -1,0 +1,125 @@
+"""The chat panel."""
+
+import os
+import time
+from collections.abc import Mapping
+from contextlib import closing
+from functools import partial
+from typing import Any
+
+import ipywidgets as widgets
+
+from bankml.engine import Engine, Reply, load
+from bankml.lab.background import Background, Checkpoint, as_text
+from bankml.lab.displays import named_with_code
+from bankml.lab.picker import Picker
+
+_REDRAW_SECONDS = 0.05  # Jupyter drops messages from a kernel that sends a thousand a second
+_BUBBLE = "padding:.4em .8em;margin:.2em 0;border-radius:6px;color:#1c2430;background:"
+_QUESTION, _ANSWER, _NOTE = f"{_BUBBLE}#e3eefa", f"{_BUBBLE}#f3f4f6", "font-size:.85em;opacity:.75"
+
+
+class Chat(widgets.VBox):
+    """Talks to a model. The menus take effect from the next turn. `options` are those of `Engine.stream`.
+
+    The menus also offer the kernels in `namespace`, which by default is the notebook's.
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str] | Engine,
+        *,
+        system: str | None = None,
+        namespace: Mapping[str, Any] | None = None,
+        **options: Any,
+    ) -> None:
+        super().__init__()
+        self._loaded = self.engine = model if isinstance(model, Engine) else load(model)
+        self._opening = [{"role": "system", "content": system}] if system else []
+        self._options = options
+        self.messages: list[dict[str, str]] = []
+        self.replies: list[Reply] = []
+
+        self._background, self._picker = Background("Stop"), Picker(namespace, lambda: None)
+        self._picker.show(self.engine)
+        self._transcript = widgets.VBox()
+        self._input = widgets.Text(placeholder="Your message", layout={"flex": "1"})
+        self._input.on_msg(lambda _, content, __: content.get("event") == "submit" and self._submit())
+        send, clear = (
+            widgets.Button(description="Send", button_style="primary"),
+            widgets.Button(description="Clear"),
+        )
+        send.on_click(lambda _: self._submit())
+        clear.on_click(lambda _: self._background.start(self._clear))
+        self.children = (
+            self._picker,
+            self._transcript,
+            self._background.error,
+            widgets.HBox([self._input, send, self._background.cancel_button, clear]),
+            self._background.status,
+        )
+
+    def send(self, text: str) -> None:
+        """Returns at once. A reply that is still being written is stopped first."""
+        self._background.start(partial(self._answer, text))
+
+    def wait(self) -> None:
+        self._background.wait()
+
+    def close(self) -> None:
+        if hasattr(self, "_picker"):
+            self._background.cancel()
+            self._picker.close()
+        super().close()
+
+    def __repr__(self) -> str:
+        return "<Chat panel: run this cell in JupyterLab to use it>"
+
+    def _submit(self) -> None:
+        text, self._input.value = self._input.value, ""
+        if text.strip():
+            self.send(text)
+
+    def _clear(self, _: Checkpoint) -> None:
+        self.messages, self.replies, self._transcript.children = [], [], ()
+        self._background.say("")
+
+    def _answer(self, text: str, checkpoint: Checkpoint) -> None:
+        """A turn that fails or is stopped stays on the page, but not in what the model is told."""
+        answer, note = widgets.HTML(), widgets.HTML()
+        self._transcript.children += widgets.HTML(as_text(text, _QUESTION)), answer, note
+        question = {"role": "user", "content": text}
+        try:
+            self._background.say("Preparing the kernels…")
+            self.engine = self._picker.applied_to(self._loaded)
+            reply = self._stream([*self._opening, *self.messages, question], answer, checkpoint)
+        except BaseException:
+            note.value = as_text("Unfinished, and left out of the conversation.", _NOTE)
+            raise
+        note.value = as_text(self._summary(reply), _NOTE)
+        self.messages += question, {"role": "assistant", "content": reply.text}
+        self.replies.append(reply)
+        self._background.say("")
+
+    def _stream(self, messages: list[dict[str, str]], answer: widgets.HTML, checkpoint: Checkpoint) -> Reply:
+        self._background.say("Reading the prompt…")
+        said, drawn = "", 0.0
+        with closing(self.engine.stream(messages, **self._options)) as stream:
+            for piece in stream:
+                checkpoint()
+                said += piece
+                if time.monotonic() - drawn > _REDRAW_SECONDS:
+                    answer.value, drawn = as_text(said, _ANSWER), time.monotonic()
+                    self._background.say("Writing…")
+            answer.value = as_text(said, _ANSWER)
+            return stream.finish()
+
+    def _summary(self, reply: Reply) -> str:
+        usage, sites = reply.usage, self.engine._model.kernels
+        rate = f" at {usage.tokens_per_second:.1f} tokens a second" if usage.tokens_per_second else ""
+        kernels = dict.fromkeys(f"{site.kind} {named_with_code(kernel)}" for site, kernel in sites.items())
+        return (
+            f"{usage.completion_tokens} tokens{rate}{', cut off' * (reply.finish_reason == 'length')}; prompt of "
+            f"{usage.prompt_tokens} ({usage.cached_tokens} cached) in {usage.prompt_seconds:.2f} s; "
+            f"{', '.join(kernels)}"
+        )

@@ -1,0 +1,70 @@
+"""How a notebook shows a kernel and an engine. Neither compiles or runs anything."""
+
+from typing import TYPE_CHECKING
+
+from bankml.lab.draft import Draft, Version
+from bankml.report.document import Block, Document, Notice, Paragraph, Table, to_html_fragment
+from bankml.report.verdict import counted, size
+from bankml_kernels.kernel import GENERIC_ORDER, GGML_ORDER, Kernel
+from bankml_kernels.ops import OpKernel
+
+if TYPE_CHECKING:
+    from bankml.engine import Engine
+
+DIGEST_LENGTH = 12
+_ORDERS = {GGML_ORDER: "ggml's, so it has ggml's bits", GENERIC_ORDER: "that of ggml's portable loop"}
+
+
+def named_with_code(kernel: Kernel | OpKernel) -> str:
+    """A user's kernel keeps its name through edits, so its digest tells one version from another."""
+    if isinstance(kernel, Draft | Version):
+        return f"{kernel.name} (code {kernel.sha256[:DIGEST_LENGTH]})"
+    return kernel.name
+
+
+def kernel_html(kernel: Kernel) -> str:
+    rows = [
+        ("Rows in a tile", str(kernel.tile_rows)),
+        ("Activations", kernel.activations.name),
+        ("Prompts", "its own matmul" if kernel.matmul else "a token at a time"),
+        ("Float order", _ORDERS.get(kernel.order, kernel.order)),
+        ("Needs", ", ".join(sorted(kernel.features)) or "declares no CPU feature"),
+    ]
+    title = f"{kernel.format} kernel {named_with_code(kernel)}"
+    return to_html_fragment(Document(title, [Table(("Property", "Value"), rows, (False, False))]))
+
+
+def engine_html(engine: "Engine") -> str:
+    model, sites = engine._model, {}  # type: ignore[var-annotated]
+    for site, kernel in model.kernels.items():
+        sites.setdefault((site.kind, kernel), []).append(site)
+    rows = [
+        (
+            kind,
+            named_with_code(kernel),
+            f"{len(own):,}",
+            size(sum(model.layers[site].weights.nbytes for site in own)) if own[0].is_matmul else "",
+            _ORDERS.get(kernel.order, kernel.order),
+        )
+        for (kind, kernel), own in sorted(sites.items(), key=lambda item: not item[1][0].is_matmul)
+    ]
+    blocks: list[Block] = [
+        Paragraph(
+            f"{counted(engine.threads, 'thread')} for decoding and {engine.prefill_threads} for prompts, "
+            f"with a context of {counted(engine.context, 'token')}."
+        ),
+        Table(
+            ("Format or op", "Kernel", "Sites", "Packed weights", "Float order"),
+            rows,
+            (False, False, True, True, False),
+        ),
+    ]
+    blocks += [
+        Notice(
+            f"{kernel.name} has been edited since.",
+            "This engine keeps the code that it was made with. Give the kernel to with_kernels again.",
+        )
+        for _, kernel in sites
+        if isinstance(kernel, Version) and kernel.is_outdated
+    ]
+    return to_html_fragment(Document(engine.name, blocks))

@@ -1,0 +1,89 @@
+"""A user's kernel runs first in a child process, with bounds checks, on arrays between unreadable pages."""
+
+import ctypes
+import mmap
+from collections.abc import Iterable
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from bankml.bench.conformance_cases import Case, cases, random_blocks
+from bankml.gguf import format_named
+from bankml.lab import bounds
+from bankml.lab.child import Child, in_child
+from bankml.lab.snapshot import Copier
+from bankml.matmul.linear import Linear, compile_steps, multiply_step
+from bankml_kernels.kernel import Kernel
+
+_FENCE_BYTES = 16 << 20  # of address space only, so that a stride's worth of overshoot still lands in it
+_VOCABULARY_ROWS, _PROMPT_TOKENS = 1 << 18, 513
+_PROT_NONE = 0
+_libc = ctypes.CDLL(None)
+
+
+def usual_cases(kernel: Kernel) -> list[Case]:
+    """The conformance check's, and more rows and tokens than a model has. They are made before the fork."""
+    narrowest = format_named(kernel.format).block_weights
+    shapes = [(_VOCABULARY_ROWS, narrowest, 1), (kernel.tile_rows + 1, narrowest, _PROMPT_TOKENS)]
+    return [*cases(kernel.format, kernel.tile_rows), *(shaped_case(kernel, *shape) for shape in shapes)]
+
+
+def shaped_case(kernel: Kernel, rows: int, cols: int, tokens: int) -> Case:
+    format, rng = format_named(kernel.format), np.random.default_rng(0)
+    few = random_blocks(format, min(rows, 64), cols // format.block_weights, rng)
+    x = rng.standard_normal((tokens, cols), np.float32)
+    return Case(f"{rows} rows, {cols} columns, {tokens} tokens", np.resize(few, (rows, few.shape[1])), x)
+
+
+def guard(kernel: Kernel, tried: Iterable[Case]) -> None:
+    """Raises KernelFaultError if it leaves its arrays, crashes or hangs. Its answers are not looked at."""
+    in_child(f"{kernel.format} kernel {kernel.name!r}", partial(_try_cases, kernel, tried))
+
+
+def _try_cases(kernel: Kernel, tried: Iterable[Case], child: Child) -> None:
+    bounds.install(child.fault)
+    throughout, own_code = Copier(checked=True, shipped_too=True), Copier(checked=True)
+    checked = replace(
+        kernel,
+        matvec=throughout.copy(kernel.matvec),
+        matmul=throughout.copy(kernel.matmul),
+        pack=own_code.copy(kernel.pack),
+        activations=replace(kernel.activations, prepare=own_code.copy(kernel.activations.prepare)),
+    )
+    for case in tried:
+        for at_end in True, False:
+            _try_case(checked, case, at_end, child)
+
+
+def _try_case(kernel: Kernel, case: Case, at_end: bool, child: Child) -> None:
+    child.stage(f"packing {case.name}")
+    blocks = _fenced(case.blocks, at_end)
+    blocks.flags.writeable = False  # as a model's are
+    with child.time_limit():
+        layer = Linear(blocks, kernel.format, kernel, 1)
+    layer.weights = _fenced(layer.weights, at_end)
+    layer.weights.flags.writeable = False
+    prepared = kernel.activations.allocate(*case.x.shape)
+    prepared = prepared._make(_fenced(array, at_end) for array in prepared)
+    out = _fenced(np.zeros((len(case.x), layer.padded_rows), np.float32), at_end)
+    # Once whole, and once in the shrinking slices that threads take.
+    multiply = replace(multiply_step(layer, prepared, out), grain=len(layer.weights) if at_end else 1)
+    child.stage("compiling")
+    program = compile_steps([kernel.activations.step(_fenced(case.x, at_end), prepared), multiply])
+    child.stage(case.name)
+    with child.time_limit():
+        program.run(1)
+
+
+def _fenced(array: np.ndarray, at_end: bool) -> np.ndarray:
+    """A copy that ends, or starts, at a page which cannot be touched."""
+    room = array.nbytes + -array.nbytes % mmap.PAGESIZE
+    memory = mmap.mmap(-1, room + 2 * _FENCE_BYTES, mmap.MAP_PRIVATE, mmap.PROT_READ | mmap.PROT_WRITE)
+    start = np.frombuffer(memory, np.uint8).ctypes.data
+    for fence in start, start + _FENCE_BYTES + room:
+        if _libc.mprotect(ctypes.c_void_p(fence), ctypes.c_size_t(_FENCE_BYTES), _PROT_NONE):
+            raise MemoryError("cannot protect a guard page")
+    copy = np.ndarray(array.shape, array.dtype, memory, _FENCE_BYTES + at_end * (room - array.nbytes))
+    copy[...] = array
+    return copy

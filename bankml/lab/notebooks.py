@@ -1,0 +1,93 @@
+"""The course's notebooks as a user's own copy, and any notebook as a page."""
+
+import os
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+from bankml.errors import BankmlError
+from bankml.files import atomic_write
+
+MAX_NOTEBOOK_BYTES = 256 * 2**20
+COPIED, UNCHANGED, KEPT = "copied", "up to date", "kept, as it differs from the shipped one"
+_WIDGET = "application/vnd.jupyter.widget-view+json"
+# nbconvert's own page fetches these scripts from other hosts.
+_OFFLINE_TEMPLATE = """
+{% extends "lab/index.html.j2" %}
+{% block html_head_js %}{% endblock %}
+{% block html_head_js_mathjax %}{% endblock %}
+{% block html_head_js_mermaidjs %}{% endblock %}
+{% block jupyter_widgets %}{% endblock %}
+"""
+
+
+def copy_course(folder: Path) -> dict[str, str]:
+    """What became of each notebook. Nothing that is already there is ever replaced."""
+    course = files("bankml") / "notebooks"  # in a checkout, a link to the top-level folder
+    shipped = (
+        [entry for entry in course.iterdir() if entry.name.endswith(".ipynb")] if course.is_dir() else []
+    )
+    if not shipped:
+        raise BankmlError(
+            "this installation holds no notebooks; install from a wheel, or a clone with its links"
+        )
+    outcomes = {}
+    for notebook in sorted(shipped, key=lambda entry: entry.name):
+        target, content = folder / notebook.name, notebook.read_bytes()
+        if os.path.lexists(target):
+            same = target.is_file() and os.access(target, os.R_OK) and target.read_bytes() == content
+            outcomes[notebook.name] = UNCHANGED if same else KEPT
+            continue
+        with atomic_write(target) as file:
+            file.write(content)
+        outcomes[notebook.name] = COPIED
+    return outcomes
+
+
+def export_html(path: Path, out: Path, execute: bool = False) -> None:
+    """One file that needs no network. The notebook itself is left as it is."""
+    from nbconvert import HTMLExporter
+
+    if out.suffix.lower() not in (".html", ".htm"):
+        raise BankmlError(f"the page's name must end in .html, and {out} does not")
+    notebook = _read(path)
+    if execute:
+        _execute(notebook, path)
+    notebook.metadata.pop("widgets", None)
+    for cell in notebook.cells:
+        for output in cell.get("outputs", ()):
+            output.get("data", {}).pop(_WIDGET, None)  # it needs a running kernel, so its text is shown
+    exporter = HTMLExporter(raw_template=_OFFLINE_TEMPLATE, embed_images=True)
+    page, _ = exporter.from_notebook_node(
+        notebook, {"metadata": {"name": path.stem, "path": str(path.parent)}}
+    )
+    with atomic_write(out) as file:
+        file.write(page.encode())
+
+
+def _read(path: Path) -> Any:
+    import nbformat
+
+    try:
+        if path.stat().st_size > MAX_NOTEBOOK_BYTES:
+            raise BankmlError(f"{path} is over {MAX_NOTEBOOK_BYTES // 2**20} MiB, too large to export")
+        notebook = nbformat.convert(nbformat.reader.reads(path.read_text(encoding="utf-8-sig")), 4)
+        nbformat.validate(notebook)
+    except OSError as error:
+        raise BankmlError(f"cannot read {path}: {error.strerror}") from error
+    except (ValueError, TypeError, AttributeError, RecursionError, nbformat.ValidationError) as error:
+        raise BankmlError(f"{path} is not a notebook: {str(error).splitlines()[0]:.200}") from error
+    return notebook
+
+
+def _execute(notebook: Any, path: Path) -> None:
+    from jupyter_client.kernelspec import NoSuchKernel
+    from nbclient import execute
+    from nbclient.exceptions import CellExecutionError, DeadKernelError
+
+    try:
+        execute(notebook, cwd=str(path.parent))
+    except CellExecutionError as error:
+        raise BankmlError(f"a cell of {path} raised {error.ename}: {error.evalue}") from error
+    except (DeadKernelError, NoSuchKernel) as error:
+        raise BankmlError(f"cannot run {path}: {error}") from error

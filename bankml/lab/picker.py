@@ -1,0 +1,88 @@
+"""A menu of kernels for each of a model's formats and ops, with the notebook's own among them."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import ipywidgets as widgets
+from IPython import get_ipython
+
+from bankml.engine import Engine
+from bankml.errors import BankmlError
+from bankml.lab.draft import as_draft
+from bankml.lab.references import digest
+from bankml.matmul.catalogue import ladder
+from bankml.matmul.rungs import runs_here
+from bankml_kernels.kernel import Kernel
+from bankml_kernels.ops import LADDERS, OpKernel
+
+AS_LOADED, YOURS = "as loaded", "yours: "
+CONTROL = {"style": {"description_width": "5.5em"}, "layout": {"width": "21em"}}
+
+
+class Picker(widgets.Box):
+    """A user's kernel is remembered by its variable, so running its cell again takes effect here too."""
+
+    def __init__(self, namespace: Mapping[str, Any] | None, on_change: Callable[[], None]) -> None:
+        super().__init__(layout={"flex_flow": "row wrap"})
+        self._shell = get_ipython() if namespace is None else None
+        self._namespace = self._shell.user_ns if self._shell else {} if namespace is None else namespace
+        self._on_change, self._refreshing = on_change, False
+        self.menus: dict[str, widgets.Dropdown] = {}
+        self._applied: tuple[object, Engine] | None = None
+        if self._shell:
+            self._shell.events.register("post_run_cell", self.refresh)
+
+    def show(self, engine: Engine) -> None:
+        """Choices for formats and ops that the last model had too are kept."""
+        sites = sorted(engine._model.kernels, key=lambda site: not site.is_matmul)
+        self.menus = {site.kind: self.menus.get(site.kind) for site in sites}
+        for kind, menu in self.menus.items():
+            if menu is None:
+                self.menus[kind] = widgets.Dropdown(description=kind, options=[AS_LOADED], **CONTROL)
+                self.menus[kind].observe(lambda _: self._refreshing or self._on_change(), "value")
+        self.refresh()
+        self.children = tuple(self.menus.values())
+
+    def refresh(self, _: object = None) -> None:
+        self._refreshing = True
+        try:
+            for kind, menu in self.menus.items():
+                rungs = filter(runs_here, LADDERS[kind]) if kind in LADDERS else ladder(kind)
+                chosen, yours = menu.value, (YOURS + name for name in self._variables(kind))
+                options = tuple(dict.fromkeys([AS_LOADED, *(rung.name for rung in rungs), *yours, chosen]))
+                if options != menu.options:
+                    menu.options, menu.value = options, chosen
+        finally:
+            self._refreshing = False
+
+    def applied_to(self, loaded: Engine) -> Engine:
+        """The same engine as last time, with its packed weights and cached prompt, if nothing has changed."""
+        choices = {kind: self._choice(kind) for kind, menu in self.menus.items() if menu.value != AS_LOADED}
+        wanted = loaded, digest(choices)
+        if self._applied is None or self._applied[0] != wanted:
+            self._applied = None  # frees its weights before the next are packed
+            self._applied = wanted, loaded.with_kernels(choices) if choices else loaded
+        return self._applied[1]
+
+    def close(self) -> None:
+        shell, self._shell = getattr(self, "_shell", None), None
+        if shell:
+            shell.events.unregister("post_run_cell", self.refresh)
+        super().close()
+
+    def _variables(self, kind: str) -> dict[str, Kernel | OpKernel]:
+        return {
+            name: value
+            for name, value in list(self._namespace.items())
+            if not name.startswith("_")
+            and isinstance(value, Kernel | OpKernel)
+            and (value.format.upper() if isinstance(value, Kernel) else value.op) == kind
+        }
+
+    def _choice(self, kind: str) -> str | Kernel | OpKernel:
+        chosen: str = self.menus[kind].value
+        if not chosen.startswith(YOURS):
+            return chosen
+        if (kernel := self._variables(kind).get(name := chosen.removeprefix(YOURS))) is None:
+            raise BankmlError(f"{name} is no longer a {kind} kernel in this notebook; choose another")
+        return as_draft(kernel) if isinstance(kernel, Kernel) else kernel

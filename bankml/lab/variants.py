@@ -1,0 +1,58 @@
+"""`bankml.lab.sweep`: a kernel for each combination of parameters, all checked and raced together."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping, Sized
+from dataclasses import replace
+from itertools import product
+from typing import Any
+
+from bankml.bench.measure import Source
+from bankml.bench.options import options_of
+from bankml.bench.progress import Listener, following
+from bankml.errors import BankmlError
+from bankml.lab.racing import MAX_KERNELS, checked_entrants, timed
+from bankml.lab.standings import Standings
+from bankml.matmul.threads import resolve_threads
+from bankml_kernels.kernel import Kernel
+
+
+def sweep(
+    factory: Callable[..., Kernel],
+    grid: Mapping[str, Iterable[Any]],
+    *,
+    model: Source | None = None,
+    threads: int = 1,
+    quick: bool = False,
+    rounds: int | None = None,
+    progress: bool | Listener = True,
+) -> Standings:
+    """Calls `factory` with every combination from `grid`, such as {"rows": [2, 4], "ahead": [0, 512]}.
+
+    A variant that is wrong, unsafe or does not compile is reported and gets no speed. The rest are timed
+    in the same rounds as ggml, the floor and the kernel that bankml would choose.
+    """
+    options, threads = options_of(None, quick, None, None, None, rounds), resolve_threads(threads)
+    combinations = _combinations(grid)
+    kernels = [_variant(factory, parameters) for parameters in combinations]
+    with following(progress) as told:
+        checked = zip(checked_entrants(kernels, told, tolerant=True), combinations, strict=True)
+        entrants = tuple(replace(entrant, parameters=parameters) for entrant, parameters in checked)
+        return Standings(entrants, timed(entrants, model, threads, False, options, told))
+
+
+def _combinations(grid: Any) -> list[dict[str, Any]]:
+    if not isinstance(grid, Mapping) or not grid:
+        raise BankmlError(f'the grid gives each parameter its values, as in {{"rows": [2, 4]}}; not {grid!r}')
+    for name, values in grid.items():
+        if isinstance(values, str) or not isinstance(values, Sized) or not len(values):
+            raise BankmlError(f"the values of {name!r} must be a list of at least one, not {values!r}")
+    if (count := math.prod(map(len, grid.values()))) > MAX_KERNELS:
+        raise BankmlError(f"this grid has {count:,} variants, and the most in one sweep is {MAX_KERNELS}")
+    return [dict(zip(grid, values, strict=True)) for values in product(*grid.values())]
+
+
+def _variant(factory: Callable[..., Kernel], parameters: dict[str, Any]) -> Kernel:
+    settings = ", ".join(f"{name}={getattr(value, 'name', value)}" for name, value in parameters.items())
+    if not isinstance(kernel := factory(**parameters), Kernel):
+        raise BankmlError(f"with {settings}, the factory must return a kernel, not {kernel!r}")
+    return replace(kernel, name=f"{kernel.name}({settings})")

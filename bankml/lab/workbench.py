@@ -1,0 +1,156 @@
+"""The workbench panel."""
+
+import os
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import ipywidgets as widgets
+
+from bankml.bench.records import OURS, TOKEN, RunRecord
+from bankml.bench.statistics import paired_ratio
+from bankml.engine import Engine, load
+from bankml.engine.engine import MAX_CONTEXT
+from bankml.gguf.synthetic import GEOMETRIES
+from bankml.lab.background import Background, Checkpoint
+from bankml.lab.displays import named_with_code
+from bankml.lab.picker import CONTROL, Picker
+from bankml.lab.pictures import decode_plot
+from bankml.matmul.threads import resolve_threads
+from bankml.report import tables, verdict, whole_plots, whole_sections
+from bankml.report.document import Block, Document, Folded, Paragraph, Picture, to_html_fragment
+from bankml.report.run import Run, benchmark
+from bankml.report.wording import against, subject
+
+_SUGGESTED_MODELS = (
+    *(f"HuggingFaceTB/SmolLM2-135M-Instruct:{format}" for format in ("Q4_0", "Q8_0")),
+    *(
+        f"synthetic:{name}:{format}"
+        for name in GEOMETRIES
+        if "tiny" not in name
+        for format in ("Q1_0", "Q2_0")
+    ),
+)
+
+
+class Workbench(widgets.VBox):
+    """Measures again whenever a control changes. `run` is the latest Run, and `engine` what it measured.
+
+    The menus also offer the kernels in `namespace`, which by default is the notebook's.
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str] | Engine,
+        *,
+        threads: int | None = None,
+        depth: int = 128,
+        namespace: Mapping[str, Any] | None = None,
+    ) -> None:
+        super().__init__()
+        self._loaded = self.engine = model if isinstance(model, Engine) else load(model)
+        self._source = model.name if isinstance(model, Engine) else os.fspath(model)
+        self._given = {self._source: model} if isinstance(model, Engine) else {}
+        self.run: Run | None = None
+
+        threads = self.engine.threads if threads is None else resolve_threads(threads)
+        self._model = widgets.Combobox(
+            value=self._source,
+            options=list(dict.fromkeys([self._source, *_SUGGESTED_MODELS])),
+            description="model",
+            continuous_update=False,
+            **CONTROL | {"layout": {"width": "calc(42em + 4px)"}},
+        )
+        most = max(threads, os.cpu_count() or 1)
+        self._threads = widgets.BoundedIntText(threads, min=1, max=most, description="threads", **CONTROL)
+        self._depth = widgets.BoundedIntText(depth, max=MAX_CONTEXT, step=128, description="depth", **CONTROL)
+        self._background, self._picker = Background("Cancel"), Picker(namespace, self.measure)
+        self._picker.show(self.engine)
+        self._background.say("Press Measure, or change a control.")
+        self._bar, self._result = widgets.FloatProgress(max=1), widgets.HTML()
+        button = widgets.Button(description="Measure", button_style="primary")
+        button.on_click(lambda _: self.measure())
+        for control in self._model, self._threads, self._depth:
+            control.observe(lambda _: self.measure(), "value")
+        self.children = (
+            widgets.Box([self._model, self._threads, self._depth], layout={"flex_flow": "row wrap"}),
+            self._picker,
+            widgets.HBox([button, self._background.cancel_button, self._bar, self._background.status]),
+            self._background.error,
+            self._result,
+        )
+
+    def measure(self) -> None:
+        """Returns at once. A measurement that is under way is cancelled first."""
+        self._background.start(self._measure)
+
+    def wait(self) -> None:
+        self._background.wait()
+
+    def close(self) -> None:
+        if hasattr(self, "_picker"):
+            self._background.cancel()
+            self._picker.close()
+        super().close()
+
+    def __repr__(self) -> str:
+        return "<Workbench panel: run this cell in JupyterLab to use it>"
+
+    def _measure(self, checkpoint: Checkpoint) -> None:
+        def follow(stage: str, share: float) -> None:
+            checkpoint()
+            self._bar.value = share
+            self._background.say(stage)
+
+        # The last figures go now: they must never stand under controls that they were not measured with.
+        self.run, self._result.value = None, ""
+        if (source := self._model.value.strip()) != self._source:
+            follow("Loading the model", 0)
+            self._loaded, self._source = self._given.get(source) or load(source), source
+            self._picker.show(self._loaded)
+        follow("Preparing the kernels", 0)
+        engine = self._picker.applied_to(self._loaded)
+        run = benchmark(
+            engine,
+            self._threads.value,
+            quick=True,
+            kernels=None if engine is self._loaded else [self._loaded],
+            progress=follow,
+            only=("token", "depth"),
+            depth=(0, self._depth.value),
+        )
+        blocks = list(_blocks(run.record, _changes(engine, self._loaded)))
+        checkpoint()
+        self.engine, self.run = engine, run
+        self._result.value = to_html_fragment(Document(subject(run.record), blocks))
+
+
+def _changes(engine: Engine, loaded: Engine) -> list[str]:
+    before, after = loaded._model.kernels, engine._model.kernels
+    changed = (
+        f"{site.kind} on {named_with_code(kernel)} instead of {named_with_code(before[site])}"
+        for site, kernel in after.items()
+        if kernel != before[site]
+    )
+    return list(dict.fromkeys(changed))
+
+
+def _blocks(record: RunRecord, changes: list[str]) -> Iterator[Block]:
+    cautions = list(verdict.cautions(record))
+    yield from (*verdict.invalidity(record), *(notice for notice in cautions if notice.severe))
+    race = record.section(TOKEN)[-1]
+    if len(sides := race.with_role(OURS)) > 1:
+        ratio = paired_ratio(sides[1].pass_ns, sides[0].pass_ns)
+        row = tables.ratio_columns("speedup", ratio) | {"rounds": len(sides[0].pass_ns)}
+        yield Paragraph(
+            f"With {', '.join(changes) or 'the same kernels'}, a whole token at a depth of {race.depth:,} is "
+            f"{against(row, f'the model as loaded, which is {sides[1].label} below')}.",
+            lead=True,
+        )
+    for plot, caption in (
+        (decode_plot(record), "All in the same rounds."),
+        (whole_plots.token(record), "Each part's median time and its share of the token."),
+    ):
+        if plot:
+            yield Picture(plot.png(), caption)
+    yield from (notice for notice in cautions if not notice.severe)
+    yield Folded("The tables", [*whole_sections.token(record), *whole_sections.depth(record)])
