@@ -16,13 +16,13 @@ from bankml_kernels.jit import inline, jit
 from bankml_kernels.kernel import GENERIC_ORDER, Kernel
 from bankml_kernels.simd import Vec, Vector, load, scratch, splat, store
 from bankml_kernels.summed_activations import Q6_K_ZERO, Q8_K, SUPERBLOCK, Superblocks
-from bankml_kernels.superblocks import Fields, SuperblockFormat, superblock_kernel
-from bankml_kernels.transposed import EACH_BYTE, half_reader, lanes_of, move_bits
+from bankml_kernels.superblocks import superblock_kernel
+from bankml_kernels.transposed import CodedFormat, lanes_of, move_bits
 
 FORMATS = {
-    "Q4_K": SuperblockFormat("Q4_K", nbytes=144, bits=4, run=32, d_at=0),
-    "Q5_K": SuperblockFormat("Q5_K", nbytes=176, bits=5, run=32, d_at=0),
-    "Q6_K": SuperblockFormat("Q6_K", nbytes=210, bits=6, run=16, d_at=208),
+    "Q4_K": CodedFormat("Q4_K", SUPERBLOCK, nbytes=144, bits=4, has_mins=True),
+    "Q5_K": CodedFormat("Q5_K", SUPERBLOCK, nbytes=176, bits=5, has_mins=True),
+    "Q6_K": CodedFormat("Q6_K", SUPERBLOCK, nbytes=210, bits=6, has_mins=False, header_at=192),
 }
 _SIXES_AT, _FIFTH_BITS_AT = 4, 16
 _TOP_BITS_AT, _SIGNED_SCALES_AT = 128, 192
@@ -38,8 +38,9 @@ def _six_bits(block: np.ndarray, span: int, is_min: int) -> int:
     return block[_SIXES_AT + 4 + span] >> 4 * is_min & 15 | byte >> 6 << 4
 
 
-def _reference(format: SuperblockFormat) -> Kernel:
-    nbytes, bits, d_at, has_mins = format.nbytes, format.bits, format.d_at, format.has_mins
+def _reference(format: CodedFormat) -> Kernel:
+    nbytes, bits, has_mins = format.nbytes, format.bits, format.has_mins
+    d_at = 0 if has_mins else nbytes - 2
 
     @inline
     def scaled_code(block: np.ndarray, span: int, i: int) -> int:
@@ -82,56 +83,43 @@ def _reference(format: SuperblockFormat) -> Kernel:
     return Kernel("reference", format.name, matvec, activations=Q8_K, order=GENERIC_ORDER)
 
 
-def _fields_with_mins(format: SuperblockFormat, isa: InstructionSet) -> Fields:
-    rows, bits, *_ = lanes_of(isa)
-    nibbles_at, has_fifth_bits = format.nbytes - 128, format.bits == 5
+def _file_codes(format: CodedFormat, isa: InstructionSet) -> Callable[..., Vector]:
+    words, bits, nibbles_at = lanes_of(isa).words, format.bits, format.nbytes - 128
 
     @inline
-    def codes(weights: np.ndarray, at: int, group: int) -> Vector:
-        span, byte = group // 8, 4 * (group % 8)
-        nibbles = load(bits, weights, at + rows * (nibbles_at + SPAN * (span // 2) + byte))
-        low = move_bits(nibbles, 4 * (span % 2), 0, 15 * EACH_BYTE)
-        if has_fifth_bits:
-            return low | move_bits(
-                load(bits, weights, at + rows * (_FIFTH_BITS_AT + byte)), span, 4, EACH_BYTE
-            )
-        return low
+    def codes(columns: np.ndarray, span: int, group: int) -> Vector:
+        if bits == 6:
+            half, quarter = span >> 2, span & 3
+            nibbles = load(words, columns, (16 * half + 8 * (quarter & 1) + group, 0))
+            tops = load(words, columns, (_TOP_BITS_AT // 4 + 8 * half + group, 0))
+            return move_bits(nibbles >> 4 * (quarter >> 1), 0, 0, 4) | move_bits(tops >> 2 * quarter, 0, 4, 2)
+        nibbles = load(words, columns, (nibbles_at // 4 + 8 * (span >> 1) + group, 0))
+        fifths = load(words, columns, (_FIFTH_BITS_AT // 4 + group, 0))
+        return move_bits(nibbles >> 4 * (span & 1), 0, 0, 4) | move_bits(fifths >> span, 0, 4, bits - 4)
 
-    def four_sixes(is_min: int) -> Callable[..., Vector]:
-        @inline
-        def read(weights: np.ndarray, at: int, four: int) -> Vector:
-            first = load(bits, weights, at + rows * (_SIXES_AT + 4 * is_min))
-            if four == 0:
-                return first & 63 * EACH_BYTE
-            nibbles = load(bits, weights, at + rows * (_SIXES_AT + 8))
-            return move_bits(nibbles, 4 * is_min, 0, 15 * EACH_BYTE) | move_bits(first, 6, 4, 3 * EACH_BYTE)
-
-        return read
-
-    return Fields(codes, four_sixes(0), four_sixes(1), half_reader(isa, format.d_at, paired=True))
+    return codes
 
 
-def _q6_k_fields(format: SuperblockFormat, isa: InstructionSet) -> Fields:
-    rows, bits, *_ = lanes_of(isa)
+def _four_scales(format: CodedFormat, isa: InstructionSet) -> Callable[..., Vector]:
+    (rows, words, *_), has_mins = lanes_of(isa), format.has_mins
 
     @inline
-    def codes(weights: np.ndarray, at: int, group: int) -> Vector:
-        half, quarter, byte = group // 32, group // 8 % 4, 4 * (group % 8)
-        nibbles = load(bits, weights, at + rows * (64 * half + SPAN * (quarter % 2) + byte))
-        tops = load(bits, weights, at + rows * (_TOP_BITS_AT + SPAN * half + byte))
-        low = move_bits(nibbles, 4 * (quarter // 2), 0, 15 * EACH_BYTE)
-        return low | move_bits(tops, 2 * quarter, 4, 3 * EACH_BYTE)
+    def read(weights: np.ndarray, at: int, four: int, is_min: int) -> Vector:
+        if not has_mins:
+            return load(words, weights, at + 4 * rows * four)
+        first = load(words, weights, at + rows * (_SIXES_AT + 4 * is_min))
+        if four == 0:
+            return move_bits(first, 0, 0, 6)
+        nibbles = load(words, weights, at + rows * (_SIXES_AT + 8))
+        return move_bits(nibbles, 4 * is_min, 0, 4) | move_bits(first, 6, 4, 2)
 
-    @inline
-    def scales(weights: np.ndarray, at: int, four: int) -> Vector:
-        return load(bits, weights, at + rows * (_SIGNED_SCALES_AT + 4 * four))
-
-    return Fields(codes, scales, scales, half_reader(isa, format.d_at, paired=False))
+    return read
 
 
 def ladder(name: str) -> tuple[Kernel, ...]:
     format = FORMATS[name]
-    fields = _fields_with_mins if format.has_mins else _q6_k_fields
-    return _reference(format), *(
-        superblock_kernel(format, isa, fields(format, isa)) for isa in (AVX2, AVX512)
+    tuned = (
+        superblock_kernel(format, isa, _file_codes(format, isa), _four_scales(format, isa))
+        for isa in (AVX2, AVX512)
     )
+    return _reference(format), *tuned

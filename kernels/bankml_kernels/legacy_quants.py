@@ -6,7 +6,7 @@ and nibbles, the low ones first. A weight is `d * code + m`, or in Q5_0 `d * (co
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -30,7 +30,10 @@ from bankml_kernels.simd import (
 from bankml_kernels.summed_activations import Q8_1
 from bankml_kernels.transposed import (
     EACH_BYTE,
-    half_reader,
+    GROUPS,
+    CodedFormat,
+    code_reader,
+    factor_reader,
     lanes_of,
     longest_run,
     move_bits,
@@ -39,35 +42,19 @@ from bankml_kernels.transposed import (
 )
 from bankml_kernels.walks import Walk, grouped_matmul, streamed_matvec
 
-_Q5_0_ZERO = 16
-_WALK = Walk(2, 2048)
-
-
-class LegacyFormat(NamedTuple):
-    name: str
-    nbytes: int
-    bits: int
-    has_min: bool
-
-    @property
-    def nibbles_at(self) -> int:
-        return self.nbytes - 16
-
-    @property
-    def fifth_bits_at(self) -> int:
-        return self.nibbles_at - 4
-
-
 FORMATS = {
-    "Q4_1": LegacyFormat("Q4_1", nbytes=20, bits=4, has_min=True),
-    "Q5_0": LegacyFormat("Q5_0", nbytes=22, bits=5, has_min=False),
-    "Q5_1": LegacyFormat("Q5_1", nbytes=24, bits=5, has_min=True),
+    "Q4_1": CodedFormat("Q4_1", SPAN, nbytes=20, bits=4, has_mins=True),
+    "Q5_0": CodedFormat("Q5_0", SPAN, nbytes=22, bits=5, has_mins=False),
+    "Q5_1": CodedFormat("Q5_1", SPAN, nbytes=24, bits=5, has_mins=True),
 }
+_Q5_0_ZERO = 16
+_WALK = Walk(2, 0)
+_A_BIT_TO_EACH_BYTE = 1 | 1 << 7 | 1 << 14 | 1 << 21  # as a factor, for a number of four bits
 
 
-def _reference(format: LegacyFormat) -> Kernel:
-    _, nbytes, bits, has_min = format
-    nibbles_at, fifth_bits_at, zero = format.nibbles_at, format.fifth_bits_at, 0 if has_min else _Q5_0_ZERO
+def _reference(format: CodedFormat) -> Kernel:
+    nbytes, bits, has_mins = format.nbytes, format.bits, format.has_mins
+    nibbles_at, fifth_bits_at, zero = nbytes - 16, format.header_bytes, 0 if has_mins else _Q5_0_ZERO
 
     @jit
     def matvec(blocks: np.ndarray, x: Any, out: np.ndarray) -> None:
@@ -80,35 +67,34 @@ def _reference(format: LegacyFormat) -> Kernel:
                     fifth = blocks[row, at + fifth_bits_at + i // 8] >> i % 8 & 1 if bits == 5 else 0
                     exact += ((code | fifth << 4) - zero) * x.q[SPAN * block + i]
                 term = read_scale(blocks, row, at) * x.d[block] * np.float32(exact)
-                if has_min:
+                if has_mins:
                     term += read_scale(blocks, row, at + 2) * x.s[block]
                 total += term
             out[row] = total
 
-    return Kernel("reference", format.name, matvec, activations=Q8_1 if has_min else Q8, order=GENERIC_ORDER)
+    return Kernel("reference", format.name, matvec, activations=Q8_1 if has_mins else Q8, order=GENERIC_ORDER)
 
 
-def _code_reader(format: LegacyFormat, isa: InstructionSet) -> Callable[..., Vector]:
-    rows, bits, *_ = lanes_of(isa)
-    nibbles_at, fifth_bits_at, has_fifth_bits = format.nibbles_at, format.fifth_bits_at, format.bits == 5
+def _file_codes(format: CodedFormat, isa: InstructionSet) -> Callable[..., Vector]:
+    words, first_nibbles, has_fifth_bits = lanes_of(isa).words, format.nbytes // 4 - 4, format.bits == 5
 
     @inline
-    def codes(weights: np.ndarray, at: int, group: int) -> Vector:
-        nibbles = load(bits, weights, at + rows * (nibbles_at + 4 * (group % 4)))
-        low = move_bits(nibbles, 4 * (group // 4), 0, 15 * EACH_BYTE)
+    def codes(columns: np.ndarray, _: int, group: int) -> Vector:
+        low = move_bits(load(words, columns, (first_nibbles + group % 4, 0)), 4 * (group // 4), 0, 4)
         if has_fifth_bits:
-            return low | move_bits(load(bits, weights, at + rows * fifth_bits_at), group, 4, EACH_BYTE)
+            fifths = load(words, columns, (first_nibbles - 1, 0)) >> 4 * group & 15
+            return low | (fifths * _A_BIT_TO_EACH_BYTE & EACH_BYTE) << 4
         return low
 
     return codes
 
 
-def _block_adder(format: LegacyFormat, isa: InstructionSet, tokens: int) -> Callable[..., None]:
+def _block_adder(format: CodedFormat, isa: InstructionSet, tokens: int) -> Callable[..., None]:
     _, _, ints, shorts, floats = lanes_of(isa)
-    has_min, vnni, groups = format.has_min, isa.has_vnni, longest_run(isa, format.bits)
-    add_run, read_half = (
-        run_adder(isa, _code_reader(format, isa), groups, tokens),
-        half_reader(isa, 0, has_min),
+    has_mins, vnni, groups = format.has_mins, isa.has_vnni, longest_run(format, isa)
+    add_run, read_factor = (
+        run_adder(isa, code_reader(format, isa), groups, tokens),
+        factor_reader(format, isa),
     )
 
     @inline
@@ -116,21 +102,21 @@ def _block_adder(format: LegacyFormat, isa: InstructionSet, tokens: int) -> Call
         weights: np.ndarray, at: int, x: Any, block: int, blocks: int, sums: np.ndarray, slot: int
     ) -> None:
         partials, totals = scratch(ints, tokens), scratch(ints, tokens)
-        for part in unrolled(8 // groups):
+        for part in unrolled(GROUPS // groups):
             for token in unrolled(tokens):
                 store(partials, (token, 0), splat(ints, 0))
-            add_run(weights, at, groups * part, x.q, SPAN * block, SPAN * blocks, partials)
+            add_run(weights, at, 0, part, x.q, SPAN * block, SPAN * blocks, partials)
             for token in unrolled(tokens):
                 if vnni:
                     exact = load(ints, partials, (token, 0))
                 else:
                     exact = dot_word_pairs(load(shorts, partials, (token, 0)), splat(shorts, 1))
                 store(totals, (token, 0), exact + load(ints, totals, (token, 0)) if part else exact)
-        d, m = read_half(weights, at, 0), read_half(weights, at, 1)
+        d, m = read_factor(weights, at, 0), read_factor(weights, at, 1)
         for token in unrolled(tokens):
             index, exact = block + token * blocks, load(ints, totals, (token, 0))
             total, scale = load(floats, sums, (slot + token, 0)), d * load_repeated(floats, x.d, index, 4)
-            if has_min:
+            if has_mins:
                 # The two terms mostly cancel, so they meet each other before they meet the sum.
                 total += fma(convert(floats, exact), scale, m * load_repeated(floats, x.s, index, 4))
             else:
@@ -140,17 +126,16 @@ def _block_adder(format: LegacyFormat, isa: InstructionSet, tokens: int) -> Call
     return add_block
 
 
-def _interleaved(format: LegacyFormat, isa: InstructionSet) -> Kernel:
+def _interleaved(format: CodedFormat, isa: InstructionSet) -> Kernel:
     rows, adder = lanes_of(isa).rows, functools.partial(_block_adder, format, isa)
-    lone_half, bit_plane = None if format.has_min else 0, format.fifth_bits_at if format.bits == 5 else None
     return Kernel(
         name=f"interleaved_{isa.name}",
         format=format.name,
         matvec=streamed_matvec(adder(1), rows, rows * format.nbytes, _WALK),
         matmul=grouped_matmul(adder, rows, rows * format.nbytes, 4),
-        pack=pack_transposed(format.nbytes, rows, lone_half, bit_plane),
+        pack=pack_transposed(format, isa, _file_codes(format, isa)),
         tile_rows=rows,
-        activations=Q8_1 if format.has_min else biased(_Q5_0_ZERO, SPAN),
+        activations=Q8_1 if format.has_mins else biased(_Q5_0_ZERO, SPAN),
         features=isa.features,
         order="one sum a row, 32 values at a time",
     )

@@ -21,41 +21,41 @@ from bankml_kernels.simd import (
     fma,
     load,
     load_repeated,
+    lookup_bytes,
     pin,
+    prefetch,
     scratch,
     splat,
     store,
     unrolled,
 )
 from bankml_kernels.summed_activations import Q8_K, SUPERBLOCK, Superblocks
-from bankml_kernels.transposed import lanes_of, longest_run, pack_transposed, run_adder
+from bankml_kernels.transposed import (
+    EACH_BYTE,
+    GROUPS,
+    CodedFormat,
+    code_reader,
+    factor_reader,
+    lanes_of,
+    longest_run,
+    pack_transposed,
+    run_adder,
+)
 from bankml_kernels.walks import Walk, prefetch_span, streamed_matvec
 
-_GROUPS, _SPANS, _MIN_PAIRS = SUPERBLOCK // 4, 8, 4
+_SPANS, _MIN_PAIRS = 8, 4
+_ZERO = 0x80  # as a byte's place, for `lookup_bytes`
 # Where each field starts among the vectors of an unpacked superblock.
 _SCALES_AT, _MINS_AT, _FACTORS_AT, _UNPACKED = 64, 80, 84, 86
-
-
-class SuperblockFormat(NamedTuple):
-    name: str
-    nbytes: int
-    bits: int
-    run: int  # the weights that share an integer scale
-    d_at: int
-
-    @property
-    def has_mins(self) -> bool:
-        """Otherwise its codes are centred on 32."""
-        return self.bits < 6
 
 
 class Fields(NamedTuple):
     """Each is `read(weights, at, index)`, and gives 32 bits for every row of the superblock at `at`."""
 
-    codes: Callable[..., Vector]  # four, a byte each
-    scales: Callable[..., Vector]  # a format gives four bytes; `_widened` gives one, ready to multiply by
-    mins: Callable[..., Vector]  # likewise four bytes, or two 16-bit words
-    factors: Callable[..., Vector]  # d and dmin, as floats
+    codes: Callable[..., Vector]  # four, a byte each; the index is a span and a group
+    scale: Callable[..., Vector]  # with its sign, and without VNNI once for each 16-bit partial sum
+    mins: Callable[..., Vector]  # two, of 16 bits each
+    factor: Callable[..., Vector]  # d or dmin, as floats
 
 
 class Tuning(NamedTuple):
@@ -63,22 +63,28 @@ class Tuning(NamedTuple):
     a_pass: int  # tokens that one unpacking serves
     streams: int
     prefetch_bytes: int
+    every: int = 128
 
 
 TUNING = Tuning(4, 64, 1, 4096)
 
 
 def superblock_kernel(
-    format: SuperblockFormat, isa: InstructionSet, fields: Fields, tuning: Tuning = TUNING
+    format: CodedFormat,
+    isa: InstructionSet,
+    file_codes: Callable[..., Vector],
+    four_scales: Callable[..., Vector],
+    tuning: Tuning = TUNING,
 ) -> Kernel:
-    rows, packed = lanes_of(isa).rows, _widened(fields, isa)
-    add_block = _block_adder(format, isa, packed, tuning.prefetch_bytes)
+    """`four_scales(weights, at, four, is_min)` gives four scales or mins a lane, a byte each."""
+    rows, packed = lanes_of(isa).rows, _packed_fields(format, isa, four_scales)
+    add_block = _block_adder(format, isa, packed, tuning.prefetch_bytes, tuning.every)
     return Kernel(
         name=f"interleaved_{isa.name}",
         format=format.name,
         matvec=streamed_matvec(add_block, rows, rows * format.nbytes, Walk(tuning.streams, 0)),
         matmul=_unpacking_matmul(format, isa, packed, add_block, tuning),
-        pack=pack_transposed(format.nbytes, rows, None if format.has_mins else format.d_at),
+        pack=pack_transposed(format, isa, file_codes),
         tile_rows=rows,
         activations=Q8_K,
         features=isa.features,
@@ -86,35 +92,43 @@ def superblock_kernel(
     )
 
 
-def _widened(fields: Fields, isa: InstructionSet) -> Fields:
-    _, _, ints, shorts, _ = lanes_of(isa)
-    four_scales, four_mins, vnni = fields.scales, fields.mins, isa.has_vnni
+def _scales_a_span(format: CodedFormat) -> int:
+    return 1 if format.has_mins else 2
+
+
+def _packed_fields(format: CodedFormat, isa: InstructionSet, four_scales: Callable[..., Vector]) -> Fields:
+    (rows, words, ints, shorts, _), vnni, has_mins = lanes_of(isa), isa.has_vnni, format.has_mins
+    octets, lane_starts = Vec("u8", 4 * rows), np.arange(rows, dtype=np.uint32) % 4 * 4 * EACH_BYTE
+
+    @inline
+    def pick(four: Vector, first: int, second: int, third: int, fourth: int) -> Vector:
+        """Those bytes of each lane."""
+        places = load(words, lane_starts, 0) + (first | second << 8 | third << 16 | fourth << 24)
+        return bitcast(ints, lookup_bytes(bitcast(octets, four), bitcast(octets, places)))
 
     @inline
     def scale(weights: np.ndarray, at: int, run: int) -> Vector:
-        """With its sign, and without VNNI once for each 16-bit partial sum."""
-        four = four_scales(weights, at, run // 4)
-        if vnni:
-            return bitcast(ints, four << 24 - 8 * (run % 4)) >> 24
-        byte = four >> 8 * (run % 4) & 255
-        return bitcast(ints, bitcast(shorts, byte << 8 | byte << 24) >> 8)
+        four, byte = four_scales(weights, at, run // 4, 0), run % 4
+        if has_mins:
+            return pick(four, byte, _ZERO, _ZERO if vnni else byte, _ZERO)
+        signed = pick(four, _ZERO, byte, _ZERO, byte)
+        return signed >> 24 if vnni else bitcast(ints, bitcast(shorts, signed) >> 8)
 
     @inline
     def mins(weights: np.ndarray, at: int, pair: int) -> Vector:
-        two = four_mins(weights, at, pair // 2) >> 16 * (pair % 2)
-        return two & 0xFF | (two & 0xFF00) << 8
+        return pick(four_scales(weights, at, pair // 2, 1), 2 * (pair % 2), _ZERO, 2 * (pair % 2) + 1, _ZERO)
 
-    return fields._replace(scales=scale, mins=mins)
+    return Fields(code_reader(format, isa), scale, mins, factor_reader(format, isa))
 
 
 def _arithmetic(
-    format: SuperblockFormat, isa: InstructionSet, fields: Fields, tokens: int
+    format: CodedFormat, isa: InstructionSet, fields: Fields, tokens: int
 ) -> tuple[Callable[..., None], Callable[..., None]]:
     """`add_span` adds 32 scaled products to integer `totals`, and `finish` adds those to float `sums`."""
     _, _, ints, shorts, floats = lanes_of(isa)
     read_codes, read_scale, read_mins, read_factor = fields
-    has_mins, vnni, groups_a_scale = format.has_mins, isa.has_vnni, format.run // 4
-    groups = min(groups_a_scale, longest_run(isa, format.bits))
+    has_mins, vnni, scales = format.has_mins, isa.has_vnni, _scales_a_span(format)
+    groups = min(GROUPS // scales, longest_run(format, isa))
     add_run = run_adder(isa, read_codes, groups, tokens)
 
     @inline
@@ -122,7 +136,7 @@ def _arithmetic(
         weights: np.ndarray, at: int, span: int, x: Superblocks, block: int, blocks: int, totals: np.ndarray
     ) -> None:
         partials = scratch(ints, tokens)
-        for part in unrolled(8 // groups):
+        for part in unrolled(GROUPS // groups):
             for token in unrolled(tokens):
                 run = 16 * (block + token * blocks) + 2 * span + part
                 if has_mins:
@@ -132,10 +146,8 @@ def _arithmetic(
                 else:  # 16-bit sums of these codes would overflow; centred, they end within range
                     start = load_repeated(ints, x.pair_bias, 2 * run, 4)
                 store(partials, (token, 0), start)
-            add_run(
-                weights, at, 8 * span + groups * part, x.q, SUPERBLOCK * block, SUPERBLOCK * blocks, partials
-            )
-            scale = read_scale(weights, at, span * (8 // groups_a_scale) + groups * part // groups_a_scale)
+            add_run(weights, at, span, part, x.q, SUPERBLOCK * block, SUPERBLOCK * blocks, partials)
+            scale = read_scale(weights, at, scales * span + part % scales)
             for token in unrolled(tokens):
                 if vnni:
                     scaled = load(ints, partials, (token, 0)) * scale
@@ -170,7 +182,7 @@ def _arithmetic(
 
 
 def _block_adder(
-    format: SuperblockFormat, isa: InstructionSet, fields: Fields, ahead: int
+    format: CodedFormat, isa: InstructionSet, fields: Fields, ahead: int, every: int
 ) -> Callable[..., None]:
     rows, _, ints, _, _ = lanes_of(isa)
     (add_span, finish), span_bytes = _arithmetic(format, isa, fields, 1), rows * format.nbytes // _SPANS
@@ -183,21 +195,23 @@ def _block_adder(
         store(totals, 0, splat(ints, 0))
         for span in unrolled(_SPANS):
             # A little at a time: asking for a whole superblock at once would stall the arithmetic.
-            prefetch_span(weights, at + ahead + span_bytes * span, span_bytes)
+            for line in unrolled((span_bytes + every - 1) // every * (ahead > 0)):
+                prefetch(weights, at + ahead + span_bytes * span + every * line)
             add_span(weights, at, span, x, block, blocks, totals)
         finish(weights, at, x, block, blocks, totals, sums, slot)
 
     return add_block
 
 
-def _unpacker(format: SuperblockFormat, fields: Fields) -> Callable[..., None]:
+def _unpacker(format: CodedFormat, fields: Fields) -> Callable[..., None]:
     codes, scale, mins, factor = fields
-    runs, pairs, factors = SUPERBLOCK // format.run, _MIN_PAIRS * format.has_mins, 1 + format.has_mins
+    runs, pairs, factors = _SPANS * _scales_a_span(format), _MIN_PAIRS * format.has_mins, 1 + format.has_mins
 
     @inline
     def unpack(weights: np.ndarray, at: int, unpacked: np.ndarray) -> None:
-        for group in unrolled(_GROUPS):
-            store(unpacked, (group, 0), codes(weights, at, group))
+        for span in range(_SPANS):
+            for group in unrolled(GROUPS):
+                store(unpacked, (GROUPS * span + group, 0), codes(weights, at, span, group))
         for run in unrolled(runs):
             store(unpacked, (_SCALES_AT + run, 0), scale(weights, at, run))
         for pair in unrolled(pairs):
@@ -208,16 +222,25 @@ def _unpacker(format: SuperblockFormat, fields: Fields) -> Callable[..., None]:
     return unpack
 
 
-def _unpacked_reader(vec: Vec, first: int) -> Callable[..., Vector]:
-    @inline
-    def read(unpacked: np.ndarray, _: int, index: int) -> Vector:
-        return load(vec, unpacked, (first + index, 0))
+def _unpacked_fields(isa: InstructionSet) -> Fields:
+    _, _, ints, _, floats = lanes_of(isa)
 
-    return read
+    @inline
+    def codes(unpacked: np.ndarray, _: int, span: int, group: int) -> Vector:
+        return load(ints, unpacked, (GROUPS * span + group, 0))
+
+    def reader(vec: Vec, first: int) -> Callable[..., Vector]:
+        @inline
+        def read(unpacked: np.ndarray, _: int, index: int) -> Vector:
+            return load(vec, unpacked, (first + index, 0))
+
+        return read
+
+    return Fields(codes, reader(ints, _SCALES_AT), reader(ints, _MINS_AT), reader(floats, _FACTORS_AT))
 
 
 def _unpacking_matmul(
-    format: SuperblockFormat,
+    format: CodedFormat,
     isa: InstructionSet,
     packed: Fields,
     add_block: Callable[..., None],
@@ -225,7 +248,7 @@ def _unpacking_matmul(
 ) -> Callable[..., None]:
     rows, _, ints, _, floats = lanes_of(isa)
     together, a_pass, block_bytes = tuning.together, tuning.a_pass, rows * format.nbytes
-    ready = Fields(*map(_unpacked_reader, (ints, ints, ints, floats), (0, _SCALES_AT, _MINS_AT, _FACTORS_AT)))
+    ready = _unpacked_fields(isa)
     unpack, (add_span, finish) = _unpacker(format, packed), _arithmetic(format, isa, ready, together)
     span_bytes = block_bytes // _SPANS
 
