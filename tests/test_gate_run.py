@@ -40,7 +40,15 @@ def restored_environment(monkeypatch):
 
 @pytest.mark.slow
 def test_the_whole_gate_passes_on_smollm2_and_the_small_models(tmp_path):
-    command = [Path(sys.executable).with_name("bankml"), "gate", "--json", "--threads", "2", "--out", tmp_path]
+    command = [
+        Path(sys.executable).with_name("bankml"),
+        "gate",
+        "--json",
+        "--threads",
+        "2",
+        "--out",
+        tmp_path,
+    ]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     record = json.loads(done.stdout)

@@ -37,7 +37,8 @@ def mine(blocks, x, out):
 MISTAKES = {
     "index in a helper": (
         edited(PLAIN, "+ 2 + i]", "+ 3 + i]"),
-        "index 34 is outside axis 1, of length 34, on line 3: return np.int8(blocks[row, 34 * block + 3 + i])",
+        "index 34 is outside axis 1, of length 34, on line 3: "
+        "return np.int8(blocks[row, 34 * block + 3 + i])",
     ),
     "wild write": (edited(PLAIN, "out[row] =", "out[row + 10**9] ="), "index 1000000000 is outside axis 0"),
     "vector load": (

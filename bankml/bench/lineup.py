@@ -42,7 +42,7 @@ def lineups(
 ) -> list[Lineup]:
     """`formats` starts with the model's main one. Formats and ops that a choice does not cover run "fast"."""
     chosen: dict[str, Lineup] = {}
-    for choice in [engine] * bool(engine) + _listed(choices, formats, bool(engine)):
+    for choice in ([engine] if engine else []) + _listed(choices, formats, bool(engine)):
         side = _of_engine(choice, formats) if isinstance(choice, Engine) else _of_choice(choice, formats)
         label = unused_label(side.label, (*chosen, GGML))
         chosen[label] = replace(side, label=label)

@@ -3,6 +3,7 @@
 import time
 from collections import defaultdict
 from collections.abc import Sequence
+from typing import Final
 
 import numpy as np
 
@@ -13,7 +14,7 @@ from bankml.matmul.linear import PREPARE
 from bankml.model.graph import MATMUL, Node
 from bankml.text import Sampler
 
-ATTENTION = "attention"
+ATTENTION: Final = "attention"
 _GROUPS: dict[str, Group] = {MATMUL: "matmuls", PREPARE: "activation preparation", ATTENTION: ATTENTION}
 _ORDER = [*_GROUPS.values(), "other ops"]
 

@@ -29,14 +29,14 @@ _QUERY_SCALES = 0.3, 1.5, 40  # from a flat softmax to one that underflows
 _SPLIT_CELLS = 257, 258, 342, 343, 384, 385, 511, 512, 513, 576, 577, 683, 685, 768, 769, 1000
 # Where the exponential leaves the normal range, saturates, and meets what is not a number.
 _EDGES = 0, 1e-45, 1e-38, 87.3, 87.7, 88.4, 88.8, 103.9, 133, 134, 1e7, 1e10, 3e38, np.inf, np.nan
-SWIGLU_VALUES = np.float32([*np.linspace(-120, 120, 24_600), *_EDGES, *np.negative(_EDGES)])
+SWIGLU_VALUES = np.array([*np.linspace(-120, 120, 24_600), *_EDGES, *np.negative(_EDGES)], np.float32)
 
 
 def _norm(setup: Setup) -> Iterator[Tally]:
     kernel: Any = setup.kernel("norm")
 
     def compare(width: int) -> Outcome:
-        sizes = np.float32([0, *np.geomspace(1e-25, 1e15, _ROWS - 1)])
+        sizes = np.array([0, *np.geomspace(1e-25, 1e15, _ROWS - 1)], np.float32)
         arguments = normal(0, _ROWS, width) * sizes[:, None], normal(1, width), 1e-6, setup.threads
         ours, theirs = op_calls.norm(kernel, *arguments), ggml_ops.norm_graph(*arguments).evaluate()
         return f"width {width}", same_rows(ours, theirs)

@@ -38,7 +38,7 @@ def _dequantises(_: Setup, tensor: Tensor) -> bool:
 def _inputs(tensor: Tensor) -> np.ndarray:
     """Noise of three sizes, then the tensor's own values, which have ties and zeros to round."""
     own = dequantise(tensor.blocks[[0, -1]], tensor.format.name)
-    noise = normal(tensor.rows, 3, tensor.cols) * np.float32([[1], [1e-3], [300]])
+    noise = normal(tensor.rows, 3, tensor.cols) * np.array([[1], [1e-3], [300]], np.float32)
     return np.stack([*noise, own[0], own[0] * own[1]])
 
 

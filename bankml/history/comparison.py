@@ -96,7 +96,10 @@ def compare(
     pairs = [pair for case in side_a if case in side_b for pair in _pairs(side_a[case], side_b[case])]
     if not pairs:
         raise BankmlError(f"the runs timed nothing alike. A has {_listed(side_a)}. B has {_listed(side_b)}")
-    table, wrong = pd.DataFrame(_row(*pair, relative) for pair in pairs), failed_checks(runs_b)
+    table, wrong = (
+        pd.DataFrame(_row(before, after, relative) for before, after in pairs),
+        failed_checks(runs_b),
+    )
     warnings = [*differences(runs_a, runs_b), *_cautions(table, side_a, side_b, pairs)]
     warnings += [f"The kernel {name} failed its check in B, and was not timed." for name in wrong]
     about = views.about(runs_a, runs_b, relative)
@@ -104,7 +107,7 @@ def compare(
 
 
 def _documents(side: "Reference | Sequence[Reference]", store: Location) -> list[Document]:
-    documents = {}
+    documents: dict[str, Document] = {}
     for reference in side if isinstance(side, Sequence) and not isinstance(side, str) else [side]:
         found = find_documents(reference, store)
         if len({(document.summary.model, document.summary.cpu) for document in found}) > 1:

@@ -69,6 +69,6 @@ def install(fault: Callable[[str], NoReturn]) -> None:
 
 def _place() -> str:
     """Of the statement that Numba is turning into machine code."""
-    location = errors.loc_info["loc"]
+    location = errors.loc_info["loc"]  # type: ignore[attr-defined]
     text = linecache.getline(location.filename, location.line).strip()
     return f"on line {location.line}" + f": {text}" * bool(text)

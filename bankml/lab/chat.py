@@ -44,7 +44,9 @@ class Chat(widgets.VBox):
         self._picker.show(self.engine)
         self._transcript = widgets.VBox()
         self._input = widgets.Text(placeholder="Your message", layout={"flex": "1"})
-        self._input.on_msg(lambda _, content, __: content.get("event") == "submit" and self._submit())
+        self._input.on_msg(
+            lambda _, content, __: self._submit() if content.get("event") == "submit" else None
+        )
         send, clear = (
             widgets.Button(description="Send", button_style="primary"),
             widgets.Button(description="Clear"),
@@ -118,8 +120,9 @@ class Chat(widgets.VBox):
         usage, sites = reply.usage, self.engine._model.kernels
         rate = f" at {usage.tokens_per_second:.1f} tokens a second" if usage.tokens_per_second else ""
         kernels = dict.fromkeys(f"{site.kind} {named_with_code(kernel)}" for site, kernel in sites.items())
+        ending = ", cut off" if reply.finish_reason == "length" else ""
         return (
-            f"{usage.completion_tokens} tokens{rate}{', cut off' * (reply.finish_reason == 'length')}; prompt of "
+            f"{usage.completion_tokens} tokens{rate}{ending}; prompt of "
             f"{usage.prompt_tokens} ({usage.cached_tokens} cached) in {usage.prompt_seconds:.2f} s; "
             f"{', '.join(kernels)}"
         )

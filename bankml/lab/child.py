@@ -30,7 +30,7 @@ Result = TypeVar("Result")
 CPU_LIMIT_SECONDS = 20  # for one call of a kernel; the slowest sensible one takes a small part of this
 _POLL_SECONDS, _SLEEPING_POLLS = 0.1, 300
 _PRINTED_BYTES = 600
-_SIGNALS = {
+_SIGNALS: dict[int, str] = {
     signal.SIGSEGV: "read or wrote outside its arrays",
     signal.SIGBUS: "read or wrote outside its arrays",
     signal.SIGILL: "ran an instruction that this CPU lacks",

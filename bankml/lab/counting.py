@@ -32,7 +32,8 @@ class Line:
 def counted_lines(step: Step) -> list[Line]:
     """The labels and instructions of the step's function and of those that it calls."""
     Program([step])
-    compiled = step.function.overloads[tuple(program._parameter(arg).kind for arg in step.args)]
+    function: Any = step.function
+    compiled = function.overloads[tuple(program._parameter(arg).kind for arg in step.args)]
     source = _commented_assembly(compiled.library).splitlines()
     counters = np.zeros(len(source) + 1, np.int64)  # the last holds a register meanwhile
     spare, instrumented = counters[-1:].ctypes.data, []

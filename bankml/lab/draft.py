@@ -123,7 +123,7 @@ def as_draft(kernel: Any) -> Kernel:
     """A shipped rung stays as it is. Any other Kernel gets the guards that a decorated one has."""
     if not isinstance(kernel, Kernel):
         raise BankmlError(
-            f"expected a kernel, made with @bankml.kernel(format) or from bankml.ladder(format); not {kernel!r}"
+            f"expected a kernel, from @bankml.kernel(format) or bankml.ladder(format); not {kernel!r}"
         )
     if isinstance(kernel, Draft | Version) or replace(kernel, name="") in _unnamed_rungs(kernel.format):
         return kernel
@@ -199,7 +199,7 @@ def _pack_whole_tiles(pack: Callable[..., Any] | None, tile_rows: int, blocks: n
 
 @dataclass(eq=False)
 class _GuardedPack:
-    """Packing is where a kernel first meets a model, whose rows may be longer than any that it was tried on."""
+    """Packing is where a kernel first meets a model, whose rows may be longer than any tried so far."""
 
     kernel: Kernel
     widest: int

@@ -18,7 +18,7 @@ from bankml.lab.counting import Line, counted_lines
 from bankml.lab.draft import as_draft
 from bankml.lab.guards import shaped_case
 from bankml.matmul.linear import Linear, compile_steps, multiply_step
-from bankml.report.document import Document, Paragraph, printable, to_html_fragment
+from bankml.report.document import Block, Document, Paragraph, printable, to_html_fragment
 from bankml.report.frames import figures, table_of
 from bankml.report.verdict import counted
 from bankml.text.checks import is_integer
@@ -74,8 +74,8 @@ class Assembly:
         mix, hot, total = self.mix, self._hot_lines, sum(line.runs for line in self.lines)
         weights = counted(format_named(self.kernel.format).block_weights, "weight")
         return (
-            f"{printable(self.kernel.name)} runs {figures(self.instructions_per_block)} instructions for each "
-            f"block of {weights}{' and each token' * (self.tokens > 1)}: "
+            f"{printable(self.kernel.name)} runs {figures(self.instructions_per_block)} instructions for "
+            f"each block of {weights}{' and each token' * (self.tokens > 1)}: "
             f"{mix.loc[mix['width'] != _SCALAR, 'share'].sum():.0%} work on vectors, and "
             f"{self.spills_per_block / self.instructions_per_block:.0%} spill or reload a register. "
             f"Its hot loop of {counted(sum(line.runs > 0 for line in hot), 'instruction')} accounts for "
@@ -100,7 +100,7 @@ class Assembly:
             "per_block": ("For each block", "figures"),
             "share": ("Share", "{:.0%}"),
         }
-        blocks = [Paragraph(self.summary), table_of(self.mix.head(_SHOWN_INSTRUCTIONS), columns)]
+        blocks: list[Block] = [Paragraph(self.summary), table_of(self.mix.head(_SHOWN_INSTRUCTIONS), columns)]
         page = to_html_fragment(Document(f"{self.kernel.format} {self.kernel.name}: the hot loop", blocks))
         listing = f'<pre style="{_LISTING_STYLE}">{html.escape(self.hot_loop)}</pre>'
         return f'{page}<div class="bankml tex2jax_ignore mathjax_ignore">{listing}</div>'

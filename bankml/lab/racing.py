@@ -154,7 +154,7 @@ def _of_model(source: measure.Source, format: str) -> tuple[Model, list[Job]]:
 
 
 def _synthetic(format: str, nbytes: int) -> tuple[Model, list[Job]]:
-    """Layers enough to hold `nbytes`. They share their arrays, of which each contender makes its own copies."""
+    """Layers enough to hold `nbytes`. They share their arrays, which each contender copies."""
     layout, rng = format_named(format), np.random.default_rng(0)
     pool = random_blocks(layout, 1, _DISTINCT_WEIGHTS // layout.block_weights, rng)
     arrays = {(rows, cols): np.resize(pool, (rows, layout.row_bytes(cols))) for _, rows, cols, _ in _LAYER}

@@ -179,10 +179,11 @@ class Standings:
     def _sentences(self, row: Row, prompt: Row | None) -> Iterator[str]:
         assert self.record
         check = self._by_label[row["contender"]].check
-        bits = "" if pd.isna(row["exact_rows"]) else f", and has ggml's bits on {_exact(row)} rows"
+        bits: str = "" if pd.isna(row["exact_rows"]) else f", and has ggml's bits on {_exact(row)} rows"
         name = named_with_code(check.kernel).replace(check.kernel.name, row["contender"], 1)
         yield f"{name} passes {counted(check.cases, 'case')}{bits}."
-        yield f"On {counted(row['threads'], 'thread')} it reads {figures(row['gb_per_s'])} GB/s{_rivals(row)}."
+        rate = figures(row["gb_per_s"])
+        yield f"On {counted(row['threads'], 'thread')} it reads {rate} GB/s{_rivals(row)}."
         if not self.record.section(LADDER)[0].in_cache:
             yield f"That is {row['share_of_floor']:.0%} of the memory floor, and it is {row['bound']}."
         if prompt:
@@ -212,8 +213,8 @@ class Standings:
             yield Heading(str(section).capitalize())
             yield Paragraph(
                 f"{counted(first['tokens'], 'token')} through {counted(first['matmuls'], 'matmul')} "
-                f"({size(first['bytes'])}) of {subject(record)}, in {counted(first['rounds'], 'paired round')}, "
-                "with the preparation of activations included."
+                f"({size(first['bytes'])}) of {subject(record)}, in "
+                f"{counted(first['rounds'], 'paired round')}, with the preparation of activations included."
                 + (
                     f" The best shipped kernel is {rival[0]}."
                     if len(rival := own["rival"].dropna().values)
@@ -233,6 +234,6 @@ def _exact(row: Row) -> str | None:
 
 
 def _rivals(row: Row) -> str:
-    comparisons = [against(row, GGML)] if pd.notna(row["speedup"]) else []
+    comparisons: list[str] = [against(row, GGML)] if pd.notna(row["speedup"]) else []
     comparisons += [against(row, f"bankml's {row['rival']}", "lead")] if pd.notna(row["lead"]) else []
     return f": {', and '.join(comparisons)}" if comparisons else ""

@@ -86,10 +86,9 @@ def _budget(record: RunRecord, race: Race, entry: Entry) -> pd.DataFrame:
     rows = [(p.group, p.name, p.kernel, p.calls, p.nbytes, np.median(p.ns) / 1e6) for p in entry.parts]
     remainder = REMAINDER, REMAINDER, None, 0, 0, token_ms - sum(row[-1] for row in rows)
     frame = pd.DataFrame([*rows, remainder], columns=["group", "part", "kernel", "calls", "bytes", "ms"])
-    for place, column in enumerate(
-        {"threads": race.threads, "depth": race.depth, "contender": entry.label}.items()
-    ):
-        frame.insert(place, *column)
+    frame.insert(0, "threads", race.threads)
+    frame.insert(1, "depth", race.depth)
+    frame.insert(2, "contender", entry.label)
     read, ms = frame["bytes"].where(frame["bytes"] > 0), frame["ms"].where(frame["ms"] > 0)
     floor_ms = 1e3 * rates.median_seconds(record, race, floor) * read / race.nbytes
     return frame.assign(

@@ -113,7 +113,7 @@ def biased(zero: int, group: int, units: tuple[int, ...] = (1,)) -> Activations:
     `units` gives these. The bias is that much larger and the scale that much smaller, so no bit changes.
     """
     groups, group_bytes, group_ints = SPAN // group, Vec("i8", group), Vec("i32", group)
-    spans, zeros, shrink = len(units), np.int32(np.multiply(units, zero)), 1 / np.float32(units)
+    spans, zeros, shrink = len(units), zero * np.array(units, np.int32), 1 / np.array(units, np.float32)
 
     @jit
     def prepare(x: np.ndarray, into: Biased) -> None:

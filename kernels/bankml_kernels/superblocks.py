@@ -47,6 +47,9 @@ _SPANS, _MIN_PAIRS = 8, 4
 _ZERO = 0x80  # as a byte's place, for `lookup_bytes`
 # Where each field starts among the vectors of an unpacked superblock.
 _SCALES_AT, _MINS_AT, _FACTORS_AT, _UNPACKED = 64, 80, 84, 86
+_TOGETHER = 4  # tokens whose partial sums are in registers at once
+_A_PASS = 64  # tokens that one unpacking serves
+_AHEAD_BYTES, _LINE_PAIR = 4096, 128  # a cache fetches a line's neighbour with it
 
 
 class Fields(NamedTuple):
@@ -58,32 +61,20 @@ class Fields(NamedTuple):
     factor: Callable[..., Vector]  # d or dmin, as floats
 
 
-class Tuning(NamedTuple):
-    together: int  # tokens whose partial sums are in registers at once
-    a_pass: int  # tokens that one unpacking serves
-    streams: int
-    prefetch_bytes: int
-    every: int = 128
-
-
-TUNING = Tuning(4, 64, 1, 4096)
-
-
 def superblock_kernel(
     format: CodedFormat,
     isa: InstructionSet,
     file_codes: Callable[..., Vector],
     four_scales: Callable[..., Vector],
-    tuning: Tuning = TUNING,
 ) -> Kernel:
     """`four_scales(weights, at, four, is_min)` gives four scales or mins a lane, a byte each."""
     rows, packed = lanes_of(isa).rows, _packed_fields(format, isa, four_scales)
-    add_block = _block_adder(format, isa, packed, tuning.prefetch_bytes, tuning.every)
+    add_block = _block_adder(format, isa, packed)
     return Kernel(
         name=f"interleaved_{isa.name}",
         format=format.name,
-        matvec=streamed_matvec(add_block, rows, rows * format.nbytes, Walk(tuning.streams, 0)),
-        matmul=_unpacking_matmul(format, isa, packed, add_block, tuning),
+        matvec=streamed_matvec(add_block, rows, rows * format.nbytes, Walk(1, 0)),
+        matmul=_unpacking_matmul(format, isa, packed, add_block),
         pack=pack_transposed(format, isa, file_codes),
         tile_rows=rows,
         activations=Q8_K,
@@ -181,9 +172,7 @@ def _arithmetic(
     return add_span, finish
 
 
-def _block_adder(
-    format: CodedFormat, isa: InstructionSet, fields: Fields, ahead: int, every: int
-) -> Callable[..., None]:
+def _block_adder(format: CodedFormat, isa: InstructionSet, fields: Fields) -> Callable[..., None]:
     rows, _, ints, _, _ = lanes_of(isa)
     (add_span, finish), span_bytes = _arithmetic(format, isa, fields, 1), rows * format.nbytes // _SPANS
 
@@ -195,8 +184,8 @@ def _block_adder(
         store(totals, 0, splat(ints, 0))
         for span in unrolled(_SPANS):
             # A little at a time: asking for a whole superblock at once would stall the arithmetic.
-            for line in unrolled((span_bytes + every - 1) // every * (ahead > 0)):
-                prefetch(weights, at + ahead + span_bytes * span + every * line)
+            for line in unrolled((span_bytes + _LINE_PAIR - 1) // _LINE_PAIR):
+                prefetch(weights, at + _AHEAD_BYTES + span_bytes * span + _LINE_PAIR * line)
             add_span(weights, at, span, x, block, blocks, totals)
         finish(weights, at, x, block, blocks, totals, sums, slot)
 
@@ -244,10 +233,9 @@ def _unpacking_matmul(
     isa: InstructionSet,
     packed: Fields,
     add_block: Callable[..., None],
-    tuning: Tuning,
 ) -> Callable[..., None]:
     rows, _, ints, _, floats = lanes_of(isa)
-    together, a_pass, block_bytes = tuning.together, tuning.a_pass, rows * format.nbytes
+    together, a_pass, block_bytes = _TOGETHER, _A_PASS, rows * format.nbytes
     ready = _unpacked_fields(isa)
     unpack, (add_span, finish) = _unpacker(format, packed), _arithmetic(format, isa, ready, together)
     span_bytes = block_bytes // _SPANS
