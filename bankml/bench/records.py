@@ -290,5 +290,5 @@ def _samples_fit(entry: Entry, race: Race) -> bool:
         and len(entry.preparation_ns) in (0, len(entry.matmul_ns))
         and all(len(row) == width for row in steps)
         and len(entry.timed_rows) in (0, width)
-        and len(entry.agreement) in (0, 1 if race.section in WHOLE_MODEL else width)
+        and len(entry.agreement) in (0, width if race.section in (DECODE, PREFILL) else 1)
     )

@@ -12,7 +12,7 @@ from bankml.report.wording import counted
 
 
 def roofline(record: RunRecord) -> Plot | None:
-    if not record.section(DECODE):
+    if not any(race.with_role(OURS, GGML) for race in record.section(DECODE)):
         return None
     threads = max(race.threads for race in record.section(DECODE))
     gb_per_s = tables.floor(record).set_index("threads")["gb_per_s"][threads]
