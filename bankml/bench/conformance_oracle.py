@@ -4,6 +4,7 @@ import numpy as np
 
 from bankml.errors import BankmlError
 from bankml.gguf import dequantise, format_named
+from bankml_kernels import w4a32
 from bankml_kernels.activations import Activations
 from bankml_kernels.blocks import SPAN
 from bankml_kernels.summed_activations import SUPERBLOCK
@@ -16,6 +17,11 @@ def expected_product(
     blocks: np.ndarray, format: str, x: np.ndarray, activations: Activations
 ) -> tuple[np.ndarray, np.ndarray]:
     """(tokens, rows) twice: the product, and the sum of its absolute terms."""
+    if activations.scheme == w4a32.SCHEME:
+        codes, zero, scale = asymmetric(x)
+        weights = dequantise(blocks, format).astype(np.float64).T
+        # The zero point meets a row's sum apart from the codes, so each is a term of its own.
+        return (codes - zero) * scale @ weights, (np.abs(codes) + np.abs(zero)) * scale @ np.abs(weights)
     for_codes, for_offsets = _inputs(x, activations)
     terms = [(for_codes, blocks)]
     if format.upper() in WITH_MINS:
@@ -29,6 +35,16 @@ def expected_product(
     )
 
 
+def asymmetric(x: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """KleidiAI's qai8dx, in its float32 steps: codes, and each token's zero point and scale, as float64."""
+    low, high = x.min(axis=1, keepdims=True, initial=0), x.max(axis=1, keepdims=True, initial=0)
+    factor = np.divide(255, high - low, out=np.ones_like(low), where=high - low > 1e-30)
+    low, high, scaled = low * factor, high * factor, (x * factor).astype(np.float64)
+    zero = np.rint(np.where((low - 128) + (high + 127) > 0, -128 - low, 127 - high).clip(-128, 127))
+    codes = (np.trunc(scaled + np.copysign(0.5, scaled)) + zero).clip(-128, 127)
+    return codes, zero.astype(np.float64), (1 / factor).astype(np.float64)
+
+
 def _without_factor(blocks: np.ndarray, format: str, which: int) -> np.ndarray:
     cleared = blocks.copy()
     cleared.reshape(-1, format_named(format).block_bytes)[:, 2 * which : 2 * which + 2] = 0
@@ -40,7 +56,7 @@ def _inputs(x: np.ndarray, activations: Activations) -> tuple[np.ndarray, np.nda
     if not activations.quantised:
         return x.astype(np.float64), x.astype(np.float64)
     if activations.scheme not in ("Q8_0", "Q8_1", "Q8_K"):
-        raise BankmlError(f"activations are checked as Q8_0, Q8_1 or Q8_K, not as {activations.scheme!r}")
+        raise BankmlError(f"activations are Q8_0, Q8_1, Q8_K or QA8DX, not {activations.scheme!r}")
     is_superblock = activations.scheme == "Q8_K"
     runs = x.reshape(-1, SUPERBLOCK if is_superblock else SPAN)
     largest = np.abs(runs).max(axis=1, keepdims=True)

@@ -43,7 +43,7 @@ CEILING: Final = "ceiling"  # one small slice of a matrix, multiplied in cache
 LADDER_CEILING: Final = "ladder ceiling"
 _WITH_A_FLOOR = END_TO_END_DECODE, TOKEN, DEPTH, DECODE, LADDER
 
-Group = Literal["matmuls", "activation preparation", "attention", "other ops", "sampler", "Python"]
+Group = Literal["matmuls", "activation preparation", "attention", "convolution", "other ops", "sampler", "Python"]
 
 Count = Annotated[int, Field(ge=0, lt=2**56)]
 Positive = Annotated[int, Field(gt=0, lt=2**56)]

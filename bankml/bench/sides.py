@@ -65,10 +65,12 @@ def llama_side(llama: LlamaCpp, threads: Threads) -> Side:
 
 
 def _fill_ours(session: Session, length: int) -> None:
+    session.reset()
     for state in session._states:
         for array in state if isinstance(state, KVCache) else ():
             array[...] = np.resize(_noise(), array.shape)
     session._tokens[:] = [0] * length
+    session.rewind(length)  # leaves a checkpoint here
 
 
 @cache

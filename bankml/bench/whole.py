@@ -179,12 +179,13 @@ class WholeRaces:
         depths = self._descending(sides, lengths.sweep_depths)
         return [self._decode(DEPTH, sides, threads, lengths.sweep_tokens, depth) for depth in depths][::-1]
 
-    def _descending(self, sides: Sequence[Side], depths: Sequence[int]) -> Sequence[int]:
-        """Fills each cache once. Rewinding then reaches the shallower depths."""
-        for side in sides if any(depths) else ():
-            self._progress.stage("Filling the KV cache")
-            side.fill(max(depths))
-        return sorted(depths, reverse=True)
+    def _descending(self, sides: Sequence[Side], depths: Sequence[int]) -> Iterator[int]:
+        """Yields each depth once the caches hold that many tokens. A hybrid cannot be rewound to it."""
+        for depth in sorted(depths, reverse=True):
+            for side in sides if depth else ():
+                self._progress.stage("Filling the KV cache")
+                side.fill(depth)
+            yield depth
 
     def _decode(
         self,

@@ -6,22 +6,33 @@ from pathlib import Path
 
 from bankml.gguf import inspect
 from bankml.gguf.formats import FILE_TYPES
-from bankml.gguf.sources import DEFAULT_FORMAT, convert_source
+from bankml.gguf.sources import DEFAULT_FORMAT, convert_source, locate_source
+from bankml.gguf.verify import quantisation_errors
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "source", metavar="SOURCE", help="a GGUF file, or a Llama or Qwen checkpoint's folder or id"
+        "source", metavar="SOURCE", help="a GGUF file, or a Llama, Qwen or LFM2 checkpoint's folder or id"
     )
     parser.add_argument("out", metavar="OUT", type=Path, help="the GGUF file to write")
     parser.add_argument(
         "--format", default=DEFAULT_FORMAT, help=f"{', '.join(FILE_TYPES)} (default: %(default)s)"
     )
+    parser.add_argument("--errors", action="store_true", help="list every tensor's quantisation error")
 
 
 def run(arguments: argparse.Namespace) -> int:
-    for note in convert_source(arguments.source, arguments.out, arguments.format, sys.stderr.isatty()):
+    progress = sys.stderr.isatty()
+    for note in convert_source(arguments.source, arguments.out, arguments.format, progress):
         print(f"note: {note}", file=sys.stderr)
+    errors = quantisation_errors(locate_source(arguments.source, False)[0], arguments.out, progress)
+    for error in errors if arguments.errors else ():
+        print(f"{error.tensor!r:40} {error.format:5} {error.relative_rms:8.3%} RMS, at most {error.largest:.3g}")
     counts = ", ".join(f"{count} {name}" for name, count in inspect(arguments.out).tensor_types.items())
     print(f"wrote {arguments.out}: {arguments.out.stat().st_size / 1e6:,.1f} MB; tensors: {counts}")
+    if worst := max(errors, key=lambda error: error.relative_rms, default=None):
+        print(
+            f"checked {len(errors)} tensors against the source; the largest error is "
+            f"{worst.relative_rms:.2%} RMS, in {worst.tensor!r}"
+        )
     return 0

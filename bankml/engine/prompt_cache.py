@@ -18,16 +18,17 @@ class CachedSession:
 
     def start(self, prompt: list[int]) -> tuple[np.ndarray, int]:
         """The logits after `prompt`, and how many of its tokens were not computed again."""
-        if prompt == self._prompt:
+        if prompt == self._prompt and self.session._resumable(len(prompt)) == len(prompt):
             # Feeding the last token alone would round differently, and then a seed would not repeat a reply.
             self.session.rewind(len(prompt))
             return self._logits, len(prompt)
         pairs = zip(self.session.tokens, prompt[:-1], strict=False)
         shared = next((at for at, (old, new) in enumerate(pairs) if old != new), None)
         reused = min(len(self.session.tokens), len(prompt) - 1) if shared is None else shared
-        self._prompt = []
+        reused, self._prompt = self.session._resumable(reused), []
         self.session.rewind(reused)
         self._logits = self.session.feed(prompt[reused:])
+        self.session.rewind(len(prompt))  # leaves a checkpoint here
         self._prompt = prompt
         return self._logits, reused
 

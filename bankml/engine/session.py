@@ -6,6 +6,7 @@ from contextlib import contextmanager
 
 import numpy as np
 
+from bankml.engine.checkpoints import LONGEST_GAP, Checkpoints
 from bankml.errors import BankmlError
 from bankml.matmul.threads import Threads
 from bankml.model.binding import BoundModel, Pass
@@ -19,7 +20,7 @@ _KEPT_PASS_TOKENS = 16
 
 
 class Session:
-    """Owns a KV cache. A call that fails or is interrupted leaves it as it was. Threads take turns."""
+    """Owns the layers' states. A call that fails or is interrupted leaves it as it was. Threads take turns."""
 
     def __init__(self, model: BoundModel, context: int, threads: Threads) -> None:
         self.context = context
@@ -28,6 +29,7 @@ class Session:
             self._states = model.decoder.new_states(context)
         except MemoryError as error:
             raise BankmlError(f"a context of {context:,} tokens does not fit in memory") from error
+        self._checkpoints = Checkpoints(self._states)
         self._tokens: list[int] = []
         self._passes: dict[tuple[int, int], Pass] = {}
         self._lock = threading.RLock()
@@ -45,21 +47,41 @@ class Session:
                 forward = self._pass(len(batch), len(batch) if every else 1)
                 forward.run(batch, len(self._tokens))
                 self._tokens += batch
+                if len(batch) > 1 or len(self._tokens) % LONGEST_GAP == 0:
+                    self._checkpoints.keep(len(self._tokens))
                 rows.append(forward.logits.copy())
             return np.concatenate(rows) if every else rows[-1][0]
 
     def rewind(self, length: int) -> None:
-        """Forgets all but the first `length` tokens."""
+        """Forgets all but the first `length` tokens. A hybrid model computes them again from a checkpoint."""
         with self._lock:
             if not is_integer(length) or not 0 <= length <= len(self._tokens):
                 raise BankmlError(f"cannot rewind a session of {len(self._tokens)} tokens to {length!r}")
-            del self._tokens[length:]
+            start = self._resumable(length)
+            again = self._tokens[start:length]
+            if start < len(self._tokens):
+                try:
+                    self._go_back(start)
+                except BaseException:
+                    self._go_back(0)  # the states may be half restored
+                    raise
+            if again:
+                self.feed(again)
+            self._checkpoints.keep(length)
 
     def reset(self) -> None:
         self.rewind(0)
 
     def __repr__(self) -> str:
         return f"<Session: {len(self._tokens):,} of {self.context:,} tokens>"
+
+    def _resumable(self, length: int) -> int:
+        """The most of the first `length` tokens that it can go on from, without computing any again."""
+        return length if length == len(self._tokens) else self._checkpoints.latest(length)
+
+    def _go_back(self, length: int, states: np.ndarray | None = None) -> None:
+        self._checkpoints.restore(length, states)
+        del self._tokens[length:]
 
     def _trace(self, ids: Iterable[int], every: bool = False) -> list[tuple[Node, np.ndarray]]:
         """Feeds `ids` as `feed` does, and returns every result of the last batch."""
@@ -82,10 +104,11 @@ class Session:
                     f"{before:,} tokens and {len(checked):,} more exceed the context of {self.context:,}; "
                     "reset the session, or load the model with a larger `context`"
                 )
+            states = self._checkpoints.copy()
             try:
                 yield [checked[at : at + BATCH_TOKENS] for at in range(0, len(checked), BATCH_TOKENS)]
             except BaseException:
-                del self._tokens[before:]  # what the cache holds past the last token is never read
+                self._go_back(before, states)
                 raise
             finally:
                 self._drop_long_passes()

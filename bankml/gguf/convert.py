@@ -12,7 +12,7 @@ import numpy as np
 
 from bankml.errors import BankmlError
 from bankml.gguf.formats import FILE_TYPES, QUANTISATION_VERSION, Format, format_named, model_format_named
-from bankml.gguf.geometry import derived_tensors, geometry_metadata
+from bankml.gguf.geometry import derived_tensors, geometry_metadata, is_kept_as_floats
 from bankml.gguf.header import ValueType
 from bankml.gguf.hf_config import read_geometry
 from bankml.gguf.hf_vocabulary import tokenizer_metadata
@@ -59,10 +59,13 @@ def _plan_checkpoint(folder: Path, out: Path, target: Format, name: str | None) 
         "general.name": name or folder.resolve().name,
         **tokenizer_metadata(folder, geometry.vocabulary),
     }
+    if geometry.architecture == "lfm2" and metadata["tokenizer.ggml.pre"] == "llama-bpe":
+        metadata["tokenizer.ggml.pre"] = "lfm2"  # it splits alike; llama.cpp knows it by this name
     tensors = [pending_values(*item) for item in derived_tensors(geometry).items()]
     for weight in weights:
-        tensors.append(_quantised(weight, _fitting(target, weight.shape[-1]) if weight.shape[1:] else _F32))
-    matrices = [tensor for tensor in tensors if tensor.shape[1:]]
+        kept = is_kept_as_floats(weight.name, weight.shape)
+        tensors.append(_quantised(weight, _F32 if kept else _fitting(target, weight.shape[-1])))
+    matrices = [tensor for tensor in tensors if not is_kept_as_floats(tensor.name, tensor.shape)]
     return _Plan(metadata, tensors, notes=_width_notes(matrices, target))
 
 
@@ -84,6 +87,18 @@ def _plan_gguf(path: Path, out: Path, target: Format) -> _Plan:
             f"the source is already quantised ({', '.join(sorted(requantised))}), and that loss stays"
         )
     return _Plan(metadata, tensors, model.value_types, notes)
+
+
+def source_weights(source: Path) -> list[Weight]:
+    """The values that a conversion starts from. A tensor that cannot be dequantised has none."""
+    if source.is_dir():
+        return checkpoint_weights(source, read_geometry(source / "config.json"))
+    tensors = open_model(source).tensors.values()
+    return [_as_weight(tensor) for tensor in tensors if can_dequantise(tensor.format.name)]
+
+
+def _as_weight(tensor: Tensor) -> Weight:
+    return Weight(tensor.name, tensor.name, tensor.shape, partial(_float_pieces, tensor))
 
 
 def _refuse_overwrite(out: Path, sources: Iterable[Path]) -> None:
@@ -131,7 +146,7 @@ def _recoded(tensor: Tensor, format: Format) -> PendingTensor:
         return PendingTensor(tensor.name, format, tensor.shape, partial(_copied_pieces, tensor))
     if not can_dequantise(tensor.format.name):
         raise BankmlError(f"tensor {tensor.name!r} is {tensor.format.name}, which cannot be dequantised")
-    return _quantised(Weight(tensor.name, tensor.name, tensor.shape, partial(_float_pieces, tensor)), format)
+    return _quantised(_as_weight(tensor), format)
 
 
 def _block_pieces(tensor: Tensor) -> Iterator[Bytes]:

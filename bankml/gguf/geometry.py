@@ -1,4 +1,4 @@
-"""The sizes of a Llama or Qwen decoder, and the GGUF keys and tensors that follow from them."""
+"""The sizes of a Llama, Qwen or LFM2 decoder, and the GGUF keys and tensors that follow from them."""
 
 import math
 from dataclasses import dataclass
@@ -9,6 +9,7 @@ import numpy as np
 from bankml.gguf.quants import Floats
 
 QKV = ("attn_q", "attn_k", "attn_v")
+CONVOLUTION_TAPS = 3
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,16 @@ class Geometry:
     tied: bool
     norm_epsilon: float = 1e-6
     biased: tuple[str, ...] = ()  # the projections that have a bias
+    convolution_layers: frozenset[int] = frozenset()  # the rest attend
+
+    @property
+    def last_norm(self) -> str:
+        return last_norm(self.architecture)
+
+
+def last_norm(architecture: str) -> str:
+    """LFM2's has the name of a first norm."""
+    return "token_embd_norm" if architecture == "lfm2" else "output_norm"
 
 
 def geometry_metadata(geometry: Geometry) -> dict[str, Any]:
@@ -55,6 +66,9 @@ def geometry_metadata(geometry: Geometry) -> dict[str, Any]:
         "rope.dimension_count": geometry.head_size,
         "rope.freq_base": rope.base,
     }
+    if geometry.architecture == "lfm2":
+        kv_heads = [geometry.kv_heads * (n not in geometry.convolution_layers) for n in range(geometry.layers)]
+        sizes |= {"attention.head_count_kv": kv_heads, "shortconv.l_cache": CONVOLUTION_TAPS}
     if rope.scaling in ("linear", "yarn"):
         sizes |= {"rope.scaling.type": rope.scaling, "rope.scaling.factor": rope.factor}
     if rope.scaling == "yarn":
@@ -70,12 +84,16 @@ def weight_shapes(geometry: Geometry) -> dict[str, tuple[int, ...]]:
     embedding = (geometry.vocabulary, geometry.hidden)
     shapes: dict[str, tuple[int, ...]] = {"token_embd.weight": embedding}
     for layer in range(geometry.layers):
-        for kind, shape in _layer_shapes(geometry).items():
+        for kind, shape in _layer_shapes(geometry, layer).items():
             shapes[f"blk.{layer}.{kind}.weight"] = shape
             if kind in geometry.biased:
                 shapes[f"blk.{layer}.{kind}.bias"] = shape[:1]
-    shapes["output_norm.weight"] = (geometry.hidden,)
+    shapes[f"{geometry.last_norm}.weight"] = (geometry.hidden,)
     return shapes if geometry.tied else shapes | {"output.weight": embedding}
+
+
+def is_kept_as_floats(name: str, shape: tuple[int, ...]) -> bool:
+    return len(shape) == 1 or name.endswith(".shortconv.conv.weight")
 
 
 def derived_tensors(geometry: Geometry) -> dict[str, Floats]:
@@ -89,16 +107,24 @@ def derived_tensors(geometry: Geometry) -> dict[str, Floats]:
     return {"rope_freqs.weight": (1 / (kept + (1 - kept) / rope.factor)).astype(np.float32)}
 
 
-def _layer_shapes(geometry: Geometry) -> dict[str, tuple[int, ...]]:
+def _layer_shapes(geometry: Geometry, layer: int) -> dict[str, tuple[int, ...]]:
     hidden, head_size = geometry.hidden, geometry.head_size
-    head_norms = ("attn_q_norm", "attn_k_norm") if geometry.architecture == "qwen3" else ()
-    return {
-        "attn_norm": (hidden,),
+    head_norms = ("attn_q_norm", "attn_k_norm") if geometry.architecture in ("qwen3", "lfm2") else ()
+    convolution = {
+        "shortconv.in_proj": (3 * hidden, hidden),
+        "shortconv.conv": (hidden, CONVOLUTION_TAPS),
+        "shortconv.out_proj": (hidden, hidden),
+    }
+    attention = {
         "attn_q": (geometry.heads * head_size, hidden),
         "attn_k": (geometry.kv_heads * head_size, hidden),
         "attn_v": (geometry.kv_heads * head_size, hidden),
         **dict.fromkeys(head_norms, (head_size,)),
         "attn_output": (hidden, geometry.heads * head_size),
+    }
+    return {
+        "attn_norm": (hidden,),
+        **(convolution if layer in geometry.convolution_layers else attention),
         "ffn_norm": (hidden,),
         "ffn_gate": (geometry.feed_forward, hidden),
         "ffn_up": (geometry.feed_forward, hidden),

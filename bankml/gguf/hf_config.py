@@ -6,19 +6,17 @@ from pathlib import Path
 from typing import Any
 
 from bankml.errors import BankmlError
-from bankml.gguf.geometry import QKV, Geometry, Rope
+from bankml.gguf.geometry import CONVOLUTION_TAPS, QKV, Geometry, Rope
 from bankml.gguf.header import MAX_HEADER_BYTES
 from bankml.gguf.hyperparameters import MAX_LAYERS
 
 MAX_VOCABULARY = 1 << 20
 _MAX_SIZE = (1 << 31) - 1
 
-# What transformers assumes for an absent key, where the families differ.
-_DEFAULTS: dict[str, dict[str, Any]] = {
-    "llama": {"max_position_embeddings": 2048},
-    "qwen2": {"max_position_embeddings": 32768},
-    "qwen3": {"max_position_embeddings": 32768, "head_dim": 128},
-}
+_ARCHITECTURES = "llama", "qwen2", "qwen3", "lfm2"
+_LAYER_TYPES = "conv", "full_attention"
+# The first Llamas are older than these keys, and leave them out to mean full heads and this base.
+_FIRST_LLAMAS_BASE = 10000
 # Settings that change the arithmetic, with the only value that llama.cpp computes.
 _FIXED = {"hidden_act": "silu", "partial_rotary_factor": 1, "rope_interleaved": False}
 _FIXED_YARN = {"beta_fast": 32, "beta_slow": 1, "truncate": True, "mscale_all_dim": 0}
@@ -54,22 +52,26 @@ def read_geometry(path: Path) -> Geometry:
 
 def _geometry(config: dict[str, Any]) -> Geometry:
     architecture = _architecture(config)
-    config = _DEFAULTS[architecture] | config
+    is_llama, is_hybrid = architecture == "llama", architecture == "lfm2"
+    config = _with_usual_names(config) if is_hybrid else config
     _refuse_other_arithmetic(config)
     hidden, heads = _size(config, "hidden_size"), _size(config, "num_attention_heads")
-    kv_heads = _size(config, "num_key_value_heads", default=heads)
-    head_size = _size(config, "head_dim", default=hidden // heads)
+    kv_heads = _size(config, "num_key_value_heads", default=heads if is_llama else None)
+    if "head_dim" not in config and architecture != "qwen3" and hidden % heads:
+        raise BankmlError(f"num_attention_heads is {heads}, which does not divide hidden_size, {hidden}")
+    head_size = _size(config, "head_dim", default=None if architecture == "qwen3" else hidden // heads)
     if heads % kv_heads:
         raise BankmlError(f"num_key_value_heads is {kv_heads}, which does not divide the {heads} heads")
     if head_size % 2:
         raise BankmlError(f"head_dim is {head_size}, but RoPE needs an even size")
-    if architecture == "qwen2" and heads * head_size != hidden:
-        raise BankmlError(f"head_dim is {head_size}, but GGUF's Qwen2 needs hidden_size over the heads")
+    if architecture in ("qwen2", "lfm2") and heads * head_size != hidden:
+        raise BankmlError(f"head_dim is {head_size}, but GGUF needs hidden_size over the heads here")
+    layers = _size(config, "num_hidden_layers", limit=MAX_LAYERS)
     return Geometry(
         architecture=architecture,
-        layers=_size(config, "num_hidden_layers", limit=MAX_LAYERS),
+        layers=layers,
         hidden=hidden,
-        feed_forward=_size(config, "intermediate_size"),
+        feed_forward=_lfm2_feed_forward(config) if is_hybrid else _size(config, "intermediate_size"),
         heads=heads,
         kv_heads=kv_heads,
         head_size=head_size,
@@ -77,16 +79,54 @@ def _geometry(config: dict[str, Any]) -> Geometry:
         context=_size(config, "max_position_embeddings"),
         rope=_rope(config, architecture),
         tied=_flag(config, "tie_word_embeddings"),
-        norm_epsilon=_positive(config, "rms_norm_eps", default=1e-6),
+        norm_epsilon=_positive(config, "norm_eps" if is_hybrid else "rms_norm_eps"),
         biased=_biased(config, architecture),
+        convolution_layers=_convolution_layers(config, layers) if is_hybrid else frozenset(),
     )
+
+
+def _with_usual_names(config: dict[str, Any]) -> dict[str, Any]:
+    """LFM2 has older names for two keys, and transformers lets those win.
+
+    Its published configs leave out that the output is tied. If it is not, `lm_head` is refused as different.
+    """
+    older = {"intermediate_size": "block_ff_dim", "tie_word_embeddings": "tie_embedding"}
+    return {"tie_word_embeddings": True} | config | {k: config[old] for k, old in older.items() if old in config}
+
+
+def _lfm2_feed_forward(config: dict[str, Any]) -> int:
+    width = _size(config, "intermediate_size")
+    _present(config, "block_auto_adjust_ff_dim", None)
+    if not _flag(config, "block_auto_adjust_ff_dim"):
+        return width
+    width = int(_positive(config, "block_ffn_dim_multiplier") * (2 * width // 3))
+    return width + -width % _size(config, "block_multiple_of")
+
+
+def _convolution_layers(config: dict[str, Any], layers: int) -> frozenset[int]:
+    _present(config, "conv_L_cache", None)
+    _require(config, {"conv_L_cache": CONVOLUTION_TAPS, "conv_bias": False})
+    if "layer_types" not in config and "full_attn_idxs" in config:
+        attending = config["full_attn_idxs"]
+        if not isinstance(attending, list) or any(n not in range(layers) for n in attending):
+            raise BankmlError(f"full_attn_idxs must list layers below {layers}, not {attending!r:.60}")
+        types = [_LAYER_TYPES[layer in attending] for layer in range(layers)]
+    else:
+        types = _present(config, "layer_types", None)
+    if not isinstance(types, list) or any(kind not in _LAYER_TYPES for kind in types):
+        raise BankmlError(f"layer_types must be a list of {' and '.join(_LAYER_TYPES)}, not {types!r:.60}")
+    if len(types) != layers:
+        raise BankmlError(f"layer_types has {len(types)} entries, but num_hidden_layers is {layers}")
+    if set(types) == {"conv"}:
+        raise BankmlError("layer_types has no full_attention, and GGUF's LFM2 needs one")
+    return frozenset(layer for layer, kind in enumerate(types) if kind == "conv")
 
 
 def _architecture(config: dict[str, Any]) -> str:
     name = config.get("model_type")
-    if not isinstance(name, str) or name not in _DEFAULTS:
+    if not isinstance(name, str) or name not in _ARCHITECTURES:
         raise BankmlError(
-            f"model_type is {name!r:.60}; bankml converts {', '.join(_DEFAULTS)}. "
+            f"model_type is {name!r:.60}; bankml converts {', '.join(_ARCHITECTURES)}. "
             "A GGUF file of any architecture can still be benchmarked"
         )
     return name
@@ -105,8 +145,8 @@ def _biased(config: dict[str, Any], architecture: str) -> tuple[str, ...]:
         return QKV
     attention = (*QKV, "attn_output") if _flag(config, "attention_bias") else ()
     feed_forward = ("ffn_gate", "ffn_up", "ffn_down") if _flag(config, "mlp_bias") else ()
-    if architecture == "qwen3" and attention + feed_forward:
-        raise BankmlError("attention_bias or mlp_bias is set, but GGUF's Qwen3 has no place for those biases")
+    if architecture != "llama" and attention + feed_forward:
+        raise BankmlError(f"attention_bias or mlp_bias is set, but GGUF's {architecture} has no such biases")
     return attention + feed_forward
 
 
@@ -120,7 +160,8 @@ def _rope(config: dict[str, Any], architecture: str) -> Rope:
     if any(isinstance(value, dict) for value in (sections[1] or sections[0]).values()):
         raise BankmlError("rope_parameters differ by layer type, which is not supported")
     _require(rope, _FIXED)
-    base = _positive(rope, "rope_theta", default=sections[0].get("rope_theta", 10000))
+    absent = _FIRST_LLAMAS_BASE if architecture == "llama" else None
+    base = _positive(rope, "rope_theta", default=sections[0].get("rope_theta", absent))
     scaling = rope.get("rope_type", rope.get("type", "default"))
     if scaling == "default":
         return Rope(base)
@@ -135,7 +176,7 @@ def _rope(config: dict[str, Any], architecture: str) -> Rope:
 
 def _yarn(rope: dict[str, Any], base: float) -> Rope:
     _require(rope, _FIXED_YARN)
-    context = rope["max_position_embeddings"]
+    context = _size(rope, "max_position_embeddings")
     original = _size(rope, "original_max_position_embeddings", default=context)
     factor = _positive(rope, "factor", default=context / original)
     if factor < 1:

@@ -34,6 +34,20 @@ _MODULES = {
     "ffn_up": "mlp.up_proj",
     "ffn_down": "mlp.down_proj",
 }
+_LFM2_MODULES = _MODULES | {
+    "token_embd_norm": "model.embedding_norm",
+    "attn_norm": "operator_norm",
+    "attn_output": "self_attn.out_proj",
+    "attn_q_norm": "self_attn.q_layernorm",
+    "attn_k_norm": "self_attn.k_layernorm",
+    "in_proj": "conv.in_proj",
+    "conv": "conv.conv",
+    "out_proj": "conv.out_proj",
+    "ffn_norm": "ffn_norm",
+    "ffn_gate": "feed_forward.w1",
+    "ffn_up": "feed_forward.w3",
+    "ffn_down": "feed_forward.w2",
+}
 _FLOAT_TYPES = ("BF16", "F16", "F32", "F64")
 
 
@@ -60,15 +74,17 @@ def checkpoint_weights(folder: Path, geometry: Geometry) -> list[Weight]:
     if geometry.tied:
         _drop_tied_copy(stored)
     shapes = weight_shapes(geometry)
-    labels = {name: _checkpoint_name(name) for name in shapes}
+    labels = {name: _checkpoint_name(name, geometry.architecture) for name in shapes}
     _refuse_names(folder, "lacks", [label for label in labels.values() if label not in stored])
     _refuse_names(folder, "has the unexpected", sorted(stored.keys() - labels.values()))
     return [_weight(name, shape, stored[labels[name]], geometry) for name, shape in shapes.items()]
 
 
 def _weight(name: str, shape: tuple[int, ...], stored: _Stored, geometry: Geometry) -> Weight:
-    if stored.shape != shape:
-        raise BankmlError(f"tensor {stored.name!r} has shape {stored.shape}, but config.json implies {shape}")
+    # torch gives a depthwise convolution an axis for its one input channel.
+    wanted = (shape[0], 1, shape[1]) if name.endswith(".conv.weight") else shape
+    if stored.shape != wanted:
+        raise BankmlError(f"tensor {stored.name!r} has shape {stored.shape}, but config.json implies {wanted}")
     if stored.dtype not in _FLOAT_TYPES:
         raise BankmlError(f"tensor {stored.name!r} is {stored.dtype}, not one of {', '.join(_FLOAT_TYPES)}")
     if geometry.architecture == "llama" and name.split(".")[-2] in ("attn_q", "attn_k"):
@@ -76,9 +92,10 @@ def _weight(name: str, shape: tuple[int, ...], stored: _Stored, geometry: Geomet
     return Weight(name, stored.name, shape, partial(_pieces, stored))
 
 
-def _checkpoint_name(name: str) -> str:
+def _checkpoint_name(name: str, architecture: str) -> str:
+    modules = _LFM2_MODULES if architecture == "lfm2" else _MODULES
     *block, kind, suffix = name.split(".")
-    return (f"model.layers.{block[1]}." if block else "") + f"{_MODULES[kind]}.{suffix}"
+    return (f"model.layers.{block[1]}." if block else "") + f"{modules[kind]}.{suffix}"
 
 
 def _refuse_names(folder: Path, verb: str, names: list[str]) -> None:
@@ -147,7 +164,7 @@ def _pieces(stored: _Stored, rows_multiple: int = 1) -> Iterator[Floats]:
         # Opened for each piece, so that the pages already read leave this process.
         with _opened(stored.path) as file, np.errstate(over="ignore"):
             piece = file.get_slice(stored.name)[start:stop].astype(np.float32)
-        yield np.atleast_2d(piece)
+        yield piece.reshape(-1, piece.shape[-1])
 
 
 def _paired_pieces(stored: _Stored, head_size: int) -> Iterator[Floats]:

@@ -51,11 +51,17 @@ def convert_source(source: str, out: Path, format: str, progress: bool = True) -
     from bankml.gguf.convert import convert
 
     model_format_named(format)
+    path, name = locate_source(source, progress)
+    return convert(path, out, format, name, progress)
+
+
+def locate_source(source: str, progress: bool = True) -> tuple[Path, str | None]:
+    """A file or a checkpoint's folder, downloaded if need be, and then the name that its repository has."""
     if path := _synthetic(source, progress) if _is_synthetic(source) else _local_path(source):
-        return convert(path, out, format, progress=progress)
+        return path, None
     from bankml.gguf.hub import download_checkpoint
 
-    return convert(download_checkpoint(source, progress), out, format, source.split("/")[1], progress)
+    return download_checkpoint(source, progress), source.split("/")[1]
 
 
 def _is_synthetic(source: str) -> bool:

@@ -10,7 +10,7 @@ import numpy as np
 
 from bankml.errors import BankmlError
 from bankml.gguf.formats import FILE_TYPES, QUANTISATION_VERSION, Format, format_named
-from bankml.gguf.geometry import QKV, Geometry, Rope, derived_tensors, geometry_metadata, weight_shapes
+from bankml.gguf.geometry import (QKV, Geometry, Rope, derived_tensors, geometry_metadata, is_kept_as_floats, weight_shapes,)
 from bankml.gguf.guard import SYNTHETIC_KEY
 from bankml.gguf.mixes import Q4_K_M, Q4_K_M_FILE_TYPE, q4_k_m_format
 from bankml.gguf.quants import Bytes, Floats
@@ -30,6 +30,15 @@ GEOMETRIES = {
     "bonsai-1.7b": _bonsai(layers=28, hidden=2048, feed_forward=6144, heads=16, context=32768, tied=True),
     "bonsai-4b": _bonsai(layers=36, hidden=2560, feed_forward=9728, heads=32, context=32768, tied=True),
     "bonsai-8b": _bonsai(layers=36, hidden=4096, feed_forward=12288, heads=32, context=65536, tied=False),
+    "lfm2.5-2.6b": Geometry(
+        "lfm2", layers=30, hidden=2048, feed_forward=10752, heads=32, kv_heads=8, head_size=64,
+        vocabulary=128000, context=128000, rope=Rope(1e7), tied=True, norm_epsilon=1e-5,
+        convolution_layers=frozenset(range(30)) - {2, 5, 9, 13, 17, 21, 24, 27},
+    ),
+    "tiny-lfm2": Geometry(
+        "lfm2", layers=5, hidden=256, feed_forward=512, heads=4, kv_heads=2, head_size=64, vocabulary=1024,
+        context=8192, rope=Rope(1e6), tied=True, norm_epsilon=1e-5, convolution_layers=frozenset({0, 1, 4}),
+    ),
     "tiny-qwen3": Geometry(
         "qwen3", layers=2, hidden=256, feed_forward=384, heads=4, kv_heads=2, head_size=128, vocabulary=1003,
         context=8192, rope=Rope(1e6, "yarn", factor=4.0, original_context=2048), tied=False,
@@ -79,8 +88,9 @@ def write_synthetic(path: Path, name: str, format: str, seed: int = 0, progress:
     for tensor, shape in weight_shapes(geometry).items():
         # Raw PCG64 output is the same in every NumPy release, which Generator's methods do not promise.
         bits = np.random.PCG64([seed, zlib.crc32(tensor.encode())])
-        if len(shape) == 1:
-            tensors.append(pending_values(tensor, _vector(bits, tensor, shape[0], geometry)))
+        if is_kept_as_floats(tensor, shape):
+            values = _vector(bits, tensor, math.prod(shape), geometry)
+            tensors.append(pending_values(tensor, values.reshape(shape)))
         else:
             kind = q4_k_m_format(tensor, shape[1], geometry) if format == Q4_K_M else format_named(format)
             pieces = partial(_matrix, bits, shape, kind, _matrix_rms(tensor, shape[1]), ternary)
@@ -107,12 +117,12 @@ def _matrix_rms(name: str, cols: int) -> float:
 
 def _vector(bits: np.random.PCG64, name: str, length: int, geometry: Geometry) -> Floats:
     noise = (bits.random_raw(length) >> np.uint64(40)) / 2**23 - 1  # even in [-1, 1)
-    if name.endswith(".bias"):
+    if name.endswith((".bias", ".conv.weight")):
         return (0.5 * noise).astype(np.float32)
     weights = 1 + 0.25 * noise
     if name.endswith(("attn_q_norm.weight", "attn_k_norm.weight")):
         weights *= _QUERY_KEY_GAIN
-    if name == "output_norm.weight" and geometry.tied:
+    if name == f"{geometry.last_norm}.weight" and geometry.tied:
         # Without mixed signs, a tied model's likeliest token would always be the one that it was just given.
         weights *= np.sign(noise) * _LOGIT_RMS / math.sqrt(length)
     return weights.astype(np.float32)

@@ -29,14 +29,14 @@ def synthetic_vocabulary(size: int, architecture: str) -> dict[str, Any]:
     tokens += _CONTROL
     return {
         "tokenizer.ggml.model": "gpt2",
-        "tokenizer.ggml.pre": "llama-bpe" if architecture == "llama" else "qwen2",
+        "tokenizer.ggml.pre": {"llama": "llama-bpe", "lfm2": "lfm2"}.get(architecture, "qwen2"),
         "tokenizer.ggml.tokens": tokens,
         "tokenizer.ggml.token_type": types,
         "tokenizer.ggml.merges": [" ".join(pair) for pair in merges],
         "tokenizer.ggml.bos_token_id": tokens.index("<|begin_of_text|>"),
         "tokenizer.ggml.eos_token_id": tokens.index("<|im_end|>"),
         "tokenizer.ggml.padding_token_id": tokens.index("<|endoftext|>"),
-        "tokenizer.ggml.add_bos_token": architecture == "llama",
+        "tokenizer.ggml.add_bos_token": architecture in ("llama", "lfm2"),
         "tokenizer.chat_template": _CHATML,
     }
 

@@ -18,7 +18,7 @@ from bankml.gguf import format_named
 from bankml.lab.guards import guard, shaped_case, usual_cases
 from bankml.lab.references import digest
 from bankml.lab.snapshot import Copier
-from bankml.matmul.catalogue import all_rungs
+from bankml.matmul.catalogue import all_rungs, opt_in_rungs
 from bankml.matmul.rungs import SETS, pick_rung
 from bankml.text.checks import is_integer
 from bankml_kernels.activations import Activations
@@ -131,7 +131,7 @@ def as_draft(kernel: Any) -> Kernel:
 
 
 def _unnamed_rungs(format: str) -> list[Kernel]:
-    return [replace(rung, name="") for rung in all_rungs(format)]
+    return [replace(rung, name="") for rung in (*all_rungs(format), *opt_in_rungs(format))]
 
 
 def _as(kind: type, kernel: Kernel, **more: Any) -> Any:

@@ -10,13 +10,13 @@ from bankml.engine import Engine
 from bankml.errors import BankmlError
 from bankml.lab.draft import as_draft
 from bankml.lab.references import digest
-from bankml.matmul.catalogue import ladder
+from bankml.matmul.catalogue import ladder, opt_in_rungs
 from bankml.matmul.rungs import runs_here
 from bankml_kernels.kernel import Kernel
 from bankml_kernels.ops import LADDERS, OpKernel
 
 AS_LOADED, YOURS = "as loaded", "yours: "
-CONTROL = {"style": {"description_width": "5.5em"}, "layout": {"width": "21em"}}
+CONTROL = {"style": {"description_width": "7em"}, "layout": {"width": "21em"}}
 
 
 class Picker(widgets.Box):
@@ -47,7 +47,7 @@ class Picker(widgets.Box):
         self._refreshing = True
         try:
             for kind, menu in self.menus.items():
-                rungs = filter(runs_here, LADDERS[kind]) if kind in LADDERS else ladder(kind)
+                rungs = [*filter(runs_here, LADDERS.get(kind) or ladder(kind)), *opt_in_rungs(kind)]
                 chosen, yours = menu.value, (YOURS + name for name in self._variables(kind))
                 options = tuple(dict.fromkeys([AS_LOADED, *(rung.name for rung in rungs), *yours, chosen]))
                 if options != menu.options:

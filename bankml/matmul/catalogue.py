@@ -7,7 +7,7 @@ from bankml.gguf import can_dequantise, format_named
 from bankml.matmul.generic import generic_kernel
 from bankml.matmul.rungs import pick_rung, runs_here
 from bankml.matmul.tuned import tuning_path, winners
-from bankml_kernels import dense, k_quants, legacy_quants, q1_0, q2_0, q4_0, q8_0
+from bankml_kernels import dense, k_quants, legacy_quants, q1_0, q2_0, q4_0, q8_0, w4a32
 from bankml_kernels.kernel import Kernel
 from bankml_kernels.variants import variants
 
@@ -55,6 +55,13 @@ def resolve_kernel(format: str, choice: str | Kernel) -> Kernel:
     return _by_name(name, choice)
 
 
+def opt_in_rungs(format: str) -> tuple[Kernel, ...]:
+    """They quantise activations more coarsely than ggml does, so no set and no tuning ever picks them."""
+    return tuple(kernel for kernel in w4a32.LADDER if kernel.format == format and runs_here(kernel))
+
+
 def _by_name(format: str, choice: str) -> Kernel:
+    if choice.lower().startswith(w4a32.NAME) and opt_in_rungs(format):
+        return pick_rung(format, w4a32.LADDER, "fast" if choice.lower() == w4a32.NAME else choice)
     variant = next((kernel for kernel in variants(format) if kernel.name == choice.lower()), choice)
     return pick_rung(format, all_rungs(format), variant)

@@ -57,7 +57,7 @@ def overrides_of(request: Request | None, named: Mapping[str, Choice]) -> list[O
 
 
 def apply_overrides(
-    sites: Sequence[Site], current: Mapping[Site, AnyKernel], overrides: Sequence[Override]
+    sites: Sequence[Site], current: Mapping[Site, Choice], overrides: Sequence[Override]
 ) -> dict[Site, AnyKernel]:
     """Only the winners are resolved, so that "exact" can be asked for with exceptions where it lacks."""
     chosen: dict[Site, Choice] = {site: current.get(site, "fast") for site in sites}
@@ -103,5 +103,5 @@ def _resolve(site: Site, choice: Any) -> AnyKernel:
         if not isinstance(kernel, str) and getattr(kernel, "op", None) != site.kind:
             raise BankmlError(f"{kernel!r} is not a {site.kind} kernel")
         return pick_rung(site.kind, LADDERS[site.kind], kernel)
-    except BankmlError as error:
+    except (BankmlError, ValueError) as error:
         raise BankmlError(f"{site.name}: {error}") from None

@@ -11,9 +11,10 @@ from bankml.errors import BankmlError
 from bankml.gguf import ModelFile
 from bankml_kernels.ops import Rope
 from bankml_kernels.ops.cache import MAX_HEAD_SIZE
+from bankml_kernels.ops.convolution import TAPS
 
 # llama.cpp's converter permutes Llama's Q and K, so that it rotates neighbours.
-_ROPE_PAIRINGS = {"llama": "adjacent", "qwen2": "halves", "qwen3": "halves"}
+_ROPE_PAIRINGS = {"llama": "adjacent", "qwen2": "halves", "qwen3": "halves", "lfm2": "halves"}
 FREQUENCY_FACTORS = "rope_freqs.weight"
 
 _DESCRIPTIVE_KEYS = {"vocab_size", "rope.scaling.finetuned", "pooling_type"}
@@ -43,10 +44,11 @@ class Config:
     norm_epsilon: float
     trained_context: int
     rope: Rope
+    convolution_layers: frozenset[int]  # the rest attend
 
     @property
     def normalises_heads(self) -> bool:
-        return self.architecture == "qwen3"
+        return self.architecture in ("qwen3", "lfm2")
 
 
 def read_config(file: ModelFile) -> Config:
@@ -63,6 +65,7 @@ def read_config(file: ModelFile) -> Config:
             raise keys.refusal(name, f"must equal the head size, {head_size}")
     if head_size not in range(4, MAX_HEAD_SIZE + 1, 2):
         raise keys.refusal("attention.key_length", f"must be even and from 4 to {MAX_HEAD_SIZE}")
+    convolution_layers = _convolution_layers(keys) if file.architecture == "lfm2" else frozenset[int]()
     config = Config(
         architecture=file.architecture,
         layers=keys.count("block_count"),
@@ -74,6 +77,7 @@ def read_config(file: ModelFile) -> Config:
         norm_epsilon=keys.number("attention.layer_norm_rms_epsilon"),
         trained_context=context,
         rope=_rope(file, keys, head_size, context),
+        convolution_layers=convolution_layers,
     )
     keys.refuse_unread()
     return config
@@ -107,6 +111,13 @@ class _Keys:
             raise self.refusal(name, f"must be a finite number that is not negative, not {value!r}")
         return float(value)
 
+    def drop_zeros(self, name: str) -> frozenset[int]:
+        """The layers for which a key is zero. What is left of it is then read as usual."""
+        if not isinstance(values := self._unread.get(name), list):
+            return frozenset()
+        self._unread[name] = [value for value in values if value]
+        return frozenset(layer for layer, value in enumerate(values) if not value)
+
     def refuse_unread(self) -> None:
         for name, value in self._unread.items():
             if name not in _DESCRIPTIVE_KEYS and value not in _OFF.get(name, ()):
@@ -114,6 +125,12 @@ class _Keys:
 
     def refusal(self, name: str, reason: str) -> BankmlError:
         return BankmlError(f"cannot run this model: the header key {self._prefix + name!r} {reason}")
+
+
+def _convolution_layers(keys: _Keys) -> frozenset[int]:
+    if (taps := keys.count("shortconv.l_cache")) != TAPS:
+        raise keys.refusal("shortconv.l_cache", f"is {taps}, and bankml implements only {TAPS}")
+    return keys.drop_zeros("attention.head_count_kv")
 
 
 def _rope(file: ModelFile, keys: _Keys, head_size: int, context: int) -> Rope:

@@ -7,10 +7,12 @@ import numpy as np
 
 from bankml.errors import BankmlError
 from bankml.gguf import ModelFile, Tensor, can_dequantise, dequantise
+from bankml.gguf.geometry import last_norm
 from bankml.model.choice import Site
 from bankml.model.config import FREQUENCY_FACTORS, Config, read_config
 from bankml.model.graph import Graph, Norm, Projection
-from bankml.model.layers import Attention, Block, FeedForward
+from bankml.model.layers import Attention, Block, FeedForward, ShortConvolution
+from bankml_kernels.ops.convolution import TAPS
 
 _EMBEDDINGS = "token_embd.weight"
 
@@ -51,8 +53,8 @@ def read_decoder(file: ModelFile) -> Decoder:
     parts = _Parts(file, config)
     vocabulary = file.tensors[_EMBEDDINGS].rows if _EMBEDDINGS in file.tensors else 0
     token_embd = parts.tensor(_EMBEDDINGS, (vocabulary, config.width))
-    blocks = tuple(parts.block(f"blk.{layer}") for layer in range(config.layers))
-    output_norm = parts.norm("output_norm", config.width)
+    blocks = tuple(parts.block(layer) for layer in range(config.layers))
+    output_norm = parts.norm(last_norm(config.architecture), config.width)
     tied = None if "output.weight" in file.tensors else token_embd
     output = parts.projection("output", vocabulary, config.width, tied)
     if strays := [name for name in parts.unused if name != FREQUENCY_FACTORS]:
@@ -69,14 +71,16 @@ class _Parts:
         self.sites: list[Site] = []
         self.matrices: dict[Site, Tensor] = {}
 
-    def block(self, name: str) -> Block:
-        width, hidden = self._config.width, self._config.feed_forward
+    def block(self, layer: int) -> Block:
+        name, width, hidden = f"blk.{layer}", self._config.width, self._config.feed_forward
+        mixer = self._convolution if layer in self._config.convolution_layers else self._attention
         return Block(
             name=name,
             attn_norm=self.norm(f"{name}.attn_norm", width),
-            mixer=self._attention(name),
+            mixer=mixer(name),
             ffn_norm=self.norm(f"{name}.ffn_norm", width),
             feed_forward=FeedForward(
+                ffn_gate_up=self._site(f"{name}.ffn_gate_up", "parallel_linear"),
                 ffn_gate=self.projection(f"{name}.ffn_gate", hidden, width),
                 ffn_up=self.projection(f"{name}.ffn_up", hidden, width),
                 swiglu=self._site(f"{name}.swiglu", "swiglu"),
@@ -88,6 +92,7 @@ class _Parts:
         config, width, head = self._config, self._config.width, self._config.head_size
         return Attention(
             config=config,
+            attn_qkv=self._site(f"{name}.attn_qkv", "parallel_linear"),
             attn_q=self.projection(f"{name}.attn_q", config.heads * head, width),
             attn_k=self.projection(f"{name}.attn_k", config.kv_heads * head, width),
             attn_v=self.projection(f"{name}.attn_v", config.kv_heads * head, width),
@@ -96,6 +101,15 @@ class _Parts:
             rope=self._site(f"{name}.rope", "rope"),
             attention=self._site(f"{name}.attention", "attention"),
             attn_output=self.projection(f"{name}.attn_output", width, config.heads * head),
+        )
+
+    def _convolution(self, name: str) -> ShortConvolution:
+        width = self._config.width
+        return ShortConvolution(
+            in_proj=self.projection(f"{name}.shortconv.in_proj", 3 * width, width),
+            conv=self._site(f"{name}.shortconv.conv", "convolution"),
+            taps=self.tensor(f"{name}.shortconv.conv.weight", (width, TAPS)).values().T.copy(),
+            out_proj=self.projection(f"{name}.shortconv.out_proj", width, width),
         )
 
     def norm(self, name: str, width: int) -> Norm:

@@ -84,6 +84,18 @@ class Graph:
                 self.add(f"{name}.bias", out, projection.bias)
         return outs
 
+    def project_each(self, site: Site, x: np.ndarray, *projections: Projection) -> list[np.ndarray]:
+        """The site's kernel says which of them share a preparation of `x`."""
+        try:
+            groups = ops.sharing_groups(self._bound[site], len(projections))
+        except (TypeError, ValueError) as error:
+            raise BankmlError(f"{site.name}: {error}") from error
+        return [out for group in groups for out in self.project(x, *(projections[at] for at in group))]
+
+    def convolve(self, site: Site, bcx: np.ndarray, taps: np.ndarray, history: np.ndarray) -> np.ndarray:
+        out = self._buffer(site.name, (len(bcx), taps.shape[1]))
+        return self._apply(site, ops.convolution_steps, (bcx, taps, history, out), out)
+
     def rotate(self, site: Site, x: np.ndarray, which: str) -> None:
         self._apply(site, ops.rope_steps, (x, self._angles, self._config.rope), x, f"_{which}")
 

@@ -8,6 +8,7 @@ import numpy as np
 from bankml.model.choice import Site
 from bankml.model.config import Config
 from bankml.model.graph import Graph, Norm, Projection
+from bankml_kernels.memory import aligned_zeros
 from bankml_kernels.ops import KVCache, kv_cache
 
 
@@ -28,6 +29,7 @@ class Attention:
     attn_output: Projection
     attn_q_norm: Norm | None
     attn_k_norm: Norm | None
+    attn_qkv: Site
     rope: Site
     attention: Site
 
@@ -35,7 +37,7 @@ class Attention:
         return kv_cache(self.config.kv_heads, self.config.head_size, context)
 
     def __call__(self, graph: Graph, x: np.ndarray, state: KVCache) -> np.ndarray:
-        projected = graph.project(x, self.attn_q, self.attn_k, self.attn_v)
+        projected = graph.project_each(self.attn_qkv, x, self.attn_q, self.attn_k, self.attn_v)
         q, k, v = (array.reshape(len(x), -1, self.config.head_size) for array in projected)
         if self.attn_q_norm and self.attn_k_norm:
             q, k = graph.norm(self.attn_q_norm, q), graph.norm(self.attn_k_norm, k)
@@ -45,15 +47,34 @@ class Attention:
         return mixed
 
 
+@dataclass(frozen=True, eq=False)
+class ShortConvolution:
+    """Its state is overwritten by every token, so a session can go back only to a copy of it."""
+
+    in_proj: Projection
+    out_proj: Projection
+    taps: np.ndarray  # (taps, width), the oldest token's first
+    conv: Site
+
+    def new_state(self, context: int) -> np.ndarray:
+        return aligned_zeros(self.taps[1:].shape, np.float32)
+
+    def __call__(self, graph: Graph, x: np.ndarray, state: np.ndarray) -> np.ndarray:
+        (bcx,) = graph.project(x, self.in_proj)
+        (mixed,) = graph.project(graph.convolve(self.conv, bcx, self.taps, state), self.out_proj)
+        return mixed
+
+
 @dataclass(frozen=True)
 class FeedForward:
     ffn_gate: Projection
     ffn_up: Projection
     ffn_down: Projection
+    ffn_gate_up: Site
     swiglu: Site
 
     def __call__(self, graph: Graph, x: np.ndarray) -> np.ndarray:
-        gate, up = graph.project(x, self.ffn_gate, self.ffn_up)
+        gate, up = graph.project_each(self.ffn_gate_up, x, self.ffn_gate, self.ffn_up)
         (out,) = graph.project(graph.swiglu(self.swiglu, gate, up), self.ffn_down)
         return out
 

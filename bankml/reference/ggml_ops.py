@@ -27,6 +27,7 @@ _NODES: dict[str, tuple[Any, ...]] = {
     "rms_norm": (_P, c_float),
     "mul": (_P, _P),
     "rope_ext": (_P, _P, _P, c_int, c_int, c_int, *[c_float] * 6),
+    "ssm_conv": (_P, _P),
     "swiglu_split": (_P, _P),
     "flash_attn_ext": (_P, _P, _P, _P, c_float, c_float, c_float),
 }
@@ -110,6 +111,15 @@ def norm_graph(x: np.ndarray, weight: np.ndarray, epsilon: float, threads: int =
     graph = OpGraph()
     normed = graph.node("rms_norm", graph.input(x), epsilon)
     return graph.finish(graph.node("mul", normed, graph.input(weight)), x.shape, threads)
+
+
+def convolution_graph(products: np.ndarray, taps: np.ndarray, threads: int = 1) -> OpGraph:
+    """Without the gates. `products` (tokens, channels) begins with the history."""
+    fits = products.ndim == taps.ndim == 2 and products.shape[1] == taps.shape[1] and len(products) >= len(taps)
+    _require(fits, "(history and tokens, channels) and (taps, channels)", products, taps)
+    graph = OpGraph()
+    result = graph.node("ssm_conv", graph.input(products.T), graph.input(taps.T))
+    return graph.finish(result, (len(products) - len(taps) + 1, taps.shape[1]), threads)
 
 
 def rope_graph(x: np.ndarray, position: int, rope: Rope, threads: int = 1) -> OpGraph:

@@ -25,6 +25,7 @@ from bankml.text import Sampling
 from bankml.text.checks import checked_id, checked_ids, checked_text, is_integer
 
 _LOG_LEVEL_ERROR = 4
+_PARTIAL_ONLY = 1  # of a sequence's state, what cannot be rewound
 _ANY_SEED = 2**32 - 1
 _CANDIDATE = np.dtype([("id", np.int32), ("logit", np.float32), ("p", np.float32)])
 _recent_errors: deque[str] = deque(maxlen=4)
@@ -92,6 +93,10 @@ class _Native:
         self.close()
 
 
+def _bytes_at(array: NDArray[np.uint8]) -> Any:
+    return array.ctypes.data_as(ctypes.POINTER(ctypes.c_uint8))
+
+
 def _free_all(owned: list[tuple[Any, Any]]) -> None:
     for free, pointer in reversed(owned):
         free(pointer)
@@ -121,6 +126,7 @@ class LlamaCpp(_Native):
         super().__init__()
         self.threads, self.context, self.position = int(threads), int(context), 0
         self._origin = 0
+        self._checkpoint: tuple[int, Any] | None = None
         self._recorder = Recorder([capture] if isinstance(capture, str) else list(capture))
         self._model = self._load(Path(path), vocab_only)
         self._vocabulary = self._api.llama_model_get_vocab(self._model)
@@ -222,20 +228,39 @@ class LlamaCpp(_Native):
         return np.ctypeslib.as_array(self._api.llama_get_logits(self._context), shape).copy()
 
     def rewind(self, length: int) -> None:
-        """Forgets all but the first `length` tokens."""
+        """Forgets all but the first `length` tokens.
+
+        A hybrid model goes back only to the start, or to where the last `rewind` or `fill` left it.
+        """
         with self._in_use() as api:
             if not is_integer(length) or not 0 <= length <= self.position:
                 raise BankmlError(f"cannot rewind {self.position} tokens to {length!r}")
             if length < self.position:
-                api.llama_memory_seq_rm(api.llama_get_memory(self._context), 0, self._origin + length, -1)
+                if self._checkpoint and self._checkpoint[0] == length:
+                    self._restore(self._checkpoint[1], _PARTIAL_ONLY)
+                memory, first = api.llama_get_memory(self._context), length and self._origin + length
+                if not api.llama_memory_seq_rm(memory, 0, first, -1):
+                    raise BankmlError(f"llama.cpp cannot rewind this model's state to {length} tokens")
             self.position = length
+            keeps_one = length and api.llama_model_is_hybrid(self._model)
+            self._checkpoint = (length, self._saved(_PARTIAL_ONLY)) if keeps_one else None
+
+    def _saved(self, flags: int) -> NDArray[np.uint8]:
+        state = np.empty(self._api.llama_state_seq_get_size_ext(self._context, 0, flags), np.uint8)
+        self._api.llama_state_seq_get_data_ext(self._context, _bytes_at(state), len(state), 0, flags)
+        return state
+
+    def _restore(self, state: NDArray[np.uint8], flags: int) -> None:
+        taken = self._api.llama_state_seq_set_data_ext(self._context, _bytes_at(state), len(state), 0, flags)
+        if taken != len(state):
+            raise _failure("restore a saved state")
 
     def reset(self, origin: int = 0) -> None:
         """The next token is rotated as if it came after `origin` others, which the cache does not hold."""
         with self._in_use() as api:
             if self._context is not None:
                 api.llama_memory_clear(api.llama_get_memory(self._context), True)
-            self.position, self._origin = 0, origin
+            self.position, self._origin, self._checkpoint = 0, origin, None
 
     def use_threads(self, decode: int, prefill: int) -> None:
         with self._in_use() as api:
@@ -248,14 +273,11 @@ class LlamaCpp(_Native):
             self.reset()
             self._check_room(length)
             self.feed([0])
-            saved = (ctypes.c_uint8 * api.llama_state_seq_get_size(self._context, 0))()
-            api.llama_state_seq_get_data(self._context, saved, len(saved), 0)
+            saved = self._saved(0).tobytes()
             self.rewind(0)
-            state = stretched_state(bytes(saved), length, halves)
-            pointer = state.ctypes.data_as(ctypes.POINTER(ctypes.c_uint8))
-            if api.llama_state_seq_set_data(self._context, pointer, len(state), 0) != len(state):
-                raise _failure("restore a KV cache")
+            self._restore(stretched_state(saved, length, halves, api.llama_model_is_hybrid(self._model)), 0)
             self.position = length
+            self.rewind(length)
 
     @property
     def nodes(self) -> list[Node]:

@@ -10,11 +10,12 @@ _HEAD = struct.Struct("=IiII")  # magic, sequence, streams, cells
 _CELL = struct.Struct("=iIi")  # position, how many sequences hold it, and which
 _LAYOUT = struct.Struct("=IIII")  # whether values are transposed, layers, and two rotations
 _TENSOR = struct.Struct("=iQ")  # type and bytes a cell; each layer's keys follow one, then its values
+_RECURRENT = struct.Struct("=Ii")  # cells, and the position of the one; a hybrid's other states follow
 _F16 = 1
 _UNKNOWN = "llama.cpp keeps this model's KV cache in a form that bankml cannot fill"
 
 
-def stretched_state(one_token: bytes, cells: int, halves: np.ndarray) -> np.ndarray:
+def stretched_state(one_token: bytes, cells: int, halves: np.ndarray, is_hybrid: bool) -> np.ndarray:
     """From the state after one token, uint8 for `cells` tokens whose keys and values repeat `halves`."""
     magic, sequence, streams, count = _HEAD.unpack_from(one_token)
     start = _HEAD.size + _CELL.size
@@ -36,6 +37,8 @@ def stretched_state(one_token: bytes, cells: int, halves: np.ndarray) -> np.ndar
             rows[row_bytes] = np.resize(halves, cells * row_bytes // halves.itemsize).tobytes()
         pieces += [_TENSOR.pack(type_id, row_bytes), rows[row_bytes]]
         start += _TENSOR.size + row_bytes
-    if start != len(one_token):
+    if is_hybrid and _RECURRENT.unpack_from(one_token, start) == (1, 0):
+        pieces += [_RECURRENT.pack(1, cells - 1), one_token[start + _RECURRENT.size :]]
+    elif start != len(one_token):
         raise BankmlError(_UNKNOWN)
     return np.frombuffer(b"".join(pieces), np.uint8)

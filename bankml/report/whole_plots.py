@@ -29,6 +29,7 @@ _GROUP_COLOURS = {
     "matmuls": "#1f6fc5",
     "activation preparation": "#56b4e9",
     "attention": "#1a9e77",
+    "convolution": "#c2508a",
     "other ops": "#8a5cc2",
     "sampler": "#d4679f",
     "Python": "#e69f00",

@@ -1,21 +1,44 @@
 """What the CPU that Numba compiles for can do."""
 
+import ctypes
+import platform
 from dataclasses import dataclass
 from functools import cache
 
+from numba.core import config
 from numba.core.registry import cpu_target
+
+# Linux's auxiliary vector has a bit for each, in AT_HWCAP (16) or AT_HWCAP2 (26).
+_LINUX_ARM_BITS = {"dotprod": (16, 20), "i8mm": (26, 13)}
+_MACOS_ARM_NAMES = {"dotprod": b"hw.optional.arm.FEAT_DotProd", "i8mm": b"hw.optional.arm.FEAT_I8MM"}
 
 
 @cache
 def target_features() -> frozenset[str]:
     """LLVM's names. These are the host's, unless NUMBA_CPU_NAME and NUMBA_CPU_FEATURES narrow them."""
     _, _, features = cpu_target.target_context.codegen().magic_tuple()
-    return frozenset(name[1:] for name in features.split(",") if name.startswith("+"))
+    named = {name[1:] for name in features.split(",") if name.startswith("+")}
+    if platform.machine() in ("aarch64", "arm64") and config.CPU_FEATURES is None:
+        named |= {"neon", *filter(_arm_has, _LINUX_ARM_BITS)}  # LLVM's list of the host's leaves these out
+    return frozenset(named)
+
+
+def _arm_has(feature: str) -> bool:
+    libc = ctypes.CDLL(None)
+    if platform.system() == "Darwin":
+        value, size = ctypes.c_int(), ctypes.c_size_t(4)
+        libc.sysctlbyname(_MACOS_ARM_NAMES[feature], ctypes.byref(value), ctypes.byref(size), None, 0)
+        return bool(value.value)
+    entry, bit = _LINUX_ARM_BITS[feature]
+    return bool(libc.getauxval(entry) >> bit & 1)
 
 
 @dataclass(frozen=True)
 class InstructionSet:
-    """A target that a kernel is shaped for. `lanes` counts the 32-bit values in one register."""
+    """A target that a kernel is shaped for. `lanes` counts the 32-bit values in one register.
+
+    NEON has 32 registers that are half as wide as AVX2's 16, so there a pair of them counts as one.
+    """
 
     name: str
     lanes: int
@@ -25,6 +48,13 @@ class InstructionSet:
     def has_vnni(self) -> bool:
         return "avx512vnni" in self.features
 
+    @property
+    def has_sdot(self) -> bool:
+        return "dotprod" in self.features
+
 
 AVX2 = InstructionSet("avx2", 8, frozenset({"avx2", "fma", "f16c"}))
 AVX512 = InstructionSet("avx512", 16, AVX2.features | {"avx512f", "avx512bw", "avx512vl", "avx512vnni"})
+NEON = InstructionSet("neon", 8, frozenset({"neon"}))
+DOTPROD = InstructionSet("sdot", 8, NEON.features | {"dotprod"})
+I8MM = InstructionSet("i8mm", 8, DOTPROD.features | {"i8mm"})

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numpy as np
 
 from bankml_kernels.activations import FLOAT32, Floats
-from bankml_kernels.cpu import AVX2, AVX512, InstructionSet
+from bankml_kernels.cpu import AVX2, AVX512, NEON, InstructionSet
 from bankml_kernels.jit import inline, jit
 from bankml_kernels.kernel import Kernel
 from bankml_kernels.simd import (
@@ -119,4 +119,4 @@ def _interleaved(format: str, isa: InstructionSet) -> Kernel:
 
 
 def ladder(format: str) -> tuple[Kernel, ...]:
-    return _reference(format), _interleaved(format, AVX2), _interleaved(format, AVX512)
+    return _reference(format), *(_interleaved(format, isa) for isa in (NEON, AVX2, AVX512))

@@ -15,6 +15,7 @@ from bankml_kernels.blocks import SCALE_BYTES, SPAN, BlockFormat
 from bankml_kernels.cpu import InstructionSet
 from bankml_kernels.jit import inline
 from bankml_kernels.kernel import Kernel
+from bankml_kernels.paired import paired_summer
 from bankml_kernels.simd import (
     Vec,
     Vector,
@@ -24,6 +25,7 @@ from bankml_kernels.simd import (
     copy_sign,
     dot_byte_pairs,
     dot_byte_quads,
+    dot_signed_quads,
     dot_word_pairs,
     fma,
     load,
@@ -60,9 +62,10 @@ def byte_dot(format: BlockFormat, isa: InstructionSet) -> ByteDot:
     ints, words = Vec("i32", rows), Vec("i16", 2 * rows)
     unsigned, signed = Vec("u8", 4 * rows), Vec("i8", 4 * rows)
     # VNNI wants unsigned codes, so Q8_0's are moved up by 128. AVX2 would saturate on those, and moves
-    # each code's sign to its activation instead.
+    # each code's sign to its activation instead. ARM's are signed, and any of them will do.
     flip = 128 if bits == 8 and vnni else 0
-    keep_signs = bits == 8 and not vnni
+    sdot = isa.has_sdot
+    keep_signs = bits == 8 and not (vnni or sdot)
     # Q1_0's codes count double. AVX2 doubles as it widens; VNNI gets that from reading the high nibble.
     lift = 4 if vnni and step > 1 else 0
     units = tuple((1 << lift + bits * span) // (step if vnni else 1) for span in range(format.spans))
@@ -87,6 +90,8 @@ def byte_dot(format: BlockFormat, isa: InstructionSet) -> ByteDot:
     def add(partial: Vector, codes: Vector, q: Vector) -> Vector:
         if vnni:
             return dot_byte_quads(partial, bitcast(unsigned, codes), bitcast(signed, q))
+        if sdot:
+            return dot_signed_quads(partial, bitcast(signed, codes), bitcast(signed, q))
         if keep_signs:
             sizes = bitcast(unsigned, absolute(bitcast(signed, codes)))
             pairs = dot_byte_pairs(sizes, copy_sign(bitcast(signed, q), bitcast(signed, codes)))
@@ -100,6 +105,8 @@ def byte_dot(format: BlockFormat, isa: InstructionSet) -> ByteDot:
     def finish(partial: Vector, bias: Vector) -> Vector:
         if vnni or keep_signs:
             return partial
+        if sdot:
+            return partial * step + bias
         return dot_word_pairs(bitcast(words, partial), splat(words, step)) + bias
 
     activations = functools.partial(biased, format.zero + flip, units=units)
@@ -108,13 +115,16 @@ def byte_dot(format: BlockFormat, isa: InstructionSet) -> ByteDot:
     )
 
 
-def _block_adder(format: BlockFormat, dot: ByteDot, tokens: int) -> Callable[..., None]:
+def _block_adder(
+    format: BlockFormat, isa: InstructionSet, dot: ByteDot, scaled: bool, tokens: int
+) -> Callable[..., None]:
     rows, _, _, read_word, codes_of, start, add, finish = dot
     ints, floats, halves, spans = Vec("i32", rows), Vec("f32", rows), Vec("f16", rows), format.spans
 
     # One sum is a chain of slow instructions. A lone token keeps the core busy with its spans side by side.
     abreast = min(spans, rows // 8) if tokens == 1 else 1
-    chains = tokens * abreast
+    chains, paired = tokens * abreast, tokens > 1 and "i8mm" in isa.features
+    sum_pairs = paired_summer(rows, read_word, codes_of, tokens)
 
     @inline
     def add_spans(
@@ -124,7 +134,9 @@ def _block_adder(format: BlockFormat, dot: ByteDot, tokens: int) -> Callable[...
         for chain in unrolled(chains):
             places[chain, 0] = index = spans * (block + chain % tokens * blocks) + first + chain // tokens
             store(partials, (chain, 0), start(load_repeated(ints, x.bias, index, 4)))
-        for group in unrolled(GROUPS):
+        if paired:
+            sum_pairs(weights, at, first, x, places, partials)
+        for group in unrolled(0 if paired else GROUPS):
             word = read_word(weights, at, group)
             for chain in unrolled(chains):
                 q = load_repeated(ints, x.q, SPAN * places[chain, 0] + 4 * group, 4)
@@ -133,7 +145,7 @@ def _block_adder(format: BlockFormat, dot: ByteDot, tokens: int) -> Callable[...
         for chain in unrolled(chains):
             index, token = places[chain, 0], (chain % tokens, 0)
             exact = finish(load(ints, partials, (chain, 0)), load_repeated(ints, x.bias, index, 4))
-            d = load_repeated(floats, x.d, index, 4)
+            d = load_repeated(floats, x.d, index, 4) if scaled else splat(floats, 1)
             store(unscaled, token, fma(convert(floats, exact), d, load(floats, unscaled, token)))
 
     @inline
@@ -153,14 +165,15 @@ def _block_adder(format: BlockFormat, dot: ByteDot, tokens: int) -> Callable[...
     return add_block
 
 
-def interleaved(format: BlockFormat, isa: InstructionSet, walk: Walk, together: int = 4) -> Kernel:
+def interleaved(format: BlockFormat, isa: InstructionSet, walk: Walk, scaled: bool = True) -> Kernel:
+    """Unless `scaled`, the activations' scales are left for the caller to apply."""
     dot = byte_dot(format, isa)
-    adder, block_bytes = functools.partial(_block_adder, format, dot), dot.rows * format.nbytes
+    adder, block_bytes = functools.partial(_block_adder, format, isa, dot, scaled), dot.rows * format.nbytes
     return Kernel(
         name=f"interleaved_{isa.name}",
         format=format.name,
         matvec=streamed_matvec(adder(1), dot.rows, block_bytes, walk),
-        matmul=grouped_matmul(adder, dot.rows, block_bytes, together),
+        matmul=grouped_matmul(adder, dot.rows, block_bytes, together=4),
         pack=dot.pack,
         tile_rows=dot.rows,
         activations=dot.activations(SPAN),

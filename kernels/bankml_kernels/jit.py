@@ -15,6 +15,7 @@ from numba import njit
 from numba.core.caching import FunctionCache
 from numba.extending import register_jitable
 
+from bankml_kernels.cpu import target_features
 from bankml_kernels.simd.loops import LoopsAsWritten
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -68,4 +69,4 @@ def _identity(value: Any) -> str | None:
 
 class _NamedCache(FunctionCache):
     def _index_key(self, sig: Any, codegen: Any) -> tuple[Any, ...]:
-        return sig, codegen.magic_tuple()
+        return sig, codegen.magic_tuple(), tuple(sorted(target_features()))

@@ -10,6 +10,7 @@ from bankml_kernels.memory import huge_empty
 
 # Float orders that are more than a description.
 GGML_ORDER = "ggml"  # the bits of ggml's x86 kernel
+X86_ORDER = "ggml's on x86"  # which is not known to be that of its build for this CPU
 GENERIC_ORDER = "generic"  # the order of ggml's portable dot product
 
 

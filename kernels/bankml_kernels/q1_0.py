@@ -6,7 +6,7 @@ import numpy as np
 
 from bankml_kernels.activations import Activations, Quantised, f32x32, quantise_span
 from bankml_kernels.blocks import Q1_0, SCALE_BYTES, SPAN, read_scale
-from bankml_kernels.cpu import AVX2, AVX512
+from bankml_kernels.cpu import AVX2, AVX512, DOTPROD, I8MM
 from bankml_kernels.interleaved import GROUPS, interleaved
 from bankml_kernels.jit import inline, jit
 from bankml_kernels.kernel import GENERIC_ORDER, GGML_ORDER, Kernel
@@ -135,6 +135,8 @@ def _add_by_floats(
 
 LADDER = (
     Kernel("reference", Q1_0.name, reference, order=GENERIC_ORDER),
+    interleaved(Q1_0, DOTPROD, COMPUTE_HEAVY),
+    interleaved(Q1_0, I8MM, COMPUTE_HEAVY),
     interleaved(Q1_0, AVX2, COMPUTE_HEAVY),
     Kernel(
         name="ordered_avx2",

@@ -4,7 +4,7 @@ import numpy as np
 
 from bankml_kernels.activations import Quantised
 from bankml_kernels.blocks import Q4_0, SCALE_BYTES, SPAN, read_scale
-from bankml_kernels.cpu import AVX2, AVX512
+from bankml_kernels.cpu import AVX2, AVX512, DOTPROD, I8MM
 from bankml_kernels.interleaved import interleaved
 from bankml_kernels.jit import jit
 from bankml_kernels.kernel import GENERIC_ORDER, Kernel
@@ -29,6 +29,8 @@ def reference(blocks: np.ndarray, x: Quantised, out: np.ndarray) -> None:
 
 LADDER = (
     Kernel("reference", Q4_0.name, reference, order=GENERIC_ORDER),
+    interleaved(Q4_0, DOTPROD, MEMORY_HEAVY),
+    interleaved(Q4_0, I8MM, MEMORY_HEAVY),
     interleaved(Q4_0, AVX2, MEMORY_HEAVY),
     interleaved(Q4_0, AVX512, MEMORY_HEAVY),
 )

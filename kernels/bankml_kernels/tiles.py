@@ -15,13 +15,16 @@ from bankml_kernels.simd import Vec, Vector, interleave, load, scratch, splat, s
 u8x2, u8x4, u8x16 = Vec("u8", 2), Vec("u8", 4), Vec("u8", 16)
 
 
-def packer(fill: Callable[..., None], tile_rows: int) -> Callable[[np.ndarray], np.ndarray]:
-    """`fill(blocks, tiles)` sees whole tiles only. The last is padded with rows of zeros."""
+def packer(fill: Callable[..., None], tile_rows: int, more_bytes: int = 0) -> Callable[[np.ndarray], np.ndarray]:
+    """`fill(blocks, tiles)` sees whole tiles only. The last is padded with rows of zeros.
+
+    A tile has room for `more_bytes` for each row than the file gives it.
+    """
 
     def pack(blocks: np.ndarray) -> np.ndarray:
         rows, row_bytes = blocks.shape
         whole, extra = divmod(rows, tile_rows)
-        tiles = huge_empty((whole + bool(extra), tile_rows * row_bytes))
+        tiles = huge_empty((whole + bool(extra), tile_rows * (row_bytes + more_bytes)))
         fill(_frozen(blocks[: rows - extra]), tiles[:whole])
         if extra:
             fill(_frozen(np.pad(blocks[-extra:], ((0, tile_rows - extra), (0, 0)))), tiles[whole:])
@@ -48,6 +51,11 @@ def _frozen(blocks: np.ndarray) -> np.ndarray:
 def pack_words(
     format: BlockFormat, rows: int, spread: bool, flip: int = 0
 ) -> Callable[[np.ndarray], np.ndarray]:
+    return packer(word_filler(format, rows, spread, flip), rows)
+
+
+@cache
+def word_filler(format: BlockFormat, rows: int, spread: bool, flip: int) -> Callable[..., None]:
     """Interleaves rows four bytes at a time, and xors each byte with `flip`.
 
     `spread` gives one and two bits Q4_0's shape: of each 32 values, word `w` has values 4w to 4w + 3 in its
@@ -72,7 +80,7 @@ def pack_words(
                     codes = spread_word(gathered, word) if spread else load(words, gathered, (word, 0))
                     store(tiles, (tile, rows * (at + SCALE_BYTES + 4 * word)), codes ^ flip * 0x01010101)
 
-    return packer(fill, rows)
+    return fill
 
 
 def _spreader(format: BlockFormat, rows: int) -> Callable[..., Vector]:

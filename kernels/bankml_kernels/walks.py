@@ -3,6 +3,7 @@
 A tuned kernel supplies only `add_block(weights, at, x, block, blocks, sums, slot)`. That multiplies the
 block of a tile that starts at byte `at` by block `block` of `x`, and adds to `sums` from row `slot` on.
 Where it takes several tokens, theirs are `blocks` apart in `x`, and each has the next row of `sums`.
+A tile may end in bytes of its own, fewer than a block's, which these loops pass over.
 """
 
 from collections.abc import Callable
@@ -61,7 +62,7 @@ def streamed_matvec(
                 store(sums, (slot, 0), splat(floats, 0))
             for block in range(blocks):
                 for stream in range(count):
-                    at = ((first + apart * stream) * blocks + block) * block_bytes
+                    at = (first + apart * stream) * weights.shape[1] + block * block_bytes
                     if ahead:
                         prefetch_span(weights, at + ahead, block_bytes)
                     add_block(weights, at, x, block, blocks, sums, sums_a_row * stream)
@@ -111,7 +112,7 @@ def _tile_product(add_block: Callable[..., None], rows: int, block_bytes: int, t
         for token in unrolled(tokens):
             store(sums, (token, 0), splat(floats, 0))
         for block in range(blocks):
-            at = (tile * blocks + block) * block_bytes
+            at = tile * weights.shape[1] + block * block_bytes
             prefetch_span(weights, at + weights.shape[1], block_bytes)  # the next tile
             add_block(weights, at, x, first * blocks + block, blocks, sums, 0)
         for token in unrolled(tokens):

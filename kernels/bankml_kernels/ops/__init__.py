@@ -1,11 +1,14 @@
 """The decoder's kernels other than matmul. Each op has a ladder of kernels, and a builder of their steps."""
 
-from bankml_kernels.ops import attention, elementwise, norm, rope
+from bankml_kernels.cpu import NEON
+from bankml_kernels.ops import attention, convolution, elementwise, norm, parallel_linear, rope
 from bankml_kernels.ops.attention import attention_steps
 from bankml_kernels.ops.cache import KVCache, key_at, kv_cache, value_at
+from bankml_kernels.ops.convolution import convolution_steps
 from bankml_kernels.ops.elementwise import add_step, swiglu_steps
 from bankml_kernels.ops.norm import norm_steps
 from bankml_kernels.ops.ordered_attention import ordered
+from bankml_kernels.ops.parallel_linear import sharing_groups
 from bankml_kernels.ops.record import OPS, WIDTHS, OpKernel
 from bankml_kernels.ops.rope import Rope, rope_steps, rope_table, rope_table_step
 from bankml_kernels.ops.tiled_attention import tiled
@@ -14,8 +17,10 @@ from bankml_kernels.ops.tiled_attention import tiled
 LADDERS: dict[str, tuple[OpKernel, ...]] = {
     "norm": norm.LADDER,
     "rope": rope.LADDER,
-    "attention": (attention.REFERENCE, *map(ordered, WIDTHS), *map(tiled, WIDTHS)),
+    "attention": (attention.REFERENCE, *map(ordered, WIDTHS), *map(tiled, (NEON, *WIDTHS))),
     "swiglu": elementwise.LADDER,
+    "convolution": convolution.LADDER,
+    "parallel_linear": parallel_linear.LADDER,
 }
 
 __all__ = [
@@ -26,12 +31,14 @@ __all__ = [
     "Rope",
     "add_step",
     "attention_steps",
+    "convolution_steps",
     "key_at",
     "kv_cache",
     "norm_steps",
     "rope_steps",
     "rope_table",
     "rope_table_step",
+    "sharing_groups",
     "swiglu_steps",
     "value_at",
 ]

@@ -4,9 +4,9 @@ import math
 
 import numpy as np
 
-from bankml_kernels.cpu import InstructionSet
+from bankml_kernels.cpu import NEON, InstructionSet
 from bankml_kernels.jit import jit
-from bankml_kernels.kernel import GGML_ORDER
+from bankml_kernels.kernel import GGML_ORDER, X86_ORDER
 from bankml_kernels.ops.exponential import ggml_exp
 from bankml_kernels.ops.record import WIDTHS, OpKernel, grain_of, require_floats
 from bankml_kernels.program import Split, Step
@@ -24,7 +24,7 @@ def swiglu_steps(kernel: OpKernel, gate: np.ndarray, up: np.ndarray, out: np.nda
     require_floats("gate", gate, "tokens", "width")
     require_floats("up", up, *gate.shape)
     require_floats("out", out, *gate.shape, written=True)
-    return [kernel.step(*map(_by_columns, (gate, up, out)), grain=grain_of(4 * _COLUMNS * len(gate)))]
+    return [kernel.step(*map(by_columns, (gate, up, out)), grain=grain_of_columns(4 * len(gate)))]
 
 
 def add_step(x: np.ndarray, y: np.ndarray) -> Step:
@@ -32,11 +32,15 @@ def add_step(x: np.ndarray, y: np.ndarray) -> Step:
     require_floats("x", x, "tokens", "width", written=True)
     require_floats("y", y, *(x.shape if y.ndim > 1 else x.shape[1:]))
     rows = np.broadcast_to(y, x.shape)
-    return Step(_add, (_by_columns(x), _by_columns(rows)), grain_of(_COLUMNS * len(x)))
+    return Step(_add, (by_columns(x), by_columns(rows)), grain_of_columns(len(x)))
 
 
-def _by_columns(array: np.ndarray) -> Split:
+def by_columns(array: np.ndarray) -> Split:
     return Split(array, axis=1, unit=_COLUMNS)
+
+
+def grain_of_columns(values_a_column: int) -> int:
+    return grain_of(_COLUMNS * values_a_column)
 
 
 @jit
@@ -73,7 +77,8 @@ def _polynomial(isa: InstructionSet) -> OpKernel:
                 last = gate[token, i]
                 out[token, i] = last / (np.float32(1) + np.exp(-last)) * up[token, i]
 
-    return OpKernel(f"polynomial_{isa.name}", "swiglu", swiglu, isa.features, GGML_ORDER)
+    order = X86_ORDER if isa == NEON else GGML_ORDER
+    return OpKernel(f"polynomial_{isa.name}", "swiglu", swiglu, isa.features, order)
 
 
-LADDER = (OpKernel("reference", "swiglu", reference, order="float64"), *map(_polynomial, WIDTHS))
+LADDER = (OpKernel("reference", "swiglu", reference, order="float64"), *map(_polynomial, (NEON, *WIDTHS)))

@@ -4,9 +4,9 @@ import math
 
 import numpy as np
 
-from bankml_kernels.cpu import AVX2
+from bankml_kernels.cpu import AVX2, NEON
 from bankml_kernels.jit import inline, jit
-from bankml_kernels.kernel import GGML_ORDER
+from bankml_kernels.kernel import GGML_ORDER, X86_ORDER
 from bankml_kernels.ops.record import OpKernel, grain_of, require_floats
 from bankml_kernels.program import Split, Step
 from bankml_kernels.simd import Vec, convert, load, splat, store, sum_lanes
@@ -79,5 +79,6 @@ def bracketed(x: np.ndarray, weight: np.ndarray, epsilon: np.float32, out: np.nd
 
 LADDER = (
     OpKernel("reference", "norm", reference, order="float64"),
+    OpKernel("bracketed_neon", "norm", bracketed, NEON.features, X86_ORDER),
     OpKernel("bracketed", "norm", bracketed, AVX2.features, GGML_ORDER),
 )

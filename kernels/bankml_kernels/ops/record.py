@@ -2,13 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from bankml_kernels.cpu import AVX2, InstructionSet, target_features
 from bankml_kernels.program import Step
 
-OPS = ("norm", "rope", "attention", "swiglu")
+OPS = ("norm", "rope", "attention", "swiglu", "convolution", "parallel_linear")
 
 # ggml's float ops take their 16-lane path wherever there is AVX-512F, with or without VNNI.
 WIDTHS = AVX2, InstructionSet("avx512", 16, AVX2.features | {"avx512f"})
@@ -22,6 +23,7 @@ class OpKernel:
     """`function` takes what the `reference` function in its op's module takes, and never sees threads.
 
     An attention kernel that divides its own work has a `plan` instead, which returns its steps.
+    A parallel_linear kernel has only a `plan`.
     """
 
     name: str
@@ -29,12 +31,15 @@ class OpKernel:
     function: Callable[..., None] | None = None
     features: frozenset[str] = frozenset()
     order: str = "its own"
-    plan: Callable[..., list[Step]] | None = None
+    plan: Callable[..., list[Any]] | None = None
 
     def __post_init__(self) -> None:
         if self.op not in OPS:
             raise ValueError(f"there is no op named {self.op!r}; choose from {', '.join(OPS)}")
-        if not callable(self.function) and not (self.op == "attention" and self.plan):
+        if self.op == "parallel_linear":
+            if not callable(self.plan):
+                raise ValueError(f"{self.op} kernel {self.name!r} needs a plan, not a function")
+        elif not callable(self.function) and not (self.op == "attention" and self.plan):
             raise ValueError(f"{self.op} kernel {self.name!r} needs a function, not {self.function!r}")
 
     def __repr__(self) -> str:

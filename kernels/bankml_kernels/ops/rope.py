@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bankml_kernels.cpu import AVX2
+from bankml_kernels.cpu import AVX2, NEON
 from bankml_kernels.jit import inline, jit
-from bankml_kernels.kernel import GGML_ORDER
+from bankml_kernels.kernel import GGML_ORDER, X86_ORDER
 from bankml_kernels.memory import aligned_zeros
 from bankml_kernels.ops.record import OpKernel, grain_of, require_floats, require_position
 from bankml_kernels.program import Split, Step
@@ -192,5 +192,6 @@ def fused(x: np.ndarray, table: np.ndarray, apart: int) -> None:
 
 LADDER = (
     OpKernel("reference", "rope", reference, order="no fused products"),
+    OpKernel("fused_neon", "rope", fused, NEON.features, X86_ORDER),
     OpKernel("fused", "rope", fused, AVX2.features, GGML_ORDER),
 )

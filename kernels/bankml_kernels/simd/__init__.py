@@ -10,6 +10,7 @@ def double(x):
 
 from bankml_kernels.simd import operators  # noqa: F401  (importing it teaches Numba the operators)
 from bankml_kernels.simd.access import load, load_repeated, prefetch, scratch, store
+from bankml_kernels.simd.arm import dot_signed_quads, dot_signed_squares
 from bankml_kernels.simd.lanes import (
     absolute,
     bitcast,
@@ -47,6 +48,8 @@ __all__ = [
     "copy_sign",
     "dot_byte_pairs",
     "dot_byte_quads",
+    "dot_signed_quads",
+    "dot_signed_squares",
     "dot_word_pairs",
     "fma",
     "halves",

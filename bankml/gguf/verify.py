@@ -1,0 +1,48 @@
+"""Reads a converted file back, and holds each tensor against its source."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from tqdm.auto import tqdm
+
+from bankml.errors import BankmlError
+from bankml.gguf.convert import source_weights
+from bankml.gguf.formats import FILE_TYPES
+from bankml.gguf.hf_weights import Weight
+from bankml.gguf.quants import dequantise, quantise
+from bankml.gguf.reader import Tensor, open_model
+
+
+@dataclass(frozen=True)
+class TensorError:
+    tensor: str
+    source_tensor: str
+    format: str
+    relative_rms: float  # the error's root mean square, over that of the source's values
+    largest: float
+
+
+def quantisation_errors(source: Path, out: Path, progress: bool = False) -> list[TensorError]:
+    """Raises if a tensor of `out` is neither its source's values nor what quantising those gives."""
+    written, errors = open_model(out).tensors, []
+    for weight in tqdm(source_weights(source), "checking", unit="tensor", leave=False, disable=not progress):
+        if weight.name not in written or written[weight.name].shape != weight.shape:
+            raise BankmlError(f"{out} has no tensor {weight.name!r} of shape {weight.shape}")
+        errors.append(_compare(weight, written[weight.name], out))
+    return errors
+
+
+def _compare(weight: Weight, tensor: Tensor, out: Path) -> TensorError:
+    format, row, squared_error, squared, largest = tensor.format.name, 0, 0.0, 0.0, 0.0
+    for values in weight.pieces():
+        blocks = tensor.blocks[row : row + len(values)]
+        error = dequantise(blocks, format) - values
+        if error.any() and not (format in FILE_TYPES and np.array_equal(blocks, quantise(values, format))):
+            raise BankmlError(f"tensor {tensor.name!r} of {out} does not match {weight.label!r} in the source")
+        squared_error += float(np.square(error, dtype=np.float64).sum())
+        squared += float(np.square(values, dtype=np.float64).sum())
+        largest, row = max(largest, float(np.abs(error).max(initial=0))), row + len(values)
+        tensor.release()
+    return TensorError(tensor.name, weight.label, format, math.sqrt(squared_error / (squared or 1)), largest)
