@@ -10,6 +10,7 @@ from bankml.version import __version__
 _HOMES = {
     "Engine": "bankml.engine",
     "load": "bankml.engine",
+    "Plan": "bankml.model.plan",
     "OpKernel": "bankml_kernels.ops",
     "Kernel": "bankml_kernels.kernel",
     "check": "bankml.bench.conformance",

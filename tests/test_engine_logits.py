@@ -8,9 +8,9 @@ import pytest
 import bankml
 from bankml.gguf import open_model, resolve_source
 from bankml.gguf.hub import download_checkpoint
+from bankml.reference import transformers_model
 from bankml.reference.llama import LlamaCpp
 from support.engine import TINY, edited, random_ids, relative_rms
-from support.gguf_files import transformers_logits
 
 pytestmark = pytest.mark.slow
 
@@ -29,7 +29,7 @@ def test_smollm2_at_f16_agrees_with_transformers(smollm2):
     engine = bankml.load(smollm2("F16"), threads=2, context=128)
     text = "<|im_start|>user\nThe miller's 12 geese walked to the mill. How many legs is that?<|im_end|>\n"
     ids = engine.tokenizer.encode(text * 3, special=True)
-    theirs = transformers_logits(download_checkpoint("HuggingFaceTB/SmolLM2-135M-Instruct", False), ids)
+    theirs = transformers_model.logits(download_checkpoint("HuggingFaceTB/SmolLM2-135M-Instruct", False), ids)
     for ours in batched_and_stepwise(engine.session(), ids):
         assert relative_rms(ours, theirs) < 0.001  # transformers keeps keys and values in float32
         assert (ours.argmax(axis=1) == theirs.argmax(axis=1)).mean() > 0.97
@@ -114,6 +114,14 @@ def test_a_head_size_that_no_kernel_takes_is_refused(tmp_path, size):
     names = "attention.key_length", "attention.value_length", "rope.dimension_count"
     with pytest.raises(bankml.BankmlError, match="key_length' must be even"):
         bankml.load(edited(TINY, tmp_path / "model.gguf", {f"llama.{name}": size for name in names}))
+
+
+def test_exact_is_refused_for_heads_whose_rounding_in_ggml_is_the_compilers(tmp_path):
+    sizes = {"attention.head_count": 64, "attention.head_count_kv": 32}
+    sizes |= dict.fromkeys(["attention.key_length", "attention.value_length", "rope.dimension_count"], 4)
+    metadata = {f"llama.{name}": size for name, size in sizes.items()}
+    with pytest.raises(bankml.BankmlError, match="rope has no exact kernel for heads of 4"):
+        bankml.load(edited(TINY, tmp_path / "model.gguf", metadata, {"rope_freqs.weight": None}), "exact")
 
 
 @pytest.mark.parametrize(

@@ -5,10 +5,10 @@ import dataclasses
 import pytest
 
 import bankml
-from bankml.engine import generation, session
-from bankml.gate import tensor_rows
-from bankml.gguf import dequantise, guard
-from bankml.model import decoder
+from bankml.engine import engine, generation, session
+from bankml.gate import hybrid_rows, tensor_rows
+from bankml.gguf import dequantise, guard, hf_weights
+from bankml.model import decoder, graph
 from bankml.text import ChatTemplate, Sampler, Tokenizer
 from bankml_kernels.activations import Q8
 from support.faults import faulty_attention, faulty_matmul, faulty_op, flip
@@ -42,7 +42,7 @@ def assert_caught(name, kernels=None):
 
 @pytest.mark.parametrize(
     ("name", "op", "calls"),
-    [("rms norm", "norm", 4), ("rope", "rope", 15), ("swiglu", "swiglu", 2), ("qkv", "rope", 30)],
+    [("rms norm", "norm", 4), ("rope", "rope", 15), ("swiglu", "swiglu", 2), ("qkv", "rope", 40)],
 )
 def test_one_bit_of_an_op_is_one_miss(name, op, calls):
     row = assert_caught(name, faulty_op(op))
@@ -68,7 +68,7 @@ def test_one_bit_of_a_weight_fails_the_models_of_that_format(name, format):
 
 def test_the_whole_model_names_the_first_tensor_that_is_wrong():
     tallies = assert_caught("whole model", faulty_op("swiglu")).tallies
-    assert [tally.first_miss for tally in tallies] == ["blk.0.swiglu at position 0"] * 3
+    assert [tally.first_miss for tally in tallies] == ["blk.0.swiglu at position 0"] * 4
 
 
 @pytest.mark.parametrize(("name", "module"), [("dequantise", tensor_rows), ("embedding", decoder)])
@@ -85,6 +85,36 @@ def test_one_bit_of_an_activation(field, monkeypatch):
 
     monkeypatch.setattr(tensor_rows, "Q8", dataclasses.replace(Q8, prepare=prepare))
     assert assert_caught("Q8_0 activations").passed == 0
+
+
+def test_one_bit_of_the_convolution():
+    tallies = assert_caught("convolution", faulty_op("convolution")).tallies
+    assert [tally.passed < tally.total for tally in tallies] == [True, True, False, True]
+
+
+def test_a_converter_that_mistakes_gate_for_up(monkeypatch):
+    monkeypatch.setitem(hf_weights._LFM2_MODULES, "ffn_gate", "feed_forward.w3")
+    monkeypatch.setitem(hf_weights._LFM2_MODULES, "ffn_up", "feed_forward.w1")
+    of_llama_cpp, of_transformers = assert_caught("lfm2 checkpoint").tallies
+    assert (of_llama_cpp.passed, of_transformers.passed) == (of_llama_cpp.total, 0)
+
+
+def test_one_bit_of_a_weight_under_w4a32(monkeypatch):
+    monkeypatch.setattr(hybrid_rows, "opt_in_rungs", lambda format: [faulty_matmul(format, "w4a32")])
+    assert_caught("w4a32")
+
+
+def test_a_preparation_that_is_skipped_when_shared(monkeypatch):
+    steps = graph.projection_steps
+    monkeypatch.setattr(
+        graph, "projection_steps", lambda layers, *rest: steps(layers, *rest)[len(layers) > 2 :]
+    )
+    assert_caught("parallel linear")
+
+
+def test_a_plan_whose_kernels_are_ignored(monkeypatch):
+    monkeypatch.setattr(engine, "planned_kernels", lambda *arguments: None)
+    assert_caught("plan")
 
 
 def test_one_bit_of_the_batch_size(monkeypatch):

@@ -60,6 +60,7 @@ def test_the_whole_gate_passes_on_smollm2_and_the_small_models(tmp_path):
     assert models == [
         ("llama", "Q8_0", False),
         *[("qwen3", "Q1_0", True), ("qwen3", "Q2_0", True), ("llama", "Q8_0", True)],
+        ("lfm2", "Q8_0", True),
     ]
     assert len(rows["chat template"]["tallies"]) == 1 + len(
         list(Path(os.environ["BANKML_VECTORS"]).glob("*.jinja"))

@@ -18,7 +18,6 @@ from support.gguf_files import (
     ggml_quantise,
     llama,
     llama_logits,
-    transformers_logits,
     write_checkpoint,
 )
 
@@ -58,7 +57,7 @@ def edit_tensors(folder, change):
 
 def assert_logits_agree(folder, out):
     assert convert(folder, out, "F16") == []
-    (ours,), theirs = llama_logits(out, IDS), transformers_logits(folder, IDS)
+    (ours,), theirs = llama_logits(out, IDS)(folder, IDS)
     assert (ours - theirs).std() < 0.01 * theirs.std()
 
 

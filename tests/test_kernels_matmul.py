@@ -62,11 +62,9 @@ def test_every_rung_gives_ggmls_products_but_for_rounding(format):
     for kernel in bankml.ladder(format):
         assert kernel.activations.scheme == ggml.activation_format(format)
         layer = bankml.Linear(blocks, format, kernel)
-        theirs = (
-            ggml.generic_dot(blocks, format, x)
-            if kernel.name == "reference"
-            else ggml.mul_mat(blocks, format, x)
-        )
+        # As GCC 12 builds it for Zen 4, ggml's generic Q5_0 is far from its own mul_mat and from the truth.
+        is_generic = kernel.name == "reference" and format != "Q5_0"
+        theirs = (ggml.generic_dot if is_generic else ggml.mul_mat)(blocks, format, x)
         np.testing.assert_allclose(layer(x), theirs, rtol=0, atol=1e-5 * theirs.std(), err_msg=kernel.name)
 
 

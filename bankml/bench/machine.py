@@ -8,6 +8,7 @@ import resource
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 import psutil
 
@@ -38,7 +39,7 @@ def describe_machine() -> Machine:
         memory_bytes=psutil.virtual_memory().total,
         level_2_bytes=level_2,
         last_level_bytes=last_level,
-        governor=_search(_CPUS / f"cpu{(affinity or (0,))[0]}/cpufreq/scaling_governor", r"(\S+)"),
+        governor=_governor(),
         huge_pages=_search(Path("/sys/kernel/mm/transparent_hugepage/enabled"), r"\[(\w+)\]"),
     )
 
@@ -94,18 +95,36 @@ def watch(with_children: bool = False) -> Callable[[], Conditions]:
 
     def conditions() -> Conditions:
         busy, steal = _cpu_seconds()
-        frequency = psutil.cpu_freq() if hasattr(psutil, "cpu_freq") else None
         return Conditions(
             seconds=time.perf_counter() - start,
             other_cpu_seconds=max(0.0, busy - busy_start - (own_seconds() - own_start)),
             steal_seconds=None if steal is None or steal_start is None else steal - steal_start,
             load=psutil.getloadavg()[0],
-            frequency_mhz=frequency.current if frequency and frequency.current else None,
+            frequency_mhz=_frequency_mhz(),
             temperature_c=_temperature_c(),
             major_faults=_major_faults() - faults_start,
         )
 
     return conditions
+
+
+def device_state() -> dict[str, Any]:
+    """None for a sensor that is absent."""
+    return {
+        "affinity": _affinity(),
+        "governor": _governor(),
+        "frequency_mhz": _frequency_mhz(),
+        "temperature_c": _temperature_c(),
+    }
+
+
+def _governor() -> str | None:
+    return _search(_CPUS / f"cpu{(_affinity() or (0,))[0]}/cpufreq/scaling_governor", r"(\S+)")
+
+
+def _frequency_mhz() -> float | None:
+    frequency = psutil.cpu_freq() if hasattr(psutil, "cpu_freq") else None
+    return frequency.current if frequency and frequency.current else None
 
 
 def _major_faults() -> int:

@@ -26,6 +26,7 @@ from bankml.bench.sides import LLAMA_CPP
 from bankml.bench.validity import invalid_reasons
 from bankml.bench.workload import Job, formats_by_bytes, token_workload, total_bytes
 from bankml.engine import Engine
+from bankml.engine.engine import MAX_CONTEXT
 from bankml.errors import BankmlError
 from bankml.gguf import ModelFile, open_model, resolve_source
 from bankml.matmul.threads import Threads, resolve_threads
@@ -81,7 +82,7 @@ def measure(
     skipped += [
         Skipped(side.label, "its copy of the weights does not fit") for side in chosen[len(fitting) :]
     ]
-    races: list[Race] = []
+    races, plans = list[Race](), {}
     with following(progress) as told:
         checks = _checked([*fitting, *rungs], told)
         chosen, rungs = lineup.passing(fitting, checks), lineup.passing(rungs, checks)
@@ -93,7 +94,7 @@ def measure(
             rivals = peers_of(peers, [LLAMA_CPP, *(side.label for side in chosen)])
             runner = whole.WholeRaces(course, floor, rivals, told)
             races += runner.run(chosen, bool(build))
-            skipped += runner.skipped
+            skipped, plans = skipped + runner.skipped, runner.plans
         for heat in planned:
             races += heats.run_heat(
                 heat, floor, host, options, total_bytes(jobs) <= cache_bytes, bool(build), told
@@ -115,6 +116,7 @@ def measure(
         checks=tuple(checks.values()),
         races=tuple(races),
         skipped=tuple(skipped),
+        plans=plans,
     )
 
 
@@ -177,10 +179,9 @@ def _course(
         return None, [
             Skipped(asked, f"{formats} would run on the generic kernel, which is too slow for this")
         ]
-    lengths = lengths_of(
-        options, _weights(jobs), engine.context if engine else decoder.config.trained_context
-    )
-    return whole.Course(file, decoder, jobs, lengths, threads, options, cache_bytes), []
+    context = engine.context if engine else min(decoder.config.trained_context, MAX_CONTEXT)
+    lengths = lengths_of(options, _weights(jobs), context)
+    return whole.Course(file, decoder, jobs, lengths, threads, options, cache_bytes, context), []
 
 
 def _weights(jobs: Sequence[Job]) -> int:

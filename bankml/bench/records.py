@@ -1,12 +1,13 @@
 """What a benchmark returns and run.json stores: raw samples and provenance, and nothing derived from them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Final, Literal
 
 from pydantic import Field, TypeAdapter, ValidationError
 
 from bankml.errors import BankmlError
+from bankml.model.plan import Plan
 
 RUN_VERSION = 1
 MAX_RUN_BYTES = 256 * 2**20  # an 8B model at two thread counts takes under 1 MiB
@@ -43,7 +44,9 @@ CEILING: Final = "ceiling"  # one small slice of a matrix, multiplied in cache
 LADDER_CEILING: Final = "ladder ceiling"
 _WITH_A_FLOOR = END_TO_END_DECODE, TOKEN, DEPTH, DECODE, LADDER
 
-Group = Literal["matmuls", "activation preparation", "attention", "convolution", "other ops", "sampler", "Python"]
+Group = Literal[
+    "matmuls", "activation preparation", "attention", "convolution", "other ops", "sampler", "Python"
+]
 
 Count = Annotated[int, Field(ge=0, lt=2**56)]
 Positive = Annotated[int, Field(gt=0, lt=2**56)]
@@ -211,6 +214,7 @@ class RunRecord:
     checks: tuple[KernelCheck, ...]
     races: Annotated[tuple[Race, ...], Field(min_length=1)]
     skipped: tuple[Skipped, ...] = ()
+    plans: dict[str, Plan] = field(default_factory=dict)  # of each contender that ran the whole model
 
     def section(self, *names: str) -> list[Race]:
         return [race for race in self.races if race.section in names]

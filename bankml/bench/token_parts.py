@@ -15,7 +15,12 @@ from bankml.model.graph import MATMUL, Node
 from bankml.text import Sampler
 
 ATTENTION: Final = "attention"
-_GROUPS: dict[str, Group] = {MATMUL: "matmuls", PREPARE: "activation preparation", ATTENTION: ATTENTION, "convolution": "convolution"}
+_GROUPS: dict[str, Group] = {
+    MATMUL: "matmuls",
+    PREPARE: "activation preparation",
+    ATTENTION: ATTENTION,
+    "convolution": "convolution",
+}
 _ORDER = [*_GROUPS.values(), "other ops"]
 
 

@@ -1,9 +1,10 @@
 """Why a run's figures should not be quoted."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from bankml.bench.machine import OPENMP_VARIABLES
-from bankml.bench.records import WHOLE_MODEL, Machine, Race, Software
+from bankml.bench.records import WHOLE_MODEL, Conditions, Machine, Race, Software
 
 MAX_OTHER_SHARE = 0.10  # of this process's CPUs, taken by other processes
 MAX_STEAL_SHARE = 0.05  # of the race's threads, taken by a hypervisor
@@ -28,20 +29,33 @@ def invalid_reasons(machine: Machine, software: Software, races: Sequence[Race])
     return tuple(dict.fromkeys(reasons))
 
 
-def _disturbances(races: Sequence[Race], cpus: int) -> Iterator[str]:
-    def cores(race: Race, seconds: float | None) -> float:
-        return ((seconds or 0) - _TICK_SECONDS * cpus) / race.conditions.seconds
+def request_disturbances(conditions: Conditions, threads: int, cpus: int) -> list[str]:
+    reasons = [
+        f"{who} took {used:.2f} of the {cpus} CPUs" for who, used in _takers(conditions, threads, cpus)
+    ]
+    reasons += ["pages were read from disk"] * (conditions.major_faults > MAX_MAJOR_FAULTS)
+    return reasons + [f"{threads} threads shared {cpus} CPUs"] * (threads > cpus)
 
-    others = [(cores(race, race.conditions.other_cpu_seconds), race) for race in races]
-    stolen = [(cores(race, race.conditions.steal_seconds), race) for race in races]
-    for culprit, disturbed in (
-        ("other processes", [(used, race) for used, race in others if used > MAX_OTHER_SHARE * cpus]),
-        ("the hypervisor", [(used, race) for used, race in stolen if used > MAX_STEAL_SHARE * race.threads]),
+
+def _takers(conditions: Conditions, threads: int, cpus: int) -> Iterator[tuple[str, float]]:
+    """Whoever took more CPUs than is tolerated, and how many."""
+    for culprit, seconds, tolerated in (
+        ("other processes", conditions.other_cpu_seconds, MAX_OTHER_SHARE * cpus),
+        ("the hypervisor", conditions.steal_seconds, MAX_STEAL_SHARE * threads),
     ):
-        if disturbed:
-            sections = ", ".join(dict.fromkeys(race.section for _, race in disturbed))
-            worst = max(used for used, _ in disturbed)
-            yield f"{culprit} took up to {worst:.2f} of the {cpus} CPUs during the timing of: {sections}"
+        if (used := ((seconds or 0) - _TICK_SECONDS * cpus) / conditions.seconds) > tolerated:
+            yield culprit, used
+
+
+def _disturbances(races: Sequence[Race], cpus: int) -> Iterator[str]:
+    taken = defaultdict(list)
+    for race in races:
+        for culprit, used in _takers(race.conditions, race.threads, cpus):
+            taken[culprit].append((used, race.section))
+    for culprit, disturbed in taken.items():
+        sections = ", ".join(dict.fromkeys(section for _, section in disturbed))
+        worst, _ = max(disturbed)
+        yield f"{culprit} took up to {worst:.2f} of the {cpus} CPUs during the timing of: {sections}"
 
 
 def _disagreements(races: Sequence[Race]) -> Iterator[str]:

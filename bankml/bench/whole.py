@@ -38,6 +38,8 @@ from bankml.gguf import ModelFile
 from bankml.gguf.hyperparameters import kv_bytes_per_token
 from bankml.matmul.threads import Threads
 from bankml.model.decoder import Decoder
+from bankml.model.plan import Plan
+from bankml.model.planning import plan_of
 from bankml.reference.llama import LlamaCpp
 from bankml.text import Sampler, Sampling
 
@@ -57,6 +59,7 @@ class Course:
     thread_counts: Sequence[Threads]
     options: Options
     cache_bytes: int
+    context: int  # the most that the model or engine allows
 
     @property
     def sections(self) -> list[Section]:
@@ -99,11 +102,14 @@ class WholeRaces:
     ) -> None:
         self._course, self._floor, self._peers, self._progress = course, floor, list(peers), progress
         self.skipped: list[Skipped] = []
+        self.plans: dict[str, Plan] = {}
 
     def run(self, lineups: Sequence[Lineup], with_llama: bool) -> list[Race]:
         course, races = self._course, list[Race]()
         self._progress.stage("Loading the model")
         models = bound_models(course.decoder, lineups, course.thread_counts[-1].prefill)
+        for lineup, model in zip(lineups, models, strict=True):
+            self.plans[lineup.label] = plan_of(model, course.thread_counts[-1], course.context)
         with ExitStack() as stack:
             llama = self._open_llama(stack) if with_llama and course.has_a_baseline else None
             self._drop_peers_that_do_not_fit()

@@ -5,7 +5,9 @@ from pathlib import Path
 from bankml.bench.options import SECTIONS
 from bankml.bench.records import RunRecord
 from bankml.bench.tuning import tune
+from bankml.cli import requests
 from bankml.cli.runs import add_store_argument
+from bankml.engine import load
 from bankml.errors import BankmlError
 from bankml.history.archive import save_measured
 from bankml.matmul.tuned import tuning_path
@@ -61,17 +63,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="first find and save this machine's best kernels and thread counts",
     )
+    parser.add_argument(
+        "--plan", type=Path, metavar="FILE", help="run the kernels and threads of a plan.json"
+    )
+    requests.add_arguments(parser)
     add_store_argument(parser)
     parser.add_argument("--no-store", action="store_true", help="write the report, and do not store the run")
 
 
 def run(arguments: argparse.Namespace) -> int:
+    requests.refuse_misplaced(arguments)
     folder = arguments.out.expanduser()
     check_writable(folder)
     if arguments.tune:
         print(*tune(arguments.source, arguments.quick), printable(f"Saved in {tuning_path()}."), sep="\n")
+    if arguments.jsonl is not None:
+        return requests.run(arguments)
     result = benchmark(
-        arguments.source,
+        load(arguments.source, plan=arguments.plan) if arguments.plan else arguments.source,
         arguments.threads,
         arguments.quick,
         arguments.kernels,

@@ -27,7 +27,9 @@ def run(arguments: argparse.Namespace) -> int:
         print(f"note: {note}", file=sys.stderr)
     errors = quantisation_errors(locate_source(arguments.source, False)[0], arguments.out, progress)
     for error in errors if arguments.errors else ():
-        print(f"{error.tensor!r:40} {error.format:5} {error.relative_rms:8.3%} RMS, at most {error.largest:.3g}")
+        print(
+            f"{error.tensor!r:40} {error.format:5} {error.relative_rms:8.3%} RMS, at most {error.largest:.3g}"
+        )
     counts = ", ".join(f"{count} {name}" for name, count in inspect(arguments.out).tensor_types.items())
     print(f"wrote {arguments.out}: {arguments.out.stat().st_size / 1e6:,.1f} MB; tensors: {counts}")
     if worst := max(errors, key=lambda error: error.relative_rms, default=None):

@@ -23,6 +23,8 @@ from bankml.matmul.tuned import winners
 from bankml.model.binding import PROGRESS_DELAY_SECONDS, BoundModel, Pass, bind
 from bankml.model.choice import Choice, Request, overrides_of
 from bankml.model.decoder import Decoder, read_decoder
+from bankml.model.plan import Plan
+from bankml.model.planning import plan_of, planned_kernels
 from bankml.text import ChatTemplate, Tokenizer
 from bankml.text.checks import checked_ids, is_integer
 
@@ -56,18 +58,25 @@ class _Text:
 
 def load(
     source: str | os.PathLike[str],
-    kernels: Request = "fast",
+    kernels: Request | None = None,
     threads: int | None = None,
     context: int | None = None,
     *,
     prefill_threads: int | None = None,
+    plan: Plan | str | os.PathLike[str] | None = None,
 ) -> "Engine":
     """`source` is a GGUF path, a Hugging Face folder or repository id, or "synthetic:NAME:FORMAT".
 
     `context` is the most tokens that a session may hold; by default, what the model was trained for.
     `threads` serves prompts too unless `prefill_threads` is given. By default both are what tuning found,
-    or else the usable physical cores.
+    or else the usable physical cores. Kernels are "fast" by default. A `plan`, or its file, sets the defaults
+    of all of these.
     """
+    if plan is not None:
+        plan = plan if isinstance(plan, Plan) else Plan.load(plan)
+        if threads is None:
+            threads, prefill_threads = plan.threads, prefill_threads or plan.prefill_threads
+        context = plan.context if context is None else context
     overrides = overrides_of(kernels, {})
     asked = [None if count is None else resolve_threads(count) for count in (threads, prefill_threads)]
     if context is not None and not (is_integer(context) and 1 <= context <= MAX_CONTEXT):
@@ -76,9 +85,9 @@ def load(
     decoder = read_decoder(file)
     counts = _thread_counts(decoder, *asked)
     context = int(context or min(decoder.config.trained_context, MAX_CONTEXT))
-    return Engine(
-        _Text(file, decoder.vocabulary_size), bind(decoder, overrides, counts.prefill), counts, context
-    )
+    planned = None if plan is None else planned_kernels(plan, decoder, overrides)
+    model = bind(decoder, overrides, counts.prefill, planned=planned)
+    return Engine(_Text(file, decoder.vocabulary_size), model, counts, context)
 
 
 def _thread_counts(decoder: Decoder, decode: int | None, prefill: int | None) -> Threads:
@@ -132,6 +141,11 @@ class Engine:
             for site, kernel in self._model.kernels.items()
         ]
         return pd.DataFrame(rows, columns=["site", "op", "format", "kernel", "order"])
+
+    @property
+    def plan(self) -> Plan:
+        """Its ops, shapes, options and kernels' names. `load(source, plan=...)` runs the same again."""
+        return plan_of(self._model, Threads(self.threads, self.prefill_threads), self.context)
 
     def with_kernels(self, kernels: Request | None = None, /, **by_format_or_op: Choice) -> "Engine":
         """A new engine on the same file. It shares the weights that need no repacking.

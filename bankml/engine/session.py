@@ -20,7 +20,7 @@ _KEPT_PASS_TOKENS = 16
 
 
 class Session:
-    """Owns the layers' states. A call that fails or is interrupted leaves it as it was. Threads take turns."""
+    """Owns the model's state. A call that fails or is interrupted leaves it as it was. Threads take turns."""
 
     def __init__(self, model: BoundModel, context: int, threads: Threads) -> None:
         self.context = context

@@ -12,11 +12,17 @@ from bankml.engine import Engine, load
 from bankml.errors import BankmlError
 from bankml.gate.records import Tally
 from bankml.gguf import ModelFile, open_model, resolve_source
+from bankml.gguf.geometry import is_kept_as_floats
 from bankml.model.choice import AnyKernel, Choice, Override, Site, apply_overrides
 from bankml.model.decoder import Decoder, read_decoder
 
 DEFAULT_SOURCE = "HuggingFaceTB/SmolLM2-135M-Instruct:Q8_0"
-SMALL_SOURCES = ("synthetic:tiny-qwen3:Q1_0", "synthetic:tiny-qwen3:Q2_0", "synthetic:tiny-llama:Q8_0")
+SMALL_SOURCES = (
+    "synthetic:tiny-qwen3:Q1_0",
+    "synthetic:tiny-qwen3:Q2_0",
+    "synthetic:tiny-llama:Q8_0",
+    "synthetic:tiny-lfm2:Q8_0",
+)
 _CONTEXT = 4096
 
 Outcome = tuple[str, bool | np.bool_ | np.ndarray]
@@ -103,7 +109,8 @@ def decoder_of(file: ModelFile) -> Decoder:
 
 
 def formats_of(file: ModelFile) -> tuple[str, ...]:
-    return tuple(sorted({tensor.format.name for tensor in file.tensors.values() if len(tensor.shape) > 1}))
+    matrices = (t for t in file.tensors.values() if not is_kept_as_floats(t.name, t.shape))
+    return tuple(sorted({tensor.format.name for tensor in matrices}))
 
 
 def title(file: ModelFile) -> str:

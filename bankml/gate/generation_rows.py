@@ -46,13 +46,13 @@ def _story(engine: Engine, seed: int, length: int) -> list[int]:
 
 
 def _jobs(engine: Engine) -> Iterator[_Job]:
-    large = _is_large(engine)
+    large, rewinds = _is_large(engine), not engine._model.decoder.config.convolution_layers
     reply, story = 4 if large else 8, _story(engine, 0, max(_LONG_LENGTHS))
     for length in _SHORT_LENGTHS:
         yield _Job(f"the short prompt of {length}", 0, _story(engine, length, length), reply)
     for length in sorted(_LONG_LENGTHS + _DEPTHS, reverse=True):
         deep = length in _DEPTHS
-        kept = length - _OWN_TOKENS if (deep or large) and length < len(story) else 0
+        kept = length - _OWN_TOKENS if rewinds and (deep or large) and length < len(story) else 0
         name = f"the continuation from {length}" if deep else f"the long prompt of {length}"
         yield _Job(name, kept, story[kept:length], _DEEP_TOKENS if deep else reply)
 

@@ -28,15 +28,15 @@ def _whole_model(engine: Engine) -> Iterator[Outcome]:
 
 
 def _qkv(engine: Engine) -> Iterator[Outcome]:
-    """The first layer's Q, K and V depend on no earlier token, so both sides can start anywhere."""
-    forward, head_size = engine.session()._pass(_QKV_TOKENS), engine._model.decoder.config.head_size
+    """The first Q, K and V depend on nothing in the KV cache, so both sides can start anywhere."""
+    head_size = engine._model.decoder.config.head_size
     with traced_llama(engine, _QKV_TOKENS) as llama:
         for position in FAR_POSITIONS:
             ids = _ids(engine, _QKV_TOKENS, position)
             llama.reset(position)
             llama.feed(ids)
             theirs = llama_tensors(llama)
-            for node, values in forward.trace(ids, position):
+            for node, values in engine.session()._pass(_QKV_TOKENS).trace(ids, position):
                 if node.name.endswith((".attn_v", ".rope_q", ".rope_k")):
                     heads = (x.reshape(-1, head_size) for x in (values, theirs[node.name]))
                     yield f"{node.name} from position {position}", same_rows(*heads)

@@ -32,6 +32,15 @@ def swiglu(kernel: OpKernel, gate: np.ndarray, up: np.ndarray, threads: int = 2)
     return out
 
 
+def convolution(
+    kernel: OpKernel, bcx: np.ndarray, taps: np.ndarray, history: np.ndarray, threads: int = 2
+) -> np.ndarray:
+    """Moves `history` on, past these tokens."""
+    out = np.full((len(bcx), taps.shape[1]), np.nan, np.float32)
+    Program(ops.convolution_steps(kernel, bcx, taps, history, out)).run(threads)
+    return out
+
+
 def attention_inputs(
     tokens: int, cells: int, heads: int, kv_heads: int, head_size: int, scale: float = 1.5
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -7,10 +7,21 @@ from bankml.reference.llama import LlamaCpp
 from bankml.reference.llama_capture import Node
 
 # Not "norm-*": asking for the bare RMS norm would stop ggml from fusing it with its weight.
-_CAPTURED = ("embd", "node_*", "[QKV]cur*", "kqv_*", "attn_out-*", "*_norm-*", "ffn_*", "l_out-*", "result_*")
+_CAPTURED = (
+    "embd",
+    "node_*",
+    "[QKV]cur*",
+    "kqv_*",
+    "attn_out-*",
+    "*_norm-*",
+    "ffn_*",
+    "l_out-*",
+    "result_*",
+    "model.*",
+)
 _UNWEIGHTED = {"kqv_out": "attention", "ffn_inp": "mixed", "ffn_swiglu": "swiglu", "l_out": "out"}
 _ROTATED = {"Qcur": "rope_q", "Kcur": "rope_k"}
-_OUTSIDE_BLOCKS = {"embd": "token_embd", "result_output": "output"}
+_OUTSIDE_BLOCKS = {"embd": "token_embd", "model.embed_tokens": "token_embd", "result_output": "output"}
 
 
 def traced_llama(engine: Engine, context: int) -> LlamaCpp:
@@ -20,7 +31,23 @@ def traced_llama(engine: Engine, context: int) -> LlamaCpp:
 
 def llama_tensors(llama: LlamaCpp) -> dict[str, np.ndarray]:
     """Those of the last batch that it was fed, each flat."""
-    return {name: node.values.reshape(-1) for node in llama.nodes if (name := _our_name(node))}
+    tensors, layer = {}, ""
+    for node in llama.nodes:
+        if name := _our_name(node) or _unnamed_in_lfm2(node, layer):
+            tensors[name], layer = node.values.reshape(-1), name.partition("blk.")[2].partition(".")[0]
+    return tensors
+
+
+def _unnamed_in_lfm2(node: Node, layer: str) -> str | None:
+    """Its graph numbers these, so they are known by their inputs. `layer` is that of the tensor before."""
+    kind = None
+    if node.op == "ADD":
+        kind = "mixed"
+    elif node.op == "MUL" and ".conv.conv" in node.sources[1]:
+        kind = "shortconv.conv"
+    elif node.op == "ROPE":
+        kind = "rope_q" if "q_layernorm" in node.sources[0] else "rope_k"
+    return f"blk.{layer}.{kind}" if kind and layer and node.name.startswith("node_") else None
 
 
 def _our_name(node: Node) -> str | None:

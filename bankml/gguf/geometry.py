@@ -67,7 +67,9 @@ def geometry_metadata(geometry: Geometry) -> dict[str, Any]:
         "rope.freq_base": rope.base,
     }
     if geometry.architecture == "lfm2":
-        kv_heads = [geometry.kv_heads * (n not in geometry.convolution_layers) for n in range(geometry.layers)]
+        kv_heads = [
+            geometry.kv_heads * (n not in geometry.convolution_layers) for n in range(geometry.layers)
+        ]
         sizes |= {"attention.head_count_kv": kv_heads, "shortconv.l_cache": CONVOLUTION_TAPS}
     if rope.scaling in ("linear", "yarn"):
         sizes |= {"rope.scaling.type": rope.scaling, "rope.scaling.factor": rope.factor}

@@ -91,7 +91,9 @@ def _with_usual_names(config: dict[str, Any]) -> dict[str, Any]:
     Its published configs leave out that the output is tied. If it is not, `lm_head` is refused as different.
     """
     older = {"intermediate_size": "block_ff_dim", "tie_word_embeddings": "tie_embedding"}
-    return {"tie_word_embeddings": True} | config | {k: config[old] for k, old in older.items() if old in config}
+    return (
+        {"tie_word_embeddings": True} | config | {k: config[old] for k, old in older.items() if old in config}
+    )
 
 
 def _lfm2_feed_forward(config: dict[str, Any]) -> int:

@@ -16,7 +16,7 @@ from bankml.gguf.hf_config import read_text
 NEVER_MERGED = -1e9  # a SentencePiece score below every real one
 
 
-def _split_pattern(digits: str) -> str:
+def split_pattern(digits: str) -> str:
     return (
         r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|"
         + digits
@@ -28,9 +28,9 @@ def _split_pattern(digits: str) -> str:
 _PRE_TOKENIZERS = {
     (("gpt-2 words", "bytes"), False): "gpt-2",
     (("single digits", "gpt-2 words", "bytes"), False): "smollm",
-    ((_split_pattern(r"\p{N}"), "bytes"), False): "qwen2",
-    ((_split_pattern(r"\p{N}{1,3}"), "bytes"), True): "llama-bpe",
-    ((_split_pattern(r"\p{N}{1,3}"), "bytes"), False): "dbrx",
+    ((split_pattern(r"\p{N}"), "bytes"), False): "qwen2",
+    ((split_pattern(r"\p{N}{1,3}"), "bytes"), True): "llama-bpe",
+    ((split_pattern(r"\p{N}{1,3}"), "bytes"), False): "dbrx",
 }
 _SPACE_MARK = {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}
 _SPACE_PREFIX = {"type": "Prepend", "prepend": "▁"}

@@ -84,7 +84,9 @@ def _weight(name: str, shape: tuple[int, ...], stored: _Stored, geometry: Geomet
     # torch gives a depthwise convolution an axis for its one input channel.
     wanted = (shape[0], 1, shape[1]) if name.endswith(".conv.weight") else shape
     if stored.shape != wanted:
-        raise BankmlError(f"tensor {stored.name!r} has shape {stored.shape}, but config.json implies {wanted}")
+        raise BankmlError(
+            f"tensor {stored.name!r} has shape {stored.shape}, but config.json implies {wanted}"
+        )
     if stored.dtype not in _FLOAT_TYPES:
         raise BankmlError(f"tensor {stored.name!r} is {stored.dtype}, not one of {', '.join(_FLOAT_TYPES)}")
     if geometry.architecture == "llama" and name.split(".")[-2] in ("attn_q", "attn_k"):

@@ -10,7 +10,15 @@ import numpy as np
 
 from bankml.errors import BankmlError
 from bankml.gguf.formats import FILE_TYPES, QUANTISATION_VERSION, Format, format_named
-from bankml.gguf.geometry import (QKV, Geometry, Rope, derived_tensors, geometry_metadata, is_kept_as_floats, weight_shapes,)
+from bankml.gguf.geometry import (
+    QKV,
+    Geometry,
+    Rope,
+    derived_tensors,
+    geometry_metadata,
+    is_kept_as_floats,
+    weight_shapes,
+)
 from bankml.gguf.guard import SYNTHETIC_KEY
 from bankml.gguf.mixes import Q4_K_M, Q4_K_M_FILE_TYPE, q4_k_m_format
 from bankml.gguf.quants import Bytes, Floats

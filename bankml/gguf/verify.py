@@ -40,7 +40,9 @@ def _compare(weight: Weight, tensor: Tensor, out: Path) -> TensorError:
         blocks = tensor.blocks[row : row + len(values)]
         error = dequantise(blocks, format) - values
         if error.any() and not (format in FILE_TYPES and np.array_equal(blocks, quantise(values, format))):
-            raise BankmlError(f"tensor {tensor.name!r} of {out} does not match {weight.label!r} in the source")
+            raise BankmlError(
+                f"tensor {tensor.name!r} of {out} does not match {weight.label!r} in the source"
+            )
         squared_error += float(np.square(error, dtype=np.float64).sum())
         squared += float(np.square(values, dtype=np.float64).sum())
         largest, row = max(largest, float(np.abs(error).max(initial=0))), row + len(values)

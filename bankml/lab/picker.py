@@ -47,7 +47,10 @@ class Picker(widgets.Box):
         self._refreshing = True
         try:
             for kind, menu in self.menus.items():
-                rungs = [*filter(runs_here, LADDERS.get(kind) or ladder(kind)), *opt_in_rungs(kind)]
+                rungs: list[Any] = [
+                    *filter(runs_here, LADDERS.get(kind) or ladder(kind)),
+                    *opt_in_rungs(kind),
+                ]
                 chosen, yours = menu.value, (YOURS + name for name in self._variables(kind))
                 options = tuple(dict.fromkeys([AS_LOADED, *(rung.name for rung in rungs), *yours, chosen]))
                 if options != menu.options:

@@ -1,6 +1,6 @@
 """A decoder with a kernel at every site and its weights packed for them, and the passes that run it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import groupby
@@ -9,10 +9,12 @@ from typing import Any
 import numpy as np
 from tqdm.auto import tqdm
 
+from bankml.errors import BankmlError
 from bankml.matmul.linear import Linear, compile_steps
-from bankml.model.choice import AnyKernel, Override, Site, apply_overrides
+from bankml.model.choice import AnyKernel, Override, Site, apply_overrides, overridden
 from bankml.model.decoder import Decoder
 from bankml.model.graph import Graph, Node
+from bankml_kernels.ops.rope import EXACT_MULTIPLE
 
 PROGRESS_DELAY_SECONDS = 2
 
@@ -25,10 +27,15 @@ class BoundModel:
 
 
 def bind(
-    decoder: Decoder, overrides: Sequence[Override], threads: int, previous: BoundModel | None = None
+    decoder: Decoder,
+    overrides: Sequence[Override],
+    threads: int,
+    previous: BoundModel | None = None,
+    planned: Mapping[Site, str] | None = None,
 ) -> BoundModel:
-    """Weights that `previous` has already packed in the same way are shared with it."""
-    kernels = apply_overrides(decoder.sites, previous.kernels if previous else {}, overrides)
+    """Overrides go on top of `previous` or `planned`. Weights that `previous` packed alike are shared."""
+    _refuse_inexact_rope(decoder, overrides)
+    kernels = apply_overrides(decoder.sites, previous.kernels if previous else planned or {}, overrides)
 
     def pack(site: Site) -> Linear:
         kernel: Any = kernels[site]
@@ -44,6 +51,16 @@ def bind(
             packed, "packing weights", len(decoder.matrices), leave=False, delay=PROGRESS_DELAY_SECONDS
         )
         return BoundModel(decoder, kernels, dict(zip(decoder.matrices, bar, strict=True)))
+
+
+def _refuse_inexact_rope(decoder: Decoder, overrides: Sequence[Override]) -> None:
+    if (head_size := decoder.config.head_size) % EXACT_MULTIPLE:
+        for site, choice in overridden(decoder.sites, overrides).items():
+            if site.kind == "rope" and str(choice).lower() == "exact":
+                raise BankmlError(
+                    f"rope has no exact kernel for heads of {head_size}, only for multiples of "
+                    f"{EXACT_MULTIPLE}; use 'fast' or 'reference' for it"
+                )
 
 
 class Pass:

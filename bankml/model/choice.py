@@ -60,10 +60,12 @@ def apply_overrides(
     sites: Sequence[Site], current: Mapping[Site, Choice], overrides: Sequence[Override]
 ) -> dict[Site, AnyKernel]:
     """Only the winners are resolved, so that "exact" can be asked for with exceptions where it lacks."""
-    chosen: dict[Site, Choice] = {site: current.get(site, "fast") for site in sites}
-    for override in overrides:
-        chosen |= dict.fromkeys(_targets(sites, override), override.choice)
-    return {site: _resolve(site, choice) for site, choice in chosen.items()}
+    chosen = {site: current.get(site, "fast") for site in sites} | overridden(sites, overrides)
+    return {site: resolve_at(site, choice) for site, choice in chosen.items()}
+
+
+def overridden(sites: Sequence[Site], overrides: Sequence[Override]) -> dict[Site, Choice]:
+    return {site: override.choice for override in overrides for site in _targets(sites, override)}
 
 
 def _jitted(choice: Any) -> Choice:
@@ -93,7 +95,7 @@ def _targets(sites: Sequence[Site], override: Override) -> list[Site]:
     return [site for site in matched if site.is_matmul] or matched
 
 
-def _resolve(site: Site, choice: Any) -> AnyKernel:
+def resolve_at(site: Site, choice: Any) -> AnyKernel:
     try:
         if site.is_matmul:
             return resolve_kernel(

@@ -27,6 +27,7 @@ class Decoder:
     output_norm: Norm
     output: Projection
     sites: tuple[Site, ...]
+    shapes: dict[Site, tuple[int, ...]]
     matrices: dict[Site, Tensor]
 
     @property
@@ -59,7 +60,9 @@ def read_decoder(file: ModelFile) -> Decoder:
     output = parts.projection("output", vocabulary, config.width, tied)
     if strays := [name for name in parts.unused if name != FREQUENCY_FACTORS]:
         raise BankmlError(f"cannot run this model: bankml does not implement the tensor {strays[0]!r}")
-    return Decoder(config, token_embd, blocks, output_norm, output, tuple(parts.sites), parts.matrices)
+    return Decoder(
+        config, token_embd, blocks, output_norm, output, tuple(parts.shapes), parts.shapes, parts.matrices
+    )
 
 
 class _Parts:
@@ -68,7 +71,7 @@ class _Parts:
     def __init__(self, file: ModelFile, config: Config) -> None:
         self._config = config
         self.unused = dict(file.tensors)
-        self.sites: list[Site] = []
+        self.shapes: dict[Site, tuple[int, ...]] = {}
         self.matrices: dict[Site, Tensor] = {}
 
     def block(self, layer: int) -> Block:
@@ -80,10 +83,10 @@ class _Parts:
             mixer=mixer(name),
             ffn_norm=self.norm(f"{name}.ffn_norm", width),
             feed_forward=FeedForward(
-                ffn_gate_up=self._site(f"{name}.ffn_gate_up", "parallel_linear"),
+                ffn_gate_up=self._site(f"{name}.ffn_gate_up", "parallel_linear", 2 * hidden, width),
                 ffn_gate=self.projection(f"{name}.ffn_gate", hidden, width),
                 ffn_up=self.projection(f"{name}.ffn_up", hidden, width),
-                swiglu=self._site(f"{name}.swiglu", "swiglu"),
+                swiglu=self._site(f"{name}.swiglu", "swiglu", hidden),
                 ffn_down=self.projection(f"{name}.ffn_down", width, hidden),
             ),
         )
@@ -92,14 +95,16 @@ class _Parts:
         config, width, head = self._config, self._config.width, self._config.head_size
         return Attention(
             config=config,
-            attn_qkv=self._site(f"{name}.attn_qkv", "parallel_linear"),
+            attn_qkv=self._site(
+                f"{name}.attn_qkv", "parallel_linear", (config.heads + 2 * config.kv_heads) * head, width
+            ),
             attn_q=self.projection(f"{name}.attn_q", config.heads * head, width),
             attn_k=self.projection(f"{name}.attn_k", config.kv_heads * head, width),
             attn_v=self.projection(f"{name}.attn_v", config.kv_heads * head, width),
             attn_q_norm=self.norm(f"{name}.attn_q_norm", head) if config.normalises_heads else None,
             attn_k_norm=self.norm(f"{name}.attn_k_norm", head) if config.normalises_heads else None,
-            rope=self._site(f"{name}.rope", "rope"),
-            attention=self._site(f"{name}.attention", "attention"),
+            rope=self._site(f"{name}.rope", "rope", head),
+            attention=self._site(f"{name}.attention", "attention", config.heads, config.kv_heads, head),
             attn_output=self.projection(f"{name}.attn_output", width, config.heads * head),
         )
 
@@ -107,18 +112,18 @@ class _Parts:
         width = self._config.width
         return ShortConvolution(
             in_proj=self.projection(f"{name}.shortconv.in_proj", 3 * width, width),
-            conv=self._site(f"{name}.shortconv.conv", "convolution"),
+            conv=self._site(f"{name}.shortconv.conv", "convolution", width, TAPS),
             taps=self.tensor(f"{name}.shortconv.conv.weight", (width, TAPS)).values().T.copy(),
             out_proj=self.projection(f"{name}.shortconv.out_proj", width, width),
         )
 
     def norm(self, name: str, width: int) -> Norm:
-        return Norm(self._site(name, "norm"), self.tensor(f"{name}.weight", (width,)).values())
+        return Norm(self._site(name, "norm", width), self.tensor(f"{name}.weight", (width,)).values())
 
     def projection(self, name: str, rows: int, cols: int, tied: Tensor | None = None) -> Projection:
         tensor = tied or self.tensor(f"{name}.weight", (rows, cols))
         bias = self.tensor(f"{name}.bias", (rows,)).values() if f"{name}.bias" in self.unused else None
-        site = self._site(f"{name}.weight", tensor.format.name)
+        site = self._site(f"{name}.weight", tensor.format.name, rows, cols)
         self.matrices[site] = tensor
         return Projection(site, tensor, bias)
 
@@ -134,6 +139,6 @@ class _Parts:
             raise BankmlError(f"cannot run this model: {name!r} is of type {tensor.format.name}")
         return tensor
 
-    def _site(self, name: str, kind: str) -> Site:
-        self.sites.append(Site(name, kind))
-        return self.sites[-1]
+    def _site(self, name: str, kind: str, *shape: int) -> Site:
+        self.shapes[site := Site(name, kind)] = shape
+        return site

@@ -115,7 +115,9 @@ def norm_graph(x: np.ndarray, weight: np.ndarray, epsilon: float, threads: int =
 
 def convolution_graph(products: np.ndarray, taps: np.ndarray, threads: int = 1) -> OpGraph:
     """Without the gates. `products` (tokens, channels) begins with the history."""
-    fits = products.ndim == taps.ndim == 2 and products.shape[1] == taps.shape[1] and len(products) >= len(taps)
+    fits = (
+        products.ndim == taps.ndim == 2 and products.shape[1] == taps.shape[1] and len(products) >= len(taps)
+    )
     _require(fits, "(history and tokens, channels) and (taps, channels)", products, taps)
     graph = OpGraph()
     result = graph.node("ssm_conv", graph.input(products.T), graph.input(taps.T))

@@ -15,12 +15,13 @@ from bankml.bench.progress import Listener
 from bankml.bench.records import RunRecord, read_record, to_json
 from bankml.errors import BankmlError
 from bankml.files import atomic_write
+from bankml.model.plan import Plan
 from bankml.report import budget, plots, sections, tables, verdict, whole_tables
 from bankml.report.document import printable, to_html, to_html_fragment, to_markdown
 from bankml.report.frames import to_csv
 from bankml.report.wording import subject
 
-RECORD_FILE = "run.json"
+RECORD_FILE, PLAN_FILE = "run.json", "plan.json"
 TABLES: dict[str, Callable[[RunRecord], pd.DataFrame]] = {
     "end_to_end": whole_tables.end_to_end,
     "token": whole_tables.token,
@@ -101,6 +102,11 @@ class Run:
         """Every kernel for the model's main format."""
         return self.table("ladder")
 
+    @property
+    def plans(self) -> dict[str, Plan]:
+        """Of each contender that ran the whole model."""
+        return dict(self.record.plans)
+
     def table(self, name: str) -> pd.DataFrame:
         if name not in TABLES:
             raise BankmlError(f"there is no table {name!r}; the tables are {', '.join(TABLES)}")
@@ -117,9 +123,12 @@ class Run:
         return plot
 
     def export(self, folder: str | os.PathLike[str]) -> Path:
-        """Writes run.json, report.html, report.md and a CSV file for each table; returns the page's path."""
+        """Writes run.json, report.html, report.md, the first plan and CSV tables; returns the page's path."""
         folder = Path(folder).expanduser()
         _write(folder / RECORD_FILE, to_json(self.record))  # first: the rest can be made again from it
+        (folder / PLAN_FILE).unlink(missing_ok=True)  # an earlier run's
+        for plan in list(self.plans.values())[:1]:
+            plan.save(folder / PLAN_FILE)
         document = sections.full(self.record)
         _write(folder / "report.html", to_html(document).encode())
         _write(folder / "report.md", to_markdown(document).encode())

@@ -50,7 +50,9 @@ def paired_summer(
                     codes, slot = bitcast(signed, codes_of(words[half], span)), (2 * pair + half, 0)
                     store(squares, slot, dot_signed_squares(load(ints, squares, slot), both, codes))
         for pair in unrolled(pairs):
-            by_token = interleave(load(longs, squares, (2 * pair, 0)), load(longs, squares, (2 * pair + 1, 0)))
+            by_token = interleave(
+                load(longs, squares, (2 * pair, 0)), load(longs, squares, (2 * pair + 1, 0))
+            )
             for half in unrolled(2):
                 store(partials, (2 * pair + half, 0), by_token[half])
 

@@ -41,7 +41,7 @@ from bankml_kernels.transposed import (
     pack_transposed,
     run_adder,
 )
-from bankml_kernels.walks import Walk, prefetch_span, streamed_matvec
+from bankml_kernels.walks import Walk, prefetcher, streamed_matvec
 
 _SPANS, _MIN_PAIRS = 8, 4
 _ZERO = 0x80  # as a byte's place, for `lookup_bytes`
@@ -239,6 +239,7 @@ def _unpacking_matmul(
     ready = _unpacked_fields(isa)
     unpack, (add_span, finish) = _unpacker(format, packed), _arithmetic(format, isa, ready, together)
     span_bytes = block_bytes // _SPANS
+    prefetch_span = prefetcher(span_bytes)
 
     @jit
     def matmul(weights: np.ndarray, x: Superblocks, out: np.ndarray) -> None:
@@ -260,7 +261,7 @@ def _unpacking_matmul(
                             store(totals, (slot, 0), splat(ints, 0))
                         for span in range(_SPANS):
                             if token == 0:
-                                prefetch_span(weights, at + block_bytes + span_bytes * span, span_bytes)
+                                prefetch_span(weights, at + block_bytes + span_bytes * span)
                             add_span(unpacked, 0, span, x, index, blocks, totals)
                         finish(unpacked, 0, x, index, blocks, totals, sums, token)
                     for token in range(grouped, count):

@@ -15,7 +15,9 @@ from bankml_kernels.simd import Vec, Vector, interleave, load, scratch, splat, s
 u8x2, u8x4, u8x16 = Vec("u8", 2), Vec("u8", 4), Vec("u8", 16)
 
 
-def packer(fill: Callable[..., None], tile_rows: int, more_bytes: int = 0) -> Callable[[np.ndarray], np.ndarray]:
+def packer(
+    fill: Callable[..., None], tile_rows: int, more_bytes: int = 0
+) -> Callable[[np.ndarray], np.ndarray]:
     """`fill(blocks, tiles)` sees whole tiles only. The last is padded with rows of zeros.
 
     A tile has room for `more_bytes` for each row than the file gives it.

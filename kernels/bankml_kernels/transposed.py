@@ -35,7 +35,7 @@ from bankml_kernels.simd import (
     unrolled,
 )
 from bankml_kernels.tiles import packer
-from bankml_kernels.walks import prefetch_span
+from bankml_kernels.walks import prefetcher
 
 EACH_BYTE = 0x01010101
 GROUPS = SPAN // 4
@@ -119,7 +119,7 @@ def pack_transposed(
     header_bytes, count, (period, filled) = format.header_bytes, nbytes // 4, _period(bits)
     # An f16 that is no part of a word ends the header, and is the first or the last thing in the block.
     has_half, half_at = nbytes % 4 != 0, header_at + header_bytes - 2
-    words_at = 2 * (has_half and half_at == 0)
+    words_at, prefetch_rows = 2 * (has_half and half_at == 0), prefetcher(8 * nbytes)
 
     @inline
     def write_span(columns: np.ndarray, span: int, tiles: np.ndarray, at: int) -> None:
@@ -138,7 +138,7 @@ def pack_transposed(
             for at in range(0, blocks.shape[1], nbytes):
                 target = tile * tiles.shape[1] + rows * at
                 for row in range(0, rows, 8):
-                    prefetch_span(blocks, target + tiles.shape[1] + row * nbytes, 8 * nbytes)  # the next tile
+                    prefetch_rows(blocks, target + tiles.shape[1] + row * nbytes)  # the next tile
                     for word in range(0, count, 4):
                         first = min(word, count - 4)  # the last four may overlap
                         _transpose(blocks, tile * rows + row, at + words_at + 4 * first, columns, first, row)

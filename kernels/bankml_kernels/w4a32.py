@@ -93,7 +93,9 @@ def _quantise(x: np.ndarray, into: Asymmetric) -> None:
 
 
 _FIELDS = (np.int8, SPAN), (np.int32, 1), (np.float32, 0), (np.float32, 0)
-ASYMMETRIC = TokenActivations("asymmetric int8, a scale a token", Asymmetric, _FIELDS, _quantise, scheme=SCHEME)
+ASYMMETRIC = TokenActivations(
+    "asymmetric int8, a scale a token", Asymmetric, _FIELDS, _quantise, scheme=SCHEME
+)
 
 
 @jit

@@ -32,10 +32,14 @@ class Walk(NamedTuple):
 COMPUTE_HEAVY, MEMORY_HEAVY = Walk(2, 1024), Walk(2, 512)
 
 
-@inline
-def prefetch_span(weights: np.ndarray, at: int, nbytes: int) -> None:
-    for line in unrolled((nbytes + CACHE_LINE - 1) // CACHE_LINE):
-        prefetch(weights, at + CACHE_LINE * line)
+@cache
+def prefetcher(nbytes: int) -> Callable[..., None]:
+    @inline
+    def prefetch_span(weights: np.ndarray, at: int) -> None:
+        for line in unrolled((nbytes + CACHE_LINE - 1) // CACHE_LINE):
+            prefetch(weights, at + CACHE_LINE * line)
+
+    return prefetch_span
 
 
 @inline
@@ -51,6 +55,7 @@ def streamed_matvec(
     add_block: Callable[..., None], rows: int, block_bytes: int, walk: Walk, sums_a_row: int = 1
 ) -> Callable[..., None]:
     floats, slots, (streams, ahead) = Vec("f32", rows), walk.streams * sums_a_row, walk
+    prefetch_block = prefetcher(block_bytes)
 
     @jit
     def matvec(weights: np.ndarray, x: Any, out: np.ndarray) -> None:
@@ -64,7 +69,7 @@ def streamed_matvec(
                 for stream in range(count):
                     at = (first + apart * stream) * weights.shape[1] + block * block_bytes
                     if ahead:
-                        prefetch_span(weights, at + ahead, block_bytes)
+                        prefetch_block(weights, at + ahead)
                     add_block(weights, at, x, block, blocks, sums, sums_a_row * stream)
             for stream in range(count):
                 _fold(floats, sums, sums_a_row * stream, sums_a_row)
@@ -104,7 +109,7 @@ def grouped_matmul(
 
 
 def _tile_product(add_block: Callable[..., None], rows: int, block_bytes: int, tokens: int) -> Any:
-    floats = Vec("f32", rows)
+    floats, prefetch_block = Vec("f32", rows), prefetcher(block_bytes)
 
     @inline
     def product(weights: np.ndarray, tile: int, x: Any, first: int, out: np.ndarray) -> None:
@@ -113,7 +118,7 @@ def _tile_product(add_block: Callable[..., None], rows: int, block_bytes: int, t
             store(sums, (token, 0), splat(floats, 0))
         for block in range(blocks):
             at = tile * weights.shape[1] + block * block_bytes
-            prefetch_span(weights, at + weights.shape[1], block_bytes)  # the next tile
+            prefetch_block(weights, at + weights.shape[1])  # the next tile
             add_block(weights, at, x, first * blocks + block, blocks, sums, 0)
         for token in unrolled(tokens):
             store(out, (first + token, rows * tile), load(floats, sums, (token, 0)))

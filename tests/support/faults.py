@@ -8,7 +8,7 @@ from bankml.matmul.catalogue import resolve_kernel
 from bankml_kernels.program import Step
 from support.ops import exact_rung
 
-_OUTPUT = {"norm": -1, "rope": 0, "swiglu": -1}  # which argument
+_OUTPUT = {"norm": -1, "rope": 0, "swiglu": -1, "convolution": -1}  # which argument
 
 
 def flip(values):
@@ -41,9 +41,9 @@ def faulty_attention(when):
     return dataclasses.replace(exact, name="faulty", plan=plan)
 
 
-def faulty_matmul(format):
+def faulty_matmul(format, name="exact"):
     """It misreads one bit of the last row's last weights."""
-    exact = resolve_kernel(format, "exact")
+    exact = resolve_kernel(format, name)
 
     def pack(blocks):
         blocks = blocks.copy()

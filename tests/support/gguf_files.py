@@ -118,14 +118,5 @@ def write_checkpoint(folder, family="llama", dtype="float32", shard_size="1GB", 
     return folder
 
 
-def transformers_logits(folder, ids):
-    import torch
-    import transformers
-
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-    with torch.no_grad():
-        return model(torch.tensor([list(ids)])).logits[0].numpy()
-
-
 def edit_json(path, **changes):
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))

@@ -16,6 +16,8 @@ from bankml_kernels.simd import Vec, Vector, bitcast, fma, load, store
 
 PAIRINGS = ("adjacent", "halves")
 FIRST, SECOND = 0, 1
+# How ggml rounds the pairs past a multiple of this many values depends on its compiler's tuning.
+EXACT_MULTIPLE = 8
 _LANES = 8
 _FLOATS, _PAIRS = Vec("f32", _LANES), Vec("u64", _LANES // 2)
 _ZERO, _ONE, _TWO = np.float32(0), np.float32(1), np.float32(2)
@@ -176,10 +178,8 @@ def _rotate_head(x: np.ndarray, table: np.ndarray, apart: int) -> None:
     for pair in range(whole, pairs):
         i, j = _pair(pair, apart)
         first, second = x[i], x[j]
-        unfused = apart == 1 and pair == pairs - 1 and pairs % 2 == 1  # GCC's code for an odd pair out
         for at in range(i, j + 1, apart):
-            factor, rest = table[FIRST, at], second * table[SECOND, at]
-            x[at] = first * factor + rest if unfused else fma(first, factor, rest)
+            x[at] = fma(first, table[FIRST, at], second * table[SECOND, at])
 
 
 @jit

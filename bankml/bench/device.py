@@ -1,0 +1,162 @@
+"""Whole requests on one device, each as a record of its own, with the device's state before and after."""
+
+import hashlib
+import json
+import time
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from datetime import UTC, datetime
+from itertools import cycle, islice
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import TypeAdapter, ValidationError
+
+from bankml.bench import machine
+from bankml.bench.validity import request_disturbances
+from bankml.engine import Engine, Session
+from bankml.errors import BankmlError
+from bankml.files import atomic_write
+from bankml.matmul.catalogue import ladder
+from bankml.scoring.texts import text_of
+from bankml.text.checks import is_integer
+
+RECORD_VERSION = 1
+MAX_REQUESTS = 10_000
+_MAX_FROZEN_BYTES = 16 * 2**20
+
+
+@dataclass(frozen=True)
+class Frozen:
+    """The ids that greedy decoding gave for one model and prompt."""
+
+    version: Literal[1]
+    model_sha256: str
+    prompt_sha256: str
+    generated_ids: tuple[int, ...]
+
+
+_FROZEN = TypeAdapter(Frozen)
+
+
+def read_frozen(path: Path) -> Frozen:
+    try:
+        if path.stat().st_size > _MAX_FROZEN_BYTES:
+            raise BankmlError(
+                f"{path} is over {_MAX_FROZEN_BYTES // 2**20} MiB, too large for a frozen record"
+            )
+        return _FROZEN.validate_json(path.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise BankmlError(f"cannot read {path}: {error.strerror}") from error
+    except (UnicodeError, ValidationError) as error:
+        raise BankmlError(f"{path} is not a version 1 frozen record, in UTF-8: {error}") from error
+
+
+def write_frozen(path: Path, record: dict[str, Any]) -> None:
+    frozen = Frozen(1, record["model_sha256"], record["prompt_sha256"], tuple(record["generated_ids"]))
+    with atomic_write(path) as file:
+        file.write(_FROZEN.dump_json(frozen) + b"\n")
+
+
+def prompt_ids(engine: Engine, length: int) -> list[int]:
+    """The start of the sample text, repeated if it is too short."""
+    tokenizer = engine.tokenizer
+    return tokenizer.with_bos(list(islice(cycle(tokenizer.encode(text_of(None))), length)))[:length]
+
+
+def requests(
+    engine: Engine, prompt: int, decode: int, warm_ups: int, samples: int, frozen: Frozen | None
+) -> Iterator[dict[str, Any]]:
+    """Each starts from an empty cache, takes a token from the prompt's logits, and decodes `decode` more."""
+    for name, count, least in ("warm-ups", warm_ups, 0), ("samples", samples, 1):
+        if not (is_integer(count) and least <= count <= MAX_REQUESTS):
+            raise BankmlError(
+                f"{name} must be a whole number from {least} to {MAX_REQUESTS:,}, not {count!r}"
+            )
+    if prompt + decode > engine.context:
+        raise BankmlError(f"{prompt:,} and {decode:,} tokens exceed the context of {engine.context:,}")
+    ids = prompt_ids(engine, prompt)
+    common = _provenance(engine, ids)
+    if frozen:
+        _require_same_request(frozen, common, decode)
+    session, expected = engine.session(), list(frozen.generated_ids) if frozen else None
+    fallbacks = _fallbacks(engine)
+    for number in range(warm_ups + samples):
+        measured, reasons = _request(session, ids, decode, max(engine.threads, engine.prefill_threads))
+        expected = expected or measured["generated_ids"]
+        wrong = [at for at, token in enumerate(measured["generated_ids"]) if token != expected[at]]
+        if wrong:
+            source = "the frozen record" if frozen else "the first request"
+            reasons.append(f"the generated ids differ from {source}'s, from token {wrong[0]}")
+        yield {
+            "version": RECORD_VERSION,
+            "request": number,
+            "warm_up": number < warm_ups,
+            **measured,
+            "matches_frozen": not wrong if frozen else None,
+            "fast_path": not fallbacks,
+            "invalid_reasons": [*reasons, *fallbacks],
+            **common,
+        }
+
+
+def _provenance(engine: Engine, ids: list[int]) -> dict[str, Any]:
+    host = machine.describe_machine()
+    return {
+        "model": engine.name,
+        "synthetic": engine._file.synthetic,
+        "model_sha256": engine._file.sha256(),
+        "prompt_sha256": hashlib.sha256(json.dumps(ids).encode()).hexdigest(),
+        "kernels": engine._kernel_names,
+        "threads": engine.threads,
+        "prefill_threads": engine.prefill_threads,
+        "cpu": host.cpu,
+        "system": host.system,
+        "software": asdict(machine.describe_software(None)),
+    }
+
+
+def _require_same_request(frozen: Frozen, common: dict[str, Any], decode: int) -> None:
+    if frozen.model_sha256 != common["model_sha256"]:
+        raise BankmlError(f"the frozen record is of another model, with sha256 {frozen.model_sha256!r:.70}")
+    if frozen.prompt_sha256 != common["prompt_sha256"]:
+        raise BankmlError("the frozen record is of another prompt; give the length that it was made with")
+    if len(frozen.generated_ids) <= decode:
+        raise BankmlError(f"the frozen record covers {len(frozen.generated_ids) - 1} decoded tokens only")
+
+
+def _fallbacks(engine: Engine) -> list[str]:
+    """Matmuls on the bottom rung of their ladder, which uses none of the CPU's vector instructions."""
+    kernels = dict.fromkeys(layer.kernel for layer in engine._model.layers.values())
+    return [
+        f"{kernel.format} ran on {kernel.name!r}, which is not a tuned kernel"
+        for kernel in kernels
+        if kernel == ladder(kernel.format)[0] or kernel.name.endswith("reference")
+    ]
+
+
+def _request(session: Session, ids: list[int], decode: int, threads: int) -> tuple[dict[str, Any], list[str]]:
+    session.reset()
+    created, before, watched = datetime.now(UTC), machine.device_state(), machine.watch()
+    start = time.perf_counter()
+    logits = session.feed(ids)
+    fed = time.perf_counter()
+    generated = [int(logits.argmax())]
+    first = time.perf_counter()
+    for _ in range(decode):
+        generated.append(int(session.feed(generated[-1:]).argmax()))
+    end = time.perf_counter()
+    conditions, after = watched(), machine.device_state()
+    reasons = request_disturbances(conditions, threads, len(before["affinity"] or ()) or threads)
+    reasons += [f"the {name} changed" for name in ("affinity", "governor") if before[name] != after[name]]
+    return {
+        "created": created.isoformat(timespec="seconds"),
+        "prompt_tokens": len(ids),
+        "decoded_tokens": decode,
+        "prefill_tokens_per_s": len(ids) / (fed - start),
+        "decode_tokens_per_s": decode / (end - first),
+        "time_to_first_token_s": first - start,
+        "before": before,
+        "after": after,
+        "generated_ids": generated,
+    }, reasons

@@ -1,0 +1,69 @@
+"""`bankml bench --jsonl`"""
+
+import argparse
+import json
+from pathlib import Path
+
+from bankml.bench import device
+from bankml.bench.options import options_of
+from bankml.engine import Engine, load
+from bankml.errors import BankmlError
+from bankml.files import atomic_write
+from bankml.report.run import check_writable
+
+EXIT_WRONG_IDS = 4  # as the gate's miss
+_WARM_UPS, _SAMPLES = 1, 5
+_OWN = "warm_ups", "samples", "frozen", "freeze"
+_FOR_RACES = "only", "depth", "rounds", "peer"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("a record for each request, in place of the report").add_argument
+    add("--jsonl", nargs="?", const="", metavar="FILE", help="default: requests.jsonl in the --out folder")
+    add("--warm-ups", type=int, metavar="N", help=f"default: {_WARM_UPS}")
+    add("--samples", type=int, metavar="N", help=f"default: {_SAMPLES}")
+    add("--frozen", type=Path, metavar="FILE", help="check the generated ids against this record")
+    add("--freeze", type=Path, metavar="FILE", help="write such a record")
+
+
+def refuse_misplaced(arguments: argparse.Namespace) -> None:
+    names, verb = (_OWN, "needs") if arguments.jsonl is None else (_FOR_RACES, "does not go with")
+    for name in names:
+        if getattr(arguments, name) not in (None, []):
+            raise BankmlError(f"--{name.replace('_', '-')} {verb} --jsonl")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    path = Path(arguments.jsonl or arguments.out / "requests.jsonl").expanduser()
+    if path.suffix.lower() == ".gguf" or path.is_dir():
+        raise BankmlError(f"--jsonl takes the name of a file to write, and {path} is a model or a folder")
+    check_writable(path.parent)
+    options = options_of(None, arguments.quick, arguments.prompt, arguments.decode, None, None)
+    frozen = arguments.frozen and device.read_frozen(arguments.frozen.expanduser())
+    records = device.requests(
+        _engine(arguments),
+        options.prompt or options.effort.prompt,
+        options.decode or options.effort.decode[0],
+        _WARM_UPS if arguments.warm_ups is None else arguments.warm_ups,
+        _SAMPLES if arguments.samples is None else arguments.samples,
+        frozen,
+    )
+    done = []
+    try:
+        for record in records:
+            done.append(record)
+            print(json.dumps(record), flush=True)
+    finally:
+        if done:  # an interrupt keeps the requests that had ended
+            with atomic_write(path) as file:
+                file.writelines(f"{json.dumps(record)}\n".encode() for record in done)
+    if arguments.freeze:
+        device.write_frozen(arguments.freeze.expanduser(), done[0])
+    return EXIT_WRONG_IDS if any(record["matches_frozen"] is False for record in done) else 0
+
+
+def _engine(arguments: argparse.Namespace) -> Engine:
+    (threads, *more_threads), (name, *more_names) = arguments.threads or [None], arguments.kernels or [None]
+    if more_threads or more_names:
+        raise BankmlError("--jsonl takes one thread count and one choice of kernels")
+    return load(arguments.source, name, threads, plan=arguments.plan)

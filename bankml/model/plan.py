@@ -1,0 +1,68 @@
+"""What a bound model computes and with which kernels, as a record that can be saved and run again."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import Field, TypeAdapter, ValidationError
+
+from bankml.errors import BankmlError
+from bankml.files import atomic_write
+
+PLAN_VERSION = 1
+MAX_PLAN_BYTES = 16 * 2**20  # 512 layers take about 1 MiB
+
+Option = str | int | float | tuple[float, ...] | None
+_Count = Annotated[int, Field(ge=1)]
+
+
+@dataclass(frozen=True)
+class PlannedOp:
+    """`op` is a matmul's format, or another op. `custom` marks a kernel that bankml does not ship."""
+
+    site: str
+    op: str
+    shape: tuple[int, ...]
+    kernel: str
+    custom: bool = False
+
+
+@dataclass(frozen=True, repr=False)
+class Plan:
+    """`options` are the header's settings that reach the arithmetic. It holds no weights and no code."""
+
+    version: Literal[1]
+    threads: _Count
+    prefill_threads: _Count
+    context: _Count
+    options: dict[str, Option]
+    ops: tuple[PlannedOp, ...]
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        with atomic_write(Path(path).expanduser()) as file:
+            file.write(_PLAN.dump_json(self, indent=1, exclude_defaults=True) + b"\n")
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> "Plan":
+        path = Path(path).expanduser()
+        try:
+            if path.stat().st_size > MAX_PLAN_BYTES:
+                raise BankmlError(f"{path} is over {MAX_PLAN_BYTES // 2**20} MiB, too large to be a plan")
+            return _PLAN.validate_json(path.read_text(encoding="utf-8-sig"), strict=True)
+        except OSError as error:
+            raise BankmlError(f"cannot read {path}: {error.strerror}") from error
+        except UnicodeError as error:
+            raise BankmlError(f"{path} is not UTF-8 text; save it as UTF-8") from error
+        except ValidationError as error:
+            first = error.errors()[0]
+            where = ".".join(map(str, first["loc"])) or "the file"
+            raise BankmlError(
+                f"{path} is not a version {PLAN_VERSION} plan: {where!r}: {first['msg']}"
+            ) from error
+
+    def __repr__(self) -> str:
+        return f"<Plan of {len(self.ops)} ops; {self.threads} threads, context {self.context:,}>"
+
+
+_PLAN = TypeAdapter(Plan)

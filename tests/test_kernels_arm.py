@@ -1,0 +1,89 @@
+"""The ARM kernels under emulation, which says whether they are right and nothing of their speed."""
+
+import os
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import bankml
+from bankml.gguf import resolve_source
+from support.engine import relative_rms
+
+ROOT = Path(__file__).parents[1]
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif("BANKML_ARM_ROOT" not in os.environ, reason="needs an ARM Python; see .ci/run"),
+]
+CONFORMANCE = """
+import bankml
+from bankml.matmul.catalogue import opt_in_rungs
+ladders = [bankml.ladder(format) for format in ("Q1_0", "Q2_0", "Q4_0", "Q8_0")] + [opt_in_rungs("Q4_0")]
+for ladder in ladders:
+    for kernel in ladder[1:]:
+        print(kernel.format, kernel.name, bankml.check(kernel).failures)
+"""
+WHOLE_MODEL = """
+import sys, bankml, numpy as np
+engine = bankml.load(sys.argv[1], threads=2, context=128)
+session = engine.session()
+np.save(sys.argv[2], [session.feed(range(70)), session.feed([3, 4]), session.feed([5])])
+print(*sorted({kernel.name for kernel in engine._model.kernels.values()}))
+kernel = bankml.ladder("Q4_0")[-1]
+for function in kernel.matvec, kernel.matmul:
+    text = "".join(function.inspect_asm().values())
+    print(*(name for name in ("sdot", "smmla") if f"\\t{name}\\t" in text))
+"""
+
+
+def emulated(cpu, cache, code, *arguments):
+    root = Path(os.environ["BANKML_ARM_ROOT"])
+    command = [
+        "qemu-aarch64",
+        "-cpu",
+        cpu,
+        "-L",
+        root / "aarch64-conda-linux-gnu/sysroot",
+        root / "bin/python3.11",
+    ]
+    paths = os.pathsep.join(map(str, (root / "site", ROOT, ROOT / "kernels")))
+    environment = os.environ | {"PYTHONPATH": paths, "NUMBA_CACHE_DIR": str(cache)}
+    pipes = dict.fromkeys(["stdout", "stderr"], subprocess.PIPE)
+    return subprocess.Popen([*command, "-P", "-c", code, *arguments], env=environment, text=True, **pipes)
+
+
+def lines_of(process):
+    printed, errors = process.communicate()
+    assert process.returncode == 0, errors
+    assert "warning:" not in errors  # as when LLVM could not unroll a loop
+    return printed.splitlines()
+
+
+def test_every_kernel_conforms_and_a_whole_model_gives_this_cpus_logits(tmp_path):
+    """Side by side, as the compiler is emulated too and each takes minutes."""
+    path, saved = resolve_source("synthetic:tiny-lfm2:Q4_0"), tmp_path / "logits.npy"
+    with (
+        emulated("max", tmp_path / "kernels", CONFORMANCE) as checks,
+        emulated("max", tmp_path / "model", WHOLE_MODEL, path, saved) as model,
+    ):
+        (kernels, *instructions), verdicts = lines_of(model), lines_of(checks)
+    families = [f"{format} interleaved" for format in ("Q1_0", "Q2_0", "Q4_0", "Q8_0")] + ["Q4_0 w4a32"]
+    assert verdicts == [f"{family}_{isa} ()" for family in families for isa in ("sdot", "i8mm")]
+    assert (
+        kernels
+        == "bracketed_neon fused_neon history_first interleaved_i8mm polynomial_neon shared tiled_neon"
+    )
+    assert instructions == ["sdot", "sdot smmla"]
+    session = bankml.load(path, threads=1, context=128).session()
+    for theirs, ids in zip(np.load(saved), (range(70), [3, 4], [5]), strict=True):
+        assert relative_rms(theirs, session.feed(ids)) < 0.03
+
+
+@pytest.mark.parametrize(
+    ("cpu", "chosen"), [("cortex-a53", "reference"), ("neoverse-n1", "interleaved_sdot")]
+)
+def test_kernels_are_chosen_from_the_cpus_features(tmp_path, cpu, chosen):
+    assert lines_of(emulated(cpu, tmp_path, 'import bankml; print(bankml.ladder("Q4_0")[-1].name)')) == [
+        chosen
+    ]
