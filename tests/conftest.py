@@ -1,8 +1,10 @@
 import tempfile
+from pathlib import Path
 
 import pytest
 
 from bankml.gguf import resolve_source
+from bankml.reference.llama_server import find_llama_server
 
 
 def pytest_configure(config):
@@ -13,6 +15,13 @@ def pytest_configure(config):
     patch.setenv("BANKML_TUNING", f"{folder.name}/tuning.json")
     config.add_cleanup(folder.cleanup)
     config.add_cleanup(patch.undo)
+
+
+@pytest.fixture(scope="session")
+def llama_bench():
+    if not (server := find_llama_server()):
+        pytest.skip("needs llama.cpp's programs, on PATH or beside BANKML_LLAMA_SERVER")
+    return Path(server).with_name("llama-bench")
 
 
 @pytest.fixture(scope="session")

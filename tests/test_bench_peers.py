@@ -49,13 +49,6 @@ def race(*specs, threads=1):
     return bankml.benchmark(TINY, threads, True, "fast", False, only="end-to-end", peers=specs, **lengths)
 
 
-@pytest.fixture(scope="module")
-def llama_bench():
-    server = find_llama_server()
-    assert server, "install llama.cpp, or set BANKML_LLAMA_SERVER"
-    return Path(server).with_name("llama-bench")
-
-
 @pytest.mark.slow
 def test_the_real_llama_bench_races_at_our_depth(llama_bench, tmp_path):
     words = ["--threads", "1", "--only", "end-to-end", "--kernels", "fast", "--prompt", "8", "--decode", "4"]

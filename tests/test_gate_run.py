@@ -15,6 +15,7 @@ from bankml.cli import main
 from bankml.gate import checks, generation_rows, runner
 from bankml.gate.checks import Check, NotRunError, tally
 from bankml.reference.llama import LlamaCpp
+from bankml.reference.llama_server import find_llama_server
 
 SAMPLE = Path(__file__).parent / "samples" / "gate-v1.json"
 TINY = "synthetic:tiny-llama:Q8_0"
@@ -29,6 +30,8 @@ LEAST = {
     "whole model": 28 * 30,
     "greedy": 15,
     "seeded sampling": 40,
+    **dict.fromkeys(["convolution", "lfm2 checkpoint"], 100),
+    **dict.fromkeys(["w4a32", "parallel linear", "plan"], 8),
 }
 
 
@@ -53,7 +56,11 @@ def test_the_whole_gate_passes_on_smollm2_and_the_small_models(tmp_path):
     assert done.returncode == 0, done.stdout + done.stderr
     record = json.loads(done.stdout)
     rows = {row["name"]: row for row in record["rows"]}
+    vectors, has_server = os.environ.get("BANKML_VECTORS"), bool(find_llama_server())
     for name, least in LEAST.items():
+        if name == "chat template" and not has_server:
+            assert "llama-server" in rows[name]["not_run"]
+            continue
         assert (rows[name]["not_run"], rows[name]["passed"]) == (None, rows[name]["total"]), name
         assert rows[name]["total"] >= least, name
     models = [(model["architecture"], *model["formats"], model["synthetic"]) for model in record["models"]]
@@ -62,9 +69,8 @@ def test_the_whole_gate_passes_on_smollm2_and_the_small_models(tmp_path):
         *[("qwen3", "Q1_0", True), ("qwen3", "Q2_0", True), ("llama", "Q8_0", True)],
         ("lfm2", "Q8_0", True),
     ]
-    assert len(rows["chat template"]["tallies"]) == 1 + len(
-        list(Path(os.environ["BANKML_VECTORS"]).glob("*.jinja"))
-    )
+    templates = 1 + (len(list(Path(vectors).glob("*.jinja"))) if vectors else 0)
+    assert len(rows["chat template"]["tallies"]) == templates * has_server
     assert record == json.loads((tmp_path / "gate.json").read_text())
 
 

@@ -11,6 +11,7 @@ from bankml.gate.checks import Check, NotRunError, Outcome, Setup, decoder_of, f
 from bankml.gate.op_calls import normal
 from bankml.gate.records import Tally
 from bankml.gguf import ModelFile, Tensor, can_dequantise, dequantise
+from bankml.gguf.geometry import is_kept_as_floats
 from bankml.gguf.writer import row_ranges
 from bankml.matmul.linear import Linear
 from bankml.reference import ggml
@@ -25,7 +26,7 @@ def _every_tensor(holds: Callable[[Setup, Tensor], bool], file: ModelFile, setup
     for tensor in file.tensors.values():
         if not can_dequantise(tensor.format.name):
             raise NotRunError(f"{tensor.name} is of type {tensor.format.name}, which bankml cannot read")
-        if holds is _dequantises or len(tensor.shape) > 1:
+        if holds is _dequantises or not is_kept_as_floats(tensor.name, tensor.shape):
             yield tensor.name, holds(setup, tensor)
             tensor.release()
 

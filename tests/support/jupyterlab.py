@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import nbformat
+import pytest
 from nbformat.v4 import new_code_cell, new_notebook
 from playwright.sync_api import expect, sync_playwright
 
@@ -51,7 +52,8 @@ def _server(home):
 def running_notebook(home, name, cells, **page_options):
     """The page, once it has been told to run every cell."""
     chromium = shutil.which("chromium") or shutil.which("chromium-browser")
-    assert chromium, "this test needs chromium on the PATH"
+    if not chromium:
+        pytest.skip("needs chromium on PATH")
     (home / "lab").mkdir(parents=True)
     notebook = new_notebook(cells=[*map(new_code_cell, cells)], metadata={"kernelspec": KERNELSPEC})
     nbformat.write(notebook, home / "lab" / name)

@@ -8,6 +8,8 @@ import tempfile
 from contextlib import contextmanager
 from pathlib import Path
 
+import pytest
+
 USER, PASSWORD = "bankml", "throwaway-s3cret"
 
 
@@ -16,9 +18,9 @@ def programs():
         return Path(folder)
     if initdb := shutil.which("initdb"):
         return Path(initdb).resolve().parent
-    if shutil.which("pg_config"):
-        return Path(subprocess.check_output(["pg_config", "--bindir"], text=True).strip())
-    raise RuntimeError("install PostgreSQL, and put its bin folder on PATH or in BANKML_POSTGRES_BIN")
+    for initdb in sorted(Path("/usr/lib/postgresql").glob("*/bin/initdb"))[-1:]:  # Debian's place
+        return initdb.parent
+    return pytest.skip("needs PostgreSQL's bin folder, on PATH or in BANKML_POSTGRES_BIN")
 
 
 @contextmanager
