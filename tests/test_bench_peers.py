@@ -14,7 +14,6 @@ from bankml.bench import machine, peers
 from bankml.bench.peer_turns import PeerTurns
 from bankml.bench.peers import Sample, peers_of
 from bankml.bench.records import to_json
-from bankml.reference.llama_server import find_llama_server
 
 TINY = "synthetic:tiny-qwen3:Q8_0"
 FORK = """\

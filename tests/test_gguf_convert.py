@@ -12,6 +12,7 @@ from bankml.gguf import hub, open_model, resolve_source, writer
 from bankml.gguf.convert import convert
 from bankml.gguf.formats import FILE_TYPES
 from bankml.gguf.writer import pending_values, write_gguf
+from bankml.reference import transformers_model
 from support.gguf_files import (
     VOCABULARY,
     edit_json,
@@ -57,7 +58,7 @@ def edit_tensors(folder, change):
 
 def assert_logits_agree(folder, out):
     assert convert(folder, out, "F16") == []
-    (ours,), theirs = llama_logits(out, IDS)(folder, IDS)
+    (ours,), theirs = llama_logits(out, IDS), transformers_model.logits(folder, IDS)
     assert (ours - theirs).std() < 0.01 * theirs.std()
 
 

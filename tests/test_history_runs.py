@@ -1,7 +1,6 @@
 """`bankml runs` and `bankml.History`."""
 
 import json
-import os
 import shutil
 import subprocess
 from pathlib import Path
@@ -112,12 +111,10 @@ def test_appended_output_and_several_models_become_separate_runs():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("output", ["json", "jsonl"])
-def test_the_real_llama_bench_is_read_as_it_reads_itself(output):
-    server = os.environ.get("BANKML_LLAMA_SERVER")
-    program = Path(server).with_name("llama-bench") if server else "llama-bench"
+def test_the_real_llama_bench_is_read_as_it_reads_itself(output, llama_bench):
     options = f"-t 1 -p 8 -n 2 -pg 4,2 -d 16 -fa 0,1 -r 3 -o {output}".split()
     model = resolve_source("synthetic:tiny-llama:Q8_0", progress=False)
-    printed = subprocess.run([program, "-m", model, *options], capture_output=True, check=True).stdout
+    printed = subprocess.run([llama_bench, "-m", model, *options], capture_output=True, check=True).stdout
     (run,) = read_documents(written(printed))
     every = series_of(run)
     assert {tuple(series.case) for series in every} == {
