@@ -7,12 +7,32 @@ export CMAKE_ARGS ?= -DLLAVA_BUILD=OFF
 INSTALL := $(BIN)/pip install --no-cache-dir
 MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 
-.PHONY: report test quick lint lab notebooks
+# For `make table`: a llama-bench to race on the smaller model, such as PEER='ik=PATH -rtr 1'.
+PEER ?=
+FORMATS := q1_0 q2_0 q4_0 q8_0 q4_k_m
+WHOLE := --kernels fast --threads 2 --rounds 5 --only end-to-end token
+
+.PHONY: report table test quick lint lab notebooks
 
 report: $(VENV)/.ggml
 	$(BIN)/bankml bench $(MODEL):Q8_0 --out reports/smollm2-135m-q8_0
-	$(BIN)/bankml bench synthetic:bonsai-8b:Q1_0 --out reports/synthetic-bonsai-8b-q1_0
-	$(BIN)/bankml bench synthetic:bonsai-8b:Q2_0 --out reports/synthetic-bonsai-8b-q2_0
+	for format in q1_0 q2_0; do \
+	    $(BIN)/bankml bench synthetic:bonsai-8b:$$format --only token depth matmuls ladder \
+	        --out reports/synthetic-bonsai-8b-$$format || exit; \
+	done
+
+# The whole-model figures of docs/performance.md. It takes about an hour, 30 GB of disk and 22 GB of memory.
+table: $(VENV)/.ggml
+	for format in $(FORMATS); do \
+	    $(BIN)/bankml bench synthetic:bonsai-1.7b:$$format $(WHOLE) depth --depth 512 4096 \
+	        $(if $(PEER),--peer '$(PEER)') --out reports/end-to-end/synthetic-bonsai-1.7b-$$format || exit; \
+	done
+	$(BIN)/bankml bench synthetic:lfm2.5-2.6b:q4_0 $(WHOLE) depth --depth 512 4096 \
+	    --out reports/end-to-end/synthetic-lfm2.5-2.6b-q4_0
+	for format in $(FORMATS); do \
+	    $(BIN)/bankml bench synthetic:bonsai-8b:$$format $(WHOLE) \
+	        --out reports/end-to-end/synthetic-bonsai-8b-$$format || exit; \
+	done
 
 test: lint
 	$(BIN)/pytest --nbval

@@ -23,7 +23,6 @@ from bankml_kernels.simd import (
     load_repeated,
     lookup_bytes,
     pin,
-    prefetch,
     scratch,
     splat,
     store,
@@ -41,7 +40,7 @@ from bankml_kernels.transposed import (
     pack_transposed,
     run_adder,
 )
-from bankml_kernels.walks import Walk, prefetcher, streamed_matvec
+from bankml_kernels.walks import COMPUTE_HEAVY, prefetcher, streamed_matvec
 
 _SPANS, _MIN_PAIRS = 8, 4
 _ZERO = 0x80  # as a byte's place, for `lookup_bytes`
@@ -49,7 +48,6 @@ _ZERO = 0x80  # as a byte's place, for `lookup_bytes`
 _SCALES_AT, _MINS_AT, _FACTORS_AT, _UNPACKED = 64, 80, 84, 86
 _TOGETHER = 4  # tokens whose partial sums are in registers at once
 _A_PASS = 64  # tokens that one unpacking serves
-_AHEAD_BYTES, _LINE_PAIR = 4096, 128  # a cache fetches a line's neighbour with it
 
 
 class Fields(NamedTuple):
@@ -73,7 +71,9 @@ def superblock_kernel(
     return Kernel(
         name=f"interleaved_{isa.name}",
         format=format.name,
-        matvec=streamed_matvec(add_block, rows, rows * format.nbytes, Walk(1, 0)),
+        matvec=streamed_matvec(
+            add_block, rows, rows * format.nbytes, COMPUTE_HEAVY._replace(prefetch_bytes=0)
+        ),
         matmul=_unpacking_matmul(format, isa, packed, add_block),
         pack=pack_transposed(format, isa, file_codes),
         tile_rows=rows,
@@ -175,6 +175,7 @@ def _arithmetic(
 def _block_adder(format: CodedFormat, isa: InstructionSet, fields: Fields) -> Callable[..., None]:
     rows, _, ints, _, _ = lanes_of(isa)
     (add_span, finish), span_bytes = _arithmetic(format, isa, fields, 1), rows * format.nbytes // _SPANS
+    prefetch_span, ahead = prefetcher(span_bytes), COMPUTE_HEAVY.prefetch_bytes
 
     @inline
     def add_block(
@@ -184,8 +185,7 @@ def _block_adder(format: CodedFormat, isa: InstructionSet, fields: Fields) -> Ca
         store(totals, 0, splat(ints, 0))
         for span in unrolled(_SPANS):
             # A little at a time: asking for a whole superblock at once would stall the arithmetic.
-            for line in unrolled((span_bytes + _LINE_PAIR - 1) // _LINE_PAIR):
-                prefetch(weights, at + _AHEAD_BYTES + span_bytes * span + _LINE_PAIR * line)
+            prefetch_span(weights, at + ahead + span_bytes * span)
             add_span(weights, at, span, x, block, blocks, totals)
         finish(weights, at, x, block, blocks, totals, sums, slot)
 

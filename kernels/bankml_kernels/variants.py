@@ -10,7 +10,7 @@ from bankml_kernels.kernel import Kernel
 from bankml_kernels.lookup import lookup
 from bankml_kernels.walks import Walk
 
-WALKS = Walk(1, 3072), Walk(2, 0), Walk(4, 2048), Walk(8, 512)
+WALKS = Walk(1, 8192), Walk(2, 1024), Walk(4, 2048), Walk(8, 512)
 _FAMILIES = {Q1_0: (lookup, interleaved), Q2_0: (interleaved,), Q4_0: (interleaved,), Q8_0: (interleaved,)}
 
 

@@ -29,7 +29,7 @@ class Walk(NamedTuple):
 
 
 # The busier a kernel is, the further ahead it must ask. Other cores like other walks: see `variants`.
-COMPUTE_HEAVY, MEMORY_HEAVY = Walk(2, 1024), Walk(2, 512)
+COMPUTE_HEAVY, MEMORY_HEAVY = Walk(2, 4096), Walk(2, 512)
 
 
 @cache
