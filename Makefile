@@ -7,7 +7,7 @@ export CMAKE_ARGS ?= -DLLAVA_BUILD=OFF
 INSTALL := $(BIN)/pip install --no-cache-dir
 MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 
-# For `make table`: a llama-bench to race on the smaller model, such as PEER='ik=PATH -rtr 1'.
+# For `make table`: a llama-bench to race too, such as PEER='ik=PATH -rtr 1'.
 PEER ?=
 FORMATS := q1_0 q2_0 q4_0 q8_0 q4_k_m
 WHOLE := --kernels fast --threads 2 --rounds 5 --only end-to-end token
@@ -21,7 +21,7 @@ report: $(VENV)/.ggml
 	        --out reports/synthetic-bonsai-8b-$$format || exit; \
 	done
 
-# The whole-model figures of docs/performance.md. It takes about an hour, 30 GB of disk and 22 GB of memory.
+# The whole-model figures of docs/performance.md. It takes about 40 minutes, 30 GB of disk and 22 GB of memory.
 table: $(VENV)/.ggml
 	for format in $(FORMATS); do \
 	    $(BIN)/bankml bench synthetic:bonsai-1.7b:$$format $(WHOLE) depth --depth 512 4096 \
@@ -30,8 +30,8 @@ table: $(VENV)/.ggml
 	$(BIN)/bankml bench synthetic:lfm2.5-2.6b:q4_0 $(WHOLE) depth --depth 512 4096 \
 	    --out reports/end-to-end/synthetic-lfm2.5-2.6b-q4_0
 	for format in $(FORMATS); do \
-	    $(BIN)/bankml bench synthetic:bonsai-8b:$$format $(WHOLE) \
-	        --out reports/end-to-end/synthetic-bonsai-8b-$$format || exit; \
+	    $(BIN)/bankml bench synthetic:bonsai-8b:$$format $(WHOLE) --prompt 128 \
+	        $(if $(PEER),--peer '$(PEER)') --out reports/end-to-end/synthetic-bonsai-8b-$$format || exit; \
 	done
 
 test: lint
