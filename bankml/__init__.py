@@ -27,6 +27,9 @@ _HOMES = {
     "run_gate": "bankml.gate.runner",
     "History": "bankml.history.archive",
     "compare": "bankml.history.comparison",
+    "serve": "bankml.server",
+    "pull": "bankml.hub.importing",
+    "verify_receipt": "bankml.engine.receipt",
     "Tokenizer": "bankml.text.tokenizer",
 }
 

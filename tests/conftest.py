@@ -8,9 +8,10 @@ from bankml.reference.llama_server import find_llama_server
 
 
 def pytest_configure(config):
-    """Keeps tests off the user's store, lock and tuning. A hook, as nbval's kernels inherit no fixtures."""
+    """Keeps tests off the user's own files. It is a hook, as nbval's kernels inherit no fixtures."""
     folder, patch = tempfile.TemporaryDirectory(prefix="bankml-tests-"), pytest.MonkeyPatch()
     patch.setenv("BANKML_STORE", f"{folder.name}/runs.sqlite")
+    patch.setenv("BANKML_MODELS", f"{folder.name}/models")
     patch.setenv("BANKML_LOCK", f"{folder.name}/measuring.lock")
     patch.setenv("BANKML_TUNING", f"{folder.name}/tuning.json")
     config.add_cleanup(folder.cleanup)

@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, Any
 
 from tqdm.auto import tqdm
 
-from bankml.engine.generation import Reply, Stream, generate, settings_of
+from bankml.engine.generation import Listener, Reply, Stream, generate, settings_of
 from bankml.engine.prompt_cache import PromptCache
-from bankml.engine.receipt import Provenance
+from bankml.engine.receipt import Provenance, plain_request
 from bankml.engine.session import Session
 from bankml.errors import BankmlError
 from bankml.gguf import ModelFile, open_model, resolve_source
@@ -27,6 +27,7 @@ from bankml.model.plan import Plan
 from bankml.model.planning import plan_of, planned_kernels
 from bankml.text import ChatTemplate, Tokenizer
 from bankml.text.checks import checked_ids, is_integer
+from bankml.text.messages import plain_data
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -182,19 +183,17 @@ class Engine:
         if not isinstance(template_variables, Mapping | None):
             raise BankmlError(f"template_variables must be a dict, not {type(template_variables).__name__}")
         variables = dict(template_variables or {})
-        if taken := [name for name in variables if not isinstance(name, str) or name in _NOT_VARIABLES]:
-            raise BankmlError(f"{taken[0]!r} cannot be the name of a template variable")
         if enable_thinking is not None:
             variables["enable_thinking"] = enable_thinking
-        return self._generate(
-            self._text.template.encode(messages, tools, special=special, **variables), options
-        )
+        ids = self._chat_ids(messages, tools, special, variables)
+        switches = variables | ({"special": True} if special else {})
+        return self._generate(ids, options, plain_request(messages, tools), switches, Listener())
 
     def complete(self, prompt: str | Iterable[int], *, special: bool = False, **options: Any) -> Reply:
         """Continues text, or token ids, with no chat template. Text gets a BOS if the model takes one."""
-        tokenizer = self.tokenizer
-        ids = tokenizer.with_bos(tokenizer.encode(prompt, special)) if isinstance(prompt, str) else prompt
-        return self._generate(checked_ids(ids, tokenizer.size), options).finish()
+        ids, switches = self._completion_ids(prompt, special), {"special": True} if special else {}
+        request = prompt if isinstance(prompt, str) else ids
+        return self._generate(ids, options, request, switches, Listener()).finish()
 
     def reset(self) -> None:
         """Forgets the cached prompt, and frees its KV cache."""
@@ -207,12 +206,27 @@ class Engine:
     def _repr_html_(self) -> str:
         return str(import_module("bankml.lab.displays").engine_html(self))
 
-    def _generate(self, prompt: list[int], options: dict[str, Any]) -> Stream:
+    def _chat_ids(self, messages: Any, tools: Any, special: bool, variables: dict[str, Any]) -> list[int]:
+        if taken := [name for name in variables if not isinstance(name, str) or name in _NOT_VARIABLES]:
+            raise BankmlError(f"{taken[0]!r} cannot be the name of a template variable")
+        return self._text.template.encode(messages, tools, special=special, **variables)
+
+    def _completion_ids(self, prompt: str | Iterable[int], special: bool) -> list[int]:
+        tokenizer = self.tokenizer
+        ids = tokenizer.with_bos(tokenizer.encode(prompt, special)) if isinstance(prompt, str) else prompt
+        return checked_ids(ids, tokenizer.size)
+
+    def _generate(
+        self, prompt: list[int], options: dict[str, Any], request: Any, switches: dict[str, Any], listener: Listener
+    ) -> Stream:
+        """`request` and `switches` are what the prompt was made from, for the receipt."""
         settings = settings_of(options)
         if not 0 < len(prompt) < self.context:
             raise BankmlError(
                 f"the prompt has {len(prompt):,} tokens; in a context of {self.context:,} it needs from 1 to "
                 f"{self.context - 1:,}, to leave room for a reply"
             )
-        provenance = Provenance(self._file, self._kernel_names, {"prompt": prompt, **asdict(settings)})
-        return generate(self._cache, self.tokenizer, prompt, settings, provenance)
+        used = asdict(settings.sampling) | {"max_tokens": settings.max_tokens, "stop": settings.stop}
+        used |= {"switches": plain_data(switches, "the template's variables")}
+        provenance = Provenance(self._file, self._kernel_names, request, used)
+        return generate(self._cache, self.tokenizer, prompt, settings, provenance, listener)

@@ -1,10 +1,10 @@
 """From a prompt's ids to a reply, whole or piece by piece."""
 
 import time
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass, field, fields
-from functools import cached_property
-from typing import Any
+from functools import cached_property, partial
+from typing import Any, NamedTuple
 
 from bankml.engine.prompt_cache import PromptCache
 from bankml.engine.receipt import Provenance, Receipt, Usage
@@ -61,7 +61,7 @@ class Reply:
     @cached_property
     def receipt(self) -> Receipt:
         """Made when first asked for, as it may have to hash the model."""
-        return self._provenance.receipt(self.text, self.usage)
+        return self._provenance.receipt(self.text, self.usage, self.seed)
 
     def __str__(self) -> str:
         return self.text
@@ -93,12 +93,19 @@ class Stream(Iterator[str]):
         return self.reply
 
 
+class Listener(NamedTuple):
+    """`on_step` hears of each batch of the prompt and each token, and stops the reply by raising."""
+
+    on_step: Callable[[LogProbabilities | None], None] = lambda score: None
+    shown: tuple[str, ...] = ()  # control tokens to spell out
+
+
 def generate(
-    cache: PromptCache, tokenizer: Tokenizer, prompt: list[int], settings: Settings, provenance: Provenance
+    cache: PromptCache, tokenizer: Tokenizer, prompt: list[int], settings: Settings, provenance: Provenance, listener: Listener,
 ) -> Stream:
     """Bad settings are refused now. The model runs only as pieces are asked for."""
     sampler = Sampler(settings.sampling, prompt, tokenizer.suppressed)
-    text = TextStream(tokenizer, settings.stop)
+    text = TextStream(tokenizer, settings.stop, shown=listener.shown)
 
     def pieces() -> Generator[str, None, Reply]:
         tokens: list[int] = []
@@ -106,7 +113,7 @@ def generate(
         with cache.borrow() as cached:
             room = cached.session.context - len(prompt)
             started = time.perf_counter()
-            logits, reused = cached.start(prompt)
+            logits, reused = cached.start(prompt, partial(listener.on_step, None))
             prompt_seconds = time.perf_counter() - started
             for remaining in reversed(range(min(room, settings.max_tokens or room))):
                 started = time.perf_counter()
@@ -115,6 +122,7 @@ def generate(
                 tokens.append(sampler.sample(logits))
                 if settings.logprobs is not None:
                     scores.append(log_probabilities(logits, tokens[-1], settings.logprobs))
+                listener.on_step(scores[-1] if scores else None)
                 said.append(text.push(tokens[-1]) + ("" if remaining else text.flush()))
                 seconds.append(time.perf_counter() - started)
                 if said[-1]:

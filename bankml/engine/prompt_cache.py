@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from bankml.engine.session import Session
+from bankml.engine.session import BATCH_TOKENS, Session
 
 
 @dataclass
@@ -16,7 +16,7 @@ class CachedSession:
     _prompt: list[int] = field(default_factory=list)
     _logits: np.ndarray = field(default_factory=lambda: np.empty(0, np.float32))
 
-    def start(self, prompt: list[int]) -> tuple[np.ndarray, int]:
+    def start(self, prompt: list[int], before_batch: Callable[[], None]) -> tuple[np.ndarray, int]:
         """The logits after `prompt`, and how many of its tokens were not computed again."""
         if prompt == self._prompt and self.session._resumable(len(prompt)) == len(prompt):
             # Feeding the last token alone would round differently, and then a seed would not repeat a reply.
@@ -27,7 +27,9 @@ class CachedSession:
         reused = min(len(self.session.tokens), len(prompt) - 1) if shared is None else shared
         reused, self._prompt = self.session._resumable(reused), []
         self.session.rewind(reused)
-        self._logits = self.session.feed(prompt[reused:])
+        for at in range(reused, len(prompt), BATCH_TOKENS):
+            before_batch()
+            self._logits = self.session.feed(prompt[at : at + BATCH_TOKENS])
         self.session.rewind(len(prompt))  # leaves a checkpoint here
         self._prompt = prompt
         return self._logits, reused

@@ -2,10 +2,17 @@
 
 import hashlib
 import json
+import os
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from bankml.gguf import ModelFile
+from pydantic import TypeAdapter, ValidationError
+
+from bankml.errors import BankmlError
+from bankml.gguf import ModelFile, open_model, resolve_source
+from bankml.text.checks import checked_text
+from bankml.text.messages import checked_messages, checked_tools
 from bankml.version import __version__
 
 
@@ -27,12 +34,13 @@ class Usage:
 
 @dataclass(frozen=True)
 class Receipt:
-    """Unsigned. `kernels` lists, for each format and op, the kernels that ran."""
+    """Unsigned. `kernels` lists those that ran, by format and op. `settings` has the seed that was used."""
 
     version: str
     model_sha256: str
     kernels: dict[str, list[str]]
     usage: Usage
+    settings: dict[str, Any]
     request_sha256: str
     answer_sha256: str
 
@@ -41,9 +49,71 @@ class Receipt:
 class Provenance:
     file: ModelFile
     kernels: dict[str, list[str]]
-    request: dict[str, Any]  # the prompt's ids and the settings
+    request: Any  # as `plain_request` gives it
+    settings: dict[str, Any]
 
-    def receipt(self, answer: str, usage: Usage) -> Receipt:
-        request = json.dumps(self.request, sort_keys=True, separators=(",", ":"), default=float)
-        digests = (hashlib.sha256(text.encode()).hexdigest() for text in (request, answer))
-        return Receipt(__version__, self.file.sha256(), self.kernels, usage, *digests)
+    def receipt(self, answer: str, usage: Usage, seed: int) -> Receipt:
+        settings = json.loads(_canonical(self.settings | {"seed": seed}))
+        digests = _request_sha256(self.request, settings), answer_sha256(answer)
+        return Receipt(__version__, self.file.sha256(), self.kernels, usage, settings, *digests)
+
+
+def plain_request(request: Any, tools: Any = None) -> Any:
+    """A copy of text, ids or messages, without the empty fields that clients add or drop."""
+    if isinstance(request, str):
+        return checked_text(request)
+    if isinstance(request, list | tuple) and request and isinstance(request[0], int):
+        return list(request)
+    messages = [{key: value for key, value in each.items() if value} for each in checked_messages(request)]
+    return {"messages": messages, "tools": checked_tools(tools)}
+
+
+def answer_sha256(answer: str | Mapping[str, Any]) -> str:
+    """Of the text. A message with thinking or tool calls is hashed as the JSON of those three parts."""
+    if not isinstance(answer, str):
+        (message,) = checked_messages([{"role": "assistant", **answer, "content": answer.get("content") or ""}])
+        functions = (call.get("function", call) for call in message.get("tool_calls", ()))
+        calls = [[function["name"], function["arguments"]] for function in functions]
+        text, thinking = message["content"], message.get("thinking") or ""
+        answer = _canonical([text, thinking, calls]) if calls or thinking else text
+    return hashlib.sha256(checked_text(answer, "the answer").encode()).hexdigest()
+
+
+def verify_receipt(
+    receipt: Receipt | Mapping[str, Any],
+    request: Any,
+    answer: str | Mapping[str, Any],
+    *,
+    tools: Any = None,
+    model: str | os.PathLike[str] | None = None,
+) -> bool:
+    """True if the receipt is of this request, answer and model. Otherwise it raises, and names what differs.
+
+    `request` is the messages, or a completion's prompt. `answer` is the reply's text, or its message.
+    """
+    try:
+        receipt = TypeAdapter(Receipt).validate_python(receipt)
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise BankmlError(f"this is not a receipt: {first['loc']}: {first['msg']}") from error
+    assert isinstance(receipt, Receipt)
+    if not isinstance(answer, str | Mapping):
+        raise BankmlError(f"the answer is text or a message as a dict, not {type(answer).__name__}")
+    asked = _request_sha256(plain_request(request, tools), receipt.settings)
+    matches = {
+        "the request or its settings": asked == receipt.request_sha256,
+        "the answer": answer_sha256(answer) == receipt.answer_sha256,
+        "the model": model is None or open_model(resolve_source(model)).sha256() == receipt.model_sha256,
+    }
+    if wrong := [part for part, same in matches.items() if not same]:
+        raise BankmlError(f"the receipt does not match {', nor '.join(wrong)}")
+    return True
+
+
+def _request_sha256(request: Any, settings: dict[str, Any]) -> str:
+    return hashlib.sha256(_canonical([request, settings]).encode()).hexdigest()
+
+
+def _canonical(value: Any) -> str:
+    plain = json.loads(json.dumps(value, default=lambda number: number.item()))  # NumPy's; and keys as text
+    return json.dumps(plain, sort_keys=True, separators=(",", ":"))

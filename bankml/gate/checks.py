@@ -54,11 +54,11 @@ class Setup:
     @cached_property
     def model(self) -> ModelFile:
         with needed():
-            return self.given or self._open(DEFAULT_SOURCE)
+            return self.given or self.open(DEFAULT_SOURCE)
 
     @cached_property
     def small_models(self) -> list[ModelFile]:
-        return [self._open(source) for source in SMALL_SOURCES]
+        return [self.open(source) for source in SMALL_SOURCES]
 
     @property
     def models(self) -> list[ModelFile]:
@@ -76,7 +76,7 @@ class Setup:
         kinds = {site.kind for site in decoder_of(file).sites}
         return load(file.path, {kind: self.kernel(kind) for kind in sorted(kinds)}, self.threads, _CONTEXT)
 
-    def _open(self, source: str) -> ModelFile:
+    def open(self, source: str) -> ModelFile:
         self.opened[source] = open_model(resolve_source(source, self.progress))
         return self.opened[source]
 

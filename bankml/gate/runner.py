@@ -11,7 +11,7 @@ from tqdm.auto import tqdm
 from bankml import reference
 from bankml.bench.machine import describe_machine, describe_software
 from bankml.errors import BankmlError
-from bankml.gate import generation_rows, guard_row, hybrid_rows, model_rows, op_rows, tensor_rows, text_rows
+from bankml.gate import generation_rows, guard_row, hybrid_rows, model_rows, op_rows, server_rows, tensor_rows, text_rows
 from bankml.gate.checks import DEFAULT_SOURCE, SMALL_SOURCES, Check, NotRunError, Setup, formats_of
 from bankml.gate.records import GatedModel, GateRecord, Row, Tally
 from bankml.gate.result import GateResult
@@ -22,7 +22,7 @@ from bankml.reference.library import INSTALL_COMMAND
 from bankml_kernels.ops import LADDERS
 
 # To add rows, write a module with CHECKS and list it here.
-_MODULES = guard_row, text_rows, tensor_rows, op_rows, model_rows, generation_rows, hybrid_rows
+_MODULES = guard_row, text_rows, tensor_rows, op_rows, model_rows, generation_rows, hybrid_rows, server_rows
 CHECKS: dict[str, Check] = {check.name: check for module in _MODULES for check in module.CHECKS}
 
 

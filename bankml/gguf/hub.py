@@ -8,7 +8,7 @@ from tqdm.auto import tqdm
 from bankml.errors import BankmlError
 from bankml.gguf.hf_config import read_geometry
 
-_FILES = [
+CHECKPOINT_FILES = [
     "config.json",
     "model*.safetensors",
     "model.safetensors.index.json",
@@ -33,10 +33,10 @@ def download_checkpoint(repository: str, progress: bool) -> Path:
     if not config.exists():
         raise BankmlError(
             f"{repository} has no config.json, so it is not a checkpoint; "
-            "if it holds GGUF files, download one and give its path"
+            "if it holds GGUF files, import one with `bankml pull`"
         )
     read_geometry(config)
-    return _download(repository, _FILES, progress)
+    return _download(repository, CHECKPOINT_FILES, progress)
 
 
 def _download(repository: str, patterns: list[str], progress: bool) -> Path:

@@ -3,6 +3,7 @@
 import hashlib
 import mmap
 import os
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from math import prod
@@ -16,7 +17,7 @@ from bankml.gguf.formats import FORMATS_BY_ID, Format
 from bankml.gguf.guard import admit
 from bankml.gguf.header import Buffer, TensorEntry, ValueType
 from bankml.gguf.quants import Bytes, Floats, dequantise
-from bankml.gguf.shards import Shard
+from bankml.gguf.shards import Shard, Stamp, stamp_of
 
 _HASHED_BYTES = 1 << 24
 
@@ -65,7 +66,9 @@ class ModelFile:
     metadata: dict[str, Any] = field(repr=False)  # plain int, float, bool, str and lists of them
     value_types: dict[str, ValueType] = field(repr=False)  # how the file stores each of those
     tensors: dict[str, Tensor] = field(repr=False)
+    stamps: tuple[Stamp, ...] = field(repr=False)
     _buffers: tuple[Buffer, ...] = field(repr=False)
+    _absolute_paths: tuple[Path, ...] = field(repr=False)  # the working folder may change
 
     @property
     def path(self) -> Path:
@@ -76,8 +79,28 @@ class ModelFile:
         """Of the file, or of the shards end to end."""
         return self._sha256
 
+    def has_changed(self) -> bool:
+        """Whether any shard has been written, replaced or removed since it was opened."""
+        return tuple(self._stamps_now()) != self.stamps
+
+    def trust_sha256(self, other: "ModelFile") -> None:
+        """Spares hashing the very same files twice."""
+        if other.stamps == self.stamps:
+            vars(self)["_sha256"] = other.sha256()
+
+    def _stamps_now(self) -> Iterator[Stamp | None]:
+        for path in self._absolute_paths:
+            try:
+                yield stamp_of(path.stat())
+            except OSError:
+                yield None
+
     @cached_property
     def _sha256(self) -> str:
+        # A file that was replaced is still mapped as it was. One that was written in place is not.
+        for then, now in zip(self.stamps, self._stamps_now(), strict=True):
+            if now and now.inode == then.inode and (now.nbytes, now.written_ns) != (then.nbytes, then.written_ns):
+                raise BankmlError(f"{self.path} was written to after it was opened; load it again")
         digest = hashlib.sha256()
         for buffer in self._buffers:
             for start in range(0, len(buffer), _HASHED_BYTES):
@@ -98,7 +121,9 @@ def open_model(path: str | os.PathLike[str]) -> ModelFile:
         metadata=shards[0].header.metadata,
         value_types=shards[0].header.value_types,
         tensors={entry.name: _tensor(shard, entry) for shard in shards for entry in shard.header.tensors},
+        stamps=tuple(shard.stamp for shard in shards),
         _buffers=tuple(shard.buffer for shard in shards),
+        _absolute_paths=tuple(path.absolute() for path in inspection.paths),
     )
 
 

@@ -1,10 +1,12 @@
 """Maps a GGUF file and, if it is one shard of a set, the others."""
 
 import mmap
+import os
 import re
 import stat
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 from bankml.errors import BankmlError
 from bankml.gguf.header import Buffer, Header, MalformedError, TruncatedError, parse_header
@@ -16,11 +18,23 @@ _SHARD_NAME = re.compile(
 )
 
 
+class Stamp(NamedTuple):
+    inode: int
+    nbytes: int
+    written_ns: int
+    changed_ns: int  # which, unlike the other time, no program can set back
+
+
 @dataclass(frozen=True)
 class Shard:
     path: Path
     buffer: Buffer = field(repr=False)
     header: Header
+    stamp: Stamp  # from before it was mapped
+
+
+def stamp_of(status: os.stat_result) -> Stamp:
+    return Stamp(status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
 
 
 def map_shards(path: Path) -> tuple[list[Shard], list[BankmlError]]:
@@ -47,7 +61,7 @@ def _map(path: Path) -> Shard:
             buffer: Buffer = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if status.st_size else b""
     except (OSError, ValueError) as error:
         raise MalformedError(f"cannot be read: {getattr(error, 'strerror', error)}") from error
-    return Shard(path, buffer, parse_header(buffer))
+    return Shard(path, buffer, parse_header(buffer), stamp_of(status))
 
 
 def _split_value(shard: Shard, key: str, default: int | None = None) -> int:

@@ -14,6 +14,7 @@ from bankml.errors import BankmlError
 from bankml.files import cache_folder
 from bankml.gguf.formats import model_format_named
 from bankml.gguf.guard import admit, inspect
+from bankml.gguf.imported import find_imported
 from bankml.gguf.synthetic import GENERATOR_VERSION, geometry_named, synthetic_format_named, write_synthetic
 
 DEFAULT_FORMAT = "Q8_0"
@@ -99,11 +100,13 @@ def _local_path(place: str) -> Path | None:
     """None for a repository id."""
     if path := _existing(place):
         return path
+    if imported := find_imported(place):
+        return imported.path
     if _REPOSITORY.fullmatch(place) and not place.lower().endswith(".gguf"):
         return None
     raise BankmlError(
         f"no such file or folder: {place!r}. A model is a GGUF file, a checkpoint's folder, "
-        "a Hugging Face id such as owner/name, or synthetic:NAME:FORMAT"
+        "a Hugging Face id such as owner/name, an imported model's name, or synthetic:NAME:FORMAT"
     )
 
 

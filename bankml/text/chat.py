@@ -59,17 +59,19 @@ class ChatTemplate:
             ids += [part] if isinstance(part, int) else tokenizer.encode(self._disguise.take_off(part))
         return tokenizer.with_bos(ids)
 
-    def _render(self, inputs: dict[str, Any]) -> str:
+    def source(self, with_tools: bool) -> str:
         if not self._sources:
             raise BankmlError(
                 f"this model has no chat template ({_DEFAULT_KEY}); it may be a base model, which "
                 "continues plain text"
             )
-        preferred = _TOOL_USE_KEY if inputs["tools"] else _DEFAULT_KEY
+        preferred = _TOOL_USE_KEY if with_tools else _DEFAULT_KEY
         key = preferred if preferred in self._sources else next(iter(self._sources))
-        source = self._sources[key]
-        if key not in self._compiled:
-            self._compiled[key] = compile_template(checked_text(source, key).removeprefix("\ufeff"))
+        return checked_text(self._sources[key], key)
+
+    def _render(self, inputs: dict[str, Any]) -> str:
+        if (source := self.source(bool(inputs["tools"]))) not in self._compiled:
+            self._compiled[source] = compile_template(source.removeprefix("\ufeff"))
         if "developer" not in source:  # OpenAI's newer name for the system role
             for message in inputs["messages"]:
                 message["role"] = "system" if message["role"] == "developer" else message["role"]
@@ -77,7 +79,7 @@ class ChatTemplate:
             name: "" if token is None else self._tokenizer.token_bytes(token).decode(errors="replace")
             for name, token in (("bos_token", self._tokenizer.bos), ("eos_token", self._tokenizer.eos))
         }
-        prompt = render_template(self._compiled[key], {"documents": None} | markers | inputs)
+        prompt = render_template(self._compiled[source], {"documents": None} | markers | inputs)
         return checked_text(prompt, "the rendered prompt")
 
 

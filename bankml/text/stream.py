@@ -16,13 +16,14 @@ class TextStream:
 
     The reply ends at an end-of-generation token, or just before the first stop string to be completed.
     Then `stopped` is true, `stop_string` names the string if it was one, and later tokens give nothing.
-    Control tokens are spelt out only if `special`.
+    Control tokens are spelt out only if `special`, or if they are among those `shown`.
     """
 
     def __init__(
-        self, tokenizer: Tokenizer, stop: str | Iterable[str] | None = (), special: bool = False
+        self, tokenizer: Tokenizer, stop: str | Iterable[str] | None = (), special: bool = False, shown: Iterable[str] = ()
     ) -> None:
         self._tokenizer, self._special = tokenizer, special
+        self._shown = {text.encode() for text in shown}
         self._stops = checked_stops(stop)
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._held = ""
@@ -31,7 +32,8 @@ class TextStream:
 
     def push(self, token: int) -> str:
         """The text that `token` makes certain."""
-        piece = self._tokenizer.token_bytes(token, self._special)
+        is_shown = bool(self._shown) and self._tokenizer.token_bytes(token) in self._shown
+        piece = self._tokenizer.token_bytes(token, self._special or is_shown)
         if self.stopped:
             return ""
         if token in self._tokenizer.end_of_generation:
@@ -52,12 +54,12 @@ class TextStream:
             _, cut, self.stop_string = min(found)
             self.stopped = True
             return text[:cut]
-        cut = len(text) if final else min((_may_start(stop, text) for stop in self._stops), default=len(text))
+        cut = len(text) if final else min((may_start(stop, text) for stop in self._stops), default=len(text))
         self._held = text[cut:]
         return text[:cut]
 
 
-def _may_start(stop: str, text: str) -> int:
+def may_start(stop: str, text: str) -> int:
     """The first position from which the rest of `text` is the start of `stop`, or else its length."""
     at = text.find(stop[0], max(0, len(text) - len(stop) + 1))
     while at >= 0 and not stop.startswith(text[at:]):

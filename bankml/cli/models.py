@@ -1,0 +1,78 @@
+"""`bankml models list|verify|remove|catalogue`"""
+
+import argparse
+import json
+import sys
+from collections.abc import Callable, Iterable
+from dataclasses import asdict
+
+from bankml.errors import BankmlError
+from bankml.gguf.imported import ImportedModel, find_imported, imported_names
+from bankml.hub import importing
+from bankml.hub.catalogue import CATALOGUE
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.set_defaults(action=_list, json=False)
+    actions = parser.add_subparsers(metavar="ACTION")
+
+    def action(name: str, function: Callable[..., int], summary: str) -> argparse.ArgumentParser:
+        subparser = actions.add_parser(name, help=summary, description=summary)
+        subparser.set_defaults(action=function)
+        return subparser
+
+    action("list", _list, "list the imported models").add_argument("--json", action="store_true")
+    verifier = action("verify", _verify, "hash models again; by default, all of them")
+    verifier.add_argument("names", nargs="*", metavar="NAME")
+    remover = action("remove", _remove, "delete models; a file in Ollama's store stays")
+    remover.add_argument("names", nargs="*", metavar="NAME")
+    remover.add_argument("--unfinished", action="store_true", help="delete partial downloads")
+    action("catalogue", _catalogue, "list the short names that `bankml pull` takes")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    return int(arguments.action(arguments))
+
+
+def _each(names: Iterable[str], act: Callable[[str], object]) -> int:
+    """One damaged model must not hide the rest."""
+    status = 0
+    for name in names:
+        try:
+            act(name)
+        except BankmlError as error:
+            print(f"bankml: {error}", file=sys.stderr)
+            status = 1
+    return status
+
+
+def _list(arguments: argparse.Namespace) -> int:
+    models: list[ImportedModel] = []
+    status = _each(imported_names(), lambda name: models.extend(filter(None, [find_imported(name)])))
+    if arguments.json:
+        print(json.dumps({"version": 1, "models": [asdict(model) for model in models]}, indent=2))
+        return status
+    for model in models:
+        size = f"{model.nbytes / 1e6:,.0f} MB"
+        print(f"{model.name:32} {size:>10}  {model.sha256[:12]}  {model.source!r}, licence {model.licence!r}")
+    if not models:
+        print("No models are imported. `bankml models catalogue` suggests some.")
+    return status
+
+
+def _verify(arguments: argparse.Namespace) -> int:
+    return _each(arguments.names or imported_names(), lambda name: print(f"{importing.verify(name).name}: intact"))
+
+
+def _remove(arguments: argparse.Namespace) -> int:
+    if arguments.unfinished:
+        importing.remove_unfinished()
+    elif not arguments.names:
+        raise BankmlError("name a model to remove, or give --unfinished")
+    return _each(arguments.names, importing.remove)
+
+
+def _catalogue(_: argparse.Namespace) -> int:
+    for name, listed in CATALOGUE.items():
+        print(f"{name:22} {listed.source:44} {'run' if listed.has_been_run else 'not run'} by this project")
+    return 0

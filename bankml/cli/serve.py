@@ -1,0 +1,47 @@
+import argparse
+import os
+import signal
+
+from bankml.engine import load
+from bankml.errors import BankmlError
+from bankml.server import DEFAULT_PORT, DEFAULT_QUEUE, serve
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("source", metavar="SOURCE", help="a model, as `bankml chat` takes it; imported ones are served too")
+    add("--host", default="127.0.0.1", help="any address but loopback needs a key (default: %(default)s)")
+    add("--port", type=int, default=DEFAULT_PORT, help="0 picks a free one (default: %(default)s)")
+    add("--api-key", help="other users can see a command line, so prefer BANKML_API_KEY")
+    add("--name", help="what clients call the model (default: from its own name)")
+    add("--kernels", metavar="SET", help="fast (the default), exact or reference")
+    add("--threads", type=int, metavar="N")
+    add("--context", type=int, metavar="N", help="the most tokens in a conversation")
+    add("--queue", type=int, default=DEFAULT_QUEUE, metavar="N", help="requests that may wait (%(default)s)")
+    add("--allow-host", action="append", default=[], metavar="NAME", help="another Host header to accept")
+    add("--allow-origin", action="append", default=[], metavar="URL", help="a web page that may call it")
+    add("--benchmark", action="store_true", help="measure what serving costs, and exit")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    loading = {name: getattr(arguments, name) for name in ("kernels", "threads", "context")}
+    if arguments.benchmark:
+        from bankml.server.overhead import overhead
+
+        print(overhead(load(arguments.source, **loading)))
+        return 0
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with serve(
+        arguments.source,
+        arguments.host,
+        arguments.port,
+        api_key=arguments.api_key or os.environ.get("BANKML_API_KEY") or None,
+        name=arguments.name,
+        queue=arguments.queue,
+        allow_hosts=arguments.allow_host,
+        allow_origins=arguments.allow_origin,
+        **loading,
+    ) as server:
+        print(f"Serving {server.model} at {server.url}", flush=True)
+        server.wait()
+    raise BankmlError("the server stopped by itself")

@@ -1,0 +1,1 @@
+"""Importing models: from Hugging Face, a URL or an Ollama store."""

@@ -1,0 +1,175 @@
+"""`bankml.pull`, and looking after what it has imported."""
+
+import os
+import shutil
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import UTC, datetime
+from pathlib import Path
+
+from filelock import FileLock
+
+from bankml.errors import BankmlError
+from bankml.gguf import inspect, open_model
+from bankml.gguf.convert import convert
+from bankml.gguf.hf_config import read_geometry
+from bankml.gguf.imported import (
+    ImportedModel,
+    checked_name,
+    find_imported,
+    imported_names,
+    models_folder,
+    write_record,
+)
+from bankml.gguf.verify import quantisation_errors
+from bankml.hub.catalogue import CATALOGUE
+from bankml.hub.download import download, require_space
+from bankml.hub.offers import Offer, from_hugging_face, from_ollama, from_url
+
+_WORK = ".unfinished"  # no model can have this name
+
+
+def pull(
+    source: str,
+    name: str | None = None,
+    *,
+    sha256: str | None = None,
+    revision: str | None = None,
+    progress: bool = True,
+) -> ImportedModel:
+    """Imports a model, which is then a source by its `name`.
+
+    `source` is "OWNER/REPOSITORY[:FILE or QUANTISATION]" on Hugging Face, a URL, which needs its `sha256`,
+    "ollama:NAME[:TAG]", or a name from the catalogue.
+    """
+
+    def tell(news: str) -> None:
+        if progress:
+            print("".join(c if c.isprintable() else " " for c in news), file=sys.stderr)
+
+    if listed := CATALOGUE.get((source := source.strip()).lower()):
+        name, source = name or source, listed.source
+    name = name and checked_name(name)
+    offer = _offer(source, sha256, revision)
+    name = name or offer.name
+    with _working() as work:
+        if old := find_imported(name):
+            return _already_there(old, offer, tell)
+        tell(f"{offer.source}: the licence is {offer.licence or 'not stated'}")
+        folder = work / "model"
+        folder.mkdir()
+        path = offer.local[0] if offer.local else _fetched(offer, folder, progress, tell)
+        file = open_model(path)
+        if offer.local and file.sha256() != offer.local[1]:
+            raise BankmlError(f"{path} has the hash {file.sha256()}, and not the one that Ollama recorded")
+        own_licence = file.metadata.get("general.license")
+        record = ImportedModel(
+            version=1,
+            name=name,
+            file=str(path) if offer.local else path.name,
+            sha256=file.sha256(),
+            nbytes=sum(shard.stat().st_size for shard in file.paths),
+            source=offer.source,
+            revision=offer.revision,
+            licence=offer.licence or (own_licence if isinstance(own_licence, str) else None),
+            imported=datetime.now(UTC).isoformat(timespec="seconds"),
+        )
+        write_record(folder, record)
+        folder.rename(models_folder() / name)
+        _forget_downloads(offer)
+    return record
+
+
+def verify(name: str) -> ImportedModel:
+    record = find_imported(name)
+    if record is None:
+        raise _unknown(name)
+    if open_model(record.path).sha256() != record.sha256:
+        raise BankmlError(f"{record.path} has changed since it was imported")
+    return record
+
+
+def remove(name: str) -> None:
+    """A file in Ollama's store stays there."""
+    if name.lower() not in imported_names():
+        raise _unknown(name)
+    with _working() as work:
+        (models_folder() / name.lower()).rename(work / "removed")
+
+
+def remove_unfinished() -> None:
+    with _working():
+        for partial in (models_folder() / _WORK).glob("*.partial"):
+            partial.unlink()
+
+
+def _unknown(name: str) -> BankmlError:
+    return BankmlError(f"no imported model is named {name!r}; there are: {', '.join(imported_names()) or 'none'}")
+
+
+def _offer(source: str, sha256: str | None, revision: str | None) -> Offer:
+    scheme, _, rest = source.partition(":")
+    is_url, is_ollama = scheme.lower() in ("http", "https"), scheme.lower() == "ollama"
+    if (sha256 and not is_url) or (revision and (is_url or is_ollama)):
+        raise BankmlError("a sha256 goes with a URL, and a revision with a Hugging Face repository")
+    if is_url:
+        return from_url(source, sha256)
+    return from_ollama(rest) if is_ollama else from_hugging_face(source, revision)
+
+
+def _already_there(old: ImportedModel, offer: Offer, tell: Callable[[str], None]) -> ImportedModel:
+    is_same_content = offer.revision is not None or offer.files[0].digest == old.sha256
+    if (old.source, old.revision) != (offer.source, offer.revision) or not is_same_content:
+        raise BankmlError(f"another model is already named {old.name!r}; remove it, or give another name")
+    tell(f"{old.name} is already imported")
+    return verify(old.name)
+
+
+@contextmanager
+def _working() -> Iterator[Path]:
+    """An empty folder beside the models. Imports take turns, so any older such folder was abandoned."""
+    root = models_folder() / _WORK
+    try:
+        root.mkdir(parents=True, exist_ok=True)
+        with FileLock(root / "lock"):
+            for abandoned in root.glob("work-*"):
+                shutil.rmtree(abandoned)
+            with tempfile.TemporaryDirectory(prefix="work-", dir=root) as work:
+                yield Path(work)
+    except OSError as error:
+        raise BankmlError(f"cannot write in {models_folder()}: {error.strerror or error}") from error
+
+
+def _partial(digest: str) -> Path:
+    return models_folder() / _WORK / f"{digest}.partial"
+
+
+def _forget_downloads(offer: Offer) -> None:
+    for remote in offer.files:
+        _partial(remote.digest).unlink(missing_ok=True)
+
+
+def _fetched(offer: Offer, folder: Path, progress: bool, tell: Callable[[str], None]) -> Path:
+    """Downloads stay under their hashes until the import ends, so that an interrupted one can resume."""
+    total = sum(remote.nbytes or 0 for remote in offer.files)
+    partials = [_partial(remote.digest) for remote in offer.files]
+    have = sum(partial.stat().st_size for partial in partials if partial.exists())
+    require_space(folder, total * (2 if offer.convert_to else 1) - have)
+    into = folder.with_name("checkpoint") if offer.convert_to else folder
+    for remote, partial in zip(offer.files, partials, strict=True):
+        download(remote, partial, progress)
+        (into / remote.name).parent.mkdir(parents=True, exist_ok=True)
+        os.link(partial, into / remote.name)
+        if remote.name == "config.json":
+            read_geometry(into / remote.name)
+    path = folder / (f"{offer.name}.gguf" if offer.convert_to else offer.files[0].name)
+    if offer.convert_to:
+        for note in convert(into, path, offer.convert_to, offer.source.split("/")[1].split(":")[0], progress):
+            tell(f"note: {note}")
+        quantisation_errors(into, path, progress)
+    elif (inspection := inspect(path)).verdict != "play":
+        _forget_downloads(offer)  # they are the published bytes, so another try would end alike
+        raise BankmlError(f"{offer.source} is refused: {'; '.join(inspection.reasons)}")
+    return path

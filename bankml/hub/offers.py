@@ -1,0 +1,140 @@
+"""What a source offers, found out before any of it is fetched."""
+
+import hashlib
+import json
+import os
+import re
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from pathlib import Path, PurePosixPath
+from typing import Any
+from urllib.parse import unquote, urlsplit
+
+from huggingface_hub import HfApi, hf_hub_url
+from huggingface_hub.utils import build_hf_headers
+
+from bankml.errors import BankmlError
+from bankml.gguf.formats import model_format_named
+from bankml.gguf.hub import CHECKPOINT_FILES
+from bankml.gguf.imported import name_from
+from bankml.gguf.sources import DEFAULT_FORMAT
+from bankml.hub.download import Remote, public_url
+
+_SHA256 = re.compile(r"[0-9a-f]{64}")
+_SHARD = re.compile(r"-\d{5}-of-\d{5}(?=\.gguf$)", re.IGNORECASE)
+_PART = r"\w[\w.-]*"
+_OLLAMA_LAYER = "application/vnd.ollama.image."
+_MAX_MANIFEST_BYTES, _SHOWN_FILES = 1 << 20, 30
+
+
+@dataclass(frozen=True)
+class Offer:
+    """It is GGUF `files`, a checkpoint's `files` to `convert_to` a format, or a `local` file with its hash."""
+
+    name: str
+    source: str
+    revision: str | None = None
+    licence: str | None = None
+    files: tuple[Remote, ...] = ()
+    convert_to: str | None = None
+    local: tuple[Path, str] | None = None
+
+
+def from_url(url: str, sha256: str | None) -> Offer:
+    if not _SHA256.fullmatch(digest := (sha256 or "").strip().lower().removeprefix("sha256:")):
+        raise BankmlError("a URL needs its file's sha256, as 64 hexadecimal digits")
+    try:
+        name = name_from(unquote(urlsplit(url).path.rpartition("/")[2]))
+    except ValueError as error:
+        raise BankmlError(f"this is not a URL: {error}") from None
+    return Offer(name, public_url(url), files=(Remote(f"{name}.gguf", url, digest),))
+
+
+def from_hugging_face(source: str, revision: str | None) -> Offer:
+    parts = re.fullmatch(rf"({_PART}/{_PART})(?:[:/](.+))?", source, re.ASCII)
+    if not parts:
+        raise BankmlError(
+            f"{source!r} is not OWNER/REPOSITORY[:FILE or QUANTISATION], a URL, ollama:NAME, or a name from "
+            "`bankml models catalogue`"
+        )
+    repository, wanted = parts.groups()
+    try:
+        info = HfApi().model_info(repository, revision=revision)
+        entries: list[Any] = list(HfApi().list_repo_tree(repository, recursive=True, revision=info.sha))
+    except Exception as error:  # the hub's client lets its transport's own errors through
+        cause = " ".join(str(error).split())
+        raise BankmlError(f"cannot list {repository!r} on Hugging Face: {cause:.400}") from error
+    files = {entry.path: entry for entry in entries if hasattr(entry, "blob_id")}
+    card = info.card_data or {}
+    licence = card.get("license_name") or card.get("license")
+
+    def remote(path: str, name: str) -> Remote:
+        entry, url = files[path], hf_hub_url(repository, path, revision=info.sha)
+        digest = entry.lfs.sha256 if entry.lfs else entry.blob_id
+        if ".." in PurePosixPath(name).parts or not re.fullmatch(r"[0-9a-f]{40}|[0-9a-f]{64}", digest):
+            raise BankmlError(f"{repository} lists {path!r} with a name or a hash that cannot be used")
+        return Remote(name, url, digest, entry.size, build_hf_headers())
+
+    about = info.sha, ", ".join(licence) if isinstance(licence, list) else licence
+    if paths := _chosen_gguf(repository, list(files), wanted):
+        shards = tuple(remote(path, PurePosixPath(path).name) for path in paths)
+        return Offer(name_from(_SHARD.sub("", shards[0].name)), f"{repository}:{paths[0]}", *about, shards)
+    format = model_format_named(wanted or DEFAULT_FORMAT).name
+    paths = [path for path in files if any(fnmatchcase(path, pattern) for pattern in CHECKPOINT_FILES)]
+    # The config comes first, so that a model which cannot be converted costs no gigabytes.
+    checkpoint = tuple(remote(path, path) for path in sorted(paths, key="config.json".__ne__))
+    name = name_from(f"{repository.partition('/')[2]}-{format}")
+    return Offer(name, f"{repository}:{format}", *about, checkpoint, format)
+
+
+def _chosen_gguf(repository: str, paths: list[str], wanted: str | None) -> list[str]:
+    """One file, or its shards in order. Empty if the checkpoint is to be converted instead."""
+    models: dict[str, list[str]] = {}
+    for path in sorted(paths):
+        if path.lower().endswith(".gguf") and "mmproj" not in path.lower():
+            models.setdefault(_SHARD.sub("", path), []).append(path)
+    plain = _SHARD.sub("", wanted or "").lower()
+    word = re.compile(rf"(?<![a-z0-9]){re.escape(plain)}(?![a-z0-9_])" if plain else "")
+    found = [name for name in models if name.lower() == plain] or [n for n in models if word.search(n.lower())]
+    if len(found) == 1:
+        return models[found[0]]
+    is_checkpoint = "config.json" in paths and any(path.endswith(".safetensors") for path in paths)
+    if not found and is_checkpoint and not plain.endswith(".gguf"):
+        return []
+    listed = ", ".join(map(repr, (found or list(models))[:_SHOWN_FILES])) or "none"
+    problem = "several GGUF files" if found else "no GGUF file, and no checkpoint,"
+    raise BankmlError(f"{repository} has {problem} for {wanted or 'this'!r}; its choices are: {listed}")
+
+
+def from_ollama(reference: str) -> Offer:
+    parts = re.fullmatch(rf"((?:{_PART}/){{0,2}}{_PART})(?::({_PART}))?", reference, re.ASCII)
+    if not parts:
+        raise BankmlError(f"{reference!r} is not an Ollama model's name, such as smollm2:135m")
+    store = Path(os.environ.get("OLLAMA_MODELS") or "~/.ollama/models").expanduser().absolute()
+    place, tag = ["registry.ollama.ai", "library"][: 2 - parts[1].count("/")], parts[2] or "latest"
+    wanted = "/".join([*place, parts[1], tag]).lower()
+    manifests = store / "manifests"
+    found = [path for path in manifests.glob("*/*/*/*") if path.relative_to(manifests).as_posix().lower() == wanted]
+    if not found:
+        raise BankmlError(f"there is no {parts[1]}:{tag} in {store}; OLLAMA_MODELS names another store")
+    try:
+        content = _start_of(found[0])
+        blobs: dict[str, list[str]] = {}
+        for layer in json.loads(content)["layers"]:
+            if not _SHA256.fullmatch(digest := layer["digest"].removeprefix("sha256:")):
+                raise ValueError(f"{digest!r:.80} is not a sha256")
+            blobs.setdefault(layer["mediaType"].removeprefix(_OLLAMA_LAYER), []).append(digest)
+        texts = (_start_of(store / f"blobs/sha256-{digest}") for digest in blobs.get("license", ()))
+        licence = "; ".join(" ".join(text.decode(errors="replace").split())[:80] for text in texts)
+    except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+        raise BankmlError(f"cannot read Ollama's manifest {found[0]}: {error}") from error
+    if len(blobs.get("model", ())) != 1 or "adapter" in blobs:
+        raise BankmlError(f"{reference} is not one GGUF file: it has the layers {', '.join(map(repr, blobs))}")
+    (digest,), source = blobs["model"], f"{parts[1]}:{tag}"
+    name, revision = name_from(source.rpartition("/")[2]), hashlib.sha256(content).hexdigest()
+    return Offer(name, f"ollama:{source}", revision, licence or None, local=(store / f"blobs/sha256-{digest}", digest))
+
+
+def _start_of(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return file.read(_MAX_MANIFEST_BYTES)

@@ -1,0 +1,233 @@
+"""Ollama's chat, generate, tags, show, ps and version."""
+
+import math
+import re
+import time
+from collections.abc import AsyncIterator, Callable
+from contextlib import suppress
+from dataclasses import replace
+from datetime import UTC, datetime
+from typing import Any
+
+from fastapi import APIRouter, Request, Response
+from fastapi.concurrency import run_in_threadpool
+from fastapi.responses import JSONResponse
+
+from bankml.errors import BankmlError
+from bankml.gguf import ModelFile, open_model
+from bankml.server.answering import Ask, Ending, Piece
+from bankml.server.exchange import Events, begin, gathered, read_fields, streamed
+from bankml.server.fields import Fields
+from bankml.server.shelf import Offered, changed
+from bankml.text.tool_calls import THINK, style_of
+from bankml.version import __version__
+
+router = APIRouter(prefix="/api")
+
+# Nothing is ever cut to fit, so `truncate`, `shift` and `num_keep` have no answer to change.
+_HARMLESS = {"truncate", "shift"}
+_HARMLESS_OPTIONS = {"num_keep", "num_batch", "num_gpu", "main_gpu", "num_thread", "numa", "low_vram"}
+_HARMLESS_OPTIONS |= {"use_mmap", "use_mlock", "mirostat_tau", "mirostat_eta"}
+_OFF: dict[str, tuple[Any, ...]] = dict.fromkeys(["format", "suffix", "template", "context", "images"], ("", []))
+_OFF_OPTIONS = {"mirostat": (0,), "typical_p": (1,), "tfs_z": (1,), "penalize_newline": (True,)}
+_UNIT_SECONDS = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h": 3600}
+_AMOUNT = rf"([0-9]+(?:\.[0-9]*)?|\.[0-9]+)({'|'.join(_UNIT_SECONDS)})"
+_FOR_EVER_SECONDS = 292 * 365 * 86400  # Go's longest duration, which is how Ollama shows it
+Json = dict[str, Any]
+
+
+@router.get("/version")
+def version() -> Json:
+    return {"version": __version__}
+
+
+@router.get("/tags")
+def tags(request: Request) -> Json:
+    models = []
+    for offered in request.app.state.shelf.offered():
+        with suppress(BankmlError):
+            models.append(_listed(offered, _opened(offered)) | {"modified_at": _time(offered.modified)})
+    return {"models": models}
+
+
+@router.get("/ps")
+def running(request: Request) -> Json:
+    shelf = request.app.state.shelf
+    if not (loaded := shelf.loaded):
+        return {"models": []}
+    expires = _time(min(shelf.expires, time.time() + _FOR_EVER_SECONDS))
+    state = {"expires_at": expires, "size_vram": 0, "context_length": loaded.engine.context}
+    return {"models": [_listed(loaded.offered, loaded.file) | state]}
+
+
+@router.post("/show")
+async def show(request: Request) -> Response:
+    fields = await read_fields(request)
+    offered = request.app.state.shelf.find(fields.take("model", str) or fields.take("name", str))
+    file, verbose = await run_in_threadpool(_opened, offered), fields.take("verbose", bool)
+    template = str(file.metadata.get("tokenizer.chat_template", ""))
+    abilities = {"completion": True, "tools": bool(style_of(template)), "thinking": THINK in template}
+    info = {key: _shown(value, verbose) for key, value in file.metadata.items()}
+    return JSONResponse(
+        {
+            "license": offered.licence or str(file.metadata.get("general.license", "")),
+            "modelfile": "",
+            "parameters": "",
+            "template": template,
+            "details": _details(file),
+            "model_info": info | {"general.parameter_count": _weights(file)},
+            "capabilities": [name for name, has in abilities.items() if has],
+            "modified_at": _time(offered.modified),
+        }
+    )
+
+
+@router.post("/chat")
+async def chat(request: Request) -> Response:
+    fields = await read_fields(request)
+    messages = fields.take("messages", list)
+    for message in (each for each in messages or () if isinstance(each, dict)):
+        if message.get("images"):
+            raise fields.refusal("images", "is not implemented")
+        # Ollama's clients leave out empty content, and its server takes a role in any case.
+        message |= {"content": message.get("content") or "", "role": str(message.get("role")).lower()}
+    ask = replace(_ask(request, fields), messages=messages or None, tools=fields.take("tools", list))
+
+    def said(piece: Piece, ending: Ending | None) -> Json:
+        calls = [
+            {"function": {"index": index, "name": name, "arguments": arguments}}
+            for index, (name, arguments) in enumerate(ending.calls if ending else ())
+        ]
+        extras = _without_empty({"thinking": piece.thinking, "tool_calls": calls})
+        return {"message": {"role": "assistant", "content": piece.content, **extras}}
+
+    return await _respond(request, fields, ask, said)
+
+
+@router.post("/generate")
+async def generate(request: Request) -> Response:
+    fields = await read_fields(request)
+    ask, prompt, system = _ask(request, fields), fields.take("prompt", str), fields.take("system", str)
+    if fields.take("raw", bool):
+        if system or ask.separates_thinking:
+            raise fields.refusal("raw", "leaves no place for 'system' or 'think'")
+        ask = replace(ask, prompt=prompt or None)
+    elif prompt:
+        opening = [{"role": "system", "content": system}] if system else []
+        ask = replace(ask, messages=[*opening, {"role": "user", "content": prompt}])
+
+    def said(piece: Piece, _: Ending | None) -> Json:
+        return {"response": piece.content} | _without_empty({"thinking": piece.thinking})
+
+    return await _respond(request, fields, ask, said)
+
+
+def _ask(request: Request, fields: Fields) -> Ask:
+    offered, think = request.app.state.shelf.find(fields.take("model", str)), fields.take("think", bool)
+    own = Fields(fields.take("options", dict, default={}), "options.")
+    most = own.take("num_predict", int, default=-1)
+    options = own.sampling() | {"max_tokens": most if most > 0 else None, "logprobs": fields.rivals()}
+    context = own.count("num_ctx", 0)
+    own.refuse_the_rest(_HARMLESS_OPTIONS, _OFF_OPTIONS)
+    return Ask(
+        offered,
+        options=options,
+        variables={} if think is None else {"enable_thinking": think},
+        separates_thinking=bool(think),
+        context=context,
+        keep_seconds=_keep_seconds(fields),
+    )
+
+
+def _keep_seconds(fields: Fields) -> float:
+    """Seconds, or a duration as Go writes it. Any negative one is for ever."""
+    seconds = fields.take("keep_alive", float, str, default=-1)
+    if isinstance(text := seconds, str):
+        if len(text) > 100 or not re.fullmatch(rf"[-+]?(0|(?:{_AMOUNT})+)", text):
+            raise fields.refusal("keep_alive", "must be seconds as a number, or a duration such as '5m'")
+        seconds = sum(float(amount) * _UNIT_SECONDS[unit] for amount, unit in re.findall(_AMOUNT, text))
+        seconds *= -1 if text.startswith("-") else 1
+    return float(seconds) if 0 <= seconds < _FOR_EVER_SECONDS else math.inf
+
+
+async def _respond(
+    request: Request, fields: Fields, ask: Ask, said: Callable[[Piece, Ending | None], Json]
+) -> Response:
+    streaming, started = fields.take("stream", bool, default=True), time.perf_counter()
+    fields.refuse_the_rest(_HARMLESS, _OFF)
+    events = await begin(request, ask)
+
+    def body(piece: Piece, ending: Ending | None) -> Json:
+        head = {"model": ask.model.name, "created_at": _time(time.time()), **said(piece, ending)}
+        head |= _without_empty({"logprobs": piece.scores}) | {"done": ending is not None}
+        return head | (_closing(ask, ending, time.perf_counter() - started) if ending else {})
+
+    async def chunks(events: Events) -> AsyncIterator[Json]:
+        async for event in events:
+            if event != Piece():
+                yield body(event, None) if isinstance(event, Piece) else body(Piece(), event)
+
+    if streaming:
+        return streamed(request, chunks(events), "{}\n".format, "application/x-ndjson")
+    return JSONResponse(body(*await gathered(events)))
+
+
+def _closing(ask: Ask, ending: Ending, seconds: float) -> Json:
+    if ending.reply is None:
+        return {"done_reason": "load" if ask.keep_seconds else "unload"}
+    usage = ending.reply.usage
+    return {
+        "done_reason": ending.reply.finish_reason,
+        "total_duration": round(1e9 * seconds),
+        "load_duration": round(1e9 * ending.load_seconds),
+        "prompt_eval_count": usage.prompt_tokens,
+        "prompt_eval_cached_count": usage.cached_tokens,
+        "prompt_eval_duration": round(1e9 * usage.prompt_seconds),
+        "eval_count": usage.completion_tokens,
+        "eval_duration": max(1, round(1e9 * usage.decode_seconds)),  # clients divide by it
+        "receipt": ending.receipt,
+    }
+
+
+def _opened(offered: Offered) -> ModelFile:
+    try:
+        return open_model(offered.path)
+    except BankmlError:  # whose message holds the path
+        raise changed(offered) from None
+
+
+def _listed(offered: Offered, file: ModelFile) -> Json:
+    names = dict.fromkeys(["name", "model"], offered.name)
+    return names | {"size": offered.nbytes, "digest": offered.sha256, "details": _details(file)}
+
+
+def _details(file: ModelFile) -> Json:
+    weights, formats = _weights(file), dict[str, int]()
+    for tensor in file.tensors.values():
+        formats[tensor.format.name] = formats.get(tensor.format.name, 0) + tensor.nbytes
+    return {
+        "parent_model": "",
+        "format": "gguf",
+        "family": file.architecture,
+        "families": [file.architecture],
+        "parameter_size": f"{weights / 1e9:.1f}B" if weights >= 1e9 else f"{weights / 1e6:.2f}M",
+        "quantization_level": max(formats, key=formats.__getitem__),
+    }
+
+
+def _weights(file: ModelFile) -> int:
+    return sum(tensor.rows * tensor.cols for tensor in file.tensors.values())
+
+
+def _shown(value: Any, verbose: bool) -> Any:
+    if isinstance(value, list):
+        return [_shown(each, verbose) for each in value] if verbose or len(value) <= 512 else []
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def _without_empty(fields: Json) -> Json:
+    return {name: value for name, value in fields.items() if value}
+
+
+def _time(seconds: float) -> str:
+    return datetime.fromtimestamp(seconds, UTC).isoformat().replace("+00:00", "Z")

@@ -1,0 +1,123 @@
+"""The models that may be served, and the one that is loaded. Only the worker loads and unloads."""
+
+import gc
+import logging
+import math
+import os
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from bankml.engine import Engine, load
+from bankml.errors import BankmlError
+from bankml.gguf import ModelFile, open_model, resolve_source
+from bankml.gguf.imported import checked_name, find_imported, imported_names, name_from
+from bankml.server.errors import RefusalError
+
+_log = logging.getLogger("bankml")
+
+
+@dataclass(frozen=True)
+class Offered:
+    name: str
+    path: Path
+    sha256: str
+    nbytes: int
+    licence: str | None = None
+
+    @property
+    def modified(self) -> float:
+        return self.path.stat().st_mtime if self.path.exists() else 0
+
+
+@dataclass(frozen=True)
+class Loaded:
+    offered: Offered
+    engine: Engine
+    file: ModelFile  # opened later than the engine's, if the same bytes have been written again since
+
+
+class Shelf:
+    def __init__(self, model: str | os.PathLike[str] | Engine, name: str | None, loading: dict[str, Any]) -> None:
+        self._loading, self._spoilt = loading, dict[Offered, object]()
+        imported = find_imported(model) if isinstance(model, str) and not Path(model).exists() else None
+        # A twin shares the weights and has a prompt cache of its own.
+        self._given = model.with_kernels() if isinstance(model, Engine) else None
+        engine = self._given or load(resolve_source(model), **loading)  # type: ignore[arg-type]
+        file = engine._file
+        if file.has_changed() or (imported and file.sha256() != imported.sha256):
+            raise BankmlError(f"{file.path} has changed since it was {'imported' if imported else 'loaded'}")
+        self.first_name = checked_name(name or (imported.name if imported else name_from(engine.name)))
+        nbytes, licence = sum(path.stat().st_size for path in file.paths), imported and imported.licence
+        self._first = Offered(self.first_name, file.path.absolute(), file.sha256(), nbytes, licence or None)
+        self.loaded: Loaded | None = Loaded(self._first, engine, file)
+        self.expires = math.inf  # by the wall clock
+
+    def offered(self) -> Iterator[Offered]:
+        for name in dict.fromkeys([self.first_name, *imported_names()]):
+            with suppress(BankmlError):
+                if (found := self.find(name)) not in self._spoilt:
+                    yield found
+
+    def find(self, name: str | None) -> Offered:
+        """By name only. No name means the one that is loaded."""
+        if not name:
+            return loaded.offered if (loaded := self.loaded) else self._first
+        if (plain := name.lower().removesuffix(":latest")) == self.first_name:
+            return self._first
+        if record := find_imported(plain):
+            return Offered(record.name, record.path, record.sha256, record.nbytes, record.licence)
+        message = f"the model {name!r:.120} is not found; this server has {self.first_name!r}, and imported ones"
+        raise RefusalError(404, message, "model_not_found", "model")
+
+    def ready(self, offered: Offered) -> Loaded:
+        """The old model is let go only once the new one has loaded."""
+        old = self.loaded if self.loaded and self.loaded.offered == offered else None
+        if old and not old.file.has_changed():
+            return old
+        if old:
+            self.unload()
+        file = self._verified(offered)
+        try:
+            is_given = self._given and offered == self._first
+            engine = self._given if is_given else load(offered.path, **self._loading)
+        except (BankmlError, MemoryError) as error:
+            cause = str(error).replace(str(offered.path), offered.name)
+            raise RefusalError(500, f"{offered.name!r} failed to load: {cause}", "load_failed") from error
+        assert engine is not None
+        engine._file.trust_sha256(file)
+        self.unload()
+        self.loaded = Loaded(offered, engine, file)
+        return self.loaded
+
+    def keep_for(self, seconds: float) -> None:
+        self.expires = time.time() + seconds
+        if not seconds:
+            self.unload()
+
+    def unload(self) -> None:
+        if self.loaded:
+            self.loaded.engine.reset()
+        self.loaded, self.expires = None, math.inf
+        gc.collect()
+
+    def _verified(self, offered: Offered) -> ModelFile:
+        try:
+            file = open_model(offered.path)
+            # A file that was found wrong is not hashed again until it changes.
+            if self._spoilt.get(offered) != file.stamps and file.sha256() == offered.sha256:
+                self._spoilt.pop(offered, None)
+                return file
+            self._spoilt[offered] = file.stamps
+        except BankmlError as error:
+            _log.warning("%s", error)
+            self._spoilt[offered] = None
+        raise changed(offered)
+
+
+def changed(offered: Offered) -> RefusalError:
+    message = f"the file of {offered.name!r} has changed on disk, so it is no longer served"
+    return RefusalError(410, message, "model_changed", "model")
