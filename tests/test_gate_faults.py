@@ -9,6 +9,8 @@ from bankml.engine import engine, generation, session
 from bankml.gate import hybrid_rows, tensor_rows
 from bankml.gguf import dequantise, guard, hf_weights
 from bankml.model import decoder, graph
+from bankml.server import ollama_routes
+from bankml.server.shelf import Shelf
 from bankml.text import ChatTemplate, Sampler, Tokenizer
 from bankml_kernels.activations import Q8
 from support.faults import faulty_attention, faulty_matmul, faulty_op, flip
@@ -115,6 +117,30 @@ def test_a_preparation_that_is_skipped_when_shared(monkeypatch):
 def test_a_plan_whose_kernels_are_ignored(monkeypatch):
     monkeypatch.setattr(engine, "planned_kernels", lambda *arguments: None)
     assert_caught("plan")
+
+
+def test_an_api_that_loses_an_option(monkeypatch):
+    ask = ollama_routes._ask
+    monkeypatch.setattr(ollama_routes, "_ask", lambda *a: dataclasses.replace(ask(*a), options={"max_tokens": 7}))
+    assert_caught("both APIs")
+
+
+def test_a_served_model_that_is_not_llama_cpps():
+    def swiglu(gate, up, out):
+        out[:] = gate * up
+
+    assert_caught("served tokens", {"swiglu": swiglu})
+
+
+def test_a_server_that_does_not_unload(monkeypatch):
+    monkeypatch.setattr(Shelf, "unload", lambda self: None)
+    assert assert_caught("replay").passed == 6
+
+
+@pytest.mark.usefixtures("llama_bench")
+def test_a_prompt_cache_that_keeps_nothing(monkeypatch):
+    monkeypatch.setattr(session.Session, "_resumable", lambda self, length: 0)
+    assert_caught("served counts")
 
 
 def test_one_bit_of_the_batch_size(monkeypatch):

@@ -31,6 +31,7 @@ LEAST = {
     "greedy": 15,
     "seeded sampling": 40,
     **dict.fromkeys(["convolution", "lfm2 checkpoint"], 100),
+    **dict.fromkeys(["both APIs", "served tokens", "served counts", "replay"], 9),
     **dict.fromkeys(["w4a32", "parallel linear", "plan"], 8),
 }
 
@@ -58,7 +59,7 @@ def test_the_whole_gate_passes_on_smollm2_and_the_small_models(tmp_path):
     rows = {row["name"]: row for row in record["rows"]}
     vectors, has_server = os.environ.get("BANKML_VECTORS"), bool(find_llama_server())
     for name, least in LEAST.items():
-        if name == "chat template" and not has_server:
+        if name in ("chat template", "served counts") and not has_server:
             assert "llama-server" in rows[name]["not_run"]
             continue
         assert (rows[name]["not_run"], rows[name]["passed"]) == (None, rows[name]["total"]), name

@@ -11,9 +11,11 @@ import pytest
 
 import bankml
 from bankml import BankmlError
+from bankml.gate.raw_gguf import F32
 from bankml.gguf import open_model, resolve_source
 from bankml.gguf.imported import find_imported, imported_names, models_folder
 from bankml.hub import download, importing, offers
+from support.gguf_files import write_shards
 from support.history import SAMPLES, command
 from support.hub import COMMIT, file_source, sha256
 
@@ -156,8 +158,8 @@ def test_a_gguf_is_chosen_by_file_or_quantisation(hub, content, wanted, chosen):
 
 
 def test_shards_come_together(hub, tmp_path):
-    write_shards(tmp_path / "parts")
-    hub.files |= {path.name: path.read_bytes() for path in sorted((tmp_path / "parts").iterdir())}
+    paths = write_shards(tmp_path, [[(name, (4,), F32)] for name in "abc"])
+    hub.files |= {path.name: path.read_bytes() for path in paths}
     model = bankml.pull("owner/repo")
     assert (len(open_model(model.path).paths), model.sha256) == (3, sha256(b"".join(hub.files.values())))
 
