@@ -121,7 +121,9 @@ def test_a_plan_whose_kernels_are_ignored(monkeypatch):
 
 def test_an_api_that_loses_an_option(monkeypatch):
     ask = ollama_routes._ask
-    monkeypatch.setattr(ollama_routes, "_ask", lambda *a: dataclasses.replace(ask(*a), options={"max_tokens": 7}))
+    monkeypatch.setattr(
+        ollama_routes, "_ask", lambda *a: dataclasses.replace(ask(*a), options={"max_tokens": 7})
+    )
     assert_caught("both APIs")
 
 

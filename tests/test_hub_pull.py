@@ -69,19 +69,18 @@ def test_a_url_is_imported_listed_verified_used_and_removed(source, content, cap
 
 
 @pytest.mark.parametrize(
-    ("faults", "resumes"),
+    ("faults", "tries"),
     [
-        (["cut"] * 3, True),
-        (["cut", 503, 429], True),
-        (["cut", "ignores Range"], True),
-        (["cut", "cut, ignores Range"], True),
-        ([500], False),
+        (["cut"] * 3, 4),
+        (["cut", 503, 429], 4),
+        (["cut", "ignores Range"], 2),
+        (["cut", "cut, ignores Range"], 3),
     ],
 )
-def test_a_source_that_falters_still_gives_the_file(source, content, faults, resumes):
+def test_a_source_that_falters_still_gives_the_file(source, content, faults, tries):
     source.faults = list(faults)
     assert source.pull().path.read_bytes() == content
-    assert (len(source.starts), source.starts[-1] > 0) == (len(faults) + 1, resumes)
+    assert (len(source.starts), source.starts[-1] > 0) == (tries, True)
 
 
 def test_a_failed_import_leaves_nothing_whole_and_the_next_resumes(source, content, capsys):
@@ -168,7 +167,7 @@ def test_shards_come_together(hub, tmp_path):
 def test_the_real_smollm2_is_fetched_checked_and_converted(smollm2, capsys):
     printed = command(capsys, "pull", "SmolLM2-135M")
     model = find_imported("smollm2-135m")
-    assert printed.startswith("HuggingFaceTB/SmolLM2-135M-Instruct:Q8_0: the licence is apache-2.0")
+    assert "HuggingFaceTB/SmolLM2-135M-Instruct:Q8_0: the licence is apache-2.0" in printed
     assert (model.sha256, len(model.revision), len(files_kept())) == (open_model(smollm2()).sha256(), 40, 2)
     assert command(capsys, "models", "catalogue").count("not run") == 9
 
@@ -189,7 +188,11 @@ def ollama_store(tmp_path, content, digest=None, more=()):
 def test_ollamas_file_is_used_where_it_is_and_never_removed(tmp_path, content, capsys):
     ollama_store(tmp_path, content)
     model = bankml.pull("ollama:tiny:q1")
-    assert (model.name, model.licence, files_kept()) == ("tiny-q1", "Apache License Version 2.0", ["model.json"])
+    assert (model.name, model.licence, files_kept()) == (
+        "tiny-q1",
+        "Apache License Version 2.0",
+        ["model.json"],
+    )
     assert resolve_source("tiny-q1") == tmp_path / f"ollama/blobs/sha256-{sha256(content)}"
     command(capsys, "models", "remove", "tiny-q1")
     assert (imported_names(), model.path.read_bytes()) == ([], content)
@@ -213,7 +216,8 @@ def test_a_bad_ollama_model_is_refused(tmp_path, content, settings, reference, c
 
 
 @pytest.mark.parametrize(
-    ("options", "cause"), [({"sha256": None}, "needs its file's sha256"), ({"name": "../up"}, "a model's name is")]
+    ("options", "cause"),
+    [({"sha256": None}, "needs its file's sha256"), ({"name": "../up"}, "a model's name is")],
 )
 def test_a_bad_request_fetches_nothing(source, options, cause):
     with pytest.raises(BankmlError, match=cause):

@@ -41,12 +41,16 @@ def engine(smollm2):
 def test_openai_holds_a_conversation_and_reuses_the_prompt(server, engine):
     client, _ = clients(server)
     assert [model.id for model in client.models.list()] == [client.models.retrieve(NAME).id] == [NAME]
-    first, second = (client.chat.completions.create(model=NAME, messages=m, **GREEDY) for m in (FRANCE, ITALY))
+    first, second = (
+        client.chat.completions.create(model=NAME, messages=m, **GREEDY) for m in (FRANCE, ITALY)
+    )
     assert (first.choices[0].message.content, first.choices[0].finish_reason) == (PARIS, "length")
     assert "Rome" in second.choices[0].message.content
     assert second.usage.prompt_tokens_details.cached_tokens == first.usage.total_tokens - 1
     ChatCompletion.model_validate(first.to_dict())  # the client itself does not check what it gets
-    assert bankml.verify_receipt(first.receipt, FRANCE, first.choices[0].message.content, model=engine._file.path)
+    assert bankml.verify_receipt(
+        first.receipt, FRANCE, first.choices[0].message.content, model=engine._file.path
+    )
 
 
 def test_a_stream_ends_with_its_usage_and_then_done(server):
@@ -54,7 +58,9 @@ def test_a_stream_ends_with_its_usage_and_then_done(server):
     response = post(server, "/v1/chat/completions", body | GREEDY | {"top_logprobs": 2})
     *events, done, nothing = response.text.split("\n\n")
     assert (done, nothing, response.headers["content-type"][:17]) == ("data: [DONE]", "", "text/event-stream")
-    *chunks, last = (ChatCompletionChunk.model_validate_json(event.removeprefix("data: ")) for event in events)
+    *chunks, last = (
+        ChatCompletionChunk.model_validate_json(event.removeprefix("data: ")) for event in events
+    )
     assert (last.choices, last.usage.completion_tokens) == ([], 7)
     choices = [chunk.choices[0] for chunk in chunks]
     assert (choices[0].delta.role, "".join(c.delta.content or "" for c in choices)) == ("assistant", PARIS)

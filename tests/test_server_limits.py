@@ -38,7 +38,10 @@ def sent(server, route, body):
 @pytest.mark.parametrize(
     ("route", "fields", "name"),
     [
-        *((CHAT, {name: value}, name) for name, value in {"n": 2, "logit_bias": {"5": 9}, "dry_base": 2}.items()),
+        *(
+            (CHAT, {name: value}, name)
+            for name, value in {"n": 2, "logit_bias": {"5": 9}, "dry_base": 2}.items()
+        ),
         (CHAT, {"response_format": {"type": "json_object"}}, "response_format"),
         (CHAT, {"tool_choice": "required"}, "tool_choice"),
         (CHAT, {"tools": [{"type": "function", "function": {"name": "f"}}]}, "takes no tools"),
@@ -99,7 +102,9 @@ def test_no_request_can_name_a_file(server):
     for name in str(resolve_source(TINY)), TINY, "../models", "HuggingFaceTB/SmolLM2-135M-Instruct", "a\0b":
         for route in CHAT, OLLAMA, "/api/show":
             assert post(server, route, {"model": name, "messages": HELLO}).status_code == 404
-    assert post(server, "/api/pull", {"model": "x"}).json() == {"error": "POST '/api/pull' is not implemented"}
+    assert post(server, "/api/pull", {"model": "x"}).json() == {
+        "error": "POST '/api/pull' is not implemented"
+    }
 
 
 @pytest.mark.parametrize(
@@ -118,7 +123,9 @@ def test_no_request_can_name_a_file(server):
 def test_host_and_origin_are_checked(server, headers, status):
     response = post(server, CHAT, SHORT, headers=headers)
     assert response.status_code == status
-    assert response.headers.get("access-control-allow-origin") == (status == 200 and headers.get("Origin") or None)
+    assert response.headers.get("access-control-allow-origin") == (
+        (status == 200 and headers.get("Origin")) or None
+    )
 
 
 def test_another_address_needs_a_key_and_a_key_is_enforced(server):
@@ -140,7 +147,10 @@ def test_health_answers_while_the_queue_fills_and_a_client_that_leaves_gives_up_
         waiting = sent(server, CHAT, SHORT)
         wait_until(lambda: under_way(server) == 2)
         refused = post(server, CHAT, SHORT), post(server, OLLAMA, {"messages": HELLO})
-        assert [(each.status_code, each.headers["Retry-After"]) for each in refused] == [(429, "1"), (503, "1")]
+        assert [(each.status_code, each.headers["Retry-After"]) for each in refused] == [
+            (429, "1"),
+            (503, "1"),
+        ]
         waiting.close()
         wait_until(lambda: under_way(server) == 1)
         turnstile.open.set()
@@ -190,7 +200,10 @@ def test_32_clients_get_their_own_answers_or_a_clean_refusal_and_memory_stays_fl
                 return "hung up"
             response = connection.getresponse()
             if response.status != 200:
-                assert (response.status, "busy" in str(json.load(response))) == (429 if route == CHAT else 503, True)
+                assert (response.status, "busy" in str(json.load(response))) == (
+                    429 if route == CHAT else 503,
+                    True,
+                )
                 return "refused"
             if hangs_up < 0.3:
                 return response.readline() and "hung up"

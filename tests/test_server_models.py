@@ -60,7 +60,11 @@ def with_template(tmp_path, name):
     tokens, types = list(metadata["tokenizer.ggml.tokens"]), list(metadata["tokenizer.ggml.token_type"])
     tokens[900:902], types[900:902] = ["<|tool_call_start|>", "<|tool_call_end|>"], [3, 3]
     template = (vectors_folder() / f"{name}.jinja").read_text(encoding="utf-8")
-    keys = {"tokenizer.chat_template": template, "tokenizer.ggml.tokens": tokens, "tokenizer.ggml.token_type": types}
+    keys = {
+        "tokenizer.chat_template": template,
+        "tokenizer.ggml.tokens": tokens,
+        "tokenizer.ggml.token_type": types,
+    }
     return bankml.load(edited(TINY, tmp_path / "model.gguf", keys), threads=1)
 
 
@@ -155,9 +159,11 @@ def test_a_call_reaches_both_clients_and_its_result_goes_back(tmp_path, monkeypa
         (cached,) = server._worker._shelf.loaded.engine._cache._idle
         prompt = engine.tokenizer.decode(cached._prompt)
         assert prompt.index("Oslo") < prompt.index("9 degrees")
-        assert not client.chat.completions.create(
-            model="m", messages=HELLO, tools=WEATHER, tool_choice="none"
-        ).choices[0].message.tool_calls
+        assert (
+            not client.chat.completions.create(model="m", messages=HELLO, tools=WEATHER, tool_choice="none")
+            .choices[0]
+            .message.tool_calls
+        )
 
 
 @pytest.mark.slow
@@ -196,5 +202,7 @@ def test_a_reply_splits_alike_however_it_arrives_and_nothing_is_lost(style, text
         splitter = Splitter(STYLES[style], {"weather"}, True, False)
         parts = [part for at in range(0, len(text), step) for part in splitter.push(text[at : at + step])]
         parts += splitter.finish()
-        said = ["".join(part for channel, part in parts if channel == name) for name in ("thinking", "content")]
+        said = [
+            "".join(part for channel, part in parts if channel == name) for name in ("thinking", "content")
+        ]
         assert (*said, splitter.calls) == (thinking, text if content is None else content, [OSLO] * calls)

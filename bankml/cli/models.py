@@ -61,7 +61,9 @@ def _list(arguments: argparse.Namespace) -> int:
 
 
 def _verify(arguments: argparse.Namespace) -> int:
-    return _each(arguments.names or imported_names(), lambda name: print(f"{importing.verify(name).name}: intact"))
+    return _each(
+        arguments.names or imported_names(), lambda name: print(f"{importing.verify(name).name}: intact")
+    )
 
 
 def _remove(arguments: argparse.Namespace) -> int:

@@ -7,7 +7,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "source",
         metavar="SOURCE",
-        help="OWNER/REPOSITORY[:FILE or QUANTISATION], a URL, ollama:NAME[:TAG], or a name from the catalogue",
+        help="OWNER/REPOSITORY[:FILE or QUANTISATION], a URL, ollama:NAME[:TAG], or a catalogue name",
     )
     parser.add_argument("--name", help="what to call it (default: from the source)")
     parser.add_argument("--sha256", metavar="HASH", help="of the file at a URL")

@@ -217,7 +217,12 @@ class Engine:
         return checked_ids(ids, tokenizer.size)
 
     def _generate(
-        self, prompt: list[int], options: dict[str, Any], request: Any, switches: dict[str, Any], listener: Listener
+        self,
+        prompt: list[int],
+        options: dict[str, Any],
+        request: Any,
+        switches: dict[str, Any],
+        listener: Listener,
     ) -> Stream:
         """`request` and `switches` are what the prompt was made from, for the receipt."""
         settings = settings_of(options)

@@ -101,7 +101,12 @@ class Listener(NamedTuple):
 
 
 def generate(
-    cache: PromptCache, tokenizer: Tokenizer, prompt: list[int], settings: Settings, provenance: Provenance, listener: Listener,
+    cache: PromptCache,
+    tokenizer: Tokenizer,
+    prompt: list[int],
+    settings: Settings,
+    provenance: Provenance,
+    listener: Listener,
 ) -> Stream:
     """Bad settings are refused now. The model runs only as pieces are asked for."""
     sampler = Sampler(settings.sampling, prompt, tokenizer.suppressed)

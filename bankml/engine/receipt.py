@@ -71,7 +71,9 @@ def plain_request(request: Any, tools: Any = None) -> Any:
 def answer_sha256(answer: str | Mapping[str, Any]) -> str:
     """Of the text. A message with thinking or tool calls is hashed as the JSON of those three parts."""
     if not isinstance(answer, str):
-        (message,) = checked_messages([{"role": "assistant", **answer, "content": answer.get("content") or ""}])
+        (message,) = checked_messages(
+            [{"role": "assistant", **answer, "content": answer.get("content") or ""}]
+        )
         functions = (call.get("function", call) for call in message.get("tool_calls", ()))
         calls = [[function["name"], function["arguments"]] for function in functions]
         text, thinking = message["content"], message.get("thinking") or ""

@@ -11,7 +11,16 @@ from tqdm.auto import tqdm
 from bankml import reference
 from bankml.bench.machine import describe_machine, describe_software
 from bankml.errors import BankmlError
-from bankml.gate import generation_rows, guard_row, hybrid_rows, model_rows, op_rows, server_rows, tensor_rows, text_rows
+from bankml.gate import (
+    generation_rows,
+    guard_row,
+    hybrid_rows,
+    model_rows,
+    op_rows,
+    server_rows,
+    tensor_rows,
+    text_rows,
+)
 from bankml.gate.checks import DEFAULT_SOURCE, SMALL_SOURCES, Check, NotRunError, Setup, formats_of
 from bankml.gate.records import GatedModel, GateRecord, Row, Tally
 from bankml.gate.result import GateResult

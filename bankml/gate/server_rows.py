@@ -10,8 +10,7 @@ import requests
 
 from bankml.engine import Engine
 from bankml.errors import BankmlError
-from bankml.gate.checks import DEFAULT_SOURCE, Check, NotRunError, Outcome, each_engine, needed
-from bankml.gate.checks import Setup
+from bankml.gate.checks import DEFAULT_SOURCE, Check, NotRunError, Outcome, Setup, each_engine, needed
 from bankml.gate.records import Tally
 from bankml.reference.llama import LlamaCpp
 from bankml.reference.llama_server import find_llama_server, llama_server
@@ -102,7 +101,10 @@ def _tokens(engine: Engine) -> Iterator[Outcome]:
                 if ids[0] in engine.tokenizer.end_of_generation:
                     break
                 theirs.append(list(llama.token_bytes(ids[0])))
-            yield turn.name, theirs == [each["bytes"] for each in turn.body["choices"][0]["logprobs"]["content"]]
+            yield (
+                turn.name,
+                theirs == [each["bytes"] for each in turn.body["choices"][0]["logprobs"]["content"]],
+            )
 
 
 def _counts(engine: Engine) -> Iterator[Outcome]:
@@ -132,7 +134,13 @@ def _on_the_model(compare: Callable[[Engine], Iterator[Outcome]]) -> Callable[[S
 
 
 CHECKS = (
-    Check("both APIs", "OpenAI's route and Ollama's give the same text", _TURNS, _on_the_model(_both_apis), False),
+    Check(
+        "both APIs",
+        "OpenAI's route and Ollama's give the same text",
+        _TURNS,
+        _on_the_model(_both_apis),
+        False,
+    ),
     Check("served tokens", "served turns have llama.cpp's greedy tokens", _TURNS, _on_the_model(_tokens)),
     Check(
         "served counts",

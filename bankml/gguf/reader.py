@@ -99,7 +99,11 @@ class ModelFile:
     def _sha256(self) -> str:
         # A file that was replaced is still mapped as it was. One that was written in place is not.
         for then, now in zip(self.stamps, self._stamps_now(), strict=True):
-            if now and now.inode == then.inode and (now.nbytes, now.written_ns) != (then.nbytes, then.written_ns):
+            if (
+                now
+                and now.inode == then.inode
+                and (now.nbytes, now.written_ns) != (then.nbytes, then.written_ns)
+            ):
                 raise BankmlError(f"{self.path} was written to after it was opened; load it again")
         digest = hashlib.sha256()
         for buffer in self._buffers:

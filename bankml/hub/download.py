@@ -55,7 +55,9 @@ def download(remote: Remote, partial: Path, progress: bool) -> None:
             partial.write_bytes(b"")
             if not resumed:  # or else it may have been the earlier part that was wrong
                 partial.unlink()
-                raise BankmlError(f"{remote.name} has the hash {found}, and not the published {remote.digest}")
+                raise BankmlError(
+                    f"{remote.name} has the hash {found}, and not the published {remote.digest}"
+                )
 
 
 def _fetch(remote: Remote, partial: Path, bar: tqdm) -> bool:
@@ -74,7 +76,9 @@ def _fetch(remote: Remote, partial: Path, bar: tqdm) -> bool:
 def _try(remote: Remote, partial: Path, bar: tqdm) -> str | None:
     """None if it reached the end, or else what went wrong."""
     have = partial.stat().st_size
-    headers = {**remote.headers, "Accept-Encoding": "identity"} | ({"Range": f"bytes={have}-"} if have else {})
+    headers = {**remote.headers, "Accept-Encoding": "identity"} | (
+        {"Range": f"bytes={have}-"} if have else {}
+    )
     try:
         with requests.get(remote.url, headers=headers, stream=True, timeout=_TIMEOUT_SECONDS) as response:
             if response.status_code == 416 and have:

@@ -106,7 +106,9 @@ def remove_unfinished() -> None:
 
 
 def _unknown(name: str) -> BankmlError:
-    return BankmlError(f"no imported model is named {name!r}; there are: {', '.join(imported_names()) or 'none'}")
+    return BankmlError(
+        f"no imported model is named {name!r}; there are: {', '.join(imported_names()) or 'none'}"
+    )
 
 
 def _offer(source: str, sha256: str | None, revision: str | None) -> Offer:

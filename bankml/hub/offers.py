@@ -29,7 +29,7 @@ _MAX_MANIFEST_BYTES, _SHOWN_FILES = 1 << 20, 30
 
 @dataclass(frozen=True)
 class Offer:
-    """It is GGUF `files`, a checkpoint's `files` to `convert_to` a format, or a `local` file with its hash."""
+    """GGUF `files`, a checkpoint's `files` to `convert_to` a format, or a `local` file with its hash."""
 
     name: str
     source: str
@@ -65,7 +65,7 @@ def from_hugging_face(source: str, revision: str | None) -> Offer:
         cause = " ".join(str(error).split())
         raise BankmlError(f"cannot list {repository!r} on Hugging Face: {cause:.400}") from error
     files = {entry.path: entry for entry in entries if hasattr(entry, "blob_id")}
-    card = info.card_data or {}
+    card: Any = info.card_data or {}
     licence = card.get("license_name") or card.get("license")
 
     def remote(path: str, name: str) -> Remote:
@@ -95,7 +95,9 @@ def _chosen_gguf(repository: str, paths: list[str], wanted: str | None) -> list[
             models.setdefault(_SHARD.sub("", path), []).append(path)
     plain = _SHARD.sub("", wanted or "").lower()
     word = re.compile(rf"(?<![a-z0-9]){re.escape(plain)}(?![a-z0-9_])" if plain else "")
-    found = [name for name in models if name.lower() == plain] or [n for n in models if word.search(n.lower())]
+    found = [name for name in models if name.lower() == plain] or [
+        n for n in models if word.search(n.lower())
+    ]
     if len(found) == 1:
         return models[found[0]]
     is_checkpoint = "config.json" in paths and any(path.endswith(".safetensors") for path in paths)
@@ -114,7 +116,9 @@ def from_ollama(reference: str) -> Offer:
     place, tag = ["registry.ollama.ai", "library"][: 2 - parts[1].count("/")], parts[2] or "latest"
     wanted = "/".join([*place, parts[1], tag]).lower()
     manifests = store / "manifests"
-    found = [path for path in manifests.glob("*/*/*/*") if path.relative_to(manifests).as_posix().lower() == wanted]
+    found = [
+        path for path in manifests.glob("*/*/*/*") if path.relative_to(manifests).as_posix().lower() == wanted
+    ]
     if not found:
         raise BankmlError(f"there is no {parts[1]}:{tag} in {store}; OLLAMA_MODELS names another store")
     try:
@@ -129,10 +133,14 @@ def from_ollama(reference: str) -> Offer:
     except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
         raise BankmlError(f"cannot read Ollama's manifest {found[0]}: {error}") from error
     if len(blobs.get("model", ())) != 1 or "adapter" in blobs:
-        raise BankmlError(f"{reference} is not one GGUF file: it has the layers {', '.join(map(repr, blobs))}")
+        raise BankmlError(
+            f"{reference} is not one GGUF file: it has the layers {', '.join(map(repr, blobs))}"
+        )
     (digest,), source = blobs["model"], f"{parts[1]}:{tag}"
     name, revision = name_from(source.rpartition("/")[2]), hashlib.sha256(content).hexdigest()
-    return Offer(name, f"ollama:{source}", revision, licence or None, local=(store / f"blobs/sha256-{digest}", digest))
+    return Offer(
+        name, f"ollama:{source}", revision, licence or None, local=(store / f"blobs/sha256-{digest}", digest)
+    )
 
 
 def _start_of(path: Path) -> bytes:

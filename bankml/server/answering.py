@@ -87,7 +87,9 @@ def _generate(shelf: Shelf, ask: Ask, job: Job, ending: Ending) -> Ending:
             raise changed(ask.model)
         if score and score.token not in engine.tokenizer.end_of_generation:
             rivals = [_scored(engine, *rival) for rival in score.top]
-            pending.scores.append(_scored(engine, score.token, score.log_probability) | {"top_logprobs": rivals})
+            pending.scores.append(
+                _scored(engine, score.token, score.log_probability) | {"top_logprobs": rivals}
+            )
 
     def send() -> None:
         nonlocal pending, due

@@ -33,7 +33,9 @@ class Rules:
         host, origin = _HOST.fullmatch(headers.get("host", "").lower()), headers.get("origin")
         if self.hosts is not None and not (host and (host[1] or host[2]) in self.hosts):
             raise RefusalError(403, "this Host is not allowed; the server's --allow-host adds one")
-        if origin is not None and not (origin.lower() in self.origins or re.fullmatch(LOOPBACK_ORIGINS, origin)):
+        if origin is not None and not (
+            origin.lower() in self.origins or re.fullmatch(LOOPBACK_ORIGINS, origin)
+        ):
             raise RefusalError(403, "this Origin is not allowed; the server's --allow-origin adds one")
         if self.api_key and method != "OPTIONS" and path not in _OPEN_PATHS:
             scheme, _, key = headers.get("authorization", "").partition(" ")

@@ -28,7 +28,9 @@ class Fields:
     def count(self, name: str, least: int, most: float = float("inf")) -> int | None:
         value = self.take(name, int)
         if value is not None and not least <= value <= most:
-            raise self.refusal(name, f"must be at least {least}" if value < least else f"must be at most {most}")
+            raise self.refusal(
+                name, f"must be at least {least}" if value < least else f"must be at most {most}"
+            )
         return value
 
     def rivals(self) -> int | None:

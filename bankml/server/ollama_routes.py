@@ -28,7 +28,9 @@ router = APIRouter(prefix="/api")
 _HARMLESS = {"truncate", "shift"}
 _HARMLESS_OPTIONS = {"num_keep", "num_batch", "num_gpu", "main_gpu", "num_thread", "numa", "low_vram"}
 _HARMLESS_OPTIONS |= {"use_mmap", "use_mlock", "mirostat_tau", "mirostat_eta"}
-_OFF: dict[str, tuple[Any, ...]] = dict.fromkeys(["format", "suffix", "template", "context", "images"], ("", []))
+_OFF: dict[str, tuple[Any, ...]] = dict.fromkeys(
+    ["format", "suffix", "template", "context", "images"], ("", [])
+)
 _OFF_OPTIONS = {"mirostat": (0,), "typical_p": (1,), "tfs_z": (1,), "penalize_newline": (True,)}
 _UNIT_SECONDS = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h": 3600}
 _AMOUNT = rf"([0-9]+(?:\.[0-9]*)?|\.[0-9]+)({'|'.join(_UNIT_SECONDS)})"

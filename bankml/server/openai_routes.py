@@ -74,12 +74,18 @@ async def chat(request: Request) -> Response:
 @router.post("/completions")
 async def complete(request: Request) -> Response:
     fields = await read_fields(request)
-    offered, prompt = request.app.state.shelf.find(fields.take("model", str)), fields.take("prompt", str, list)
+    offered, prompt = (
+        request.app.state.shelf.find(fields.take("model", str)),
+        fields.take("prompt", str, list),
+    )
     if isinstance(prompt, list) and len(prompt) == 1 and isinstance(prompt[0], str | list):
         (prompt,) = prompt
     if not isinstance(prompt, str) and not (prompt and all(type(token) is int for token in prompt)):
         raise fields.refusal("prompt", "must be one string, or one array of token ids")
-    most, rivals = fields.count("max_tokens", 1) or _COMPLETION_TOKENS, fields.count("logprobs", 0, MAX_RIVALS)
+    most, rivals = (
+        fields.count("max_tokens", 1) or _COMPLETION_TOKENS,
+        fields.count("logprobs", 0, MAX_RIVALS),
+    )
     ask = Ask(offered, prompt=prompt, options=fields.sampling() | {"max_tokens": most, "logprobs": rivals})
     offset = len(prompt) if isinstance(prompt, str) else 0
 
@@ -136,7 +142,9 @@ async def _respond(
                 yield head | {"choices": [], "usage": _usage(event)}
 
     if streaming:
-        return streamed(request, chunks(events), "data: {}\n\n".format, "text/event-stream", "data: [DONE]\n\n")
+        return streamed(
+            request, chunks(events), "data: {}\n\n".format, "text/event-stream", "data: [DONE]\n\n"
+        )
     whole, ending = await gathered(events)
     return JSONResponse(body(whole, ending) | {"usage": _usage(ending)})
 

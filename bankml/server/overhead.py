@@ -3,6 +3,7 @@
 import json
 import time
 from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 import requests
@@ -18,7 +19,7 @@ _MESSAGES = [{"role": "user", "content": "Tell a long story about a lighthouse k
 
 def overhead(engine: Engine, rounds: int = ROUNDS) -> str:
     """Whole replies are timed, on a cached prompt. The client is in this process, and is charged too."""
-    options = {"max_tokens": TOKENS, "seed": 1}
+    options: dict[str, Any] = {"max_tokens": TOKENS, "seed": 1}
     expected = engine.chat(_MESSAGES, **options)
     with serve(engine, port=0) as server, requests.Session() as client:
         client.trust_env = False  # a proxy has no way to loopback
@@ -40,7 +41,7 @@ def overhead(engine: Engine, rounds: int = ROUNDS) -> str:
     ratio, tokens = paired_ratio(seconds["engine"], seconds["served"]), len(expected.tokens)
     own, through = (tokens / np.median(seconds[name]) for name in sides)
     return (
-        f"{engine!r}\n{tokens} tokens, {rounds} paired rounds: {own:.1f} tokens a second from the engine, and "
-        f"{through:.1f} served. Served over engine: {ratio.median:.3f} (95% interval {ratio.low:.3f} to "
+        f"{engine!r}\n{tokens} tokens, {rounds} paired rounds: {own:.1f} tokens a second from the engine, "
+        f"and {through:.1f} served. Served over engine: {ratio.median:.3f} (95% interval {ratio.low:.3f} to "
         f"{ratio.high:.3f})."
     )

@@ -102,7 +102,9 @@ def serve(
     with ExitStack() as on_failure:
         listener = on_failure.enter_context(_listen(host, port, has_key=api_key is not None))
         address = listener.getsockname()[0]
-        hosts, origins = ([names] if isinstance(names, str) else names for names in (allow_hosts, allow_origins))
+        hosts, origins = (
+            [names] if isinstance(names, str) else names for names in (allow_hosts, allow_origins)
+        )
         is_local = ipaddress.ip_address(address).is_loopback
         rules = Rules.of(api_key and api_key.strip(), [host, *hosts] if is_local or hosts else None, origins)
         shelf = Shelf(model, name, {"kernels": kernels, "threads": threads, "context": context})

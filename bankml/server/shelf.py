@@ -41,7 +41,9 @@ class Loaded:
 
 
 class Shelf:
-    def __init__(self, model: str | os.PathLike[str] | Engine, name: str | None, loading: dict[str, Any]) -> None:
+    def __init__(
+        self, model: str | os.PathLike[str] | Engine, name: str | None, loading: dict[str, Any]
+    ) -> None:
         self._loading, self._spoilt = loading, dict[Offered, object]()
         imported = find_imported(model) if isinstance(model, str) and not Path(model).exists() else None
         # A twin shares the weights and has a prompt cache of its own.
@@ -70,7 +72,9 @@ class Shelf:
             return self._first
         if record := find_imported(plain):
             return Offered(record.name, record.path, record.sha256, record.nbytes, record.licence)
-        message = f"the model {name!r:.120} is not found; this server has {self.first_name!r}, and imported ones"
+        message = (
+            f"the model {name!r:.120} is not found; this server has {self.first_name!r}, and imported ones"
+        )
         raise RefusalError(404, message, "model_not_found", "model")
 
     def ready(self, offered: Offered) -> Loaded:

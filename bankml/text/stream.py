@@ -20,7 +20,11 @@ class TextStream:
     """
 
     def __init__(
-        self, tokenizer: Tokenizer, stop: str | Iterable[str] | None = (), special: bool = False, shown: Iterable[str] = ()
+        self,
+        tokenizer: Tokenizer,
+        stop: str | Iterable[str] | None = (),
+        special: bool = False,
+        shown: Iterable[str] = (),
     ) -> None:
         self._tokenizer, self._special = tokenizer, special
         self._shown = {text.encode() for text in shown}

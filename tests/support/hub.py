@@ -30,7 +30,9 @@ class _Handler(BaseHTTPRequestHandler):
         start = 0 if "ignores Range" in (fault or "") else start
         body = bytes(byte ^ 1 for byte in content[start:]) if "wrong" in (fault or "") else content[start:]
         part = {"Content-Range": f"bytes {start}-{len(content) - 1}/{len(content)}"} if start else {}
-        return self._send(206 if start else 200, body, part, len(content) // 4 if "cut" in (fault or "") else None)
+        return self._send(
+            206 if start else 200, body, part, len(content) // 4 if "cut" in (fault or "") else None
+        )
 
     def _listing(self, is_tree):
         if not is_tree:
