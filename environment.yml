@@ -11,7 +11,7 @@ dependencies:
   - numba>=0.68,<0.69
   - numpy>=2.1
   - pandas>=2.2
-  - tokenizers>=0.21
+  - tokenizers>=0.21,<1
   - pytest
   - nbval
   # pip adds the rest. It builds llama.cpp with the system's C++ compiler: conda-forge's build of it

@@ -17,6 +17,17 @@ def cache_folder() -> Path:
     return Path(os.environ.get("BANKML_CACHE") or platformdirs.user_cache_dir("bankml"))
 
 
+def read_text(path: Path, most_bytes: int) -> str:
+    try:
+        if path.stat().st_size > most_bytes:
+            raise BankmlError(f"{path} is larger than the limit of {most_bytes // 2**20} MiB")
+        return path.read_text("utf-8-sig")
+    except OSError as error:
+        raise BankmlError(f"cannot read {path}: {error.strerror}") from error
+    except UnicodeError as error:
+        raise BankmlError(f"cannot read {path}: it is not UTF-8 text") from error
+
+
 @contextmanager
 def atomic_write(path: Path) -> Iterator[BinaryIO]:
     """`path` keeps its old content, or stays absent, unless the whole block succeeds."""

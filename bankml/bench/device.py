@@ -16,7 +16,7 @@ from bankml.bench import machine
 from bankml.bench.validity import request_disturbances
 from bankml.engine import Engine, Session
 from bankml.errors import BankmlError
-from bankml.files import atomic_write
+from bankml.files import atomic_write, read_text
 from bankml.matmul.catalogue import ladder
 from bankml.scoring.texts import text_of
 from bankml.text.checks import is_integer
@@ -41,15 +41,9 @@ _FROZEN = TypeAdapter(Frozen)
 
 def read_frozen(path: Path) -> Frozen:
     try:
-        if path.stat().st_size > _MAX_FROZEN_BYTES:
-            raise BankmlError(
-                f"{path} is over {_MAX_FROZEN_BYTES // 2**20} MiB, too large for a frozen record"
-            )
-        return _FROZEN.validate_json(path.read_text(encoding="utf-8-sig"))
-    except OSError as error:
-        raise BankmlError(f"cannot read {path}: {error.strerror}") from error
-    except (UnicodeError, ValidationError) as error:
-        raise BankmlError(f"{path} is not a version 1 frozen record, in UTF-8: {error}") from error
+        return _FROZEN.validate_json(read_text(path, _MAX_FROZEN_BYTES))
+    except ValidationError as error:
+        raise BankmlError(f"{path} is not a version 1 frozen record: {error}") from error
 
 
 def write_frozen(path: Path, record: dict[str, Any]) -> None:

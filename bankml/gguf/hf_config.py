@@ -5,6 +5,7 @@ import math
 from pathlib import Path
 from typing import Any
 
+from bankml import files
 from bankml.errors import BankmlError
 from bankml.gguf.geometry import CONVOLUTION_TAPS, QKV, Geometry, Rope
 from bankml.gguf.header import MAX_HEADER_BYTES
@@ -23,12 +24,7 @@ _FIXED_YARN = {"beta_fast": 32, "beta_slow": 1, "truncate": True, "mscale_all_di
 
 
 def read_text(path: Path) -> str:
-    try:
-        if path.stat().st_size > MAX_HEADER_BYTES:
-            raise BankmlError(f"{path} is larger than the limit of {MAX_HEADER_BYTES} bytes")
-        return path.read_text("utf-8-sig")
-    except (OSError, UnicodeDecodeError) as error:
-        raise BankmlError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from error
+    return files.read_text(path, MAX_HEADER_BYTES)
 
 
 def read_json(path: Path) -> dict[str, Any]:

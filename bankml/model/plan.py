@@ -8,7 +8,7 @@ from typing import Annotated, Literal
 from pydantic import Field, TypeAdapter, ValidationError
 
 from bankml.errors import BankmlError
-from bankml.files import atomic_write
+from bankml.files import atomic_write, read_text
 
 PLAN_VERSION = 1
 MAX_PLAN_BYTES = 16 * 2**20  # 512 layers take about 1 MiB
@@ -47,13 +47,7 @@ class Plan:
     def load(cls, path: str | os.PathLike[str]) -> "Plan":
         path = Path(path).expanduser()
         try:
-            if path.stat().st_size > MAX_PLAN_BYTES:
-                raise BankmlError(f"{path} is over {MAX_PLAN_BYTES // 2**20} MiB, too large to be a plan")
-            return _PLAN.validate_json(path.read_text(encoding="utf-8-sig"), strict=True)
-        except OSError as error:
-            raise BankmlError(f"cannot read {path}: {error.strerror}") from error
-        except UnicodeError as error:
-            raise BankmlError(f"{path} is not UTF-8 text; save it as UTF-8") from error
+            return _PLAN.validate_json(read_text(path, MAX_PLAN_BYTES), strict=True)
         except ValidationError as error:
             first = error.errors()[0]
             where = ".".join(map(str, first["loc"])) or "the file"

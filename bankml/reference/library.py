@@ -4,6 +4,7 @@ import ctypes
 import importlib.metadata
 import importlib.util
 import sys
+from contextlib import suppress
 from ctypes import POINTER, c_bool, c_char_p, c_int, c_int64, c_size_t, c_uint32, c_void_p
 from dataclasses import dataclass
 from functools import cache
@@ -188,13 +189,17 @@ def backend_function(name: str, *signature: Any) -> Any:
 def build_info() -> BuildInfo:
     from llvmlite.binding import get_host_cpu_features
 
+    from bankml_kernels.cpu import target_features
+
     ggml = load()
     features = backend_function("ggml_backend_get_features", POINTER(_Feature), _P)(ggml.backend_cpu_reg())
     flags: list[str] = []
     while name := features[len(flags)].name:
         flags.append(name.decode())
     version = importlib.metadata.version("llama-cpp-python")
-    host = {feature for feature, present in get_host_cpu_features().items() if present}
+    host = set(target_features())  # on ARM, LLVM's own list is short or absent
+    with suppress(RuntimeError):
+        host |= {feature for feature, present in get_host_cpu_features().items() if present}
     return BuildInfo(version, ggml.version().decode(), tuple(flags), unfairness(version, set(flags), host))
 
 

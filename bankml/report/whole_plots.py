@@ -29,7 +29,7 @@ _GROUP_COLOURS = {
     "matmuls": "#1f6fc5",
     "activation preparation": "#56b4e9",
     "attention": "#1a9e77",
-    "convolution": "#c2508a",
+    "convolution": "#8c564b",
     "other ops": "#8a5cc2",
     "sampler": "#d4679f",
     "Python": "#e69f00",
@@ -91,9 +91,10 @@ def token(record: RunRecord) -> Plot | None:
         axes.set_xlim(
             min(0, rows["ms"].min()), (1.1 + 0.14 * len(depths)) * rows[["ms", "floor_ms"]].max().max()
         )
-    handles: list[Any] = [Patch(color=colour) for colour in _GROUP_COLOURS.values()]
+    groups = [group for group in _GROUP_COLOURS if group in set(rows["group"])]
+    handles: list[Any] = [Patch(color=_GROUP_COLOURS[group]) for group in groups]
     floor = Line2D([], [], color=FLOOR_COLOUR, marker="|", markersize=12, markeredgewidth=2, linestyle="")
-    legend(plot, [*handles, floor], [*_GROUP_COLOURS, "memory floor"])
+    legend(plot, [*handles, floor], [*groups, "memory floor"])
     return plot
 
 
