@@ -7,7 +7,7 @@ export CMAKE_ARGS ?= -DLLAVA_BUILD=OFF
 INSTALL := $(BIN)/pip install --no-cache-dir
 MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 
-# For `make table`: a llama-bench to race too, such as PEER='ik=PATH -rtr 1'.
+# For `make table`: a llama-bench to race on Bonsai-1.7B, such as PEER='ik=PATH -rtr 1'.
 PEER ?=
 FORMATS := q1_0 q2_0 q4_0 q8_0 q4_k_m
 WHOLE := --kernels fast --threads 2 --rounds 5 --only end-to-end token
@@ -31,7 +31,7 @@ table: $(VENV)/.ggml
 	    --out reports/end-to-end/synthetic-lfm2.5-2.6b-q4_0
 	for format in $(FORMATS); do \
 	    $(BIN)/bankml bench synthetic:bonsai-8b:$$format $(WHOLE) --prompt 128 \
-	        $(if $(PEER),--peer '$(PEER)') --out reports/end-to-end/synthetic-bonsai-8b-$$format || exit; \
+	        --out reports/end-to-end/synthetic-bonsai-8b-$$format || exit; \
 	done
 
 test: lint
