@@ -52,7 +52,14 @@ def silent(blocks, x, out):
 def test_a_set_swaps_every_site_and_leaves_the_first_engine_alone(engine):
     before, reference = logits(engine), engine.with_kernels("reference")
     assert set(reference.kernels["kernel"]) == {"reference", "separate"}
-    assert set(reference.kernels["op"]) == {"matmul", "norm", "rope", "attention", "swiglu"}
+    assert set(reference.kernels["op"]) == {
+        "matmul",
+        "norm",
+        "rope",
+        "attention",
+        "swiglu",
+        "parallel_linear",
+    }
     assert relative_rms(logits(reference), before) < 0.05
     assert np.array_equal(logits(engine), before)
     assert np.array_equal(logits(reference.with_kernels("fast")), before)
