@@ -2,18 +2,21 @@
 
 import dataclasses
 
+import numpy as np
 import pytest
 
 import bankml
 from bankml.engine import engine, generation, session
-from bankml.gate import hybrid_rows, tensor_rows
+from bankml.gate import gpu_rows, hybrid_rows, tensor_rows
 from bankml.gguf import dequantise, guard, hf_weights
+from bankml.gpu.resident import ResidentRows
 from bankml.model import decoder, graph
 from bankml.server import ollama_routes
 from bankml.server.shelf import Shelf
 from bankml.text import ChatTemplate, Sampler, Tokenizer
 from bankml_kernels.activations import Q8
 from support.faults import faulty_attention, faulty_matmul, faulty_op, flip
+from support.gpu import renderer
 
 pytestmark = pytest.mark.slow
 
@@ -117,6 +120,21 @@ def test_a_preparation_that_is_skipped_when_shared(monkeypatch):
 def test_a_plan_whose_kernels_are_ignored(monkeypatch):
     monkeypatch.setattr(engine, "planned_kernels", lambda *arguments: None)
     assert_caught("plan")
+
+
+@pytest.mark.parametrize("format", ["Q1_0", "Q2_0"])
+def test_one_bit_from_a_gpu(format, monkeypatch):
+    renderer()
+    calls = ResidentRows.calls
+
+    def faulty(self, x, out):
+        launch, collect = calls(self, x, out)
+        return launch, lambda: collect() or np.bitwise_xor.at(out.view(np.uint32), (0, 0), 1)
+
+    monkeypatch.setattr(ResidentRows, "calls", faulty)
+    monkeypatch.setattr(gpu_rows, "SHAPES", gpu_rows.SHAPES[:2])
+    matrices, model, *_ = assert_caught(f"gpu_{format.lower()}").tallies
+    assert (matrices.total - matrices.passed, model.passed) == (2, 0)
 
 
 def test_an_api_that_loses_an_option(monkeypatch):

@@ -33,6 +33,7 @@ LEAST = {
     **dict.fromkeys(["convolution", "lfm2 checkpoint"], 100),
     **dict.fromkeys(["both APIs", "served tokens", "served counts", "replay"], 9),
     **dict.fromkeys(["w4a32", "parallel linear", "plan"], 8),
+    **dict.fromkeys(["gpu_q1_0", "gpu_q2_0"], 18_472 * (2 if os.environ.get("BANKML_BOTH_RENDERERS") else 1)),
 }
 
 

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 import bankml
-from bankml.bench.conformance_cases import random_blocks
 from bankml.gguf import can_dequantise, format_named
 from bankml.gguf.formats import FORMATS_BY_ID
+from bankml.matmul.conformance_cases import random_blocks
 
 DEQUANTISABLE = [format.name for format in FORMATS_BY_ID.values() if can_dequantise(format.name)]
 GENERIC = [name for name in DEQUANTISABLE if bankml.ladder(name)[0].name == "generic"]

@@ -5,9 +5,9 @@ import pytest
 
 import bankml
 from bankml.bench.conformance import check_on_any_cpu
-from bankml.bench.conformance_cases import random_blocks
 from bankml.gguf import format_named
 from bankml.matmul.catalogue import all_rungs, resolve_kernel
+from bankml.matmul.conformance_cases import random_blocks
 from bankml.reference import ggml
 from bankml_kernels.activations import Q8
 from bankml_kernels.kernel import GGML_ORDER

@@ -5,17 +5,16 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from bankml.bench.conformance_cases import Case, cases
-from bankml.bench.conformance_oracle import expected_product
 from bankml.errors import BankmlError
 from bankml.matmul.catalogue import resolve_kernel
+from bankml.matmul.conformance_cases import cases
+from bankml.matmul.conformance_oracle import error_shares
 from bankml.matmul.linear import Linear, compile_steps, multiply_step
+from bankml.matmul.offload import SharedKernel
 from bankml.reference import ggml, library
 from bankml.reference.ggml_types import can_multiply
 from bankml_kernels.kernel import GGML_ORDER, Kernel
 
-# Of the sum of absolute terms. Reordered float32 sums stay well inside it, and one wrong code does not.
-TOLERANCE = 32 * 2.0**-24
 _GUARD_FLOATS = 256
 
 
@@ -59,11 +58,14 @@ def check_on_any_cpu(kernel: Kernel) -> Conformance:
     """The SIMD layer stands in for instructions that this CPU lacks, or else refuses to compile."""
     with_ggml = library.available() and can_multiply(kernel.format)
     count, failures, worst, exact_rows, compared_rows = 0, [], 0.0, 0, 0
+    tried = replace(kernel, features=frozenset())
+    if isinstance(tried, SharedKernel) and tried.share is None:
+        tried = replace(tried, share=0.5)  # measured on such small matrices, it would be none
     for case in cases(kernel.format, kernel.tile_rows):
         count += 1
-        layer = Linear(case.blocks, kernel.format, replace(kernel, features=frozenset()))
-        out, problems = _run(layer, case.x)
-        shares = _error_shares(case, kernel, out)
+        layer = Linear(case.blocks, kernel.format, tried)
+        out, problems = (layer(case.x), []) if layer.offload else _run(layer, case.x)
+        shares = error_shares(out, case.blocks, kernel.format, case.x, kernel.activations)
         worst = max(worst, float(shares.max()))
         problems += _wrong_outputs(out, shares)
         if with_ggml:
@@ -91,12 +93,6 @@ def _run(layer: Linear, x: np.ndarray) -> tuple[np.ndarray, list[str]]:
     if not np.isnan([arena[:_GUARD_FLOATS], arena[-_GUARD_FLOATS:]]).all():
         problems.append("wrote outside its output")
     return results[0], problems
-
-
-def _error_shares(case: Case, kernel: Kernel, out: np.ndarray) -> np.ndarray:
-    expected, absolute_terms = expected_product(case.blocks, kernel.format, case.x, kernel.activations)
-    bound = TOLERANCE * absolute_terms + np.finfo(np.float32).smallest_subnormal
-    return np.nan_to_num(np.abs(out - expected) / bound, nan=np.inf, posinf=np.inf)
 
 
 def _wrong_outputs(out: np.ndarray, shares: np.ndarray) -> Iterator[str]:

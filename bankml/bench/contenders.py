@@ -13,6 +13,7 @@ from bankml.bench.records import OURS, Role
 from bankml.bench.workload import Job, sharing_an_input
 from bankml.matmul.generic import GENERIC
 from bankml.matmul.linear import MULTIPLY, PREPARE, Linear, Workspace, compile_steps, projection_steps
+from bankml.matmul.offload import SharedKernel
 from bankml_kernels.memory import aligned_zeros, huge_empty
 from bankml_kernels.program import Program, Step
 from bankml_kernels.streams import READ_PATTERNS, read_step
@@ -33,6 +34,12 @@ class Contender:
     # From the same: the pass without the Python around it, which only our own kernels are charged for.
     native_seconds: Callable[[Any], float] | None = None
     timed_rows: tuple[int, ...] = ()
+    gpu_shares: tuple[float, ...] = ()
+
+
+def gpu_shares(layers: Sequence[Linear]) -> tuple[float, ...]:
+    shared = any(isinstance(layer.kernel, SharedKernel) for layer in layers)
+    return tuple(round(layer.gpu_share, 4) for layer in layers) if shared else ()
 
 
 def activations(job: Job, tokens: int) -> np.ndarray:
@@ -54,9 +61,12 @@ def uses_generic(lineup: Lineup, job: Job) -> bool:
 
 
 def our_contender(
-    lineup: Lineup, jobs: Sequence[Job], tokens: int, repeats: int, generic_weights: int
+    lineup: Lineup, jobs: Sequence[Job], tokens: int, repeats: int, generic_weights: int, threads: int = 1
 ) -> Contender:
-    """One Program of every matmul, in which those that share an input share its preparation."""
+    """One Program of every matmul, in which those that share an input share its preparation.
+
+    `threads` is what a split kernel measures its shares against.
+    """
     timed = _sampled(lineup, jobs, generic_weights) if repeats == 1 else jobs
     repeats = 1 if any(uses_generic(lineup, job) for job in jobs) else repeats
     workspace: Workspace = {}
@@ -64,7 +74,7 @@ def our_contender(
     outs: list[np.ndarray] = []
     steps: list[Step] = []
     for group in sharing_an_input(timed):
-        layers = [Linear(job.blocks, job.matmul.format, lineup.kernel_for(job.matmul), 1) for job in group]
+        layers = [Linear(j.blocks, j.matmul.format, lineup.kernel_for(j.matmul), threads) for j in group]
         own = [huge_empty((tokens, layer.rows), np.float32) for layer in layers]
         steps += projection_steps(layers * repeats, activations(group[0], tokens), own * repeats, workspace)
         groups.append(layers)
@@ -76,7 +86,7 @@ def our_contender(
         label=lineup.label,
         role=OURS,
         kernels=names_by_kind((job.matmul.format, lineup.kernel_for(job.matmul).name) for job in jobs),
-        bytes_read=repeats * sum(layer.weights.nbytes for layers in groups for layer in layers),
+        bytes_read=repeats * sum(layer.nbytes for layers in groups for layer in layers),
         run=compile_steps(steps).run,
         wake=wake_our_threads,
         repeats=repeats,
@@ -84,6 +94,7 @@ def our_contender(
         split=partial(_by_matmul, groups, steps),
         native_seconds=np.sum if repeats > 1 else None,  # a compute ceiling leaves the launch out
         timed_rows=() if rows == tuple(job.matmul.rows for job in jobs) else rows,
+        gpu_shares=gpu_shares([layer for layers in groups for layer in layers]),
     )
 
 

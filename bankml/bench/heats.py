@@ -7,7 +7,7 @@ from functools import partial
 
 from bankml.bench import baselines, machine, records
 from bankml.bench.contenders import Contender, our_contender, uses_generic
-from bankml.bench.lineup import Lineup
+from bankml.bench.lineup import Lineup, uses_gpu
 from bankml.bench.options import LADDER, MATMULS, Effort, Options
 from bankml.bench.progress import Progress, on_threads
 from bankml.bench.races import Field, run_races
@@ -112,7 +112,10 @@ def _ceiling_fields(
 def _contenders(
     heat: Heat, jobs: Sequence[Job], tokens: int, repeats: int, effort: Effort, with_ggml: bool
 ) -> list[Contender]:
-    sides = [our_contender(side, jobs, tokens, repeats, effort.generic_weights) for side in heat.lineups]
+    # A GPU does not read from the CPU's cache, so it has no ceiling there.
+    lineups = [side for side in heat.lineups if repeats == 1 or not uses_gpu(side)]
+    threads = max(heat.thread_counts)
+    sides = [our_contender(side, jobs, tokens, repeats, effort.generic_weights, threads) for side in lineups]
     if with_ggml:
         sides.append(baselines.ggml_contender(jobs, tokens, repeats))
         if heat.section == LADDER and jobs[0].matmul.format == baselines.HISTORICAL_FORMAT:

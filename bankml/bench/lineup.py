@@ -13,6 +13,7 @@ from bankml.engine import Engine
 from bankml.errors import BankmlError
 from bankml.matmul.catalogue import ladder, resolve_kernel
 from bankml.matmul.generic import GENERIC
+from bankml.matmul.offload import SharedKernel
 from bankml.matmul.rungs import SETS, pick_rung
 from bankml.model.binding import BoundModel
 from bankml_kernels.kernel import GGML_ORDER, Kernel
@@ -65,8 +66,21 @@ def distinct_kernels(lineups: Sequence[Lineup]) -> list[Kernel]:
     return list(dict.fromkeys(k for side in lineups for k in (side.tensors or side.kernels).values()))
 
 
-@lru_cache(maxsize=64)  # a widget measures the same kernels again and again
+def uses_gpu(side: Lineup) -> bool:
+    return any(isinstance(kernel, SharedKernel) for kernel in distinct_kernels([side]))
+
+
 def check(kernel: Kernel) -> KernelCheck:
+    try:
+        return _check(kernel)
+    except BankmlError as refusal:
+        if not isinstance(kernel, SharedKernel):
+            raise
+        return KernelCheck(kernel.format, kernel.name, False, (str(refusal),), 0)  # the CPU's can go on
+
+
+@lru_cache(maxsize=64)  # a widget measures the same kernels again and again
+def _check(kernel: Kernel) -> KernelCheck:
     result = conformance.check(kernel)
     return KernelCheck(kernel.format, kernel.name, bool(result.passed), tuple(result.failures), result.cases)
 

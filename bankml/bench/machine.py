@@ -13,6 +13,7 @@ from typing import Any
 import psutil
 
 from bankml.bench.records import Conditions, Machine, Software
+from bankml.gpu.link import worker_seconds
 from bankml.reference.library import BuildInfo
 from bankml.version import __version__
 from bankml_kernels.cpu import target_features
@@ -88,7 +89,11 @@ def watch(with_children: bool = False) -> Callable[[], Conditions]:
 
     def own_seconds() -> float:
         times = os.times()
-        return time.process_time() + with_children * (times.children_user + times.children_system)
+        return (
+            time.process_time()
+            + worker_seconds()
+            + with_children * (times.children_user + times.children_system)
+        )
 
     start, own_start, (busy_start, steal_start) = time.perf_counter(), own_seconds(), _cpu_seconds()
     faults_start = _major_faults()

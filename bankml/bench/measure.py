@@ -2,11 +2,12 @@
 
 import os
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from datetime import UTC, datetime
 
 from bankml import reference
-from bankml.bench import baselines, heats, lineup, machine, records, whole
+from bankml.bench import baselines, gpu, heats, lineup, machine, records, whole
 from bankml.bench.contenders import uses_generic
 from bankml.bench.lineup import KernelChoice, Lineup
 from bankml.bench.options import (
@@ -31,6 +32,7 @@ from bankml.errors import BankmlError
 from bankml.gguf import ModelFile, open_model, resolve_source
 from bankml.matmul.threads import Threads, resolve_threads
 from bankml.model.decoder import read_decoder
+from bankml.reference.library import BuildInfo
 from bankml_kernels.kernel import Kernel
 
 Source = str | os.PathLike[str] | Engine
@@ -65,6 +67,8 @@ def measure(
     model, jobs = token_workload(file)
     chosen = _lineups(kernels, jobs, file, engine)
     rungs = lineup.ladder_lineups(formats_by_bytes(jobs)) if LADDER in options.sections else []
+    gpu.device_of(chosen)  # refuses two before anything is timed
+    rungs += gpu.ladder_lineups(next(iter(rungs[0].kernels)), chosen) if rungs else []
     cache_bytes = machine.last_level_bytes(host)
     floor_bytes = max(MIN_FLOOR_BYTES, 2 * machine.STREAM_FACTOR * cache_bytes)
     pairs = _whole_model_threads(counts, threads is not None, engine)
@@ -102,21 +106,36 @@ def measure(
         if not races:
             failed = [f"{c.kernel} for {c.format} failed its check" for c in checks.values() if not c.passed]
             raise BankmlError(f"nothing was measured: {'; '.join(failed + [s.reason for s in skipped])}")
+        device = gpu.measure_gpu([*chosen, *rungs], jobs, options, told)
+    record = record_of(start, model, host, build, options, checks.values(), races, device)
+    return replace(record, skipped=tuple(skipped), plans=plans)
 
+
+def record_of(
+    start: float,
+    model: records.Model,
+    host: records.Machine,
+    build: BuildInfo | None,
+    options: Options,
+    checks: Iterable[KernelCheck],
+    races: Sequence[Race],
+    device: records.Gpu | None,
+) -> RunRecord:
+    """`start` is when the run began, by `time.perf_counter`."""
     software = machine.describe_software(build)
+    reasons = invalid_reasons(host, software, races, device)
     return RunRecord(
         version=records.RUN_VERSION,
         created=datetime.now(UTC).isoformat(timespec="seconds"),
         quick=options.quick,
         seconds=time.perf_counter() - start,
-        invalid_reasons=(*(build.invalid_reasons if build else ()), *invalid_reasons(host, software, races)),
+        invalid_reasons=(*(build.invalid_reasons if build else ()), *reasons),
         model=model,
         machine=host,
         software=software,
-        checks=tuple(checks.values()),
+        checks=tuple(checks),
         races=tuple(races),
-        skipped=tuple(skipped),
-        plans=plans,
+        gpu=device,
     )
 
 

@@ -110,6 +110,7 @@ def _entry(contender: Contender, field: Field, laps: list[Lap]) -> Entry:
         preparation_ns=tuple(nanoseconds(preparation) for _, preparation in steps if preparation is not None),
         timed_rows=contender.timed_rows,
         agreement=_agreements(contender, field),
+        gpu_shares=contender.gpu_shares,
     )
 
 

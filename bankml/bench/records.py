@@ -51,6 +51,7 @@ Group = Literal[
 Count = Annotated[int, Field(ge=0, lt=2**56)]
 Positive = Annotated[int, Field(gt=0, lt=2**56)]
 Real = Annotated[float, Field(allow_inf_nan=False)]
+Samples = Annotated[tuple[Positive, ...], Field(min_length=1)]
 
 
 @dataclass(frozen=True)
@@ -163,7 +164,7 @@ class Entry:
     role: Role
     kernels: dict[str, str]  # what really ran: for each format, and on a whole model for each op too
     bytes_read: Positive  # in one pass, after any repacking
-    pass_ns: Annotated[tuple[Positive, ...], Field(min_length=1)]  # one a round; a peer may stop early
+    pass_ns: Samples  # one a round; a peer may stop early
     repeats: Positive = 1  # of the race's matmuls in one pass
     matmul_ns: tuple[tuple[Count, ...], ...] = ()
     preparation_ns: tuple[tuple[Count, ...], ...] = ()  # a shared preparation is divided equally
@@ -171,6 +172,9 @@ class Entry:
     agreement: tuple[Agreement, ...] = ()  # a single one in a ladder, and for a whole model's logits
     parts: tuple[Part, ...] = ()
     depth: Count | None = None  # set for a peer that cannot start at the race's
+    gpu_shares: tuple[
+        Annotated[float, Field(ge=0, le=1)], ...
+    ] = ()  # of rows; set if a kernel may use the GPU
 
 
 @dataclass(frozen=True)
@@ -196,6 +200,33 @@ class Race:
 
 
 @dataclass(frozen=True)
+class GpuStream:
+    """One shader on every row of some matrices."""
+
+    format: str
+    rung: str
+    matmuls: Positive
+    nbytes: Positive
+    together_ns: Samples  # in one launch
+    apart_ns: Samples  # with a launch and both transfers for each matrix
+
+
+@dataclass(frozen=True)
+class Gpu:
+    """The device that a run's GPU kernels used. All its samples are from the same rounds."""
+
+    name: str
+    driver: str
+    kind: str
+    software: bool
+    fused_fma: bool
+    shader_sha256: str
+    read_bytes: Positive
+    read_ns: Annotated[dict[str, Samples], Field(min_length=1)]  # for each pattern
+    streams: tuple[GpuStream, ...]
+
+
+@dataclass(frozen=True)
 class Skipped:
     subject: str
     reason: str
@@ -215,6 +246,7 @@ class RunRecord:
     races: Annotated[tuple[Race, ...], Field(min_length=1)]
     skipped: tuple[Skipped, ...] = ()
     plans: dict[str, Plan] = field(default_factory=dict)  # of each contender that ran the whole model
+    gpu: Gpu | None = None
 
     def section(self, *names: str) -> list[Race]:
         return [race for race in self.races if race.section in names]
@@ -263,6 +295,10 @@ def parse_record(text: str, origin: str) -> RunRecord:
 
 
 def _check_consistent(record: RunRecord) -> None:
+    if gpu := record.gpu:
+        samples = *gpu.read_ns.values(), *(ns for s in gpu.streams for ns in (s.together_ns, s.apart_ns))
+        if len(set(map(len, samples))) > 1:
+            raise ValueError("the GPU's samples have different lengths")
     for number, race in enumerate(record.races):
         if max(race.matmuls) >= len(record.model.matmuls):
             raise ValueError(f"race {number} names a matmul that the model lacks")
@@ -272,6 +308,8 @@ def _check_consistent(record: RunRecord) -> None:
         for entry in race.entries:
             if not _names_its_kernels(entry, race, formats):
                 raise ValueError(f"{entry.label!r} in race {number} does not name a kernel for each format")
+            if entry.gpu_shares and not record.gpu:
+                raise ValueError(f"{entry.label!r} in race {number} ran on a GPU that is not described")
             if not _samples_fit(entry, race):
                 raise ValueError(f"the samples of {entry.label!r} in race {number} have the wrong lengths")
 
@@ -293,6 +331,6 @@ def _samples_fit(entry: Entry, race: Race) -> bool:
         and len(entry.matmul_ns) == (rounds if needs_steps else 0)
         and len(entry.preparation_ns) in (0, len(entry.matmul_ns))
         and all(len(row) == width for row in steps)
-        and len(entry.timed_rows) in (0, width)
+        and {len(entry.timed_rows), len(entry.gpu_shares)} <= {0, width}
         and len(entry.agreement) in (0, width if race.section in (DECODE, PREFILL) else 1)
     )

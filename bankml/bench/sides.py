@@ -7,9 +7,10 @@ from functools import cache, partial
 import numpy as np
 
 from bankml.bench.baselines import ggml_waker
-from bankml.bench.contenders import names_by_kind, wake_our_threads
+from bankml.bench.contenders import gpu_shares, names_by_kind, wake_our_threads
 from bankml.bench.lineup import Lineup
 from bankml.bench.records import GGML, OURS, Role
+from bankml.bench.workload import Job
 from bankml.engine import Session
 from bankml.matmul.threads import Threads
 from bankml.model.binding import BoundModel, bind
@@ -31,6 +32,7 @@ class Side:
     fill: Callable[[int], None]  # leaves this many tokens in the KV cache, with random keys and values
     wake: Callable[[int], object]
     repacking_bytes: int = 0  # what a token reads beyond the file's weights
+    gpu_shares: tuple[float, ...] = ()
 
 
 def bound_models(decoder: Decoder, lineups: Sequence[Lineup], threads: int) -> list[BoundModel]:
@@ -43,9 +45,10 @@ def bound_models(decoder: Decoder, lineups: Sequence[Lineup], threads: int) -> l
     return models
 
 
-def our_side(label: str, model: BoundModel, context: int, threads: Threads) -> Side:
+def our_side(label: str, model: BoundModel, context: int, threads: Threads, jobs: Sequence[Job]) -> Side:
     session = Session(model, context, threads)
-    packed = sum(layer.weights.nbytes for layer in model.layers.values())
+    layers = {tensor.name: model.layers[site] for site, tensor in model.decoder.matrices.items()}
+    packed = sum(layer.nbytes for layer in model.layers.values())
     return Side(
         label=label,
         role=OURS,
@@ -54,6 +57,7 @@ def our_side(label: str, model: BoundModel, context: int, threads: Threads) -> S
         fill=partial(_fill_ours, session),
         wake=wake_our_threads,
         repacking_bytes=packed - sum(tensor.nbytes for tensor in model.decoder.matrices.values()),
+        gpu_shares=gpu_shares([layers[job.matmul.name] for job in jobs]),
     )
 
 

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from bankml.bench.machine import OPENMP_VARIABLES
-from bankml.bench.records import WHOLE_MODEL, Conditions, Machine, Race, Software
+from bankml.bench.records import WHOLE_MODEL, Conditions, Gpu, Machine, Race, Software
 
 MAX_OTHER_SHARE = 0.10  # of this process's CPUs, taken by other processes
 MAX_STEAL_SHARE = 0.05  # of the race's threads, taken by a hypervisor
@@ -16,9 +16,13 @@ MAX_MAJOR_FAULTS = 200  # a few come from libraries' code on its first use
 _TICK_SECONDS = 0.02  # the system counts each CPU's time in ticks, so a short race is allowed this much error
 
 
-def invalid_reasons(machine: Machine, software: Software, races: Sequence[Race]) -> tuple[str, ...]:
+def invalid_reasons(
+    machine: Machine, software: Software, races: Sequence[Race], gpu: Gpu | None = None
+) -> tuple[str, ...]:
     cpus = len(machine.affinity or ()) or machine.logical_cpus or 1
     reasons = [*_disturbances(races, cpus), *_disagreements(races)]
+    if gpu and gpu.software:
+        reasons.insert(0, f"{gpu.name} is a software renderer, whose speed says nothing of a GPU's")
     if paged := [race.section for race in races if race.conditions.major_faults > MAX_MAJOR_FAULTS]:
         reasons.append(f"pages were read from disk during the timing of: {', '.join(dict.fromkeys(paged))}")
     if (most := max(race.threads for race in races)) > cpus:

@@ -115,7 +115,7 @@ class WholeRaces:
             self._drop_peers_that_do_not_fit()
             for threads in course.thread_counts:
                 ours = [
-                    our_side(lineup.label, model, course.lengths.context, threads)
+                    our_side(lineup.label, model, course.lengths.context, threads, course.jobs)
                     for lineup, model in zip(lineups, models, strict=True)
                 ]
                 sides = ours + ([llama_side(llama, threads)] if llama else [])
@@ -230,7 +230,9 @@ class WholeRaces:
             side.wake(threads)
 
         nbytes = self._pass_bytes(len(feeds), depth, decoding) + len(feeds) * side.repacking_bytes
-        return Contender(side.label, side.role, side.kernels, nbytes, one_pass, warm_up)
+        return Contender(
+            side.label, side.role, side.kernels, nbytes, one_pass, warm_up, gpu_shares=side.gpu_shares
+        )
 
     def _pass_bytes(self, feeds: int, depth: int, decoding: bool) -> int:
         cells = sum(range(depth + 1, depth + 1 + feeds)) * decoding
@@ -275,7 +277,12 @@ class WholeRaces:
         conditions, nbytes = watched(), self._pass_bytes(tokens if decoding else 1, depth, decoding)
         entries = [
             Entry(
-                each.label, each.role, each.kernels, each.bytes_read, tuple(pass_ns(each, lap) for lap in own)
+                each.label,
+                each.role,
+                each.kernels,
+                each.bytes_read,
+                tuple(pass_ns(each, lap) for lap in own),
+                gpu_shares=each.gpu_shares,
             )
             for each, own in zip(contenders, laps, strict=True)
         ]

@@ -18,6 +18,7 @@ COMMANDS = {
     "pull": "import a model from Hugging Face, a URL or an Ollama store",
     "models": "list, verify and remove the imported models",
     "gate": "check every op and the whole model against llama.cpp, bit for bit",
+    "gpu": "list the GPUs, and say whether each passes conformance",
     "quality": "compare models or kernels by perplexity and KL divergence on a text",
     "lab": "copy the notebooks to a folder, keeping your edits, and open JupyterLab there",
     "export": "write a notebook as one HTML page",

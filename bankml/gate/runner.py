@@ -13,6 +13,7 @@ from bankml.bench.machine import describe_machine, describe_software
 from bankml.errors import BankmlError
 from bankml.gate import (
     generation_rows,
+    gpu_rows,
     guard_row,
     hybrid_rows,
     model_rows,
@@ -31,7 +32,17 @@ from bankml.reference.library import INSTALL_COMMAND
 from bankml_kernels.ops import LADDERS
 
 # To add rows, write a module with CHECKS and list it here.
-_MODULES = guard_row, text_rows, tensor_rows, op_rows, model_rows, generation_rows, hybrid_rows, server_rows
+_MODULES = (
+    guard_row,
+    text_rows,
+    tensor_rows,
+    op_rows,
+    model_rows,
+    generation_rows,
+    hybrid_rows,
+    server_rows,
+    gpu_rows,
+)
 CHECKS: dict[str, Check] = {check.name: check for module in _MODULES for check in module.CHECKS}
 
 

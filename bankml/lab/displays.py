@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING
 
+from bankml.gpu.rungs import GpuKernel
 from bankml.lab.draft import Draft, Version
 from bankml.report.document import Block, Document, Notice, Paragraph, Table, to_html_fragment
 from bankml.report.verdict import counted, size
@@ -30,6 +31,9 @@ def kernel_html(kernel: Kernel) -> str:
         ("Float order", _ORDERS.get(kernel.order, kernel.order)),
         ("Needs", ", ".join(sorted(kernel.features)) or "declares no CPU feature"),
     ]
+    if isinstance(kernel, GpuKernel):
+        share = "measured for each shape" if kernel.share is None else f"{kernel.share:.0%}"
+        rows += ("GPU", f"{kernel.device.name} ({kernel.device.kind})"), ("Its share of the rows", share)
     title = f"{kernel.format} kernel {named_with_code(kernel)}"
     return to_html_fragment(Document(title, [Table(("Property", "Value"), rows, (False, False))]))
 
@@ -43,7 +47,7 @@ def engine_html(engine: "Engine") -> str:
             kind,
             named_with_code(kernel),
             f"{len(own):,}",
-            size(sum(model.layers[site].weights.nbytes for site in own)) if own[0].is_matmul else "",
+            size(sum(model.layers[site].nbytes for site in own)) if own[0].is_matmul else "",
             _ORDERS.get(kernel.order, kernel.order),
         )
         for (kind, kernel), own in sorted(sites.items(), key=lambda item: not item[1][0].is_matmul)
@@ -59,6 +63,13 @@ def engine_html(engine: "Engine") -> str:
             (False, False, True, True, False),
         ),
     ]
+    for kernel in (kernel for _, kernel in sites if isinstance(kernel, GpuKernel)):
+        layers = [layer for layer in model.layers.values() if layer.kernel == kernel]
+        share = sum(layer.gpu_share * layer.nbytes for layer in layers) / sum(
+            layer.nbytes for layer in layers
+        )
+        where = f"{kernel.device.name} ({kernel.device.kind})"
+        blocks.append(Paragraph(f"{kernel.name} has {share:.0%} of the {kernel.format} weights on {where}."))
     blocks += [
         Notice(
             f"{kernel.name} has been edited since.",

@@ -19,6 +19,7 @@ from bankml.lab.guards import guard, shaped_case, usual_cases
 from bankml.lab.references import digest
 from bankml.lab.snapshot import Copier
 from bankml.matmul.catalogue import all_rungs, opt_in_rungs
+from bankml.matmul.offload import SharedKernel
 from bankml.matmul.rungs import SETS, pick_rung
 from bankml.text.checks import is_integer
 from bankml_kernels.activations import Activations
@@ -125,7 +126,9 @@ def as_draft(kernel: Any) -> Kernel:
         raise BankmlError(
             f"expected a kernel, from @bankml.kernel(format) or bankml.ladder(format); not {kernel!r}"
         )
-    if isinstance(kernel, Draft | Version) or replace(kernel, name="") in _unnamed_rungs(kernel.format):
+    if isinstance(kernel, Draft | Version | SharedKernel):
+        return kernel
+    if replace(kernel, name="") in _unnamed_rungs(kernel.format):
         return kernel
     return _as(Draft, replace(kernel, format=format_named(kernel.format).name))
 

@@ -18,6 +18,7 @@ from bankml.lab.counting import Line, counted_lines
 from bankml.lab.draft import as_draft
 from bankml.lab.guards import shaped_case
 from bankml.matmul.linear import Linear, compile_steps, multiply_step
+from bankml.matmul.offload import SharedKernel
 from bankml.report.document import Block, Document, Paragraph, printable, to_html_fragment
 from bankml.report.frames import figures, table_of
 from bankml.report.verdict import counted
@@ -112,7 +113,8 @@ def assembly(kernel: Kernel, tokens: int = 1) -> Assembly:
         raise BankmlError(f"tokens must be a whole number from 1 to {MAX_TOKENS}, not {tokens!r}")
     if not can_count():
         raise BankmlError("instructions can be counted on x86-64 Linux only")
-    kernel = as_draft(kernel)
+    if isinstance(kernel := as_draft(kernel), SharedKernel):
+        raise BankmlError(f"kernel {kernel.name!r} runs on a GPU, whose driver keeps its assembly")
     case = shaped_case(kernel, _TILES * kernel.tile_rows, _COLS, tokens)
     layer = Linear(case.blocks, kernel.format, kernel, 1)
     if not is_jitted(layer.kernel.matvec):

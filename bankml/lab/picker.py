@@ -48,7 +48,7 @@ class Picker(widgets.Box):
         try:
             for kind, menu in self.menus.items():
                 rungs: list[Any] = [
-                    *filter(runs_here, LADDERS.get(kind) or ladder(kind)),
+                    *filter(runs_here, LADDERS.get(kind) or ladder(kind, gpu=True)),
                     *opt_in_rungs(kind),
                 ]
                 chosen, yours = menu.value, (YOURS + name for name in self._variables(kind))

@@ -23,6 +23,7 @@ from bankml.report.canvas import (
     name_rows,
 )
 from bankml.report.frames import figures
+from bankml.report.plots import floor_lines
 from bankml.report.wording import counted, times
 
 
@@ -34,13 +35,12 @@ def race_plot(record: RunRecord, entered: Collection[str]) -> Plot:
     places = np.arange(len(rows))
     axes.barh(places, rows["gb_per_s"], 0.7, color=[colours.get(name, MUTED) for name in rows["contender"]])
     handles: list[Any] = axes.plot(rows["in_cache_gb_per_s"], places, "D", color=INK, fillstyle="none")
-    floor = (rows["gb_per_s"] / rows["share_of_floor"]).iloc[0]
-    handles.append(axes.axvline(floor, color=FLOOR_COLOUR, linestyle="--"))
+    floors = floor_lines(axes, record)
     _figures_beside(axes, rows, "gb_per_s", " GB/s", GGML)
     name_rows(
         axes, places, [label(name, 44) for name in rows["contender"]], "GB/s of weights (longer is better)"
     )
-    legend(plot, handles, ["the same kernel in cache", "memory floor"])
+    legend(plot, [*handles, *floors.values()], ["the same kernel in cache", *floors])
     return plot
 
 
@@ -55,7 +55,7 @@ def decode_plot(record: RunRecord) -> Plot | None:
     plot, axes = canvas(record, title, 1.2 + 0.3 * len(rows))
     axes.barh(places, rows["tokens_per_s"], 0.7, color=[colours[name] for name in rows["contender"]])
     axes.hlines(places, rows["tokens_per_s_low"], rows["tokens_per_s_high"], color=INK)
-    axes.axvline(first["floor_tokens_per_s"], color=FLOOR_COLOUR, linestyle="--")
+    axes.vlines(rows["floor_tokens_per_s"], places - 0.5, places + 0.5, color=FLOOR_COLOUR, linestyle="--")
     _figures_beside(axes, rows, "tokens_per_s", "", rows["contender"].iloc[-1])
     unit = "tokens a second, with 95% intervals; the dashed line is the memory floor"
     name_rows(axes, places, [label(name) for name in rows["contender"]], unit)

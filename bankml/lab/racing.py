@@ -4,24 +4,22 @@ import hashlib
 import time
 from collections.abc import Sequence
 from dataclasses import replace
-from datetime import UTC, datetime
 
 import numpy as np
 
 from bankml import reference
-from bankml.bench import baselines, conformance, heats, lineup, machine, measure, records
-from bankml.bench.conformance_cases import random_blocks
+from bankml.bench import baselines, conformance, gpu, heats, lineup, machine, measure
 from bankml.bench.lineup import Lineup
 from bankml.bench.options import Options, options_of
 from bankml.bench.progress import Listener, Progress, following
 from bankml.bench.records import GGML, LADDER, PREFILL, Matmul, Model, RunRecord
-from bankml.bench.validity import invalid_reasons
 from bankml.bench.workload import Job, first_layers, token_workload, total_bytes
 from bankml.errors import BankmlError
 from bankml.gguf import format_named
 from bankml.lab.draft import Draft, as_draft
 from bankml.lab.standings import Entrant, Standings
 from bankml.matmul.catalogue import ladder as runnable_rungs
+from bankml.matmul.conformance_cases import random_blocks
 from bankml.matmul.threads import resolve_threads
 from bankml_kernels.kernel import Kernel
 
@@ -97,6 +95,7 @@ def timed(
     ours = [Lineup(e.label, {e.kernel.format: e.kernel}) for e in entrants if e.check.passed]
     if not ours:
         return None
+    gpu.device_of(ours)  # refuses two before anything is timed
     start, host, format = time.perf_counter(), machine.describe_machine(), entrants[0].kernel.format
     build = reference.build_info() if reference.available() else None
     cache_bytes = machine.last_level_bytes(host)
@@ -120,19 +119,8 @@ def timed(
     races = [
         r for h in planned for r in heats.run_heat(h, floor, host, options, fits_cache, bool(build), told)
     ]
-    software = machine.describe_software(build)
-    return RunRecord(
-        version=records.RUN_VERSION,
-        created=datetime.now(UTC).isoformat(timespec="seconds"),
-        quick=options.quick,
-        seconds=time.perf_counter() - start,
-        invalid_reasons=(*(build.invalid_reasons if build else ()), *invalid_reasons(host, software, races)),
-        model=model,
-        machine=host,
-        software=software,
-        checks=tuple(checks.values()),
-        races=tuple(races),
-    )
+    device = gpu.measure_gpu(ours, jobs, options, told)
+    return measure.record_of(start, model, host, build, options, checks.values(), races, device)
 
 
 def _require_memory(needed: float) -> None:

@@ -135,8 +135,10 @@ class Standings:
         seconds = {e.label: rates.pass_seconds(self.record, race, e) for e in race.with_role(OURS)}
         shipped = [label for label in seconds if label not in self._by_label]
         rival = min(shipped, key=lambda label: np.median(seconds[label]), default=None)
-        for label in seconds:
-            lead = paired_ratio(seconds[rival], seconds[label]) if rival and label != rival else None
+        for entry in race.with_role(OURS):
+            label = entry.label
+            rated = label != rival and not rates.on_software(self.record, entry)
+            lead = paired_ratio(seconds[rival], seconds[label]) if rival and rated else None
             yield {"tokens": race.tokens, "contender": label, "rival": rival} | tables.ratio_columns(
                 "lead", lead
             )
@@ -182,10 +184,14 @@ class Standings:
         bits: str = "" if pd.isna(row["exact_rows"]) else f", and has ggml's bits on {_exact(row)} rows"
         name = named_with_code(check.kernel).replace(check.kernel.name, row["contender"], 1)
         yield f"{name} passes {counted(check.cases, 'case')}{bits}."
+        if pd.isna(row["share_of_floor"]):
+            yield "It ran on a software renderer, so no speed is claimed."
+            return
         rate = figures(row["gb_per_s"])
         yield f"On {counted(row['threads'], 'thread')} it reads {rate} GB/s{_rivals(row)}."
         if not self.record.section(LADDER)[0].in_cache:
-            yield f"That is {row['share_of_floor']:.0%} of the memory floor, and it is {row['bound']}."
+            bound = "" if pd.isna(row["bound"]) else f", and it is {row['bound']}"
+            yield f"That is {row['share_of_floor']:.0%} of the memory floor{bound}."
         if prompt:
             yield f"A prompt of {prompt['tokens']} tokens takes {figures(prompt['ms'])} ms{_rivals(prompt)}."
         else:

@@ -16,7 +16,7 @@ from bankml.lab.displays import named_with_code
 from bankml.lab.picker import CONTROL, Picker
 from bankml.lab.pictures import decode_plot
 from bankml.matmul.threads import resolve_threads
-from bankml.report import tables, verdict, whole_plots, whole_sections
+from bankml.report import gpu, rates, tables, verdict, whole_plots, whole_sections
 from bankml.report.document import Block, Document, Folded, Paragraph, Picture, to_html_fragment
 from bankml.report.run import Run, benchmark
 from bankml.report.wording import against, subject
@@ -138,7 +138,7 @@ def _blocks(record: RunRecord, changes: list[str]) -> Iterator[Block]:
     cautions = list(verdict.cautions(record))
     yield from (*verdict.invalidity(record), *(notice for notice in cautions if notice.severe))
     race = record.section(TOKEN)[-1]
-    if len(sides := race.with_role(OURS)) > 1:
+    if len(sides := race.with_role(OURS)) > 1 and not rates.on_software(record, *sides):
         ratio = paired_ratio(sides[1].pass_ns, sides[0].pass_ns)
         row = tables.ratio_columns("speedup", ratio) | {"rounds": len(sides[0].pass_ns)}
         yield Paragraph(
@@ -153,4 +153,6 @@ def _blocks(record: RunRecord, changes: list[str]) -> Iterator[Block]:
         if plot:
             yield Picture(plot.png(), caption)
     yield from (notice for notice in cautions if not notice.severe)
-    yield Folded("The tables", [*whole_sections.token(record), *whole_sections.depth(record)])
+    yield Folded(
+        "The tables", [*whole_sections.token(record), *whole_sections.depth(record), *gpu.section(record)]
+    )

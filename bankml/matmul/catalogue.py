@@ -1,16 +1,19 @@
 """Which kernels there are, and which of them a name means on this CPU."""
 
 from functools import cache
+from importlib import import_module
 
 from bankml.errors import BankmlError
 from bankml.gguf import can_dequantise, format_named
 from bankml.matmul.generic import generic_kernel
+from bankml.matmul.offload import GPU_NAME
 from bankml.matmul.rungs import pick_rung, runs_here
 from bankml.matmul.tuned import tuning_path, winners
 from bankml_kernels import dense, k_quants, legacy_quants, q1_0, q2_0, q4_0, q8_0, w4a32
 from bankml_kernels.kernel import Kernel
 from bankml_kernels.variants import variants
 
+_GPU_RUNGS = "bankml.gpu.rungs"  # an extra, which builds on this package
 _LADDERS = {module.LADDER[0].format: module.LADDER for module in (q1_0, q2_0, q4_0, q8_0)}
 # These build a ladder when it is first asked for.
 _FAMILIES = {
@@ -33,9 +36,13 @@ def all_rungs(format: str) -> tuple[Kernel, ...]:
     return (generic_kernel(name),)
 
 
-def ladder(format: str) -> tuple[Kernel, ...]:
-    """The kernels for a format that this CPU can run, from the plainest to the fastest."""
-    return tuple(filter(runs_here, all_rungs(format)))
+def ladder(format: str, gpu: bool = False) -> tuple[Kernel, ...]:
+    """The kernels for a format that this CPU can run, from the plainest to the fastest.
+
+    With `gpu`, those that use this machine's GPU follow, and then those on a software renderer.
+    """
+    on_gpus = import_module(_GPU_RUNGS).rungs(format_named(format).name) if gpu else ()
+    return *filter(runs_here, all_rungs(format)), *on_gpus
 
 
 def resolve_kernel(format: str, choice: str | Kernel) -> Kernel:
@@ -61,6 +68,8 @@ def opt_in_rungs(format: str) -> tuple[Kernel, ...]:
 
 
 def _by_name(format: str, choice: str) -> Kernel:
+    if GPU_NAME.fullmatch(choice.lower()):
+        return import_module(_GPU_RUNGS).named(format, choice.lower())
     if choice.lower().startswith(w4a32.NAME) and opt_in_rungs(format):
         return pick_rung(format, w4a32.LADDER, "fast" if choice.lower() == w4a32.NAME else choice)
     variant = next((kernel for kernel in variants(format) if kernel.name == choice.lower()), choice)

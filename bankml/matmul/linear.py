@@ -12,7 +12,9 @@ from numba.extending import is_jitted
 from bankml.errors import BankmlError
 from bankml.gguf import format_named
 from bankml.matmul.catalogue import resolve_kernel
+from bankml.matmul.offload import SharedKernel
 from bankml.matmul.threads import resolve_threads
+from bankml_kernels.activations import Activations
 from bankml_kernels.kernel import Kernel
 from bankml_kernels.memory import aligned_zeros
 from bankml_kernels.program import Program, Split, Step
@@ -42,6 +44,10 @@ class Linear:
             raise BankmlError(
                 f"{self.kernel.name} needs a multiple of {self.kernel.activations.span} columns"
             )
+        shared = self.kernel if isinstance(self.kernel, SharedKernel) else None
+        self.offload = shared.offload(blocks, self.threads) if shared else None
+        if self.offload and self.offload.takes_prompts:
+            blocks = blocks[: self.offload.first_row]
         self.weights = _packed(self.kernel, blocks)
         self._lock = threading.Lock()
         self._bound: tuple[np.ndarray, np.ndarray, Program] | None = None
@@ -64,9 +70,25 @@ class Linear:
     def padded_rows(self) -> int:
         return len(self.weights) * self.kernel.tile_rows
 
+    @property
+    def nbytes(self) -> int:
+        """Of packed weights that a lone token reads, wherever they are."""
+        if self.offload is None:
+            return int(self.weights.nbytes)
+        return (
+            int(self.weights[: self.offload.first_row // self.kernel.tile_rows].nbytes) + self.offload.nbytes
+        )
+
+    @property
+    def gpu_share(self) -> float:
+        """Of the rows, for a lone token."""
+        return 1 - self.offload.first_row / self.rows if self.offload else 0.0
+
     def fits(self, kernel: Kernel) -> bool:
         """Whether `kernel` takes the weights as they are packed here."""
         ours, span = self.kernel, kernel.activations.span
+        if self.offload or isinstance(kernel, SharedKernel):
+            return kernel == ours
         return (kernel.pack, kernel.tile_rows) == (ours.pack, ours.tile_rows) and self.cols % span == 0
 
     def with_kernel(self, kernel: Kernel) -> "Linear":
@@ -114,30 +136,43 @@ def projection_steps(
     Layers that take the same activations share one preparation.
     Each step is labelled (PREPARE or MULTIPLY, its layer).
     """
-    tokens, steps, ready = len(x), [], set()
-    for layer, out in zip(layers, outs, strict=True):
-        for array, width in (x, layer.cols), (out, layer.rows):
-            if array.shape != (tokens, width) or array.dtype != np.float32 or not array.flags.c_contiguous:
-                raise ValueError(f"{layer} needs contiguous float32 {(tokens, width)}, not {array.shape}")
-        activations = layer.kernel.activations
+    tokens, steps, ready = len(x), list[Step](), set()
+
+    def prepared(activations: Activations, layer: Linear) -> Any:
         if (key := (activations, *x.shape)) not in workspace:
             workspace[key] = activations.allocate(*x.shape)
         if activations not in ready:
             ready.add(activations)
             steps.append(activations.step(x, workspace[key], (PREPARE, layer)))
+        return workspace[key]
+
+    for layer, out in zip(layers, outs, strict=True):
+        for array, width in (x, layer.cols), (out, layer.rows):
+            if array.shape != (tokens, width) or array.dtype != np.float32 or not array.flags.c_contiguous:
+                raise ValueError(f"{layer} needs contiguous float32 {(tokens, width)}, not {array.shape}")
+        if (offload := layer.offload) and (tokens == 1 or offload.takes_prompts):
+            launch, collect = offload.calls(prepared(offload.activations, layer), out[:, offload.first_row :])
+            steps.append(Step(launch, (), label=(MULTIPLY, layer)))
+            if offload.first_row:
+                ours = prepared(layer.kernel.activations, layer)
+                steps.append(multiply_step(layer, ours, out[:, : offload.first_row]))
+            steps.append(Step(collect, (), label=(MULTIPLY, layer)))
+            continue
+        ours = prepared(layer.kernel.activations, layer)
         if layer.padded_rows == layer.rows:
-            steps.append(multiply_step(layer, workspace[key], out))
+            steps.append(multiply_step(layer, ours, out))
             continue
         if (padded := ("padded", tokens, layer.padded_rows)) not in workspace:
             workspace[padded] = aligned_zeros(padded[1:], np.float32)
-        steps.append(multiply_step(layer, workspace[key], workspace[padded]))
+        steps.append(multiply_step(layer, ours, workspace[padded]))
         steps.append(Step(drop_padding, (Split(workspace[padded]), Split(out)), label=(MULTIPLY, layer)))
     return steps
 
 
 def multiply_step(layer: Linear, prepared: Any, out: np.ndarray) -> Step:
-    """`out` is (tokens, padded rows)."""
-    kernel, tiles = layer.kernel, Split(layer.weights)
+    """`out` is (tokens, rows), for as many whole tiles as are to be multiplied."""
+    kernel = layer.kernel
+    tiles = Split(layer.weights[: out.shape[1] // kernel.tile_rows])
     grain = max(_GRAIN_TILES, _GRAIN_BYTES // layer.weights.strides[0])
     if len(out) == 1:
         token = prepared._make(array[0] for array in prepared)

@@ -42,8 +42,7 @@ def _parts(record: RunRecord, race: Race, entry: Entry) -> pd.DataFrame:
     preparation = np.median(entry.preparation_ns, axis=0) * 1e-9 if entry.preparation_ns else None
     seconds = np.median(rates.matmul_seconds(record, race, entry), axis=0)
     seconds += 0 if preparation is None else preparation
-    floor, ceilings = rates.best_floor(record, race), rates.ceilings(record)
-    assert floor is not None  # a decode race always has one
+    ceilings = rates.ceilings(record)
     ceiling = np.array([ceilings.get((race.threads, entry.label, f), np.nan) for f in matmuls["format"]])
     frame = pd.DataFrame(
         {
@@ -59,7 +58,7 @@ def _parts(record: RunRecord, race: Race, entry: Entry) -> pd.DataFrame:
             "blocks": matmuls["blocks"],
             "ms": 1e3 * seconds,
             "preparation_ms": np.nan if preparation is None else 1e3 * preparation,
-            "floor_ms": 1e3 * rates.median_seconds(record, race, floor) * matmuls["nbytes"] / race.nbytes,
+            "floor_ms": 1e3 * rates.matmul_floors(record, race, entry),
             "in_cache_ms": 1e3 * matmuls["nbytes"] / ceiling,
         }
     )
@@ -100,5 +99,6 @@ def _with_rates(record: RunRecord, frame: pd.DataFrame, key: str) -> pd.DataFram
     frame["bound"] = pd.Series([rates.bound(*row, in_cache) for row in limits], frame.index).where(ms.notna())
     ggml = frame.loc[frame["contender"] == GGML, ["threads", key, "ms"]].rename(columns={"ms": "ggml_ms"})
     frame = frame.merge(ggml.drop_duplicates(["threads", key]), how="left", on=["threads", key])
-    frame["speedup"] = (frame["ggml_ms"] / ms).where(frame["contender"] != GGML)
+    unrated = [e.label for _, e in _sides(record) if e.role == GGML or rates.on_software(record, e)]
+    frame["speedup"] = (frame["ggml_ms"] / ms).where(~frame["contender"].isin(unrated))
     return frame.drop(columns="in_cache_ms")

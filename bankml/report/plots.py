@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
-from bankml.bench.records import DECODE, GGML, HISTORICAL, LADDER, OURS, RunRecord
+from bankml.bench.records import DECODE, FLOOR, GGML, HISTORICAL, LADDER, OURS, RunRecord
 from bankml.report import budget, rates, tables, whole_plots
 from bankml.report.canvas import (
     FLOOR_COLOUR,
@@ -166,12 +167,20 @@ def ladder(record: RunRecord) -> Plot | None:
     margin.set_ticks(places, texts)
     margin.tick_params(length=0)
     margin.spines["right"].set_visible(False)
-    if best := rates.best_floor(record, race):
-        floor_gb_per_s = race.nbytes / rates.median_seconds(record, race, best) / 1e9
-        handles.append(axes.axvline(floor_gb_per_s, color=FLOOR_COLOUR, linestyle="--"))
+    floors = floor_lines(axes, record)
     name_rows(axes, places, [label(name) for name in rows["contender"]], "GB/s of weights (longer is better)")
-    legend(plot, handles, ["the same kernel in cache", "memory floor"])
+    legend(plot, [*handles, *floors.values()], ["the same kernel in cache", *floors])
     return plot
+
+
+def floor_lines(axes: Axes, record: RunRecord) -> dict[str, Any]:
+    """On a ladder's axis of GB/s, by their names in the legend."""
+    race = record.section(LADDER)[0]
+    seconds = min(rates.median_seconds(record, race, entry) for entry in race.with_role(FLOOR))
+    lines = {"memory floor": axes.axvline(race.nbytes / seconds / 1e9, color=FLOOR_COLOUR, linestyle="--")}
+    if record.gpu and not record.gpu.software:
+        lines["the GPU's"] = axes.axvline(rates.gpu_rate(record.gpu) / 1e9, color=FLOOR_COLOUR, linestyle=":")
+    return lines
 
 
 # Each drawing, and its caption in a report. A drawing is None if the run has nothing to show in it.

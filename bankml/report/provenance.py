@@ -31,6 +31,9 @@ def provenance(record: RunRecord) -> Iterator[Block]:
         ("Hypervisor steal", f"{steal.sum():.2f} CPUs on average" if steal.notna().any() else ABSENT),
         *software_rows(record.software),
     ]
+    if gpu := record.gpu:
+        fma = f"fma is {'fused' if gpu.fused_fma else 'not fused'}"
+        rows += ("GPU", f"{gpu.name} ({gpu.kind}; {gpu.driver}; {fma})"), ("Shader sha256", gpu.shader_sha256)
     yield Heading("Provenance")
     yield Table(("Item", "Value"), rows, (False, False))
 

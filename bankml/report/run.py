@@ -16,7 +16,7 @@ from bankml.bench.records import RunRecord, read_record, to_json
 from bankml.errors import BankmlError
 from bankml.files import atomic_write
 from bankml.model.plan import Plan
-from bankml.report import budget, plots, sections, tables, verdict, whole_tables
+from bankml.report import budget, gpu, plots, sections, tables, verdict, whole_tables
 from bankml.report.document import printable, to_html, to_html_fragment, to_markdown
 from bankml.report.frames import to_csv
 from bankml.report.wording import subject
@@ -34,6 +34,8 @@ TABLES: dict[str, Callable[[RunRecord], pd.DataFrame]] = {
     "matmuls": budget.by_matmul,
     "ladder": tables.ladder,
     "ceiling": tables.ceiling,
+    "gpu": gpu.streams,
+    "gpu_shares": gpu.shares,
     "bits": tables.bits,
     "checks": tables.checks,
     "left_out": tables.left_out,

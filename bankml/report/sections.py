@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import pandas as pd
 
 from bankml.bench.records import DECODE, GGML, LADDER, OURS, PREFILL, RunRecord
-from bankml.report import budget, plots, tables, verdict, whole_sections
+from bankml.report import budget, gpu, plots, tables, verdict, whole_sections
 from bankml.report.document import Block, Bullets, Document, Folded, Heading, Paragraph, Picture, Table
 from bankml.report.frames import figures, table_of
 from bankml.report.provenance import provenance
@@ -86,6 +86,7 @@ def full(record: RunRecord) -> Document:
         *_floor(record),
         *_budget(record),
         *_ladder(record),
+        *gpu.section(record),
         *_kernels(record),
         *_left_out(record),
         Heading("Method"),
@@ -208,7 +209,7 @@ def _ladder(record: RunRecord) -> Iterator[Block]:
         return
     format = record.model.matmuls[record.section(LADDER)[0].matmuls[0]].format
     yield Heading(f"The {format} ladder")
-    text = f"Every kernel that this CPU runs, on one thread, through {_extent(record, rows)}."
+    text = f"Every kernel that this machine runs, on one thread, through {_extent(record, rows)}."
     if (rows["role"] == "historical").any():
         text += (
             " The historical row is the scalar loop that ggml ran on x86 until llama-cpp-python 0.3.36. "

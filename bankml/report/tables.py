@@ -176,10 +176,12 @@ def _timing(record: RunRecord, race: Race, entry: Entry) -> dict[str, Any]:
 def _limits(
     record: RunRecord, race: Race, entry: Entry, ceilings: dict[tuple[int, str, str], float]
 ) -> dict[str, Any]:
-    best = rates.best_floor(record, race)
-    if best is None:
+    if rates.best_floor(record, race) is None:
         return {"share_of_floor": np.nan, "in_cache_gb_per_s": np.nan, "bound": None, "beats_floor": False}
-    seconds, floor_seconds = (rates.median_seconds(record, race, side) for side in (entry, best))
+    seconds, floor_seconds = (
+        rates.median_seconds(record, race, entry),
+        rates.floor_seconds(record, race, entry),
+    )
     matmuls = (record.model.matmuls[index] for index in race.matmuls)
     in_cache_seconds = sum(
         m.nbytes / ceilings.get((race.threads, entry.label, m.format), np.nan) for m in matmuls

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 
+import pandas as pd
+
 from bankml.bench.machine import STREAM_FACTOR, last_level_bytes
 from bankml.bench.records import DECODE, GGML, LADDER, OURS, PREFILL, RunRecord
 from bankml.matmul.generic import GENERIC
@@ -14,6 +16,10 @@ from bankml.report.wording import Row, against, counted, size
 
 def sentences(record: RunRecord) -> list[str]:
     """About the largest thread count. The first contender is the headline."""
+    if record.gpu and record.gpu.software:
+        return [
+            f"GPU kernels ran on {record.gpu.name}, a software renderer, so this run makes no claim of speed."
+        ]
     return [*whole_verdict.paragraphs(record), *_matmuls(record)] or _ladder(record)
 
 
@@ -82,6 +88,9 @@ def _floor(record: RunRecord, row: Row | None) -> str:
     )
     if row is None or race.in_cache:
         return text
+    if pd.isna(row["bound"]):
+        reach = f"the {row['contender']} kernels reach {row['share_of_floor']:.0%}"
+        return f"{text} With the GPU's memory, {reach} of their own floor."
     return (
         f"{text} The {row['contender']} kernels reach {row['share_of_floor']:.0%} of that floor and are "
         f"{row['bound']}: on weights that stay in cache they run at {figures(row['in_cache_gb_per_s'])} GB/s."

@@ -29,7 +29,7 @@ def end_to_end(record: RunRecord) -> pd.DataFrame:
     races = record.section(END_TO_END_PREFILL, END_TO_END_DECODE)
     rows = [
         _speed(record, race, entry)
-        | ratio_columns("lead", _lead(race, entry))
+        | ratio_columns("lead", _lead(record, race, entry))
         | agreement_columns(entry.agreement)
         for race in races
         for entry in race.with_role(OURS, GGML, PEER)
@@ -52,8 +52,8 @@ def token(record: RunRecord) -> pd.DataFrame:
 
 def _speed(record: RunRecord, race: Race, entry: Entry) -> dict[str, Any]:
     seconds, ratio = rates.pass_seconds(record, race, entry), rates.against_ggml(record, race, entry)
-    speed, floor = paired_ratio(race.tokens, seconds), rates.best_floor(record, race)
-    floor_seconds = rates.median_seconds(record, race, floor) if floor and entry.depth is None else np.nan
+    speed = paired_ratio(race.tokens, seconds)
+    floor_seconds = rates.floor_seconds(record, race, entry) if entry.depth is None else np.nan
     return {
         "section": race.section,
         "threads": race.threads,
@@ -74,8 +74,8 @@ def _speed(record: RunRecord, race: Race, entry: Entry) -> dict[str, Any]:
     }
 
 
-def _lead(race: Race, peer: Entry) -> Ratio | None:
-    if peer.role != PEER:
+def _lead(record: RunRecord, race: Race, peer: Entry) -> Ratio | None:
+    if peer.role != PEER or rates.on_software(record, race.entries[0]):
         return None
     return paired_ratio(peer.pass_ns, race.entries[0].pass_ns[: len(peer.pass_ns)])
 
@@ -91,6 +91,10 @@ def _budget(record: RunRecord, race: Race, entry: Entry) -> pd.DataFrame:
     frame.insert(2, "contender", entry.label)
     read, ms = frame["bytes"].where(frame["bytes"] > 0), frame["ms"].where(frame["ms"] > 0)
     floor_ms = 1e3 * rates.median_seconds(record, race, floor) * read / race.nbytes
+    if entry.gpu_shares:
+        kinds = [record.model.matmuls[index].kind.rpartition(".")[2] for index in race.matmuls]
+        by_kind = pd.Series(1e3 * rates.matmul_floors(record, race, entry)).groupby(kinds).sum(min_count=1)
+        floor_ms = floor_ms.where(frame["group"] != "matmuls", frame["part"].map(by_kind))
     return frame.assign(
         share_of_token=frame["ms"] / token_ms,
         gb_per_s=read / ms / 1e6,

@@ -5,8 +5,8 @@ import linecache
 
 import numpy as np
 
-from bankml.bench.conformance_cases import random_blocks
 from bankml.gguf import format_named
+from bankml.matmul.conformance_cases import random_blocks
 
 IMPORTS = """
 import numba

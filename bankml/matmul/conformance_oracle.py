@@ -11,6 +11,17 @@ from bankml_kernels.summed_activations import SUPERBLOCK
 
 # Their blocks open with two f16s: one scales the codes, and the other an offset.
 WITH_MINS = ("Q4_1", "Q5_1", "Q4_K", "Q5_K")
+# Of the sum of absolute terms. Reordered float32 sums stay well inside it, and one wrong code does not.
+TOLERANCE = 32 * 2.0**-24
+
+
+def error_shares(
+    out: np.ndarray, blocks: np.ndarray, format: str, x: np.ndarray, activations: Activations
+) -> np.ndarray:
+    """Each output's error over its bound."""
+    expected, absolute_terms = expected_product(blocks, format, x, activations)
+    bound = TOLERANCE * absolute_terms + np.finfo(np.float32).smallest_subnormal
+    return np.nan_to_num(np.abs(out - expected) / bound, nan=np.inf, posinf=np.inf)
 
 
 def expected_product(

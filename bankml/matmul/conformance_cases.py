@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import ml_dtypes
 import numpy as np
 
-from bankml.bench.conformance_oracle import WITH_MINS
 from bankml.gguf import Format, dequantise, format_named
+from bankml.matmul.conformance_oracle import WITH_MINS
 from bankml_kernels.blocks import SPAN
 from bankml_kernels.summed_activations import SUPERBLOCK
 

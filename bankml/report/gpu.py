@@ -1,0 +1,93 @@
+"""The part of a report that is about its GPU."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import pandas as pd
+
+from bankml.bench.records import OURS, RunRecord
+from bankml.bench.statistics import paired_ratio
+from bankml.report import rates
+from bankml.report.document import Block, Heading, Paragraph
+from bankml.report.frames import figures, table_of
+from bankml.report.tables import ratio_columns
+from bankml.report.wording import size
+
+_STREAM = {
+    "format": ("Format", "text"),
+    "shader": ("Shader", "text"),
+    "launches": ("Launches", "{:,}"),
+    "size": ("Weights", "aligned"),
+    "ms": ("Median ms", "figures"),
+    "gb_per_s": ("GB/s", "figures"),
+    "share": ("Of its floor (95% interval)", "aligned"),
+}
+
+
+def streams(record: RunRecord) -> pd.DataFrame:
+    """Each shader on every row of the matrices: in one launch, and then with a launch for each."""
+    if (gpu := record.gpu) is None:
+        return pd.DataFrame()
+    best = np.array(min(gpu.read_ns.values(), key=np.median))
+    return pd.DataFrame(
+        {
+            "device": gpu.name,
+            "software": gpu.software,
+            "format": stream.format,
+            "shader": stream.rung,
+            "launches": launches,
+            "bytes": stream.nbytes,
+            "ms": np.median(ns) / 1e6,
+            "gb_per_s": stream.nbytes / np.median(ns),
+        }
+        | ratio_columns(
+            "share_of_floor",
+            None if gpu.software else paired_ratio(best * stream.nbytes / gpu.read_bytes, ns),
+        )
+        for stream in gpu.streams
+        for launches, ns in ((1, stream.together_ns), (stream.matmuls, stream.apart_ns))
+    )
+
+
+def shares(record: RunRecord) -> pd.DataFrame:
+    """The part of each shape's rows that the GPU had, for a lone token."""
+    rows = (
+        (entry.label, (matmul := record.model.matmuls[index]).format, matmul.rows, matmul.cols, share)
+        for race in record.races
+        if rates.best_floor(record, race)
+        for entry in race.with_role(OURS)
+        for index, share in zip(race.matmuls, entry.gpu_shares, strict=False)
+    )
+    frame = pd.DataFrame(rows, columns=["contender", "format", "rows", "cols", "share"])
+    return frame.drop_duplicates(ignore_index=True)
+
+
+def section(record: RunRecord) -> Iterator[Block]:
+    if (gpu := record.gpu) is None:
+        return
+    yield Heading("GPU")
+    if gpu.software:
+        yield Paragraph(
+            f"{gpu.name} is a software renderer: the CPU, imitating a GPU. It has no floor to meet."
+        )
+    else:
+        yield Paragraph(
+            f"{gpu.name} reads {size(gpu.read_bytes)} of its memory at {figures(rates.gpu_rate(gpu) / 1e9)} "
+            "GB/s at best. Rows on it are held to that floor, and the others to the CPU's. One launch for "
+            "all the matrices shows the shader alone. A model needs a launch and two transfers for each, and "
+            "every other table charges them. Weights that fit the GPU's cache can beat its floor."
+        )
+        rows = streams(record)
+        texts = [
+            f"{row.share_of_floor:.0%}"
+            + (
+                ""
+                if pd.isna(low := row.share_of_floor_low)
+                else f" ({low:.0%} to {row.share_of_floor_high:.0%})"
+            )
+            for row in rows.itertuples()
+        ]
+        yield table_of(rows.assign(size=rows["bytes"].map(size), share=texts), _STREAM)
+    shape = {"format": ("Format", "text"), "rows": ("Rows", "{:,}"), "cols": ("Columns", "{:,}")}
+    columns = {"contender": ("Contender", "text")} | shape | {"share": ("Rows on the GPU", "{:.0%}")}
+    yield table_of(shares(record), columns)
