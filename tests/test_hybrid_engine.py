@@ -46,7 +46,9 @@ def test_fast_chunkings_are_as_close_as_llama_cpps_own():
     spread = max(relative_rms(each, theirs[0]) for each in theirs)
     assert 0 < spread < 0.05
     assert max(relative_rms(each, ours[0]) for each in ours) < 1.5 * spread
-    assert relative_rms(ours[0], theirs[0]) < 3 * spread
+    # Any other float order tips roundings from the first layer on, and llama.cpp's chunkings seldom do.
+    plain = relative_rms(fed(bankml.load(path, "reference", 1, 200).session(), IDS, []), theirs[0])
+    assert relative_rms(ours[0], theirs[0]) < 1.5 * plain < 0.03
 
 
 def test_any_mix_of_feeding_and_rewinding_equals_a_fresh_session(engine):

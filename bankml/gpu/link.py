@@ -90,8 +90,8 @@ class Link:
                 self._give_up(self._last_words(logged))
         if _SHORTAGE.search(self._lost or ""):
             raise BankmlError(
-                f"{self._subject} is out of memory: {self._lost}. Give it a smaller share of the rows, or delete "
-                "an engine that uses it. Those that are loaded will restart it on their next call"
+                f"{self._subject} is out of memory: {self._lost}. Give it a smaller share of the rows, or "
+                "delete an engine that uses it. Those that are loaded will restart it on their next call"
             )
         raise BankmlError(
             f"{self._subject} was lost: {self._lost}. Sessions are as they were before this call. Call again "
