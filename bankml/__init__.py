@@ -1,13 +1,11 @@
 """A workbench for low-bit LLM inference on CPUs."""
 
-from importlib import import_module
-from typing import Any
-
-from bankml.errors import BankmlError
-from bankml.version import __version__
+from bankml.lazy import exports
+from bankml.version import __version__ as __version__
 
 # Imported on first use, so that `import bankml` loads neither Numba, pandas nor matplotlib.
 _HOMES = {
+    "BankmlError": "bankml.errors",
     "Engine": "bankml.engine",
     "load": "bankml.engine",
     "Plan": "bankml.model.plan",
@@ -33,14 +31,4 @@ _HOMES = {
     "Tokenizer": "bankml.text.tokenizer",
 }
 
-__all__ = ["BankmlError", "__version__", *_HOMES]
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module 'bankml' has no attribute {name!r}")
-    return getattr(import_module(_HOMES[name]), name)
-
-
-def __dir__() -> list[str]:
-    return __all__
+__all__, __getattr__, __dir__ = exports(__name__, _HOMES)

@@ -1,6 +1,8 @@
 """The gate can fail: each row catches a one-bit fault in what it covers."""
 
 import dataclasses
+import re
+from functools import partial
 
 import numpy as np
 import pytest
@@ -11,12 +13,15 @@ from bankml.gate import gpu_rows, hybrid_rows, tensor_rows
 from bankml.gguf import dequantise, guard, hf_weights
 from bankml.gpu.resident import ResidentRows
 from bankml.model import decoder, graph
+from bankml.persona import audit, chain, imprint, ledger, publishing, script
 from bankml.server import ollama_routes
 from bankml.server.shelf import Shelf
 from bankml.text import ChatTemplate, Sampler, Tokenizer
 from bankml_kernels.activations import Q8
+from support import postgres
 from support.faults import faulty_attention, faulty_matmul, faulty_op, flip
 from support.gpu import renderer
+from support.persona import require_anvil
 
 pytestmark = pytest.mark.slow
 
@@ -135,6 +140,31 @@ def test_one_bit_from_a_gpu(format, monkeypatch):
     monkeypatch.setattr(gpu_rows, "SHAPES", gpu_rows.SHAPES[:2])
     matrices, model, *_ = assert_caught(f"gpu_{format.lower()}").tallies
     assert (matrices.total - matrices.passed, model.passed) == (2, 0)
+
+
+def test_a_merkle_tree_without_its_prefixes(monkeypatch):
+    for module in audit, ledger:
+        monkeypatch.setattr(module, "InmemoryTree", partial(module.InmemoryTree, disable_security=True))
+    assert "the root of generation" in assert_caught("persona_history").tallies[0].first_miss
+
+
+def test_a_publish_that_leaks_the_notes(monkeypatch):
+    postgres.require()
+    monkeypatch.setattr(publishing, "PUBLIC", (*publishing.PUBLIC, "notes.md"))
+    assert assert_caught("persona_postgres").tallies[0].first_miss == "nothing private is stored"
+
+
+def test_a_mint_that_sends_to_any_chain(monkeypatch):
+    require_anvil()
+    monkeypatch.setattr(chain.Node, "is_devnet", True)
+    assert [tally.first_miss for tally in assert_caught("persona_token").tallies] == [None, "nothing is sent"]
+
+
+def test_one_step_of_the_epochs_and_one_character_of_a_word(monkeypatch):
+    monkeypatch.setitem(script._SCHEDULE, 32, (17, 1))
+    monkeypatch.setattr(imprint, "_WORD", re.compile("[a-z0-9]+"))
+    assert assert_caught("train_script").passed > 0
+    assert assert_caught("train_imprint").passed > 0
 
 
 def test_an_api_that_loses_an_option(monkeypatch):

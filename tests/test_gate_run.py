@@ -33,8 +33,14 @@ LEAST = {
     **dict.fromkeys(["convolution", "lfm2 checkpoint"], 100),
     **dict.fromkeys(["both APIs", "served tokens", "served counts", "replay"], 9),
     **dict.fromkeys(["w4a32", "parallel linear", "plan"], 8),
+    **{"persona_history": 100, "persona_postgres": 15, "persona_token": 15},
+    **{"train_script": 84, "train_imprint": 3000},
     **dict.fromkeys(["gpu_q1_0", "gpu_q2_0"], 18_472 * (2 if os.environ.get("BANKML_BOTH_RENDERERS") else 1)),
 }
+# CI sets these, and then the row must run.
+NEED_PROGRAMS = {"persona_postgres": "BANKML_POSTGRES_BIN", "persona_token": "BANKML_ANVIL"} | dict.fromkeys(
+    ["gpu_q1_0", "gpu_q2_0"], "BANKML_BOTH_RENDERERS"
+)
 
 
 @pytest.fixture(autouse=True)
@@ -62,6 +68,8 @@ def test_the_whole_gate_passes_on_smollm2_and_the_small_models(tmp_path):
     for name, least in LEAST.items():
         if name in ("chat template", "served counts") and not has_server:
             assert "llama-server" in rows[name]["not_run"]
+            continue
+        if name in NEED_PROGRAMS and rows[name]["not_run"] and not os.environ.get(NEED_PROGRAMS[name]):
             continue
         assert (rows[name]["not_run"], rows[name]["passed"]) == (None, rows[name]["total"]), name
         assert rows[name]["total"] >= least, name

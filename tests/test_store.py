@@ -7,14 +7,12 @@ import subprocess
 import sys
 import threading
 import traceback
-import uuid
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
 import platformdirs
-import psycopg
 import pytest
 from sqlalchemy import NullPool, create_engine
 
@@ -26,23 +24,15 @@ from support import postgres
 
 @pytest.fixture(scope="module")
 def server():
-    with postgres.cluster() as folder:
-        yield folder
-
-
-def new_database(server):
-    name = f"test_{uuid.uuid4().hex}"
-    with psycopg.connect(postgres.url(server, "postgres"), autocommit=True) as connection:
-        connection.execute(f"CREATE DATABASE {name}")
-        connection.execute(f"ALTER DATABASE {name} SET default_transaction_isolation = 'repeatable read'")
-    return postgres.url(server, name)
+    with postgres.cluster() as url:
+        yield url
 
 
 @pytest.fixture(params=["sqlite", pytest.param("postgresql", marks=pytest.mark.slow)])
 def location(request, tmp_path):
     if request.param == "sqlite":
         return str(tmp_path / "new folder" / "100% runs?.sqlite")
-    return new_database(request.getfixturevalue("server"))
+    return postgres.new_database(request.getfixturevalue("server"))
 
 
 def run_of(document, **columns):

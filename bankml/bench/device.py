@@ -10,7 +10,7 @@ from itertools import cycle, islice
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import TypeAdapter, ValidationError
+from pydantic import TypeAdapter
 
 from bankml.bench import machine
 from bankml.bench.validity import request_disturbances
@@ -18,6 +18,7 @@ from bankml.engine import Engine, Session
 from bankml.errors import BankmlError
 from bankml.files import atomic_write, read_text
 from bankml.matmul.catalogue import ladder
+from bankml.parsing import parse_versioned
 from bankml.scoring.texts import text_of
 from bankml.text.checks import is_integer
 
@@ -40,10 +41,7 @@ _FROZEN = TypeAdapter(Frozen)
 
 
 def read_frozen(path: Path) -> Frozen:
-    try:
-        return _FROZEN.validate_json(read_text(path, _MAX_FROZEN_BYTES))
-    except ValidationError as error:
-        raise BankmlError(f"{path} is not a version 1 frozen record: {error}") from error
+    return parse_versioned(Frozen, read_text(path, _MAX_FROZEN_BYTES), str(path), "frozen record", 1)
 
 
 def write_frozen(path: Path, record: dict[str, Any]) -> None:

@@ -4,10 +4,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Final, Literal
 
-from pydantic import Field, TypeAdapter, ValidationError
+from pydantic import Field, TypeAdapter
 
 from bankml.errors import BankmlError
+from bankml.files import read_text
 from bankml.model.plan import Plan
+from bankml.parsing import parse_versioned
 
 RUN_VERSION = 1
 MAX_RUN_BYTES = 256 * 2**20  # an 8B model at two thread counts takes under 1 MiB
@@ -252,11 +254,6 @@ class RunRecord:
         return [race for race in self.races if race.section in names]
 
 
-@dataclass(frozen=True)
-class _Versioned:
-    version: Positive
-
-
 _RUN = TypeAdapter(RunRecord)
 
 
@@ -265,30 +262,13 @@ def to_json(record: RunRecord) -> bytes:
 
 
 def read_record(path: Path) -> RunRecord:
-    try:
-        if path.stat().st_size > MAX_RUN_BYTES:
-            raise BankmlError(f"{path} is over {MAX_RUN_BYTES // 2**20} MiB, too large to be a run")
-        return parse_record(path.read_text(encoding="utf-8-sig"), str(path))
-    except OSError as error:
-        raise BankmlError(f"cannot read {path}: {error.strerror}") from error
-    except UnicodeError as error:
-        raise BankmlError(f"{path} is damaged or is not a bankml run: {error}") from error
+    return parse_record(read_text(path, MAX_RUN_BYTES), str(path))
 
 
 def parse_record(text: str, origin: str) -> RunRecord:
+    record = parse_versioned(RunRecord, text, origin, "run", RUN_VERSION)
     try:
-        version = TypeAdapter(_Versioned).validate_json(text, strict=True).version
-        if version > RUN_VERSION:
-            raise BankmlError(
-                f"{origin} is a version {version} run, and this bankml reads up to version {RUN_VERSION}; "
-                "upgrade bankml to open it"
-            )
-        record = _RUN.validate_json(text, strict=True)
         _check_consistent(record)
-    except ValidationError as error:
-        first = error.errors()[0]
-        where = ".".join(map(str, first["loc"])) or "the file"
-        raise BankmlError(f"{origin} is damaged or is not a bankml run: {where!r}: {first['msg']}") from error
     except ValueError as error:
         raise BankmlError(f"{origin} is damaged or is not a bankml run: {error}") from error
     return record

@@ -19,6 +19,7 @@ COMMANDS = {
     "models": "list, verify and remove the imported models",
     "gate": "check every op and the whole model against llama.cpp, bit for bit",
     "gpu": "list the GPUs, and say whether each passes conformance",
+    "persona": "make, verify, search, publish and mint a persona, and write its training script",
     "quality": "compare models or kernels by perplexity and KL divergence on a text",
     "lab": "copy the notebooks to a folder, keeping your edits, and open JupyterLab there",
     "export": "write a notebook as one HTML page",

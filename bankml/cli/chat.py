@@ -5,10 +5,11 @@ import io
 import re
 import sys
 from contextlib import closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from bankml.engine import Engine, Usage, load
+from bankml.engine.conversation import Conversation, conversation_of
 from bankml.engine.generation import settings_of
 from bankml.errors import BankmlError
 
@@ -36,6 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--prefill-threads", type=int, help="for prompts; by default as --threads")
     parser.add_argument("--context", type=int, help="the most tokens in a conversation")
     parser.add_argument("--system", help="the system prompt")
+    parser.add_argument("--persona", metavar="FOLDER", help="chat as this persona, and add to its history")
     parser.add_argument("--thinking", action=argparse.BooleanOptionalAction, help="for templates that ask")
     for name, kind in _OPTIONS.items():
         parser.add_argument(f"--{name.replace('_', '-')}", type=kind)
@@ -44,6 +46,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     options = {name: getattr(arguments, name) for name in _OPTIONS}
     settings_of(options)  # a bad one should not wait for the model and a first question
+    conversation = conversation_of(arguments.system, arguments.persona)
     engine = load(
         arguments.source,
         _request(arguments.kernels),
@@ -52,8 +55,7 @@ def run(arguments: argparse.Namespace) -> int:
         prefill_threads=arguments.prefill_threads,
     )
     options["enable_thinking"] = arguments.thinking
-    opening = [{"role": "system", "content": arguments.system}] if arguments.system else []
-    chat, interactive = _Chat(engine, options, opening), sys.stdin.isatty()
+    chat, interactive = _Chat(engine, options, conversation), sys.stdin.isatty()
     if not interactive and isinstance(sys.stdin, io.TextIOWrapper):
         sys.stdin.reconfigure(encoding="utf-8-sig", errors="strict", newline=None)
     _note(f"{engine!r}\n/help lists the commands.")
@@ -77,8 +79,7 @@ def run(arguments: argparse.Namespace) -> int:
 class _Chat:
     engine: Engine
     options: dict[str, Any]
-    opening: list[dict[str, str]]
-    turns: list[dict[str, str]] = field(default_factory=list)
+    conversation: Conversation
 
     def take(self, line: str) -> None:
         match line.lower().split():
@@ -88,22 +89,23 @@ class _Chat:
                 self.engine = self.engine.with_kernels(_request(choices)) if choices else self.engine
                 _note(repr(self.engine))
             case ["/reset"]:
-                self.turns.clear()
+                self.conversation.clear()
             case ["/help"]:
                 _note(HELP)
             case [word, *_] if word.startswith("/") and word[1:].isalpha():
                 # Sent to the model, a mistyped swap would leave the old kernels running unnoticed.
                 raise BankmlError(f"{line!r} is not a command. They are:\n{HELP}")
             case _:
-                self._answer({"role": "user", "content": line})
+                self._answer(line)
 
-    def _answer(self, question: dict[str, str]) -> None:
-        with closing(self.engine.stream([*self.opening, *self.turns, question], **self.options)) as stream:
+    def _answer(self, text: str) -> None:
+        messages = self.conversation.prompt(self.engine, text, self.options)
+        with closing(self.engine.stream(messages, **self.options)) as stream:
             for piece in stream:
                 print(_CONTROL_CHARACTERS.sub("", piece), end="", flush=True)
             reply = stream.finish()
         print(flush=True)
-        self.turns += [question, {"role": "assistant", "content": reply.text}]
+        self.conversation.add(text, reply)
         _note(_summary(reply.usage) + ("; cut off" if reply.finish_reason == "length" else ""))
 
 

@@ -102,6 +102,13 @@ def _thread_counts(decoder: Decoder, decode: int | None, prefill: int | None) ->
     return Threads(resolve_threads(None), resolve_threads(prefill))
 
 
+def _variables(template_variables: Any, enable_thinking: bool | None) -> dict[str, Any]:
+    if not isinstance(template_variables, Mapping | None):
+        raise BankmlError(f"template_variables must be a dict, not {type(template_variables).__name__}")
+    thinking = {} if enable_thinking is None else {"enable_thinking": enable_thinking}
+    return {**(template_variables or {}), **thinking}
+
+
 class Engine:
     """Made by `bankml.load`. Its kernels never change: `with_kernels` gives another engine."""
 
@@ -180,11 +187,7 @@ class Engine:
         `options` are max_tokens, stop, logprobs, seed, temperature, top_k, top_p, min_p, repeat_penalty,
         repeat_last_n, frequency_penalty and presence_penalty. The defaults are llama.cpp's.
         """
-        if not isinstance(template_variables, Mapping | None):
-            raise BankmlError(f"template_variables must be a dict, not {type(template_variables).__name__}")
-        variables = dict(template_variables or {})
-        if enable_thinking is not None:
-            variables["enable_thinking"] = enable_thinking
+        variables = _variables(template_variables, enable_thinking)
         ids = self._chat_ids(messages, tools, special, variables)
         switches = variables | ({"special": True} if special else {})
         return self._generate(ids, options, plain_request(messages, tools), switches, Listener())
@@ -205,6 +208,11 @@ class Engine:
 
     def _repr_html_(self) -> str:
         return str(import_module("bankml.lab.displays").engine_html(self))
+
+    def _prompt_tokens(self, messages: Messages, options: Mapping[str, Any]) -> int:
+        """That `stream` would feed with these options."""
+        variables = _variables(options.get("template_variables"), options.get("enable_thinking"))
+        return len(self._chat_ids(messages, options.get("tools"), options.get("special", False), variables))
 
     def _chat_ids(self, messages: Any, tools: Any, special: bool, variables: dict[str, Any]) -> list[int]:
         if taken := [name for name in variables if not isinstance(name, str) or name in _NOT_VARIABLES]:

@@ -11,6 +11,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from bankml.errors import BankmlError
 from bankml.gguf import ModelFile, open_model, resolve_source
+from bankml.parsing import first_problem
 from bankml.text.checks import checked_text
 from bankml.text.messages import checked_messages, checked_tools
 from bankml.version import __version__
@@ -96,8 +97,7 @@ def verify_receipt(
     try:
         receipt = TypeAdapter(Receipt).validate_python(receipt)
     except ValidationError as error:
-        first = error.errors()[0]
-        raise BankmlError(f"this is not a receipt: {first['loc']}: {first['msg']}") from error
+        raise BankmlError(f"this is not a receipt: {first_problem(error)}") from error
     assert isinstance(receipt, Receipt)
     if not isinstance(answer, str | Mapping):
         raise BankmlError(f"the answer is text or a message as a dict, not {type(answer).__name__}")
@@ -117,5 +117,10 @@ def _request_sha256(request: Any, settings: dict[str, Any]) -> str:
 
 
 def _canonical(value: Any) -> str:
-    plain = json.loads(json.dumps(value, default=lambda number: number.item()))  # NumPy's; and keys as text
-    return json.dumps(plain, sort_keys=True, separators=(",", ":"))
+    text = json.dumps(value, default=lambda number: number.item())  # NumPy's; and keys as text
+    return json.dumps(json.loads(text, parse_float=_number), sort_keys=True, separators=(",", ":"))
+
+
+def _number(text: str) -> int | float:
+    """1.0 is written 1, as it is once a receipt has been through JavaScript or canonical JSON."""
+    return int(value) if (value := float(text)).is_integer() and abs(value) < 2**53 else value

@@ -4,10 +4,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from pydantic import TypeAdapter, ValidationError
+from pydantic import TypeAdapter
 
 from bankml.bench.records import Count, Machine, Real, Software
-from bankml.errors import BankmlError
+from bankml.files import read_text
+from bankml.parsing import parse_versioned
 
 MAX_GATE_BYTES = 16 * 2**20
 
@@ -71,17 +72,4 @@ def to_json(record: GateRecord) -> bytes:
 
 
 def read_record(path: Path) -> GateRecord:
-    try:
-        if path.stat().st_size > MAX_GATE_BYTES:
-            raise BankmlError(
-                f"{path} is over {MAX_GATE_BYTES // 2**20} MiB, too large to be a gate's record"
-            )
-        return _GATE.validate_json(path.read_text(encoding="utf-8-sig"), strict=True)
-    except OSError as error:
-        raise BankmlError(f"cannot read {path}: {error.strerror}") from error
-    except ValidationError as error:
-        first = error.errors()[0]
-        where = ".".join(map(str, first["loc"])) or "the file"
-        raise BankmlError(f"{path} is not a version 1 record of a gate: {where!r}: {first['msg']}") from error
-    except UnicodeError as error:
-        raise BankmlError(f"{path} is not UTF-8 text") from error
+    return parse_versioned(GateRecord, read_text(path, MAX_GATE_BYTES), str(path), "gate record", 1)

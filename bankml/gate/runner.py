@@ -18,6 +18,7 @@ from bankml.gate import (
     hybrid_rows,
     model_rows,
     op_rows,
+    persona_rows,
     server_rows,
     tensor_rows,
     text_rows,
@@ -42,6 +43,7 @@ _MODULES = (
     hybrid_rows,
     server_rows,
     gpu_rows,
+    persona_rows,
 )
 CHECKS: dict[str, Check] = {check.name: check for module in _MODULES for check in module.CHECKS}
 

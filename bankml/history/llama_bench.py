@@ -10,6 +10,7 @@ from pydantic import AwareDatetime, BaseModel, ConfigDict, Field, ValidationErro
 
 from bankml.bench.records import Count, Positive
 from bankml.errors import BankmlError
+from bankml.parsing import first_problem
 
 MAX_TESTS = 10_000
 _DERIVED = ("avg_ns", "stddev_ns", "avg_ts", "stddev_ts", "samples_ts", "test")
@@ -64,11 +65,9 @@ def parse_tests(objects: Sequence[Any], origin: str) -> tuple[Test, ...]:
         try:
             tests.append(Test.model_validate(fields))
         except ValidationError as error:
-            first = error.errors()[0]
-            where = ".".join(map(str, first["loc"]))
             raise BankmlError(
                 f"{origin} is neither a run.json nor llama-bench's JSON: in item {number}, "
-                f"{where or 'the item'!r}: {first['msg']}"
+                f"{first_problem(error)}"
             ) from error
         if not tests[-1].n_prompt + tests[-1].n_gen:
             raise BankmlError(f"test {number} of {origin} has no tokens")

@@ -10,6 +10,7 @@ from typing import Any
 import ipywidgets as widgets
 
 from bankml.engine import Engine, Reply, load
+from bankml.engine.conversation import conversation_of
 from bankml.lab.background import Background, Checkpoint, as_text
 from bankml.lab.displays import named_with_code
 from bankml.lab.picker import Picker
@@ -23,6 +24,7 @@ class Chat(widgets.VBox):
     """Talks to a model. The menus take effect from the next turn. `options` are those of `Engine.stream`.
 
     The menus also offer the kernels in `namespace`, which by default is the notebook's.
+    A `persona`, or its folder, gives the system prompt and the earlier turns, and keeps each new one.
     """
 
     def __init__(
@@ -30,12 +32,13 @@ class Chat(widgets.VBox):
         model: str | os.PathLike[str] | Engine,
         *,
         system: str | None = None,
+        persona: Any = None,
         namespace: Mapping[str, Any] | None = None,
         **options: Any,
     ) -> None:
         super().__init__()
+        self._conversation = conversation_of(system, persona)
         self._loaded = self.engine = model if isinstance(model, Engine) else load(model)
-        self._opening = [{"role": "system", "content": system}] if system else []
         self._options = options
         self.messages: list[dict[str, str]] = []
         self.replies: list[Reply] = []
@@ -83,6 +86,7 @@ class Chat(widgets.VBox):
             self.send(text)
 
     def _clear(self, _: Checkpoint) -> None:
+        self._conversation.clear()
         self.messages, self.replies, self._transcript.children = [], [], ()
         self._background.say("")
 
@@ -94,7 +98,10 @@ class Chat(widgets.VBox):
         try:
             self._background.say("Preparing the kernels…")
             self.engine = self._picker.applied_to(self._loaded)
-            reply = self._stream([*self._opening, *self.messages, question], answer, checkpoint)
+            reply = self._stream(
+                self._conversation.prompt(self.engine, text, self._options), answer, checkpoint
+            )
+            self._conversation.add(text, reply)
         except BaseException:
             note.value = as_text("Unfinished, and left out of the conversation.", _NOTE)
             raise

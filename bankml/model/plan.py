@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Literal
 
-from pydantic import Field, TypeAdapter, ValidationError
+from pydantic import Field, TypeAdapter
 
-from bankml.errors import BankmlError
 from bankml.files import atomic_write, read_text
+from bankml.parsing import parse_versioned
 
 PLAN_VERSION = 1
 MAX_PLAN_BYTES = 16 * 2**20  # 512 layers take about 1 MiB
@@ -46,14 +46,7 @@ class Plan:
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Plan":
         path = Path(path).expanduser()
-        try:
-            return _PLAN.validate_json(read_text(path, MAX_PLAN_BYTES), strict=True)
-        except ValidationError as error:
-            first = error.errors()[0]
-            where = ".".join(map(str, first["loc"])) or "the file"
-            raise BankmlError(
-                f"{path} is not a version {PLAN_VERSION} plan: {where!r}: {first['msg']}"
-            ) from error
+        return parse_versioned(cls, read_text(path, MAX_PLAN_BYTES), str(path), "plan", PLAN_VERSION)
 
     def __repr__(self) -> str:
         return f"<Plan of {len(self.ops)} ops; {self.threads} threads, context {self.context:,}>"

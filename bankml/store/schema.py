@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 from sqlalchemy import Boolean, Column, Integer, MetaData, Table, Text
 
+from bankml.store.connection import version_table
+
 SCHEMA_VERSION = 1
 
 
@@ -23,7 +25,7 @@ class Summary:
 
 
 METADATA = MetaData()
-VERSION = Table("bankml_schema", METADATA, Column("version", Integer, primary_key=True, autoincrement=False))
+VERSION = version_table("bankml_schema", METADATA)
 RUNS = Table(
     "bankml_runs",
     METADATA,
