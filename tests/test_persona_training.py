@@ -103,6 +103,9 @@ def test_saved_answers_are_scored(tmp_path):
         main(["persona", "score", str(CARD), "--answers", str(path), "--out", str(tmp_path / "r.json")]) == 0
     )
     assert json.loads((tmp_path / "r.json").read_text())["before"] == ["a model", ""]
+    path.write_text(path.read_text() + "End of report\n")
+    with pytest.raises(BankmlError, match="line 4 has no answer"):
+        score_file(CARD, path)
     with pytest.raises(BankmlError, match="list of texts"):
         score(CARD, "one answer", "another")
 

@@ -173,7 +173,7 @@ def test_the_argument_beats_the_variable_which_beats_the_data_folder(monkeypatch
 def test_no_error_shows_a_password(server, template, cause, monkeypatch):
     monkeypatch.setenv("PGPORT", "5432")
     with pytest.raises(BankmlError, match=cause) as caught:
-        Store(template.format(server=server)).add([run_of("a")])
+        Store(template.format(server=resolve_location(server).query["host"])).add([run_of("a")])
     assert "hunter2" not in "".join(traceback.format_exception(caught.value))
 
 

@@ -73,7 +73,11 @@ def score(
 
 def score_file(persona: Described | Persona, answers: str | os.PathLike[str]) -> Imprint:
     """Of a JSONL or CSV file with the columns inquiry, before and after."""
-    rows = [cells_of(where, record, _COLUMNS, blank=True) for where, record in records_in(answers, _COLUMNS)]
+    rows = []
+    for where, record in records_in(answers, _COLUMNS):
+        rows.append(cells_of(where, record, _COLUMNS, blank=True))
+        if not "".join(rows[-1][1:]).strip():  # a footer, say, which would count as a complete shift
+            raise BankmlError(f"{where} has no answer, before or after")
     if not rows:
         raise BankmlError(f"{answers} holds no answers")
     inquiries, before, after = zip(*rows, strict=True)
