@@ -80,3 +80,12 @@ def test_a_bad_layer_is_refused_with_its_cause(arguments, cause):
 def test_bad_input_is_refused_with_its_cause(x, cause):
     with pytest.raises(bankml.BankmlError, match=cause):
         bankml.Linear(BLOCKS, "Q4_0")(x)
+
+
+@pytest.mark.parametrize(("rows", "tokens"), [(32, 2), (357, 16), (357, 37), (512, 17)])
+def test_a_prompt_of_lookups_has_each_tokens_own_bits_across_strips_and_odd_tiles(rows, tokens):
+    rng, rungs = np.random.default_rng(rows), bankml.ladder("Q1_0")
+    blocks, x = random_blocks(format_named("Q1_0"), rows, 3, rng), rng.standard_normal((tokens, 384))
+    for kernel in [rung for rung in rungs if rung.name.startswith("lookup")] or rungs[-1:]:
+        layer = bankml.Linear(blocks, "Q1_0", kernel, threads=2)
+        assert layer(x).tobytes() == np.stack([layer(token) for token in x]).tobytes()

@@ -6,7 +6,7 @@ eight of each add up without leaving their bytes.
 """
 
 from collections.abc import Callable
-from functools import cache, partial
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -35,11 +35,12 @@ from bankml_kernels.simd import (
     unrolled,
 )
 from bankml_kernels.tiles import pack_bytes
-from bankml_kernels.walks import PANEL_BYTES, Walk, grouped_matmul, streamed_matvec
+from bankml_kernels.walks import Walk, prefetcher, streamed_matvec
 
 TABLE_BYTES = 32  # 16 low bytes, then 16 high ones
 # Sums reach the floats in the top half of a 32-bit lane. The scale undoes that, exactly.
 TOP_HALF = np.float32(2.0**-16)
+_STRIP_TILES, _TOKENS_TOGETHER = 8, 16  # of a prompt
 
 i8x16, i16x16, i16x32 = Vec("i8", 16), Vec("i16", 16), Vec("i16", SPAN)
 
@@ -113,58 +114,147 @@ def widener(rows: int) -> Callable[[Vector, Vector], Vector]:
     return widen
 
 
-def _block_adder(format: BlockFormat, rows: int, tokens: int) -> Callable[..., None]:
+def _span_adder(format: BlockFormat, rows: int, tiles: int) -> Callable[..., None]:
+    """For some tiles side by side, which share each load of a table."""
     signed, unsigned, words = Vec("i8", rows), Vec("u8", rows), Vec("i16", rows // 2)
-    halves, floats, widen = Vec("f16", rows), Vec("f32", rows), widener(rows)
-    spans, rounds = format.spans, format.bits
-    nibbles = 8 * rounds  # in a span
+    floats, widen, eights, slots = Vec("f32", rows), widener(rows), format.bits, 2 * tiles
 
     @inline
-    def sum_eight(codes: np.ndarray, first: int, tables: np.ndarray, at: int) -> tuple[Vector, Vector]:
-        low = high = splat(signed, 0)
-        for nibble in unrolled(8):
-            code, table = load(signed, codes, (first + nibble, 0)), at + TABLE_BYTES * (first + nibble)
-            low += lookup_bytes(load_repeated(signed, tables, table, 16), code)
-            high += lookup_bytes(load_repeated(signed, tables, table + 16, 16), code)
+    def add_span(codes: np.ndarray, first: int, x: Tables, span: int, unscaled: np.ndarray) -> None:
+        """`codes` has a row for each nibble and tile, and this span's start at nibble `first`."""
+        narrow, wide = scratch(signed, slots), scratch(words, slots)  # low and high; front and back
         one_and_32 = bitcast(unsigned, splat(words, 0x2001))
-        front, back = interleave(low, high)
-        return dot_byte_pairs(one_and_32, front), dot_byte_pairs(one_and_32, back)
+        for i in unrolled(slots):
+            store(wide, (i, 0), splat(words, 0))
+        for eight in unrolled(eights):
+            for i in unrolled(slots):
+                store(narrow, (i, 0), splat(signed, 0))
+            for nibble in unrolled(8):
+                at = TABLE_BYTES * (8 * (eights * span + eight) + nibble)
+                tables = load_repeated(signed, x.tables, at, 16), load_repeated(signed, x.tables, at + 16, 16)
+                for tile in unrolled(tiles):
+                    code = load(signed, codes, (tiles * (first + 8 * eight + nibble) + tile, 0))
+                    for i in unrolled(2):
+                        slot = 2 * tile + i, 0
+                        store(narrow, slot, pin(load(signed, narrow, slot) + lookup_bytes(tables[i], code)))
+            for i in unrolled(slots):
+                pairs = interleave(load(signed, narrow, (i & -2, 0)), load(signed, narrow, (i | 1, 0)))[i % 2]
+                store(wide, (i, 0), load(words, wide, (i, 0)) + dot_byte_pairs(one_and_32, pairs))
+        for tile in unrolled(tiles):
+            exact = widen(load(words, wide, (2 * tile, 0)), load(words, wide, (2 * tile + 1, 0)))
+            total = fma(load_repeated(floats, x.d, span, 4), exact, load(floats, unscaled, (tile, 0)))
+            store(unscaled, (tile, 0), pin(total))
+
+    return add_span
+
+
+def _nibble_reader(rows: int) -> Callable[..., Vector]:
+    signed, words = Vec("i8", rows), Vec("i16", rows // 2)
+
+    @inline
+    def read(weights: np.ndarray, at: int, byte: int, half: int) -> Vector:
+        return bitcast(signed, load(words, weights, at + rows * (SCALE_BYTES + byte)) >> 4 * half) & 15
+
+    return read
+
+
+def _block_adder(format: BlockFormat, rows: int) -> Callable[..., None]:
+    signed, halves, floats = Vec("i8", rows), Vec("f16", rows), Vec("f32", rows)
+    add_span, read, spans, nibbles = (
+        _span_adder(format, rows, 1),
+        _nibble_reader(rows),
+        format.spans,
+        8 * format.bits,
+    )
 
     @inline
     def add_block(
-        weights: np.ndarray, at: int, x: Tables, block: int, blocks: int, sums: np.ndarray, slot: int
+        weights: np.ndarray, at: int, x: Tables, block: int, _: int, sums: np.ndarray, slot: int
     ) -> None:
-        unscaled, codes = scratch(floats, tokens), scratch(signed, nibbles)
-        for token in unrolled(tokens):
-            store(unscaled, (token, 0), splat(floats, -0.0))
+        unscaled, codes = scratch(floats, 1), scratch(signed, nibbles)
+        store(unscaled, 0, splat(floats, -0.0))
         for span in range(spans):
             for nibble in unrolled(nibbles):
-                packed = load(words, weights, at + rows * (SCALE_BYTES + nibbles // 2 * span + nibble // 2))
-                store(codes, (nibble, 0), bitcast(signed, packed >> 4 * (nibble % 2)) & 15)
-            for token in unrolled(tokens):
-                index, front, back = spans * (block + token * blocks) + span, splat(words, 0), splat(words, 0)
-                for part in unrolled(rounds):
-                    a, b = sum_eight(codes, 8 * part, x.tables, TABLE_BYTES * nibbles * index)
-                    front, back = front + a, back + b
-                d, total = load_repeated(floats, x.d, index, 4), load(floats, unscaled, (token, 0))
-                store(unscaled, (token, 0), pin(fma(d, widen(front, back), total)))
+                store(codes, (nibble, 0), read(weights, at, nibbles // 2 * span + nibble // 2, nibble % 2))
+            add_span(codes, 0, x, spans * block + span, unscaled)
         scales = convert(floats, load(halves, weights, at))
-        for token in unrolled(tokens):
-            total = load(floats, sums, (slot + token, 0))
-            store(sums, (slot + token, 0), fma(scales, load(floats, unscaled, (token, 0)), total))
+        store(sums, (slot, 0), fma(scales, load(floats, unscaled, 0), load(floats, sums, (slot, 0))))
 
     return add_block
 
 
-def lookup(format: BlockFormat, isa: InstructionSet, walk: Walk, together: int = 4) -> Kernel:
+def _pair_adder(format: BlockFormat, rows: int) -> Callable[..., None]:
+    """Two tiles' blocks are unpacked once, for every token. `sums` has two rows for each."""
+    signed, halves, floats = Vec("i8", rows), Vec("f16", rows), Vec("f32", rows)
+    add_span, read, spans, nibbles = (
+        _span_adder(format, rows, 2),
+        _nibble_reader(rows),
+        format.spans,
+        8 * format.bits,
+    )
+    code_rows, block_bytes = 2 * spans * nibbles, rows * format.nbytes
+    prefetch_block = prefetcher(block_bytes)
+
+    @inline
+    def add_pair(
+        weights: np.ndarray, places: tuple[int, int], x: Tables, block: int, blocks: int, sums: np.ndarray
+    ) -> None:
+        codes, scales, unscaled = scratch(signed, code_rows), scratch(floats, 2), scratch(floats, 2)
+        for side in unrolled(2):
+            prefetch_block(weights, places[side] + block_bytes)
+            store(scales, (side, 0), convert(floats, load(halves, weights, places[side])))
+            for nibble in unrolled(spans * nibbles):
+                store(codes, (2 * nibble + side, 0), read(weights, places[side], nibble // 2, nibble % 2))
+        for token in range(len(sums) // 2):
+            for side in unrolled(2):
+                store(unscaled, (side, 0), splat(floats, -0.0))
+            for span in range(spans):
+                add_span(codes, nibbles * span, x, spans * (block + token * blocks) + span, unscaled)
+            for side in unrolled(2):
+                slot, scale = (2 * token + side, 0), load(floats, scales, (side, 0))
+                store(sums, slot, fma(scale, load(floats, unscaled, (side, 0)), load(floats, sums, slot)))
+
+    return add_pair
+
+
+def _matmul(format: BlockFormat, rows: int) -> Callable[..., None]:
+    """A token's tables outweigh a tile. So a block of them serves a strip of tiles while it is in cache."""
+    floats, add_pair, block_bytes = Vec("f32", rows), _pair_adder(format, rows), rows * format.nbytes
+    slots = _STRIP_TILES * _TOKENS_TOGETHER
+
+    @inline
+    def multiply(weights: np.ndarray, start: int, x: Tables, first: int, out: np.ndarray) -> None:
+        tiles, tokens = min(_STRIP_TILES, len(weights) - start), min(_TOKENS_TOGETHER, len(out) - first)
+        sums, stride, blocks = scratch(floats, slots), weights.shape[1], weights.shape[1] // block_bytes
+        for i in range((tiles + tiles % 2) * tokens):
+            store(sums, (i, 0), splat(floats, 0))
+        for block in range(blocks):
+            for tile in range(0, tiles, 2):
+                at = (start + tile) * stride + block * block_bytes
+                places = at, at + stride * (tile + 1 < tiles)  # an odd tile is paired with itself
+                own = sums[tile * tokens : (tile + 2) * tokens]
+                add_pair(weights, places, x, first * blocks + block, blocks, own)
+        for token in range(tokens):
+            for tile in range(tiles):
+                slot = (tile & -2) * tokens + 2 * token + tile % 2
+                store(out, (first + token, rows * (start + tile)), load(floats, sums, (slot, 0)))
+
+    @jit
+    def matmul(weights: np.ndarray, x: Tables, out: np.ndarray) -> None:
+        for start in range(0, len(weights), _STRIP_TILES):
+            for first in range(0, len(out), _TOKENS_TOGETHER):
+                multiply(weights, start, x, first, out)
+
+    return matmul
+
+
+def lookup(format: BlockFormat, isa: InstructionSet, walk: Walk) -> Kernel:
     rows = 4 * isa.lanes
-    adder, block_bytes = partial(_block_adder, format, rows), rows * format.nbytes
     return Kernel(
         name=f"lookup_{isa.name}",
         format=format.name,
-        matvec=streamed_matvec(adder(1), rows, block_bytes, walk),
-        # A token's tables outweigh a tile, so they serve a panel of tiles while they are in cache.
-        matmul=grouped_matmul(adder, rows, block_bytes, together, PANEL_BYTES),
+        matvec=streamed_matvec(_block_adder(format, rows), rows, rows * format.nbytes, walk),
+        matmul=_matmul(format, rows),
         pack=pack_bytes(format, row_order(rows)),
         tile_rows=rows,
         activations=_summable_tables(format),

@@ -66,7 +66,8 @@ def _work(board: np.ndarray, me: int | np.int64, finished: np.ndarray) -> None:
                 first = max(claimed, start)
                 if first >= end:
                     break
-                last = min(end, first + max(row[GRAIN], (end - first) // 3))
+                # In whole grains, as kernels take tiles side by side.
+                last = min(end, first + max(1, (end - first) // (3 * row[GRAIN])) * row[GRAIN])
                 if compare_and_swap(board, _CLAIMED + _APART * owner, claimed, last):
                     if call_entry(row[ENTRY], row[FRAME], first - base, last - base):
                         compare_and_swap(board, _FAILED, -1, step)

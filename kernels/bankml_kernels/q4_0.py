@@ -9,7 +9,7 @@ from bankml_kernels.interleaved import interleaved
 from bankml_kernels.jit import jit
 from bankml_kernels.kernel import GENERIC_ORDER, Kernel
 from bankml_kernels.simd import fma
-from bankml_kernels.walks import MEMORY_HEAVY
+from bankml_kernels.walks import MEMORY_HEAVY, WIDE
 
 BLOCK_BYTES = Q4_0.nbytes
 
@@ -31,6 +31,6 @@ LADDER = (
     Kernel("reference", Q4_0.name, reference, order=GENERIC_ORDER),
     interleaved(Q4_0, DOTPROD, MEMORY_HEAVY),
     interleaved(Q4_0, I8MM, MEMORY_HEAVY),
-    interleaved(Q4_0, AVX2, MEMORY_HEAVY),
+    interleaved(Q4_0, AVX2, WIDE),
     interleaved(Q4_0, AVX512, MEMORY_HEAVY),
 )

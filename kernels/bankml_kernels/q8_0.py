@@ -10,7 +10,7 @@ from bankml_kernels.jit import jit
 from bankml_kernels.kernel import GENERIC_ORDER, Kernel
 from bankml_kernels.ordered import ordered
 from bankml_kernels.simd import fma
-from bankml_kernels.walks import MEMORY_HEAVY
+from bankml_kernels.walks import MEMORY_HEAVY, WIDE
 
 BLOCK_BYTES = Q8_0.nbytes
 
@@ -32,7 +32,7 @@ LADDER = (
     interleaved(Q8_0, DOTPROD, MEMORY_HEAVY),
     interleaved(Q8_0, I8MM, MEMORY_HEAVY),
     ordered(Q8_0, AVX2, MEMORY_HEAVY),
-    interleaved(Q8_0, AVX2, MEMORY_HEAVY),
+    interleaved(Q8_0, AVX2, WIDE),
     ordered(Q8_0, AVX512, MEMORY_HEAVY),
     interleaved(Q8_0, AVX512, MEMORY_HEAVY),
 )

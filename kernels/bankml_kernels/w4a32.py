@@ -33,7 +33,7 @@ from bankml_kernels.simd import (
 )
 from bankml_kernels.simd.records import row_of
 from bankml_kernels.tiles import packer, word_filler
-from bankml_kernels.walks import MEMORY_HEAVY
+from bankml_kernels.walks import MEMORY_HEAVY, WIDE
 
 NAME, SCHEME, BLOCK_BYTES, ZERO = "w4a32", "QA8DX", Q4_0.nbytes, Q4_0.zero
 _LOWEST, _HIGHEST = np.float32(-128), np.float32(127)
@@ -124,7 +124,7 @@ def _write_row_sums(blocks: np.ndarray, tiles: np.ndarray) -> None:
 
 def _tuned(isa: InstructionSet) -> Kernel:
     """A tile ends with the sums of its rows' weights, which is all that the token's offset has to meet."""
-    inner = interleaved(Q4_0, isa, MEMORY_HEAVY, scaled=False)
+    inner = interleaved(Q4_0, isa, WIDE if isa == AVX2 else MEMORY_HEAVY, scaled=False)
     rows, inner_matvec, inner_matmul = inner.tile_rows, inner.matvec, inner.matmul
     floats, fill_codes = Vec("f32", rows), word_filler(Q4_0, rows, False, 0)
     assert inner_matmul is not None

@@ -30,6 +30,7 @@ class Walk(NamedTuple):
 
 # The busier a kernel is, the further ahead it must ask. Other cores like other walks: see `variants`.
 COMPUTE_HEAVY, MEMORY_HEAVY = Walk(2, 4096), Walk(2, 512)
+WIDE, NEAR = Walk(4, 512), Walk(2, 1024)  # a tenth faster on Zen 3, for 4 and 8 bits and for K-quants
 
 
 @cache
@@ -79,31 +80,23 @@ def streamed_matvec(
 
 
 def grouped_matmul(
-    add_block_for: Callable[[int], Callable[..., None]],
-    rows: int,
-    block_bytes: int,
-    together: int,
-    panel_bytes: int = 0,
+    add_block_for: Callable[[int], Callable[..., None]], rows: int, block_bytes: int, together: int
 ) -> Callable[..., None]:
-    """`add_block_for(n)` takes n tokens at a time, through one tile or through `panel_bytes` of them."""
+    """`add_block_for(n)` takes n tokens at a time."""
     many_tokens = _tile_product(add_block_for(together), rows, block_bytes, together)
     one_token = _tile_product(add_block_for(1), rows, block_bytes, 1)
     a_pass = _TOKENS_A_PASS - _TOKENS_A_PASS % -together
 
     @jit
     def matmul(weights: np.ndarray, x: Any, out: np.ndarray) -> None:
-        panel = max(1, panel_bytes // weights.strides[0])
         for first in range(0, len(out), a_pass):
             last = min(len(out), first + a_pass)
             grouped = last - (last - first) % together
-            for start in range(0, len(weights), panel):
-                end = min(len(weights), start + panel)
+            for tile in range(len(weights)):
                 for token in range(first, grouped, together):
-                    for tile in range(start, end):
-                        many_tokens(weights, tile, x, token, out)
+                    many_tokens(weights, tile, x, token, out)
                 for token in range(grouped, last):
-                    for tile in range(start, end):
-                        one_token(weights, tile, x, token, out)
+                    one_token(weights, tile, x, token, out)
 
     return matmul
 
