@@ -193,4 +193,4 @@ def test_without_the_extra_the_error_says_how_to_get_it():
         "assert bankml.ladder('Q1_0', gpu=True) == bankml.ladder('Q1_0'); bankml.cli.main(['gpu'])"
     )
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
-    assert '".[gpu]"' in done.stderr
+    assert '"bankml[gpu]"' in done.stderr

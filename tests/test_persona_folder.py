@@ -274,4 +274,4 @@ def test_the_core_never_imports_personas_and_names_the_extra():
         "sys.modules['web3'] = None; bankml.cli.main(['persona', 'show', '.'])"
     )
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
-    assert '".[persona]"' in done.stderr
+    assert '"bankml[persona]"' in done.stderr

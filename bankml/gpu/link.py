@@ -18,7 +18,7 @@ import psutil
 
 from bankml.errors import BankmlError
 
-INSTALL_COMMAND = 'pip install ".[gpu]"'
+INSTALL_COMMAND = 'pip install "bankml[gpu]"'
 ANSWER_SECONDS = 120
 _LOG_BYTES, _CAUSE_LENGTH = 4096, 300
 _TRACEBACK_LINE = re.compile(r'^Traceback.*|^  File ".*(\n    .*)*', re.MULTILINE)
@@ -40,7 +40,7 @@ class Link:
 
     def __init__(self, subject: str) -> None:
         if not installed():
-            raise BankmlError(f"GPU kernels need wgpu; in bankml's folder, add it with: {INSTALL_COMMAND}")
+            raise BankmlError(f"GPU kernels need wgpu; add it with: {INSTALL_COMMAND}")
         self._subject, self._owner = subject, os.getpid()
         self._lost: str | None = None
         self._connection, theirs = Pipe()

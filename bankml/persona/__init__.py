@@ -6,7 +6,7 @@ from bankml.errors import BankmlError
 from bankml.lazy import exports
 
 if not all(map(find_spec, ("pymerkle", "rfc8785", "snekmate", "vyper", "web3"))):
-    raise BankmlError('personas are an extra; in bankml\'s folder, add it with: pip install ".[persona]"')
+    raise BankmlError('personas are an extra; add it with: pip install "bankml[persona]"')
 
 __all__, __getattr__, __dir__ = exports(
     __name__,

@@ -43,7 +43,7 @@ def persona_postgres(setup: Setup) -> Iterator[Tally]:
     with needed():
         find_programs()
     if not find_spec("psycopg"):
-        raise NotRunError('PostgreSQL needs its driver: pip install ".[postgres]"')
+        raise NotRunError('PostgreSQL needs its driver: pip install "bankml[postgres]"')
     with _persona(setup, 3) as persona, cluster() as store:
         yield tally("a throwaway cluster", _publishing(persona, store))
 
