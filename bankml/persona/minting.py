@@ -13,7 +13,7 @@ from bankml.text.checks import is_integer
 
 
 @dataclass(frozen=True)
-class Plan:
+class Planned:
     """A transaction that passed its simulation. Unless it was `sent`, it is yours to sign.
 
     `token_id` is then only what the simulation gave, and a deployment has no `contract` yet.
@@ -38,13 +38,13 @@ class Token:
     withheld: tuple[str, ...]
 
 
-def deploy(rpc: str, sender: str | None = None, *, dry_run: bool = False) -> Plan:
+def deploy(rpc: str, sender: str | None = None, *, dry_run: bool = False) -> Planned:
     """The sender becomes the contract's owner and first minter."""
     with connected(rpc) as node:
         transaction = node.planned(node.web3.eth.contract(**compiled()).constructor(), node.sender(sender))
         if dry_run or not node.is_devnet:
-            return Plan(transaction, False, None)
-        return Plan(transaction, True, node.send(transaction)["contractAddress"])
+            return Planned(transaction, False, None)
+        return Planned(transaction, True, node.send(transaction)["contractAddress"])
 
 
 def mint(
@@ -55,7 +55,7 @@ def mint(
     *,
     to: str | None = None,
     dry_run: bool = False,
-) -> Plan:
+) -> Planned:
     """Of the persona's newest generation. It is sent only to a devnet on loopback with chain id 31337."""
     _, audit = opened(persona)._contents()
     hashes = bytes.fromhex(audit.roots[-1]), bytes.fromhex(audit.manifests[-1].card)
@@ -64,8 +64,8 @@ def mint(
         call = token.functions.mint(sender if to is None else address_of(to, "the recipient"), *hashes)
         token_id, transaction = call.call({"from": sender}), node.planned(call, sender)
         if dry_run or not node.is_devnet:
-            return Plan(transaction, False, token.address, token_id)
-        return Plan(transaction, True, token.address, minted_id(token, node.send(transaction)))
+            return Planned(transaction, False, token.address, token_id)
+        return Planned(transaction, True, token.address, minted_id(token, node.send(transaction)))
 
 
 def load_token(

@@ -1,0 +1,100 @@
+"""What a release keeps. A line of public_surface.txt may be added or gain options, and never goes."""
+
+import argparse
+import dataclasses
+import inspect
+import re
+import typing
+from importlib import import_module
+from pathlib import Path
+
+from bankml import BankmlError
+from bankml.cli import COMMANDS
+from bankml.engine import Usage
+from bankml.server import ollama_routes, openai_routes
+from bankml_kernels import simd
+
+PINNED = Path(__file__).with_name("public_surface.txt")
+PACKAGES = "bankml", "bankml.lab", "bankml.gpu", "bankml.persona"
+MADE_FOR_YOU = "BankmlError", "Engine", "GateResult", "Plan", "Quality", "Run", "Tokenizer"
+# Shared between bankml's own modules, or inherited, and promised to nobody.
+INTERNAL = re.compile(
+    r"Linear\.(fits|with_kernel|padded_rows|nbytes|gpu_share|offload|weights)|OpKernel\.(require|step)|Step\."
+    r"|Tokenizer\.(?!encode|decode|from_gguf|token_bytes|size)|Plot\.set|\w+\.children|Standings\.entrants|Assembly\.lines"
+    r"|Divergence\.(differences|subject)|ImportedModel\.(file|version)|Kernel\.pack\(|Plan\.(ops|options)"
+)
+
+
+def signature(function):
+    bare = inspect.signature(function).replace(return_annotation=inspect.Signature.empty)
+    parameters = [p.replace(annotation=p.empty) for p in bare.parameters.values() if p.name != "self"]
+    literal = str | int | float | tuple | type | None
+    shown = [p if isinstance(p.default, literal) else p.replace(default=...) for p in parameters]
+    return str(bare.replace(parameters=shown)).replace("Ellipsis", "...")
+
+
+def returned_classes(function):
+    waiting = [inspect.signature(function).return_annotation]
+    while waiting:
+        kind = waiting.pop()
+        waiting += typing.get_args(kind)
+        if inspect.isclass(kind) and not typing.get_args(kind) and kind.__module__.startswith("bankml"):
+            yield kind
+
+
+def members(kind, returned):
+    for base in kind.__mro__:
+        for name, member in vars(base).items() if base.__module__.startswith("bankml") else ():
+            function = (
+                getattr(member, "fget", None) or getattr(member, "func", None) or getattr(kind, name, None)
+            )
+            if not name.startswith("_") and inspect.isroutine(function):
+                returned.update(returned_classes(function))
+                called = inspect.isroutine(getattr(kind, name)) and not hasattr(member, "func")
+                yield f"{kind.__name__}.{name}{signature(function) if called else ''}"
+    if dataclasses.is_dataclass(kind):
+        fields = [field.name for field in dataclasses.fields(kind) if not field.name.startswith("_")]
+    else:
+        source = "" if kind is BankmlError else inspect.getsource(kind)
+        fields = re.findall(r"self\.([a-z]\w*)(?=(?:, self\.\w+)*(?:: [^=\n]+)? = )", source)
+    yield from (f"{kind.__name__}.{name}" for name in fields)
+
+
+def python_lines():
+    classes, described = {Usage}, set()
+    for package in map(import_module, PACKAGES):
+        for name in package.__all__:
+            value = getattr(package, name)
+            takes = "" if name in MADE_FOR_YOU else signature(value)
+            yield f"{package.__name__}.{name}{takes}"
+            classes.update([value] if inspect.isclass(value) else returned_classes(value))
+    while waiting := classes - described:
+        described |= waiting
+        yield from (line for kind in waiting for line in members(kind, classes))
+    yield from (f"bankml_kernels.simd.{name}" for name in simd.__all__)
+
+
+def command_lines(words, parser):
+    options = []
+    for action in parser._actions[1:]:
+        if isinstance(action, argparse._SubParsersAction):
+            yield from (
+                line for name, own in action.choices.items() for line in command_lines(f"{words} {name}", own)
+            )
+        else:
+            options += action.option_strings or [action.dest.upper()]
+    yield " ".join([words, *options])
+
+
+def surface():
+    lines = {line for line in python_lines() if not INTERNAL.match(line)}
+    for route in (*openai_routes.router.routes, *ollama_routes.router.routes):
+        lines.add(f"{'/'.join(sorted(route.methods))} {route.path}")
+    for name in COMMANDS:
+        import_module(f"bankml.cli.{name}").add_arguments(parser := argparse.ArgumentParser())
+        lines.update(command_lines(f"$ bankml {name}", parser))
+    return sorted(lines)
+
+
+def test_the_public_surface_is_the_pinned_one():
+    assert surface() == PINNED.read_text().splitlines()
