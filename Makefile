@@ -9,6 +9,7 @@ MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 
 # For `make table`: a llama-bench to race on Bonsai-1.7B, such as PEER='ik=PATH -rtr 1'.
 PEER ?=
+TABLE ?= reports/end-to-end
 FORMATS := q1_0 q2_0 q4_0 q8_0 q4_k_m
 WHOLE := --kernels fast --threads 2 --rounds 5 --only end-to-end token
 
@@ -25,13 +26,13 @@ report: $(VENV)/.ggml
 table: $(VENV)/.ggml
 	for format in $(FORMATS); do \
 	    $(BIN)/bankml bench synthetic:bonsai-1.7b:$$format $(WHOLE) depth --depth 512 4096 \
-	        $(if $(PEER),--peer '$(PEER)') --out reports/end-to-end/synthetic-bonsai-1.7b-$$format || exit; \
+	        $(if $(PEER),--peer '$(PEER)') --out $(TABLE)/synthetic-bonsai-1.7b-$$format || exit; \
 	done
 	$(BIN)/bankml bench synthetic:lfm2.5-2.6b:q4_0 $(WHOLE) depth --depth 512 4096 \
-	    --out reports/end-to-end/synthetic-lfm2.5-2.6b-q4_0
+	    --out $(TABLE)/synthetic-lfm2.5-2.6b-q4_0
 	for format in $(FORMATS); do \
 	    $(BIN)/bankml bench synthetic:bonsai-8b:$$format $(WHOLE) --prompt 128 \
-	        --out reports/end-to-end/synthetic-bonsai-8b-$$format || exit; \
+	        --out $(TABLE)/synthetic-bonsai-8b-$$format || exit; \
 	done
 
 test: lint

@@ -132,3 +132,14 @@ def test_bad_declarations_name_their_cause(old, new, message):
 def test_a_copy_with_another_function_is_guarded_too():
     notebook = Notebook(PLAIN, "def wild(blocks, x, out): out[10**9] = 0")
     assert "is outside" in bankml.check(replace(notebook["mine"], matvec=notebook["wild"])).failures[0]
+
+
+def test_a_format_with_no_tuned_kernel_gets_quantised_activations_like_the_others():
+    def matvec(blocks, x, out):
+        out[:] = x.d[0]
+
+    names = {
+        format: bankml.kernel(format)(matvec).activations.record._fields
+        for format in ("IQ4_NL", "Q3_K", "F16")
+    }
+    assert names == {"IQ4_NL": ("q", "d"), "Q3_K": ("q", "d"), "F16": ("values",)}

@@ -19,10 +19,11 @@ from bankml.lab.guards import guard, shaped_case, usual_cases
 from bankml.lab.references import digest
 from bankml.lab.snapshot import Copier
 from bankml.matmul.catalogue import all_rungs, opt_in_rungs
+from bankml.matmul.generic import GENERIC
 from bankml.matmul.offload import SharedKernel
 from bankml.matmul.rungs import SETS, pick_rung
 from bankml.text.checks import is_integer
-from bankml_kernels.activations import Activations
+from bankml_kernels.activations import Q8, Activations
 from bankml_kernels.kernel import Kernel, keep_layout
 from bankml_kernels.memory import huge_empty
 
@@ -103,6 +104,9 @@ def kernel(
     if callable(format):
         raise BankmlError('name the format of the weights, as in @bankml.kernel("Q1_0")')
     plainest = all_rungs(format_named(format).name)[0]
+    # The generic kernel takes floats only because it is NumPy. A real one for such blocks wants ggml's int8.
+    in_blocks = plainest.name == GENERIC and format_named(format).block_weights % Q8.span == 0
+    usual = Q8 if in_blocks else plainest.activations
 
     def decorate(matvec: Callable[..., None]) -> Kernel:
         return Draft(
@@ -112,7 +116,7 @@ def kernel(
             matmul=matmul,
             pack=pack,
             tile_rows=tile_rows,
-            activations=plainest.activations if activations is None else activations,
+            activations=usual if activations is None else activations,
             features=frozenset([features] if isinstance(features, str) else features),
             order=order,
         )
