@@ -18,7 +18,7 @@ from bankml.server.shelf import Offered
 router = APIRouter(prefix="/v1")
 
 _HARMLESS = {"user", "metadata", "store", "service_tier", "safety_identifier", "prediction", "cache_prompt"}
-_HARMLESS |= {"prompt_cache_key", "prompt_cache_retention"}
+_HARMLESS |= {"prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"}
 _OFF: dict[str, tuple[Any, ...]] = {
     "n": (1,),
     "best_of": (1,),
@@ -28,6 +28,7 @@ _OFF: dict[str, tuple[Any, ...]] = {
     "response_format": ({"type": "text"},),
     "modalities": (["text"],),
     "parallel_tool_calls": (True,),
+    "verbosity": ("medium",),
 }
 _COMPLETION_TOKENS = 16  # OpenAI's default for /v1/completions
 Json = dict[str, Any]
