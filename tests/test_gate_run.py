@@ -186,7 +186,7 @@ def test_the_version_1_sample_opens(tmp_path):
     saved.write_bytes(b"\xef\xbb\xbf" + SAMPLE.read_bytes().replace(b"\n", b"\r\n"))
     assert GateResult.load(saved) == result
     for content, cause in [
-        (SAMPLE.read_bytes().replace(b'"version": 1', b'"version": 2'), "not a version 1 record"),
+        (SAMPLE.read_bytes().replace(b'"version": 1', b'"version": 2'), "version 2 gate record"),
         (SAMPLE.read_bytes()[:-20], "Invalid JSON"),
         (b"\xff\xfe{", "not UTF-8"),
     ]:

@@ -52,11 +52,12 @@ def test_the_markdown_holds_the_pages_open_tables_and_fits_a_pull_request(export
     assert len(markdown) < 65_536
 
 
-def test_every_table_comes_back_from_the_stored_run(exported):
+def test_every_table_comes_back_from_the_stored_run(exported, tmp_path):
     assert json.loads((exported / "run.json").read_bytes()) == json.loads(SAMPLE.read_bytes())
-    run = Run.load(exported)
+    with_gpu = Run.load(SAMPLE.with_name("run-gpu-v1.json")).export(tmp_path).parent
     for name in TABLES:
-        stored, derived = pd.read_csv(exported / f"{name}.csv"), run.table(name)
+        folder = with_gpu if name.startswith("gpu") else exported
+        stored, derived = pd.read_csv(folder / f"{name}.csv"), Run.load(folder).table(name)
         assert len(stored) == len(derived) > 0
         assert stored["synthetic"].all()
         numbers = list(derived.select_dtypes("number"))
