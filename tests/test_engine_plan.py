@@ -63,7 +63,7 @@ def test_a_plan_of_another_model_or_cpu_is_refused(engine, tmp_path):
 
 @pytest.mark.parametrize(
     ("change", "cause"),
-    [({"version": 2}, "'version'"), ({"ops": [{}]}, "'ops.0.site'"), ({"threads": 0}, "threads")],
+    [({"version": 2}, "upgrade bankml"), ({"ops": [{}]}, "'ops.0.site'"), ({"threads": 0}, "threads")],
 )
 def test_a_damaged_or_newer_plan_is_refused(tmp_path, change, cause):
     (tmp_path / "plan.json").write_text(json.dumps(json.loads(SAMPLE.read_text()) | change))
