@@ -28,8 +28,8 @@ from bankml.persona.records import (
 )
 
 
-def read_files(folder: Path, forgive_unfinished: bool) -> dict[str, bytes]:
-    """Without what a crash left in the logs."""
+def audited(folder: Path, forgive_unfinished: bool = True) -> tuple[dict[str, bytes], Audit]:
+    """Its files, without what a crash left in the logs, and their audit."""
     if not (folder / GENERATIONS).exists() and not (folder / HISTORY).exists():
         raise BankmlError(f"{folder} is not a persona's folder; `bankml persona create` makes one")
     files = {name: (folder / name).read_bytes() for name in disk.listing(folder)}
@@ -42,7 +42,7 @@ def read_files(folder: Path, forgive_unfinished: bool) -> dict[str, bytes]:
             and files[HISTORY].count(b"\n") == json.loads(lines_of(files[GENERATIONS])[-1])["exchanges"] + 1
         ):
             files[HISTORY] = files[HISTORY][: files[HISTORY].rfind(b"\n", 0, -1) + 1]
-    return files
+    return files, Audit(files, (folder / disk.WITHHELD).exists())
 
 
 def first_generation(files: Mapping[str, bytes]) -> bytes:
@@ -54,8 +54,7 @@ class Ledger:
 
     def __init__(self, folder: Path) -> None:
         self.folder, self.seen = folder, disk.listing(folder)
-        self.files = read_files(folder, forgive_unfinished=True)
-        self.audit = Audit(self.files, (folder / disk.WITHHELD).exists())
+        self.files, self.audit = audited(folder)
         history, generations = (self.files.pop(log, b"") for log in (HISTORY, GENERATIONS))
         self._history_sha256, self._lengths = hashlib.sha256(history), [len(history), len(generations)]
 

@@ -17,7 +17,7 @@ from bankml.parsing import parse_json
 from bankml.persona import folder as disk
 from bankml.persona.audit import Audit, Verification, card_in, text_of
 from bankml.persona.card import MAX_CARD_BYTES, Card, card_of, json_object
-from bankml.persona.ledger import Ledger, first_generation, read_files
+from bankml.persona.ledger import Ledger, audited, first_generation
 from bankml.persona.proofs import proof_of
 from bankml.persona.ranking import Hit, ranked
 from bankml.persona.records import CARD, GENERATIONS, HISTORY, NOTES, SYSTEM, Exchange, Manifest, canonical
@@ -105,8 +105,8 @@ class Persona:
     def verify(self, root: str | None = None) -> Verification:
         """Reads every file again. Only a `root` from elsewhere can expose a folder that was forged whole."""
         with disk.locked(self.folder):
-            files = read_files(self.folder, forgive_unfinished=False)
-            return Audit(files, (self.folder / disk.WITHHELD).exists()).verification(root)
+            _, audit = audited(self.folder, forgive_unfinished=False)
+        return audit.verification(root)
 
     def search(self, query: str, limit: int = 10) -> list[Hit]:
         """Exchanges and paragraphs of notes, the best match first."""
@@ -137,8 +137,7 @@ class Persona:
     def _contents(self) -> tuple[dict[str, bytes], Audit]:
         """Every file, read afresh and verified."""
         with disk.locked(self.folder):
-            files = read_files(self.folder, forgive_unfinished=True)
-            audit = Audit(files, (self.folder / disk.WITHHELD).exists())
+            files, audit = audited(self.folder)
         self._refuse_altered(audit, edited=False)
         return files, audit
 

@@ -8,7 +8,7 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
-from bankml.bench.records import DECODE, FLOOR, GGML, HISTORICAL, LADDER, OURS, RunRecord
+from bankml.bench.records import DECODE, GGML, HISTORICAL, LADDER, OURS, RunRecord
 from bankml.report import budget, rates, tables, whole_plots
 from bankml.report.canvas import (
     FLOOR_COLOUR,
@@ -176,7 +176,9 @@ def ladder(record: RunRecord) -> Plot | None:
 def floor_lines(axes: Axes, record: RunRecord) -> dict[str, Any]:
     """On a ladder's axis of GB/s, by their names in the legend."""
     race = record.section(LADDER)[0]
-    seconds = min(rates.median_seconds(record, race, entry) for entry in race.with_role(FLOOR))
+    best = rates.best_floor(record, race)
+    assert best is not None  # a ladder's race always has one
+    seconds = rates.median_seconds(record, race, best)
     lines = {"memory floor": axes.axvline(race.nbytes / seconds / 1e9, color=FLOOR_COLOUR, linestyle="--")}
     if record.gpu and not record.gpu.software:
         lines["the GPU's"] = axes.axvline(rates.gpu_rate(record.gpu) / 1e9, color=FLOOR_COLOUR, linestyle=":")
