@@ -97,7 +97,7 @@ def test_execute_shows_new_outputs_and_leaves_the_notebook_alone(tmp_path, capsy
 def test_what_is_not_a_notebook_is_refused(tmp_path, capsys, content):
     (path := tmp_path / "bad.ipynb").write_bytes(content)
     assert main(["export", str(path)]) == 1
-    assert "is not a notebook" in capsys.readouterr().err
+    assert ("not UTF-8" if b"\xff" in content else "is not a notebook") in capsys.readouterr().err
     assert list(tmp_path.iterdir()) == [path]
 
 

@@ -7,12 +7,14 @@ from pathlib import Path
 from typing import Literal
 
 import platformdirs
-from pydantic import TypeAdapter, ValidationError
+from pydantic import TypeAdapter
 
 from bankml.errors import BankmlError
-from bankml.files import atomic_write
+from bankml.files import atomic_write, read_text
+from bankml.parsing import parse_versioned
 
 RECORD_FILE = "model.json"
+_MAX_RECORD_BYTES = 2**20
 _NAME = re.compile(r"[a-z0-9][a-z0-9._-]{0,99}")
 
 
@@ -33,9 +35,6 @@ class ImportedModel:
     @property
     def path(self) -> Path:
         return models_folder() / self.name / self.file
-
-
-_RECORD = TypeAdapter(ImportedModel)
 
 
 def models_folder() -> Path:
@@ -62,12 +61,10 @@ def find_imported(name: str) -> ImportedModel | None:
     """Anything but a plain name is never looked for on disk."""
     if not _NAME.fullmatch(name := name.lower()):
         return None
-    try:
-        record = _RECORD.validate_json((models_folder() / name / RECORD_FILE).read_text(encoding="utf-8-sig"))
-    except (FileNotFoundError, NotADirectoryError):
+    if not os.path.lexists(path := models_folder() / name / RECORD_FILE):
         return None
-    except (OSError, UnicodeError, ValidationError) as error:
-        raise BankmlError(f"the record of {name!r} is damaged, or is from a newer bankml") from error
+    text = read_text(path, _MAX_RECORD_BYTES)
+    record = parse_versioned(ImportedModel, text, f"the record of {name!r}", "model record", newest=1)
     if record.name != name:
         raise BankmlError(f"the folder {name!r} holds the record of {record.name!r:.120}; rename it back")
     return record
@@ -75,4 +72,4 @@ def find_imported(name: str) -> ImportedModel | None:
 
 def write_record(folder: Path, record: ImportedModel) -> None:
     with atomic_write(folder / RECORD_FILE) as file:
-        file.write(_RECORD.dump_json(record, indent=2) + b"\n")
+        file.write(TypeAdapter(ImportedModel).dump_json(record, indent=2) + b"\n")

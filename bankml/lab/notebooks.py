@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from bankml.errors import BankmlError
-from bankml.files import atomic_write
+from bankml.files import atomic_write, read_text
 
 MAX_NOTEBOOK_BYTES = 256 * 2**20
 COPIED, UNCHANGED, KEPT = "copied", "up to date", "kept, as it differs from the shipped one"
@@ -68,13 +68,10 @@ def export_html(path: Path, out: Path, execute: bool = False) -> None:
 def _read(path: Path) -> Any:
     import nbformat
 
+    text = read_text(path, MAX_NOTEBOOK_BYTES)
     try:
-        if path.stat().st_size > MAX_NOTEBOOK_BYTES:
-            raise BankmlError(f"{path} is over {MAX_NOTEBOOK_BYTES // 2**20} MiB, too large to export")
-        notebook = nbformat.convert(nbformat.reader.reads(path.read_text(encoding="utf-8-sig")), 4)
+        notebook = nbformat.convert(nbformat.reader.reads(text), 4)
         nbformat.validate(notebook)
-    except OSError as error:
-        raise BankmlError(f"cannot read {path}: {error.strerror}") from error
     except (ValueError, TypeError, AttributeError, RecursionError, nbformat.ValidationError) as error:
         raise BankmlError(f"{path} is not a notebook: {str(error).splitlines()[0]:.200}") from error
     return notebook

@@ -8,14 +8,16 @@ from pathlib import Path
 from typing import Annotated, Literal
 
 from llvmlite.binding import get_host_cpu_name
-from pydantic import Field, TypeAdapter, ValidationError
+from pydantic import Field, TypeAdapter
 
 from bankml.errors import BankmlError
-from bankml.files import atomic_write, cache_folder
+from bankml.files import atomic_write, cache_folder, read_text
 from bankml.matmul.threads import resolve_threads
+from bankml.parsing import parse_versioned
 from bankml_kernels.cpu import target_features
 from bankml_kernels.pool import MAX_THREADS
 
+_MAX_BYTES = 2**20
 _Count = Annotated[int, Field(ge=1, le=MAX_THREADS)]
 
 
@@ -32,9 +34,6 @@ class _Tuning:
     formats: dict[str, Winner]
 
 
-_TUNING = TypeAdapter(_Tuning)
-
-
 def tuning_path() -> Path:
     return Path(os.environ.get("BANKML_TUNING") or cache_folder() / "tuning" / f"{_machine_name()}.json")
 
@@ -48,15 +47,16 @@ def _machine_name() -> str:
 
 def winners() -> dict[str, Winner]:
     """By format."""
-    path = tuning_path()
+    if not (path := tuning_path()).exists():
+        return {}
     try:
-        return _TUNING.validate_json(path.read_text(encoding="utf-8-sig")).formats if path.exists() else {}
-    except (OSError, UnicodeError, ValidationError) as error:
-        raise BankmlError(f"cannot use the tuning in {path}; delete it, and tune again: {error}") from error
+        return parse_versioned(_Tuning, read_text(path, _MAX_BYTES), str(path), "tuning", newest=1).formats
+    except BankmlError as error:
+        raise BankmlError(f"{error}. To go on untuned, delete it") from error
 
 
 def save_winners(found: dict[str, Winner]) -> None:
     """Those of other formats stay."""
-    content = _TUNING.dump_json(_Tuning(1, winners() | found), indent=2)
+    content = TypeAdapter(_Tuning).dump_json(_Tuning(1, winners() | found), indent=2)
     with atomic_write(tuning_path()) as file:
         file.write(content + b"\n")
