@@ -156,6 +156,34 @@ def test_a_gguf_is_chosen_by_file_or_quantisation(hub, content, wanted, chosen):
     assert (model.source, model.revision, model.licence) == (f"owner/repo:{chosen}", COMMIT, "mit")
 
 
+@pytest.mark.parametrize(
+    ("address", "revision"),
+    [
+        ("hf.co/owner/repo:q4_0", ""),
+        ("HuggingFace.co/owner/repo:Q4_0", ""),
+        ("https://huggingface.co/owner/repo/blob/main/a%20b/M-Q4_0.gguf", "/revision/main"),
+        (
+            "https://hf.co/owner/repo/resolve/refs%2Fpr%2F2/a%20b/M-Q4_0.gguf?download=true",
+            "/revision/refs/pr/2",
+        ),
+        ("https://huggingface.co/owner/repo/tree/v1/a%20b/", "/revision/v1"),
+    ],
+)
+def test_an_address_from_the_hubs_pages_is_a_repository(hub, content, address, revision):
+    hub.files |= {"a b/M-Q4_0.gguf": content, "M-Q8_0.gguf": b""}
+    assert bankml.pull(address).source == "owner/repo:a b/M-Q4_0.gguf"
+    assert hub.listed[0] == f"/api/models/owner/repo{revision}"
+
+
+def test_a_gated_repository_says_so_before_any_download(hub, content):
+    hub.files["m.gguf"], hub.gated = content, "manual"
+    with pytest.raises(BankmlError, match=r"gated.*HF_TOKEN"):
+        bankml.pull("owner/repo")
+    assert hub.starts == []
+    hub.granted = True
+    assert bankml.pull("owner/repo").sha256 == sha256(content)
+
+
 def test_shards_come_together(hub, tmp_path):
     paths = write_shards(tmp_path, [[(name, (4,), F32)] for name in "abc"])
     hub.files |= {path.name: path.read_bytes() for path in paths}

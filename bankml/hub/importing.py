@@ -26,7 +26,7 @@ from bankml.gguf.imported import (
 from bankml.gguf.verify import quantisation_errors
 from bankml.hub.catalogue import CATALOGUE
 from bankml.hub.download import download, require_space
-from bankml.hub.offers import Offer, from_hugging_face, from_ollama, from_url
+from bankml.hub.offers import Offer, from_hugging_face, from_ollama, from_url, hub_address
 
 _WORK = ".unfinished"  # no model can have this name
 
@@ -41,8 +41,8 @@ def pull(
 ) -> ImportedModel:
     """Imports a model, which is then a source by its `name`.
 
-    `source` is "OWNER/REPOSITORY[:FILE or QUANTISATION]" on Hugging Face, a URL, which needs its `sha256`,
-    "ollama:NAME[:TAG]", or a name from the catalogue.
+    `source` is "OWNER/REPOSITORY[:FILE or QUANTISATION]" on Hugging Face or its address there, another URL,
+    which needs its `sha256`, "ollama:NAME[:TAG]", or a name from the catalogue.
     """
 
     def tell(news: str) -> None:
@@ -112,6 +112,8 @@ def _unknown(name: str) -> BankmlError:
 
 
 def _offer(source: str, sha256: str | None, revision: str | None) -> Offer:
+    if not sha256 and (address := hub_address(source)):
+        source, revision = address[0], revision or address[1]
     scheme, _, rest = source.partition(":")
     is_url, is_ollama = scheme.lower() in ("http", "https"), scheme.lower() == "ollama"
     if (sha256 and not is_url) or (revision and (is_url or is_ollama)):

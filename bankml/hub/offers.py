@@ -11,6 +11,7 @@ from typing import Any
 from urllib.parse import unquote, urlsplit
 
 from huggingface_hub import HfApi, hf_hub_url
+from huggingface_hub.errors import GatedRepoError
 from huggingface_hub.utils import build_hf_headers
 
 from bankml.errors import BankmlError
@@ -23,6 +24,12 @@ from bankml.hub.download import Remote, public_url
 _SHA256 = re.compile(r"[0-9a-f]{64}")
 _SHARD = re.compile(r"-\d{5}-of-\d{5}(?=\.gguf$)", re.IGNORECASE)
 _PART = r"\w[\w.-]*"
+# As the Hub's snippets name a model, and as a browser shows a repository, a folder or a file.
+_HUB_ADDRESS = re.compile(
+    rf"(?:https?://)?(?:www\.)?(?:hf|huggingface)\.co/(?P<repository>{_PART}/{_PART})"
+    r"(?:(?P<tag>:[^/?#]+)|/(?:blob|resolve|tree)/(?P<revision>[^/?#]+)(?P<path>/[^?#]+?)?)?/?(?:[?#].*)?",
+    re.ASCII | re.IGNORECASE,
+)
 _OLLAMA_LAYER = "application/vnd.ollama.image."
 _MAX_MANIFEST_BYTES, _SHOWN_FILES = 1 << 20, 30
 
@@ -50,6 +57,14 @@ def from_url(url: str, sha256: str | None) -> Offer:
     return Offer(name, public_url(url), files=(Remote(f"{name}.gguf", url, digest),))
 
 
+def hub_address(source: str) -> tuple[str, str | None] | None:
+    """The same as OWNER/REPOSITORY[:FILE or QUANTISATION], and its revision. None for any other source."""
+    if not (parts := _HUB_ADDRESS.fullmatch(source)):
+        return None
+    short = parts["repository"] + (parts["tag"] or unquote(parts["path"] or ""))
+    return short, parts["revision"] and unquote(parts["revision"])
+
+
 def from_hugging_face(source: str, revision: str | None) -> Offer:
     parts = re.fullmatch(rf"({_PART}/{_PART})(?:[:/](.+))?", source, re.ASCII)
     if not parts:
@@ -60,7 +75,13 @@ def from_hugging_face(source: str, revision: str | None) -> Offer:
     repository, wanted = parts.groups()
     try:
         info = HfApi().model_info(repository, revision=revision)
+        if info.gated:  # its files are listed for anyone, and refused only when they are fetched
+            HfApi().auth_check(repository)
         entries: list[Any] = list(HfApi().list_repo_tree(repository, recursive=True, revision=info.sha))
+    except GatedRepoError as error:
+        raise BankmlError(
+            f"{repository} is gated: ask for access on its Hugging Face page, and then set HF_TOKEN"
+        ) from error
     except Exception as error:  # the hub's client lets its transport's own errors through
         cause = " ".join(str(error).split())
         raise BankmlError(f"cannot list {repository!r} on Hugging Face: {cause:.400}") from error

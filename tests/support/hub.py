@@ -19,7 +19,10 @@ def sha256(content):
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         source, path = self.server, unquote(urlsplit(self.path).path)
+        if path.endswith("/auth-check"):
+            return self._send(*((200, b"") if source.granted else (403, b"", {"X-Error-Code": "GatedRepo"})))
         if path.startswith("/api/models/"):
+            source.listed.append(path)
             return self._send(200, json.dumps(self._listing("/tree/" in path)).encode())
         content = source.files.get(path.partition(f"/resolve/{COMMIT}/")[2] or path[1:])
         start = int(self.headers.get("Range", "bytes=0-")[6:-1])
@@ -36,7 +39,12 @@ class _Handler(BaseHTTPRequestHandler):
 
     def _listing(self, is_tree):
         if not is_tree:
-            return {"id": "owner/repo", "sha": COMMIT, "cardData": {"license": "mit"}}
+            return {
+                "id": "owner/repo",
+                "sha": COMMIT,
+                "cardData": {"license": "mit"},
+                "gated": self.server.gated,
+            }
         return [
             {"type": "file", "path": name, "size": len(content), "oid": "0" * 40}
             | {"lfs": {"oid": sha256(content), "size": len(content), "pointerSize": 1}}
@@ -59,6 +67,7 @@ def file_source(files):
     """Each download takes the next of `faults`, and adds the offset that it asked for to `starts`."""
     with ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as source:
         source.files, source.faults, source.starts = files, [], []
+        source.gated, source.granted, source.listed = False, False, []
         source.url = f"http://127.0.0.1:{source.server_port}"
         threading.Thread(target=source.serve_forever, args=(0.01,)).start()
         try:
