@@ -16,7 +16,7 @@ from bankml_kernels.kernel import Kernel
 from bankml_kernels.ops import LADDERS, OpKernel
 
 AS_LOADED, YOURS = "as loaded", "yours: "
-CONTROL = {"style": {"description_width": "8em"}, "layout": {"width": "21em"}}
+CONTROL = {"style": {"description_width": "9.5em"}, "layout": {"width": "22.5em"}}
 
 
 class Picker(widgets.Box):

@@ -58,7 +58,7 @@ class Workbench(widgets.VBox):
             options=list(dict.fromkeys([self._source, *_SUGGESTED_MODELS])),
             description="model",
             continuous_update=False,
-            **CONTROL | {"layout": {"width": "calc(42em + 4px)"}},
+            **CONTROL | {"layout": {"width": "calc(45em + 4px)"}},
         )
         most = max(threads, os.cpu_count() or 1)
         self._threads = widgets.BoundedIntText(threads, min=1, max=most, description="threads", **CONTROL)
