@@ -1,5 +1,8 @@
 """GPU kernels in runs, races and panels. A software renderer under another label stands in for a GPU."""
 
+import os
+import subprocess
+import sys
 from dataclasses import replace
 
 import numpy as np
@@ -68,6 +71,19 @@ def test_the_ladder_takes_a_real_gpu_unasked_and_no_software_renderer(monkeypatc
         assert contenders() - plain == {"gpu_exact", "gpu_fast", "split_exact", "split_fast"}
     finally:
         gpu.rungs._built.cache_clear()
+
+
+def test_a_driver_that_breaks_the_search_stops_only_what_names_a_gpu(tmp_path):
+    (tmp_path / "wgpu.py").write_text("import os\nos.abort()")
+    code = """
+import bankml
+print(bankml.ladder("Q1_0", gpu=True) == bankml.ladder("Q1_0"), flush=True)
+bankml.gpu.kernel("Q1_0")
+"""
+    environment = os.environ | {"PYTHONPATH": str(tmp_path)}
+    done = subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True, text=True)
+    assert (done.stdout, done.stderr.count("No GPU kernels are offered")) == ("True\n", 1)
+    assert "BankmlError: the search for GPUs was lost" in done.stderr
 
 
 def test_a_device_that_fails_conformance_gets_no_speed(monkeypatch):

@@ -12,9 +12,9 @@ from bankml.bench.statistics import ROUND_COUNTS
 from bankml.bench.timing import Runner, interleave
 from bankml.bench.workload import Job, first_layers, total_bytes
 from bankml.errors import BankmlError
-from bankml.gpu import layout, link, rungs
+from bankml.gpu import layout, rungs
 from bankml.gpu.connection import Connection, Matrix
-from bankml.gpu.device import Device, candidates
+from bankml.gpu.device import Device, can_offer, candidates
 from bankml.gpu.shaders import shader_sha256
 from bankml.matmul.linear import compile_steps
 from bankml_kernels.activations import Biased
@@ -34,7 +34,7 @@ def device_of(lineups: Sequence[Lineup]) -> Device | None:
 
 def ladder_lineups(format: str, chosen: Sequence[Lineup]) -> list[Lineup]:
     """On the device that the contenders use, or else on the best real GPU."""
-    if format not in layout.FORMATS or not link.installed():
+    if format not in layout.FORMATS or not can_offer():
         return []
     device = device_of(chosen) or next(iter(candidates(software=False)), None)
     return [Lineup(rung.name, {format: rung}) for rung in rungs.rungs_on(device, format)] if device else []

@@ -1,5 +1,6 @@
 """This machine's GPUs: finding them, choosing one, and starting it."""
 
+import logging
 import os
 import threading
 from functools import cache
@@ -8,7 +9,7 @@ from typing import Any
 from bankml.errors import BankmlError
 from bankml.gpu.admission import first_failure
 from bankml.gpu.connection import Connection
-from bankml.gpu.link import Link
+from bankml.gpu.link import Link, installed
 from bankml_kernels.blocks import BlockFormat
 
 CHOICE_VARIABLE = "BANKML_GPU"
@@ -70,6 +71,16 @@ def devices() -> tuple[Device, ...]:
         return tuple(Device(index, info) for index, info in enumerate(link.ask("adapters")))
     finally:
         link.close()
+
+
+@cache
+def can_offer() -> bool:
+    """Where GPU kernels are offered unasked, a driver that breaks the search must not stop the CPU's work."""
+    try:
+        return installed() and bool(devices())
+    except BankmlError as error:
+        logging.getLogger("bankml").warning("No GPU kernels are offered: %s", error)
+        return False
 
 
 def candidates(software: bool) -> list[Device]:

@@ -10,8 +10,7 @@ import numpy as np
 
 from bankml.errors import BankmlError
 from bankml.gguf import format_named
-from bankml.gpu import link
-from bankml.gpu.device import Device, candidates, default_device
+from bankml.gpu.device import Device, can_offer, candidates, default_device
 from bankml.gpu.layout import FORMATS
 from bankml.gpu.resident import ResidentRows
 from bankml.gpu.sharing import best_share, token_timer
@@ -82,7 +81,7 @@ def named(format: str, name: str) -> Kernel:
 
 def rungs(format: str) -> list[Kernel]:
     """On the best GPU, and then on a software renderer. None without the extra."""
-    if format not in FORMATS or not link.installed():
+    if format not in FORMATS or not can_offer():
         return []
     return [
         rung for kind in (False, True) for device in candidates(kind)[:1] for rung in rungs_on(device, format)
