@@ -7,19 +7,25 @@ export CMAKE_ARGS ?= -DLLAVA_BUILD=OFF
 INSTALL := $(BIN)/pip install --no-cache-dir
 MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 
+# Each kind of CPU has its own reports.
+ISA = $(shell $(BIN)/python -c "import bankml; print(bankml.ladder('Q4_0')[-1].name.split('_')[-1])")
+REPORTS ?= reports/$(ISA)
 # For `make table`: a llama-bench to race on Bonsai-1.7B, such as PEER='ik=PATH -rtr 1'.
 PEER ?=
-TABLE ?= reports/end-to-end
+TABLE = $(REPORTS)/end-to-end
 FORMATS := q1_0 q2_0 q4_0 q8_0 q4_k_m
 WHOLE := --kernels fast --threads 2 --rounds 5 --only end-to-end token
 
-.PHONY: report table test quick lint lab notebooks
+# These tests time nothing, and mostly compile on one core, so they run side by side.
+UNTIMED := test_kernels_ or test_ops_ or test_gguf_ or test_text_ or test_stress or test_persona_
+
+.PHONY: report table matmuls test quick lint lab notebooks
 
 report: $(VENV)/.ggml
-	$(BIN)/bankml bench $(MODEL):Q8_0 --out reports/smollm2-135m-q8_0
+	$(BIN)/bankml bench $(MODEL):Q8_0 --out $(REPORTS)/smollm2-135m-q8_0
 	for format in q1_0 q2_0; do \
 	    $(BIN)/bankml bench synthetic:bonsai-8b:$$format --only token depth matmuls ladder \
-	        --out reports/synthetic-bonsai-8b-$$format || exit; \
+	        --out $(REPORTS)/synthetic-bonsai-8b-$$format || exit; \
 	done
 
 # The whole-model figures of docs/performance.md. It takes about 40 minutes, 30 GB of disk and 22 GB of memory.
@@ -35,8 +41,17 @@ table: $(VENV)/.ggml
 	        --out $(TABLE)/synthetic-bonsai-8b-$$format || exit; \
 	done
 
+# The matmul figures that `make report` does not give.
+matmuls: $(VENV)/.ggml
+	$(BIN)/bankml bench synthetic:bonsai-8b:q4_0 --only matmuls --out $(REPORTS)/synthetic-bonsai-8b-q4_0
+	for set in fast exact; do \
+	    $(BIN)/bankml bench synthetic:bonsai-8b:q8_0 --only matmuls --kernels $$set \
+	        --out $(REPORTS)/synthetic-bonsai-8b-q8_0-$$set || exit; \
+	done
+
 test: lint
-	$(BIN)/pytest --nbval
+	OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 --dist worksteal -k "$(UNTIMED)" tests
+	$(BIN)/pytest --nbval -k "not ($(UNTIMED))"
 
 quick: $(VENV)/.all
 	$(BIN)/pytest -q -m "not slow" tests
