@@ -77,16 +77,16 @@ def test_a_page_holds_its_plots_and_loads_nothing(tmp_path):
 
 
 @pytest.mark.slow
-def test_execute_shows_new_outputs_and_leaves_the_notebook_alone(tmp_path, capsys):
+def test_execute_shows_new_outputs_and_leaves_the_notebook_alone(tmp_path, capfd):
     path = tmp_path / "Résumé.ipynb"
     text = nbformat.writes(new_notebook(cells=[new_markdown_cell("# Größe"), new_code_cell("111 * 111")]))
     path.write_bytes(saved := text.replace("\n", "\r\n").encode("utf-8-sig"))
     assert "12321" not in exported(path).text
     assert {"Größe¶", "12321"} <= set(exported(path, "--execute").text.split())
-    assert path.read_bytes() == saved
+    assert (path.read_bytes(), capfd.readouterr().err) == (saved, "")
     path.write_text(text.replace("111 * 111", "1 / 0"), encoding="utf-8")
     assert main(["export", str(path), "--execute"]) == 1
-    assert "raised ZeroDivisionError" in capsys.readouterr().err
+    assert "raised ZeroDivisionError" in capfd.readouterr().err
 
 
 @pytest.mark.parametrize(

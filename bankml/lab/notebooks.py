@@ -3,6 +3,7 @@
 import os
 from importlib.resources import files
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from bankml.errors import BankmlError
@@ -81,9 +82,12 @@ def _execute(notebook: Any, path: Path) -> None:
     from jupyter_client.kernelspec import NoSuchKernel
     from nbclient import execute
     from nbclient.exceptions import CellExecutionError, DeadKernelError
+    from traitlets.config import Config
 
     try:
-        execute(notebook, cwd=str(path.parent))
+        with TemporaryDirectory() as private:  # unlike a port, a socket in here is closed to other users
+            sockets = Config(KernelManager={"transport": "ipc", "ip": f"{private}/kernel"})
+            execute(notebook, cwd=str(path.parent), config=sockets)
     except CellExecutionError as error:
         raise BankmlError(f"a cell of {path} raised {error.ename}: {error.evalue}") from error
     except (DeadKernelError, NoSuchKernel) as error:
