@@ -1,6 +1,7 @@
 """What a release keeps. A line of public_surface.txt may be added or gain options, and never goes."""
 
 import argparse
+import ast
 import dataclasses
 import inspect
 import re
@@ -8,19 +9,35 @@ import typing
 from importlib import import_module
 from pathlib import Path
 
+import nbformat
+
 from bankml import BankmlError
 from bankml.cli import COMMANDS
 from bankml.engine import Usage
+from bankml.gguf import Tensor
 from bankml.server import ollama_routes, openai_routes
 from bankml_kernels import simd
 
 PINNED = Path(__file__).with_name("public_surface.txt")
+ROOT = Path(__file__).parents[1]
 PACKAGES = "bankml", "bankml.lab", "bankml.gpu", "bankml.persona"
+# From modules that also hold what is private.
+HELPERS = {
+    "bankml.gguf": "dequantise format_named open_model quantise read_metadata resolve_source",
+    "bankml.text": "ChatTemplate Sampler Sampling TextStream Tokenizer log_probabilities",
+    "bankml.reference": "build_info",
+    "bankml.reference.ggml": "mul_mat",
+    "bankml_kernels.activations": "biased",
+    "bankml_kernels.blocks": "read_scale",
+    "bankml_kernels.ops": "key_at value_at",
+}
 MADE_FOR_YOU = "BankmlError", "Engine", "GateResult", "Plan", "Quality", "Run", "Tokenizer"
 # Shared between bankml's own modules, or inherited, and promised to nobody.
 INTERNAL = re.compile(
     r"Linear\.(fits|with_kernel|padded_rows|nbytes|gpu_share|offload|weights)|OpKernel\.(require|step)|Step\."
-    r"|Tokenizer\.(?!encode|decode|from_gguf|token_bytes|size)|Plot\.set|\w+\.children|Standings\.entrants|Assembly\.lines"
+    r"|Tokenizer\.(?!encode|decode|from_gguf|token_bytes|size|bos|eos|add_bos|end_of_gen|suppressed)"
+    r"|ChatTemplate\.source|Sampler\.sampling|Plot\.set|\w+\.children|Standings\.entrants|Assembly\.lines"
+    r"|ModelFile\.(value_types|stamps|has_changed|trust)|Tensor\.release|Activations\."
     r"|Divergence\.(differences|subject)|ImportedModel\.(file|version)|Kernel\.pack\(|Plan\.(ops|options)"
 )
 
@@ -61,12 +78,13 @@ def members(kind, returned):
 
 
 def python_lines():
-    classes, described = {Usage}, set()
-    for package in map(import_module, PACKAGES):
-        for name in package.__all__:
-            value = getattr(package, name)
+    classes, described = {Usage, Tensor}, set()
+    exported = {package: import_module(package).__all__ for package in PACKAGES}
+    for module, names in (exported | {module: names.split() for module, names in HELPERS.items()}).items():
+        for name in names:
+            value = getattr(import_module(module), name)
             takes = "" if name in MADE_FOR_YOU else signature(value)
-            yield f"{package.__name__}.{name}{takes}"
+            yield f"{module}.{name}{takes}"
             classes.update([value] if inspect.isclass(value) else returned_classes(value))
     while waiting := classes - described:
         described |= waiting
@@ -98,3 +116,24 @@ def surface():
 
 def test_the_public_surface_is_the_pinned_one():
     assert surface() == PINNED.read_text().splitlines()
+
+
+def examples():
+    for page in {ROOT / "README.md", *ROOT.glob("docs/*.md")} - {ROOT / "docs/developing.md"}:
+        yield from re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
+    for notebook in ROOT.glob("notebooks/*.ipynb"):
+        yield from (cell.source for cell in nbformat.read(notebook, 4).cells if cell.cell_type == "code")
+
+
+def test_what_the_manual_and_the_notebooks_import_is_pinned():
+    """Users copy them."""
+    names = {line.partition("(")[0] for line in PINNED.read_text().splitlines()}
+    imported = {
+        f"{node.module}.{alias.name}"
+        for example in examples()
+        for node in ast.walk(ast.parse(example))
+        if isinstance(node, ast.ImportFrom) and node.module.startswith("bankml")
+        for alias in node.names
+    }
+    assert "bankml_kernels.simd.load" in imported
+    assert imported - names - {*PACKAGES, *HELPERS} == set()
