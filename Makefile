@@ -28,7 +28,8 @@ report: $(VENV)/.ggml
 	        --out $(REPORTS)/synthetic-bonsai-8b-$$format || exit; \
 	done
 
-# The whole-model figures of docs/performance.md. It takes about 40 minutes, 30 GB of disk and 22 GB of memory.
+# The whole-model figures of docs/performance.md. It takes about 40 minutes, or 50 with a peer,
+# 30 GB of disk and 22 GB of memory.
 table: $(VENV)/.ggml
 	for format in $(FORMATS); do \
 	    $(BIN)/bankml bench synthetic:bonsai-1.7b:$$format $(WHOLE) depth --depth 512 4096 \
