@@ -1,5 +1,7 @@
 """Every rung against float64 and ggml. Rungs for a wider CPU run in the SIMD layer's emulation."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -11,6 +13,7 @@ from bankml.matmul.conformance_cases import random_blocks
 from bankml.reference import ggml
 from bankml_kernels.activations import Q8
 from bankml_kernels.kernel import GGML_ORDER
+from bankml_kernels.permute import PERMUTE
 from bankml_kernels.summed_activations import Q8_1, Q8_K
 
 TUNED = ["Q1_0", "Q2_0", "Q4_0", "Q8_0"]
@@ -79,6 +82,15 @@ def test_tuned_rungs_agree_to_the_bit_in_any_batch_and_add_no_bytes(format):
         assert layer.weights.nbytes == blocks.nbytes
         for tokens in *range(1, 14), 64, 65, 135:
             assert layer(x[:tokens]).tobytes() == expected[:tokens].tobytes(), (kernel.name, tokens)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("rows", "tokens"), [(256, 1), (421, 1), (421, 33), (768, 65)])
+def test_permutes_have_the_byte_kernels_bits_across_strips_passes_and_odd_tiles(rows, tokens):
+    blocks, x = operands("Q1_0", rows, 3, tokens)
+    ours = bankml.Linear(blocks, "Q1_0", replace(PERMUTE, features=frozenset()), threads=1)
+    assert ours.weights.nbytes == ours.padded_rows * blocks.shape[1]
+    assert ours(x).tobytes() == bankml.Linear(blocks, "Q1_0", "interleaved_avx2")(x).tobytes()
 
 
 @pytest.mark.parametrize("format", EXACT)

@@ -63,6 +63,13 @@ def test_lookups_stay_within_their_16_bytes():
     assert np.array_equal(ours, SIGNED[(UNSIGNED & 15) + np.repeat([0, 16], 16)])
 
 
+@pytest.mark.parametrize("entries", [32, 64])
+def test_word_lookups_cross_the_register_and_ignore_the_higher_bits(entries):
+    table, places = rng.integers(-(2**15), 2**15, entries, np.int16), rng.integers(0, 2**16, 32, np.uint16)
+    ours = apply(lambda table, at: simd.lookup_words(table, at), table, places, np.int16, 32)
+    assert np.array_equal(ours, table[places % entries])
+
+
 def test_lanes_fold_in_ggmls_order():
     v = FLOATS[0] * np.logspace(0, 7, 8, dtype=np.float32)
     ours = numba.njit(lambda v: simd.sum_lanes(load(f32x8, v, 0)))(v)
@@ -75,6 +82,7 @@ def test_lanes_fold_in_ggmls_order():
         lambda a: load(f32x8, a, 0) + load(i32x8, a, 0),
         lambda a: load(f32x8, a, 0) >> 1,
         lambda a: load(f32x8, a, (0, 1)),
+        lambda a: simd.lookup_words(load(i16x16, a, 0), load(i16x16, a, 0)),
         lambda a: simd.bitcast(i16x16, simd.concat(load(f32x8, a, 0), load(f32x8, a, 0))),
         lambda a: simd.dot_byte_pairs(load(i8x32, a, 0), load(u8x32, a, 0)),
     ],

@@ -19,6 +19,7 @@ from bankml_kernels.lookup import (
     table_activations,
     widener,
 )
+from bankml_kernels.permute import PERMUTE
 from bankml_kernels.simd import (
     Vec,
     Vector,
@@ -163,4 +164,5 @@ LADDER = (
     ),
     lookup(Q1_0, AVX512, Walk(1, 3072)),
     interleaved(Q1_0, AVX512, COMPUTE_HEAVY),
+    PERMUTE,
 )

@@ -9,7 +9,7 @@ from bankml_kernels.interleaved import interleaved
 from bankml_kernels.jit import jit
 from bankml_kernels.kernel import GENERIC_ORDER, Kernel
 from bankml_kernels.simd import fma
-from bankml_kernels.walks import MEMORY_HEAVY, WIDE
+from bankml_kernels.walks import COMPUTE_HEAVY, MEMORY_HEAVY, WIDE
 
 BLOCK_BYTES = Q4_0.nbytes
 
@@ -32,5 +32,5 @@ LADDER = (
     interleaved(Q4_0, DOTPROD, MEMORY_HEAVY),
     interleaved(Q4_0, I8MM, MEMORY_HEAVY),
     interleaved(Q4_0, AVX2, WIDE),
-    interleaved(Q4_0, AVX512, MEMORY_HEAVY),
+    interleaved(Q4_0, AVX512, COMPUTE_HEAVY),
 )

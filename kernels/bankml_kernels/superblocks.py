@@ -40,7 +40,7 @@ from bankml_kernels.transposed import (
     pack_transposed,
     run_adder,
 )
-from bankml_kernels.walks import COMPUTE_HEAVY, NEAR, prefetcher, streamed_matvec
+from bankml_kernels.walks import COMPUTE_HEAVY, FAR, NEAR, prefetcher, streamed_matvec
 
 _SPANS, _MIN_PAIRS = 8, 4
 _ZERO = 0x80  # as a byte's place, for `lookup_bytes`
@@ -175,7 +175,7 @@ def _arithmetic(
 def _block_adder(format: CodedFormat, isa: InstructionSet, fields: Fields) -> Callable[..., None]:
     rows, _, ints, _, _ = lanes_of(isa)
     (add_span, finish), span_bytes = _arithmetic(format, isa, fields, 1), rows * format.nbytes // _SPANS
-    prefetch_span, ahead = prefetcher(span_bytes), (NEAR if isa == AVX2 else COMPUTE_HEAVY).prefetch_bytes
+    prefetch_span, ahead = prefetcher(span_bytes), (NEAR if isa == AVX2 else FAR).prefetch_bytes
 
     @inline
     def add_block(

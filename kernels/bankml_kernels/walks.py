@@ -31,6 +31,7 @@ class Walk(NamedTuple):
 # The busier a kernel is, the further ahead it must ask. Other cores like other walks: see `variants`.
 COMPUTE_HEAVY, MEMORY_HEAVY = Walk(2, 4096), Walk(2, 512)
 WIDE, NEAR = Walk(4, 512), Walk(2, 1024)  # a tenth faster on Zen 3, for 4 and 8 bits and for K-quants
+FAR = Walk(2, 6144)  # for K-quants on Zen 4, whose superblocks are twice as wide
 
 
 @cache

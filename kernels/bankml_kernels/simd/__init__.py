@@ -35,6 +35,7 @@ from bankml_kernels.simd.x86 import (
     dot_word_pairs,
     lookup_bytes,
     lookup_floats,
+    lookup_words,
     pin,
 )
 
@@ -58,6 +59,7 @@ __all__ = [
     "load_repeated",
     "lookup_bytes",
     "lookup_floats",
+    "lookup_words",
     "max_lanes",
     "maximum",
     "pin",

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
+from numba.core import cgutils
 from numba.extending import intrinsic
 
 from bankml_kernels.cpu import target_features
@@ -115,6 +116,40 @@ def lookup_floats(_: Any, table: Any, indices: Any) -> Typed:
         return result
 
     return table(table, indices), emit
+
+
+def _word_gatherer(module: ir.Module, table: Vec) -> ir.Function:
+    """Out of line, as a kernel with every lane of every lookup spelled out would take minutes to compile."""
+    words, name = Vec(table.element, 32).llvm, f"bankml_lookup_{table.lanes}_words"
+    function = cgutils.get_or_insert_function(module, ir.FunctionType(words, [table.llvm, words]), name)
+    if function.is_declaration:
+        function.linkage = "internal"
+        function.attributes.add("noinline")
+        builder, (entries, indices) = ir.IRBuilder(function.append_basic_block()), function.args
+        result = words(None)
+        for lane in map(ir.IntType(32), range(32)):
+            entry = builder.and_(builder.extract_element(indices, lane), words.element(table.lanes - 1))
+            result = builder.insert_element(result, builder.extract_element(entries, entry), lane)
+        builder.ret(result)
+    return function
+
+
+@intrinsic
+def lookup_words(_: Any, table: Any, indices: Any) -> Typed:
+    """lookup_words(i16x32 or i16x64, u16x32): a lane's low five or six bits pick (vpermw; AVX-512)."""
+    words = Vec("i16", 32)
+    fits = table in (words, Vec("i16", 64)) and indices == Vec("u16", 32)
+    require(fits, "lookup_words takes i16x32 or i16x64, and u16x32")
+
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
+        if "avx512bw" not in target_features():
+            return builder.call(_word_gatherer(builder.module, table), values)
+        if table == words:
+            return call(builder, "llvm.x86.avx512.permvar.hi.512", words.llvm, values)
+        low, high = (pick(builder, range(start, start + 32), values[0]) for start in (0, 32))
+        return call(builder, "llvm.x86.avx512.vpermi2var.hi.512", words.llvm, [low, values[1], high])
+
+    return words(table, indices), emit
 
 
 @intrinsic
