@@ -1,5 +1,6 @@
 import csv
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import pandas as pd
@@ -8,7 +9,7 @@ from bs4 import BeautifulSoup
 from markdown_it import MarkdownIt
 
 from bankml import BankmlError, Run
-from bankml.bench.records import to_json
+from bankml.bench.records import WHOLE_MODEL, to_json
 from bankml.report.document import Document, Paragraph, Table, to_markdown
 from bankml.report.frames import figures, to_csv
 from bankml.report.plots import PLOTS
@@ -50,6 +51,16 @@ def test_the_markdown_holds_the_pages_open_tables_and_fits_a_pull_request(export
     assert [cell.text.replace("\u2060", "") for cell in rendered(markdown).select("td")] == cells
     assert len(cells) > 200
     assert len(markdown) < 65_536
+
+
+def test_a_whole_model_run_has_no_empty_section_and_counts_failed_checks(tmp_path):
+    record = Run.load(SAMPLE).record
+    good = record.checks[0]
+    checks = good, replace(good, kernel="broken", passed=False, failures=("wrong rows",))
+    Run(replace(record, races=tuple(record.section(*WHOLE_MODEL)), checks=checks)).export(tmp_path)
+    page = rendered((tmp_path / "report.md").read_text(encoding="utf-8"))
+    assert not page.select("h2 + h2")
+    assert "passed the conformance check: 1 of 2." in page.text
 
 
 def test_every_table_comes_back_from_the_stored_run(exported, tmp_path):

@@ -237,6 +237,8 @@ def _kernels(record: RunRecord) -> Iterator[Block]:
         }
         table = table_of(bits, {"section": ("Section", "text")} | _THREADS | named | counts)
         yield Folded("Agreement with ggml, by format", [table])
+    passed = sum(check.passed for check in record.checks)
+    yield Paragraph(f"Matmul kernels that passed the conformance check: {passed} of {len(record.checks)}.")
     results = {"passed": ("Passed", "text"), "cases": ("Cases", "{:,}"), "failures": ("Failures", "text")}
     yield Folded("Conformance checks", [table_of(tables.checks(record), named | results)])
 
