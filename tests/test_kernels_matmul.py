@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import bankml
-from bankml.bench.conformance import check_on_any_cpu
+from bankml.conformance.check import check_on_any_cpu
 from bankml.gguf import format_named
 from bankml.matmul.catalogue import all_rungs, resolve_kernel
 from bankml.matmul.conformance_cases import random_blocks

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import bankml
-from bankml.bench.conformance import check_on_any_cpu
+from bankml.conformance.check import check_on_any_cpu
 from bankml.gguf import dequantise, quantise
 from bankml_kernels import w4a32
 

@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 import bankml
-from bankml.lab import child
+from bankml.conformance import child
 from support.lab import PLAIN, VECTORS, Notebook, edited, some_blocks
 
 pytestmark = pytest.mark.slow

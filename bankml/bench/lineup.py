@@ -7,8 +7,8 @@ from functools import lru_cache
 from itertools import count
 from typing import Any
 
-from bankml.bench import conformance
 from bankml.bench.records import GGML, KernelCheck, Matmul
+from bankml.conformance import check as conformance
 from bankml.engine import Engine
 from bankml.errors import BankmlError
 from bankml.matmul.catalogue import ladder, resolve_kernel

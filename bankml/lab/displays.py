@@ -2,8 +2,8 @@
 
 from typing import TYPE_CHECKING
 
+from bankml.conformance.draft import Draft, Version
 from bankml.gpu.rungs import GpuKernel
-from bankml.lab.draft import Draft, Version
 from bankml.report.document import Block, Document, Notice, Paragraph, Table, to_html_fragment
 from bankml.report.verdict import counted, size
 from bankml_kernels.kernel import GENERIC_ORDER, GGML_ORDER, Kernel

@@ -11,12 +11,12 @@ import numpy as np
 import pandas as pd
 from numba.extending import is_jitted
 
+from bankml.conformance.child import Child, in_child
+from bankml.conformance.draft import as_draft
+from bankml.conformance.guards import shaped_case
 from bankml.errors import BankmlError
 from bankml.gguf import format_named
-from bankml.lab.child import Child, in_child
 from bankml.lab.counting import Line, counted_lines
-from bankml.lab.draft import as_draft
-from bankml.lab.guards import shaped_case
 from bankml.matmul.linear import Linear, compile_steps, multiply_step
 from bankml.matmul.offload import SharedKernel
 from bankml.report.document import Block, Document, Paragraph, printable, to_html_fragment

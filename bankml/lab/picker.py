@@ -6,10 +6,10 @@ from typing import Any
 import ipywidgets as widgets
 from IPython import get_ipython
 
+from bankml.conformance.draft import as_draft
+from bankml.conformance.references import digest
 from bankml.engine import Engine
 from bankml.errors import BankmlError
-from bankml.lab.draft import as_draft
-from bankml.lab.references import digest
 from bankml.matmul.catalogue import ladder, opt_in_rungs
 from bankml.matmul.rungs import runs_here
 from bankml_kernels.kernel import Kernel

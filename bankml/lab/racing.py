@@ -8,15 +8,16 @@ from dataclasses import replace
 import numpy as np
 
 from bankml import reference
-from bankml.bench import baselines, conformance, gpu, heats, lineup, machine, measure
+from bankml.bench import baselines, gpu, heats, lineup, machine, measure
 from bankml.bench.lineup import Lineup
 from bankml.bench.options import Options, options_of
 from bankml.bench.progress import Listener, Progress, following
 from bankml.bench.records import GGML, LADDER, PREFILL, Matmul, Model, RunRecord
 from bankml.bench.workload import Job, first_layers, token_workload, total_bytes
+from bankml.conformance import check as conformance
+from bankml.conformance.draft import Draft, as_draft
 from bankml.errors import BankmlError
 from bankml.gguf import format_named
-from bankml.lab.draft import Draft, as_draft
 from bankml.lab.standings import Entrant, Standings
 from bankml.matmul.catalogue import ladder as runnable_rungs
 from bankml.matmul.conformance_cases import random_blocks

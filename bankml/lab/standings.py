@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from bankml.bench.conformance import Conformance
 from bankml.bench.records import GGML, LADDER, OURS, PREFILL, Race, RunRecord
 from bankml.bench.statistics import paired_ratio
+from bankml.conformance.check import Conformance
 from bankml.errors import BankmlError
 from bankml.files import atomic_write
 from bankml.lab.displays import named_with_code

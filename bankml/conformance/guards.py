@@ -8,10 +8,10 @@ from functools import partial
 
 import numpy as np
 
+from bankml.conformance import bounds
+from bankml.conformance.child import Child, in_child
+from bankml.conformance.snapshot import Copier
 from bankml.gguf import format_named
-from bankml.lab import bounds
-from bankml.lab.child import Child, in_child
-from bankml.lab.snapshot import Copier
 from bankml.matmul.conformance_cases import Case, cases, random_blocks
 from bankml.matmul.linear import Linear, compile_steps, multiply_step
 from bankml_kernels.kernel import Kernel

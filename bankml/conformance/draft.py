@@ -12,12 +12,12 @@ import numpy as np
 from numba.core.compiler_lock import global_compiler_lock
 from numba.extending import is_jitted
 
-from bankml.bench.conformance import Conformance, check_on_any_cpu
+from bankml.conformance.check import Conformance, check_on_any_cpu
+from bankml.conformance.guards import guard, shaped_case, usual_cases
+from bankml.conformance.references import digest
+from bankml.conformance.snapshot import Copier
 from bankml.errors import BankmlError, KernelFaultError
 from bankml.gguf import format_named
-from bankml.lab.guards import guard, shaped_case, usual_cases
-from bankml.lab.references import digest
-from bankml.lab.snapshot import Copier
 from bankml.matmul.catalogue import all_rungs, opt_in_rungs
 from bankml.matmul.generic import GENERIC
 from bankml.matmul.offload import SharedKernel

@@ -15,8 +15,8 @@ from numba import njit
 from numba.core.registry import cpu_target
 from numba.extending import is_jitted, register_jitable
 
+from bankml.conformance.references import attribute_values, global_values, is_followed, is_shipped
 from bankml.errors import BankmlError
-from bankml.lab.references import attribute_values, global_values, is_followed, is_shipped
 from bankml_kernels.jit import _OPTIONS as SHIPPED_OPTIONS
 
 
