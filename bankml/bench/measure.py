@@ -8,6 +8,7 @@ from datetime import UTC, datetime
 
 from bankml import reference
 from bankml.bench import baselines, gpu, heats, lineup, machine, records, whole
+from bankml.bench.blame import blamed
 from bankml.bench.contenders import uses_generic
 from bankml.bench.lineup import KernelChoice, Lineup
 from bankml.bench.options import (
@@ -24,7 +25,7 @@ from bankml.bench.peers import PeerSpec, peers_of
 from bankml.bench.progress import Listener, Progress, following
 from bankml.bench.records import KernelCheck, Race, RunRecord, Skipped
 from bankml.bench.sides import LLAMA_CPP
-from bankml.bench.validity import invalid_reasons
+from bankml.bench.validity import failure_of, invalid_reasons
 from bankml.bench.workload import Job, formats_by_bytes, token_workload, total_bytes
 from bankml.engine import Engine
 from bankml.engine.engine import MAX_CONTEXT
@@ -69,6 +70,7 @@ def measure(
     rungs = lineup.ladder_lineups(formats_by_bytes(jobs)) if LADDER in options.sections else []
     gpu.device_of(chosen)  # refuses two before anything is timed
     rungs += gpu.ladder_lineups(next(iter(rungs[0].kernels)), chosen) if rungs else []
+    rungs = [_labelled_apart(rung, chosen) for rung in rungs]
     cache_bytes = machine.last_level_bytes(host)
     floor_bytes = max(MIN_FLOOR_BYTES, 2 * machine.STREAM_FACTOR * cache_bytes)
     pairs = _whole_model_threads(counts, threads is not None, engine)
@@ -89,6 +91,7 @@ def measure(
     races, plans = list[Race](), {}
     with following(progress) as told:
         checks = _checked([*fitting, *rungs], told)
+        entered = [*fitting, *rungs]
         chosen, rungs = lineup.passing(fitting, checks), lineup.passing(rungs, checks)
         planned = list(heats.plan(jobs, chosen, rungs, counts, host, options))
         matmul_races = [heat.section for heat in planned for _ in heat.thread_counts]
@@ -104,10 +107,12 @@ def measure(
                 heat, floor, host, options, total_bytes(jobs) <= cache_bytes, bool(build), told
             )
         if not races:
-            failed = [f"{c.kernel} for {c.format} failed its check" for c in checks.values() if not c.passed]
+            failed = [failure_of(check) for check in checks.values() if not check.passed]
             raise BankmlError(f"nothing was measured: {'; '.join(failed + [s.reason for s in skipped])}")
         device = gpu.measure_gpu([*chosen, *rungs], jobs, options, told)
-    record = record_of(start, model, host, build, options, checks.values(), races, device)
+    record = record_of(
+        start, model, host, build, options, blamed(checks, entered, races, model), races, device
+    )
     return replace(record, skipped=tuple(skipped), plans=plans)
 
 
@@ -167,6 +172,12 @@ def _lineups(
                 f"the engine of {choice.name!r} in kernels runs another file than {file.name!r}"
             )
     return lineup.lineups(kernels, formats_by_bytes(jobs), engine)
+
+
+def _labelled_apart(rung: Lineup, chosen: Sequence[Lineup]) -> Lineup:
+    """A label stands for the same code in every section, or a wrong contender would take a rung with it."""
+    others = [side.label for side in chosen if not rung.kernels.items() <= side.kernels.items()]
+    return replace(rung, label=lineup.unused_label(rung.label, others))
 
 
 def _whole_model_threads(counts: Sequence[int], asked: bool, engine: Engine | None) -> list[Threads]:

@@ -1,6 +1,7 @@
-"""What a benchmark returns and run.json stores: raw samples and provenance, and nothing derived from them."""
+"""What a benchmark returns and run.json stores: raw samples and provenance, and which samples count."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Final, Literal
 
@@ -13,6 +14,10 @@ from bankml.parsing import parse_versioned
 
 RUN_VERSION = 1
 MAX_RUN_BYTES = 256 * 2**20  # an 8B model at two thread counts takes under 1 MiB
+# Of the RMS output. Rounding activations in another way moves an output by about 0.03 at most.
+MAX_DIFFERENCE = 0.25
+# Of the RMS logit. Roundings compound through the layers, but unrelated logits differ by 3 or more.
+MAX_LOGIT_DIFFERENCE = 1.5
 
 Role = Literal["ours", "ggml", "historical", "floor", "peer"]
 OURS: Final = "ours"
@@ -130,11 +135,12 @@ class Conditions:
 
 @dataclass(frozen=True)
 class KernelCheck:
-    format: str
+    format: str  # or an op's name
     kernel: str
     passed: bool
     failures: tuple[str, ...]
     cases: Count
+    contenders: tuple[str, ...] = ()  # if it failed, those that use this kernel
 
 
 @dataclass(frozen=True)
@@ -144,6 +150,11 @@ class Agreement:
     exact_rows: Count
     compared_rows: Count
     worst_difference: Real | None  # over the RMS of ggml's outputs; None if only one side is finite
+    explained: bool = False  # the difference is over the limit, but rounding alone was shown to give as much
+
+    def is_far(self, section: str) -> bool:
+        limit = MAX_LOGIT_DIFFERENCE if section in WHOLE_MODEL else MAX_DIFFERENCE
+        return not self.explained and (self.worst_difference is None or self.worst_difference > limit)
 
 
 @dataclass(frozen=True)
@@ -200,6 +211,9 @@ class Race:
     def with_role(self, *roles: str) -> list[Entry]:
         return [entry for entry in self.entries if entry.role in roles]
 
+    def far_from_ggml(self) -> list[Entry]:
+        return [entry for entry in self.entries if any(a.is_far(self.section) for a in entry.agreement)]
+
 
 @dataclass(frozen=True)
 class GpuStream:
@@ -250,8 +264,24 @@ class RunRecord:
     plans: dict[str, Plan] = field(default_factory=dict)  # of each contender that ran the whole model
     gpu: Gpu | None = None
 
+    @cached_property
+    def rated_races(self) -> tuple[Race, ...]:
+        """`races` without the contenders that are wrong in any of them. Every speed comes from these."""
+        wrong = {entry.label for race in self.races for entry in race.far_from_ggml()}
+        wrong |= {label for check in self.checks if not check.passed for label in check.contenders}
+        return tuple(
+            replace(race, entries=tuple(e for e in race.entries if e.role == FLOOR or e.label not in wrong))
+            for race in self.races
+        )
+
     def section(self, *names: str) -> list[Race]:
-        return [race for race in self.races if race.section in names]
+        """From `rated_races`. A race of the whole model is left out if none of ours remains in it."""
+        return [
+            race
+            for race in self.rated_races
+            if race.section in names
+            and (race.with_role(OURS) if race.section in WHOLE_MODEL else race.entries)
+        ]
 
 
 _RUN = TypeAdapter(RunRecord)

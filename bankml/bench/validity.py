@@ -1,17 +1,23 @@
-"""Why a run's figures should not be quoted."""
+"""Why a run's figures should not be quoted, and which of its contenders are wrong."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from bankml.bench.machine import OPENMP_VARIABLES
-from bankml.bench.records import WHOLE_MODEL, Conditions, Gpu, Machine, Race, Software
+from bankml.bench.records import (
+    WHOLE_MODEL,
+    Conditions,
+    Entry,
+    Gpu,
+    KernelCheck,
+    Machine,
+    Race,
+    RunRecord,
+    Software,
+)
 
 MAX_OTHER_SHARE = 0.10  # of this process's CPUs, taken by other processes
 MAX_STEAL_SHARE = 0.05  # of the race's threads, taken by a hypervisor
-# Of the RMS output. Rounding activations in another way moves an output by about 0.03 at most.
-MAX_DIFFERENCE = 0.25
-# Of the RMS logit. Roundings compound through the layers, but unrelated logits differ by 3 or more.
-MAX_LOGIT_DIFFERENCE = 1.5
 MAX_MAJOR_FAULTS = 200  # a few come from libraries' code on its first use
 _TICK_SECONDS = 0.02  # the system counts each CPU's time in ticks, so a short race is allowed this much error
 
@@ -31,6 +37,26 @@ def invalid_reasons(
         changed = [name for name in OPENMP_VARIABLES if name in software.environment]
         reasons += [f"{name} is set, so ggml's threads are not at their defaults" for name in changed]
     return tuple(dict.fromkeys(reasons))
+
+
+def wrong_contenders(record: RunRecord) -> dict[str, str]:
+    """By label, why each contender that is known to be wrong gets no speed. Some were never timed."""
+    wrong: dict[str, str] = {}
+    for race in record.races:
+        for entry in race.far_from_ggml():
+            wrong.setdefault(entry.label, _how_far(race, entry))
+    timed = {entry.label for race in record.races for entry in race.entries}
+    for check in record.checks:
+        if not check.passed:
+            kernel = f"{check.kernel} for {check.format}"
+            # Where a record does not say who used the kernel, its own name is the label, if that is free.
+            for label in check.contenders or [kernel if check.kernel in timed else check.kernel]:
+                wrong.setdefault(label, failure_of(check))
+    return wrong
+
+
+def failure_of(check: KernelCheck) -> str:
+    return f"{check.kernel} for {check.format} failed its check: {next(iter(check.failures), 'no reason')}"
 
 
 def request_disturbances(conditions: Conditions, threads: int, cpus: int) -> list[str]:
@@ -64,7 +90,13 @@ def _disturbances(races: Sequence[Race], cpus: int) -> Iterator[str]:
 
 def _disagreements(races: Sequence[Race]) -> Iterator[str]:
     for race in races:
-        limit = MAX_LOGIT_DIFFERENCE if race.section in WHOLE_MODEL else MAX_DIFFERENCE
-        for entry in race.entries:
-            if any(a.worst_difference is None or a.worst_difference > limit for a in entry.agreement):
-                yield f"the {race.section} outputs of {entry.label!r} are far from ggml's on this model"
+        for entry in race.far_from_ggml():
+            yield f"the {race.section} outputs of {entry.label!r} are far from ggml's on this model"
+
+
+def _how_far(race: Race, entry: Entry) -> str:
+    what, whose = ("logits", "llama.cpp") if race.section in WHOLE_MODEL else ("outputs", "ggml")
+    differences = [a.worst_difference for a in entry.agreement if a.is_far(race.section)]
+    finite = [difference for difference in differences if difference is not None]
+    detail = f"by up to {max(finite):.2g} times their RMS" if finite else "only one side's are finite"
+    return f"its {race.section} {what} are far from {whose}'s on this model ({detail})"

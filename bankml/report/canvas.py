@@ -76,6 +76,6 @@ def legend(plot: Plot, handles: Sequence[Any], names: Sequence[str]) -> None:
 def colours_of(record: RunRecord) -> dict[str, str]:
     colours: dict[str, str] = {}
     for role, palette in (OURS, OUR_COLOURS), (GGML, [GGML_COLOUR]), (PEER, _PEER_COLOURS):
-        names = dict.fromkeys(entry.label for race in record.races for entry in race.with_role(role))
+        names = dict.fromkeys(entry.label for race in record.rated_races for entry in race.with_role(role))
         colours |= zip(names, cycle(palette))
     return colours

@@ -7,6 +7,7 @@ import pandas as pd
 
 from bankml.bench.records import OURS, RunRecord
 from bankml.bench.statistics import paired_ratio
+from bankml.bench.validity import wrong_contenders
 from bankml.report import rates
 from bankml.report.document import Block, Heading, Paragraph
 from bankml.report.frames import figures, table_of
@@ -28,6 +29,9 @@ def streams(record: RunRecord) -> pd.DataFrame:
     """Each shader on every row of the matrices: in one launch, and then with a launch for each."""
     if (gpu := record.gpu) is None:
         return pd.DataFrame()
+    wrong = wrong_contenders(record)
+    suspects = (e for race in record.races for e in race.entries if e.label in wrong and e.gpu_shares)
+    unrated = {format for entry in suspects for format in entry.kernels}
     best = np.array(min(gpu.read_ns.values(), key=np.median))
     return pd.DataFrame(
         {
@@ -45,6 +49,7 @@ def streams(record: RunRecord) -> pd.DataFrame:
             None if gpu.software else paired_ratio(best * stream.nbytes / gpu.read_bytes, ns),
         )
         for stream in gpu.streams
+        if stream.format not in unrated
         for launches, ns in ((1, stream.together_ns), (stream.matmuls, stream.apart_ns))
     )
 
@@ -53,7 +58,7 @@ def shares(record: RunRecord) -> pd.DataFrame:
     """The part of each shape's rows that the GPU had, for a lone token."""
     rows = (
         (entry.label, (matmul := record.model.matmuls[index]).format, matmul.rows, matmul.cols, share)
-        for race in record.races
+        for race in record.rated_races
         if rates.best_floor(record, race)
         for entry in race.with_role(OURS)
         for index, share in zip(race.matmuls, entry.gpu_shares, strict=False)
@@ -87,7 +92,9 @@ def section(record: RunRecord) -> Iterator[Block]:
             )
             for row in rows.itertuples()
         ]
-        yield table_of(rows.assign(size=rows["bytes"].map(size), share=texts), _STREAM)
+        if texts:
+            yield table_of(rows.assign(size=rows["bytes"].map(size), share=texts), _STREAM)
     shape = {"format": ("Format", "text"), "rows": ("Rows", "{:,}"), "cols": ("Columns", "{:,}")}
     columns = {"contender": ("Contender", "text")} | shape | {"share": ("Rows on the GPU", "{:.0%}")}
-    yield table_of(shares(record), columns)
+    if not (split := shares(record)).empty:
+        yield table_of(split, columns)

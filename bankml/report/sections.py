@@ -40,7 +40,8 @@ _BUDGET = {
     "against": ("Against ggml", "aligned"),
 }
 _METHOD = (
-    "Every matmul kernel passed the conformance check before it was timed.",
+    "A contender has no speed if a kernel of its failed the conformance check, or if its results on this model "
+    "are far from ggml's.",
     "Contenders and read patterns take turns in rotating order. Each ratio is the median over rounds of the "
     "ratio within a round, with a bootstrap interval from 5 rounds on. The p95 is by nearest rank.",
     "On several threads, a pause lets one side's workers stop spinning before the next side's are woken, and "
@@ -61,6 +62,7 @@ _MATMUL_METHOD = (
 
 def summary(record: RunRecord) -> Document:
     """What a notebook shows: the verdict, and the first section that was measured."""
+    blocks: list[Block] = []
     for plot, section in (
         ("end_to_end", whole_sections.end_to_end),
         ("token", whole_sections.token),
@@ -238,7 +240,8 @@ def _kernels(record: RunRecord) -> Iterator[Block]:
         table = table_of(bits, {"section": ("Section", "text")} | _THREADS | named | counts)
         yield Folded("Agreement with ggml, by format", [table])
     passed = sum(check.passed for check in record.checks)
-    yield Paragraph(f"Matmul kernels that passed the conformance check: {passed} of {len(record.checks)}.")
+    yield Paragraph(f"Kernels that passed the conformance check: {passed} of {len(record.checks)}.")
+    named["format"] = "Format or op", "text"
     results = {"passed": ("Passed", "text"), "cases": ("Cases", "{:,}"), "failures": ("Failures", "text")}
     yield Folded("Conformance checks", [table_of(tables.checks(record), named | results)])
 

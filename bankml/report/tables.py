@@ -79,7 +79,8 @@ def ceiling(record: RunRecord) -> pd.DataFrame:
 def bits(record: RunRecord) -> pd.DataFrame:
     """Agreement with ggml's outputs, for each format."""
     groups = defaultdict(list)
-    for race in record.section(DECODE) + record.section(records.PREFILL):
+    # Wrong contenders are here too: this is the evidence against them.
+    for race in (race for name in (DECODE, records.PREFILL) for race in record.races if race.section == name):
         for entry in race.entries:
             for index, agreement in zip(race.matmuls, entry.agreement, strict=False):
                 format = record.model.matmuls[index].format
@@ -93,7 +94,10 @@ def bits(record: RunRecord) -> pd.DataFrame:
 
 
 def checks(record: RunRecord) -> pd.DataFrame:
-    return pd.DataFrame(asdict(check) | {"failures": "; ".join(check.failures)} for check in record.checks)
+    return pd.DataFrame(
+        asdict(check) | {"failures": "; ".join(check.failures), "contenders": ", ".join(check.contenders)}
+        for check in record.checks
+    )
 
 
 def left_out(record: RunRecord) -> pd.DataFrame:
@@ -110,7 +114,7 @@ def conditions(record: RunRecord) -> pd.DataFrame:
 
 
 def samples(record: RunRecord) -> pd.DataFrame:
-    """Every timed pass, as the clock gave it."""
+    """Every timed pass, as the clock gave it, except those of wrong contenders."""
     return pd.DataFrame(
         {
             "race": number,
@@ -124,7 +128,7 @@ def samples(record: RunRecord) -> pd.DataFrame:
             "bytes_read": entry.bytes_read,
             "ns": ns,
         }
-        for number, race in enumerate(record.races)
+        for number, race in enumerate(record.rated_races)
         for entry in race.entries
         for round_, ns in enumerate(entry.pass_ns)
     )

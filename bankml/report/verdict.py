@@ -6,6 +6,7 @@ import pandas as pd
 
 from bankml.bench.machine import STREAM_FACTOR, last_level_bytes
 from bankml.bench.records import DECODE, GGML, LADDER, OURS, PREFILL, RunRecord
+from bankml.bench.validity import wrong_contenders
 from bankml.matmul.generic import GENERIC
 from bankml.reference.library import INSTALL_COMMAND
 from bankml.report import budget, rates, tables, whole_verdict
@@ -26,7 +27,7 @@ def sentences(record: RunRecord) -> list[str]:
 def _ladder(record: RunRecord) -> list[str]:
     rows = [row for row in tables.ladder(record).to_dict("records") if row["role"] == OURS]
     if not rows:
-        return ["No kernel of bankml's was timed."]
+        return ["No kernel of bankml's has a speed in this run."]
     best = min(rows, key=lambda row: row["ms"])
     ratio = f": {_against(best)}" if record.section(LADDER)[0].with_role(GGML) else ""
     return [
@@ -41,7 +42,11 @@ def _matmuls(record: RunRecord) -> list[str]:
     rows = [row for row in tables.ab(record).to_dict("records") if row["threads"] == race.threads]
     ours = [row for row in rows if row["role"] == OURS and row["section"] == DECODE]
     if not ours:
-        return ["No kernel of bankml's passed its check, so none was timed.", _floor(record, None)]
+        timed = any(raw.with_role(OURS) for raw in record.races if raw.section == DECODE)
+        outcome = (
+            "is right on this model, so none has a speed" if timed else "passed its check, so none was timed"
+        )
+        return [f"No contender of bankml's {outcome}.", _floor(record, None)]
     baseline = [row for row in rows if row["role"] == GGML and row["section"] == DECODE]
     first = ours[0]
     token = "one token of this synthetic model" if record.model.synthetic else "one token"
@@ -115,7 +120,14 @@ def cautions(record: RunRecord) -> Iterator[Notice]:
             text = (
                 f"{check.kernel} for {check.format} gets no speed: {next(iter(check.failures), 'no reason')}."
             )
+            if users := [label for label in check.contenders if label != check.kernel]:
+                text += f" Nor does any contender that uses it: {', '.join(users)}."
             yield Notice("A kernel failed its check.", text, severe=True)
+    said = {label for check in record.checks for label in check.contenders}
+    timed = {entry.label for race in record.races for entry in race.entries}
+    for label, reason in wrong_contenders(record).items():
+        if label in timed - said:
+            yield Notice("A contender is wrong.", f"{label} fails, and gets no speed: {reason}.", severe=True)
     for skipped in record.skipped:
         yield Notice("Not measured.", f"{skipped.subject}: {skipped.reason}.")
     yield from _beaten_floor(record)
@@ -132,7 +144,7 @@ def cautions(record: RunRecord) -> Iterator[Notice]:
 def _beaten_floor(record: RunRecord) -> Iterator[Notice]:
     winners = [
         f"{entry.label} on {counted(race.threads, 'thread')}"
-        for race in record.races
+        for race in record.rated_races
         for entry in race.with_role(OURS, GGML)
         if rates.beats_floor(record, race, entry)
     ]
@@ -145,7 +157,7 @@ def _beaten_floor(record: RunRecord) -> Iterator[Notice]:
 
 
 def _generic(record: RunRecord) -> Iterator[Notice]:
-    entries = [entry for race in record.races for entry in race.with_role(OURS)]
+    entries = [entry for race in record.rated_races for entry in race.with_role(OURS)]
     formats = dict.fromkeys(
         f for entry in entries for f, kernel in entry.kernels.items() if GENERIC in kernel.split(" and ")
     )
