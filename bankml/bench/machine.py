@@ -1,6 +1,7 @@
 """What the run was measured on, and what else was going on. Nothing here names a host, a user or a path."""
 
 import importlib.metadata
+import math
 import os
 import platform
 import re
@@ -14,6 +15,8 @@ import psutil
 
 from bankml.bench.records import Conditions, Machine, Software
 from bankml.gpu.link import worker_seconds
+from bankml.matmul import cgroups
+from bankml.matmul.threads import llama_cpp_threads, resolve_threads
 from bankml.reference.library import BuildInfo
 from bankml.version import __version__
 from bankml_kernels.cpu import target_features
@@ -31,6 +34,7 @@ _CPU_SENSORS = ("coretemp", "k10temp", "zenpower", "cpu_thermal")
 def describe_machine() -> Machine:
     affinity = _affinity()
     level_2, last_level = cache_sizes(_CPUS, affinity or ())
+    quota, theirs = cgroups.cpu_quota(), llama_cpp_threads()
     return Machine(
         cpu=_search(Path("/proc/cpuinfo"), r"model name\s*: (.+)"),
         system=f"{platform.system()} {platform.machine()}",
@@ -42,6 +46,8 @@ def describe_machine() -> Machine:
         last_level_bytes=last_level,
         governor=_governor(),
         huge_pages=_search(Path("/sys/kernel/mm/transparent_hugepage/enabled"), r"\[(\w+)\]"),
+        cpu_quota=quota if math.isfinite(quota) else None,
+        llama_cpp_threads=theirs if theirs < resolve_threads(None) else None,
     )
 
 
@@ -56,6 +62,8 @@ def describe_software(build: BuildInfo | None) -> Software:
         target_features=tuple(sorted(target_features())),
         ggml_flags=build.flags if build else None,
         environment={name: os.environ[name] for name in _RECORDED_VARIABLES if name in os.environ},
+        libraries=build.libraries if build else {},
+        custom_build=bool(build and build.custom),
     )
 
 
@@ -74,11 +82,9 @@ def cache_sizes(root: Path, cpus: Sequence[int]) -> tuple[int | None, int | None
     return min(sizes[2].values()) if 2 in sizes else None, sum(sizes[max(sizes)].values()) if sizes else None
 
 
-def available_memory_bytes(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
-    """What this process can still allocate. A container's limit counts, less what it cannot give back."""
-    free = int(psutil.virtual_memory().available)
-    limit, held = _search(cgroup / "memory.max", r"(\d+)"), _search(cgroup / "memory.stat", r"\banon (\d+)")
-    return min(free, int(limit) - int(held or 0)) if limit else free
+def available_memory_bytes() -> int:
+    """What this process can still allocate."""
+    return int(min(psutil.virtual_memory().available, cgroups.memory_left_bytes()))
 
 
 def watch(with_children: bool = False) -> Callable[[], Conditions]:

@@ -1,7 +1,7 @@
 """Runs contenders against each other and records the samples."""
 
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 
@@ -12,6 +12,7 @@ from bankml.bench.contenders import Contender
 from bankml.bench.records import DECODE, FLOOR, GGML, PREFILL, Agreement, Entry, Race, Section
 from bankml.bench.timing import PAUSE_SECONDS, Lap, Runner, interleave, workers_apart
 from bankml.bench.workload import Job, total_bytes
+from bankml.reference.threadpools import pause_threadpools, threadpool
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,7 @@ def run_races(
     for field in fields:
         for contender in field.contenders:
             contender.wake(threads)
+    pause_threadpools()
     watched = machine.watch()
     pause = PAUSE_SECONDS if threads > 1 else 0
     laps = iter(interleave(runners, budget_seconds, pause, before_round, counts=counts))
@@ -65,8 +67,19 @@ def _runner(contender: Contender, field: Field, threads: int) -> Runner:
 
 
 def runner_of(contender: Contender, threads: int, warm_up: Callable[[], object]) -> Runner:
-    setting = partial(workers_apart, threads) if contender.role == GGML else nullcontext
+    setting = partial(ggml_turn, threads) if contender.role == GGML else nullcontext
     return Runner(partial(contender.run, threads), warm_up, setting)
+
+
+@contextmanager
+def ggml_turn(threads: int) -> Iterator[None]:
+    """ggml's workers have CPUs of their own during its turn, and leave them to the next side after it."""
+    threadpool(threads)  # workers that started any later would inherit this thread's one CPU
+    try:
+        with workers_apart(threads):
+            yield
+    finally:
+        pause_threadpools()
 
 
 def agreement(outputs: np.ndarray, expected: np.ndarray) -> Agreement:

@@ -109,6 +109,8 @@ class Machine:
     last_level_bytes: Positive | None  # summed over the caches that this process can run on
     governor: str | None
     huge_pages: str | None
+    cpu_quota: Real | None = None  # in CPUs, if a cgroup sets one
+    llama_cpp_threads: Positive | None = None  # its own choice, if that leaves some cores out
 
 
 @dataclass(frozen=True)
@@ -118,6 +120,8 @@ class Software:
     target_features: tuple[str, ...]
     ggml_flags: tuple[str, ...] | None  # None: ggml is not installed
     environment: dict[str, str]  # the variables that change either side's code or threads
+    libraries: dict[str, str] = field(default_factory=dict)  # the sha256 of each llama.cpp file that ran
+    custom_build: bool = False  # they are the user's, and not llama-cpp-python's own
 
 
 @dataclass(frozen=True)

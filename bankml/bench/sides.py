@@ -16,6 +16,7 @@ from bankml.matmul.threads import Threads
 from bankml.model.binding import BoundModel, bind
 from bankml.model.choice import overrides_of
 from bankml.model.decoder import Decoder
+from bankml.reference.library import build_info
 from bankml.reference.llama import LlamaCpp
 from bankml_kernels.ops import KVCache
 
@@ -65,7 +66,9 @@ def llama_side(llama: LlamaCpp, threads: Threads) -> Side:
     llama.rewind(0)
     llama.use_threads(threads.decode, threads.prefill)
     fill = partial(llama.fill, halves=_noise())
-    return Side(LLAMA_CPP, GGML, {"build": "the pinned build, at its defaults"}, llama, fill, ggml_waker())
+    return Side(
+        LLAMA_CPP, GGML, {"build": f"{build_info().name}, at its defaults"}, llama, fill, ggml_waker()
+    )
 
 
 def _fill_ours(session: Session, length: int) -> None:

@@ -1,5 +1,6 @@
 """Why a run's figures should not be quoted, and which of its contenders are wrong."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
@@ -15,6 +16,7 @@ from bankml.bench.records import (
     RunRecord,
     Software,
 )
+from bankml.matmul.cgroups import cpu_quota
 
 MAX_OTHER_SHARE = 0.10  # of this process's CPUs, taken by other processes
 MAX_STEAL_SHARE = 0.05  # of the race's threads, taken by a hypervisor
@@ -33,6 +35,7 @@ def invalid_reasons(
         reasons.append(f"pages were read from disk during the timing of: {', '.join(dict.fromkeys(paged))}")
     if (most := max(race.threads for race in races)) > cpus:
         reasons.append(f"{most} threads shared {cpus} CPUs")
+    reasons += _over_quota(most, machine.cpu_quota or math.inf)
     if software.ggml_flags is not None and most > 1:
         changed = [name for name in OPENMP_VARIABLES if name in software.environment]
         reasons += [f"{name} is set, so ggml's threads are not at their defaults" for name in changed]
@@ -64,7 +67,13 @@ def request_disturbances(conditions: Conditions, threads: int, cpus: int) -> lis
         f"{who} took {used:.2f} of the {cpus} CPUs" for who, used in _takers(conditions, threads, cpus)
     ]
     reasons += ["pages were read from disk"] * (conditions.major_faults > MAX_MAJOR_FAULTS)
-    return reasons + [f"{threads} threads shared {cpus} CPUs"] * (threads > cpus)
+    reasons += [f"{threads} threads shared {cpus} CPUs"] * (threads > cpus)
+    return reasons + _over_quota(threads, cpu_quota())
+
+
+def _over_quota(threads: int, quota: float) -> list[str]:
+    """Throttling stops a process for tens of milliseconds at a time, in whoever's turn it falls."""
+    return [f"a quota of {quota:.3g} CPUs is too small for a thread count of {threads}"] * (threads > quota)
 
 
 def _takers(conditions: Conditions, threads: int, cpus: int) -> Iterator[tuple[str, float]]:

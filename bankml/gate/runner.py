@@ -29,7 +29,7 @@ from bankml.gate.result import GateResult
 from bankml.gguf import format_named, open_model, resolve_source
 from bankml.matmul.threads import resolve_threads
 from bankml.model.choice import Choice, Request, overrides_of
-from bankml.reference.library import INSTALL_COMMAND
+from bankml.reference.loading import INSTALL_COMMAND
 from bankml_kernels.ops import LADDERS
 
 # To add rows, write a module with CHECKS and list it here.

@@ -1,7 +1,9 @@
 """How many threads to use."""
 
+import ctypes
 import math
 import os
+import sys
 from dataclasses import dataclass
 from numbers import Integral
 from pathlib import Path
@@ -9,10 +11,11 @@ from pathlib import Path
 import psutil
 
 from bankml.errors import BankmlError
+from bankml.matmul.cgroups import cpu_quota
 from bankml_kernels.pool import MAX_THREADS
 
 _CPUS = Path("/sys/devices/system/cpu")
-_CGROUP = Path("/sys/fs/cgroup")
+_EFFICIENCY_CPUS = Path("/sys/devices/cpu_atom/cpus")  # only on Intel's hybrid CPUs
 
 
 @dataclass(frozen=True)
@@ -42,8 +45,31 @@ def usable_cpus() -> int:
     )
 
 
+def llama_cpp_threads() -> int:
+    """The count that llama.cpp's programs choose, within this process's limits. They shun efficiency cores."""
+    return min(resolve_threads(None), _performance_cores() or MAX_THREADS)
+
+
+def _performance_cores() -> int:
+    """As llama.cpp's common_cpu_get_num_math counts them. 0 if the cores are of one kind."""
+    if sys.platform == "darwin":
+        cores, size = ctypes.c_int32(), ctypes.c_size_t(4)
+        name = b"hw.perflevel0.physicalcpu"
+        ctypes.CDLL(None).sysctlbyname(name, ctypes.byref(cores), ctypes.byref(size), None, ctypes.c_size_t())
+        return cores.value
+    if not _EFFICIENCY_CPUS.exists():
+        return 0
+    spans = [span.split("-") for span in _EFFICIENCY_CPUS.read_text().replace(",", " ").split()]
+    efficient = {cpu for span in spans for cpu in range(int(span[0]), int(span[-1]) + 1)}
+    counted: set[int] = set()
+    for cpu in sorted(os.sched_getaffinity(0) - efficient):
+        if cpu - 1 not in counted:  # it takes the CPU after each one that it counts for a sibling
+            counted.add(cpu)
+    return len(counted)
+
+
 def _within_limits(count: int) -> int:
-    return max(1, math.floor(min(count, _quota_cores(), MAX_THREADS)))
+    return max(1, math.floor(min(count, cpu_quota(), MAX_THREADS)))
 
 
 def _usable_cores() -> int:
@@ -52,12 +78,3 @@ def _usable_cores() -> int:
         return psutil.cpu_count(logical=False) or 1
     siblings = {cpu: _CPUS / f"cpu{cpu}/topology/thread_siblings_list" for cpu in os.sched_getaffinity(0)}
     return len({path.read_text() if path.exists() else cpu for cpu, path in siblings.items()})
-
-
-def _quota_cores() -> float:
-    """A container's limit, under either version of cgroups."""
-    for names in ("cpu.max",), ("cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"):
-        if all((_CGROUP / name).exists() for name in names):
-            quota, period = " ".join((_CGROUP / name).read_text() for name in names).split()
-            return math.inf if quota in ("max", "-1") else int(quota) / int(period)
-    return math.inf

@@ -9,7 +9,7 @@ import numpy as np
 from bankml.errors import BankmlError
 from bankml.reference.ggml_graph import Graph, Weights
 from bankml.reference.ggml_types import F32, checked_activations, checked_matrix, type_named
-from bankml.reference.library import load
+from bankml.reference.library import load, open_library
 
 _FROM_FLOAT = ctypes.CFUNCTYPE(None, c_void_p, c_void_p, c_int64)
 _VEC_DOT = ctypes.CFUNCTYPE(None, c_int, c_void_p, c_size_t, c_void_p, c_size_t, c_void_p, c_size_t, c_int)
@@ -60,7 +60,7 @@ def generic_dot_function(format: str) -> Any:
     pair = f"{type_named(format).name}_{activation_format(format)}".lower().replace("_k", "_K")
     name = f"ggml_vec_dot_{pair}_generic"
     try:
-        return _VEC_DOT((name, load().cpu_library))
+        return _VEC_DOT((name, open_library("ggml-cpu")))
     except AttributeError as error:
         raise BankmlError(f"ggml has no portable dot product of {format} ({name})") from error
 

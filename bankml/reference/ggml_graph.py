@@ -1,7 +1,6 @@
 """Many matmuls as one ggml graph, set up as llama.cpp sets up a token: the baseline for speed."""
 
 import ctypes
-import threading
 import time
 import weakref
 from collections.abc import Sequence
@@ -16,11 +15,11 @@ import numpy as np
 from bankml.errors import BankmlError
 from bankml.reference.ggml_types import F32, Matrix, can_multiply, checked_activations, checked_matrix
 from bankml.reference.library import MAX_THREADS, InitParams, Plan, TensorHead, backend_function, load
+from bankml.reference.threadpools import computing, threadpool
 from bankml_kernels.memory import advise_huge_pages
 
 _PROBE_TOKENS = 512  # the batch with which llama.cpp asks a buffer type whether it can take a weight
 _PLACEMENT_NAMES = {"CPU": "plain", "CPU_REPACK": "repacked"}
-_computing = threading.Lock()  # graphs share their thread pools
 
 
 @dataclass(frozen=True)
@@ -88,7 +87,7 @@ class Graph:
             ggml.backend_tensor_set(sources[key], x.ctypes.data, 0, x.nbytes)
 
     def run(self, threads: int) -> None:
-        with _computing:
+        with computing:
             self._compute(self._plan(threads), None, None)
 
     def run_timed(self, threads: int) -> Timing:
@@ -100,7 +99,7 @@ class Graph:
         from bankml.reference.ggml_native import CLOCK, stamp_callback
 
         stamps = np.zeros((1 + len(self._nodes), 2), np.int64)  # a count, then a timespec for each node
-        with _computing:
+        with computing:
             plan, callback, data = self._plan(threads), stamp_callback().address, stamps.ctypes.data
             start_ns = time.clock_gettime_ns(CLOCK)
             self._compute(plan, callback, data)
@@ -111,7 +110,7 @@ class Graph:
     def output(self, node: int) -> np.ndarray:
         """A copy of a node's latest result, float32 (tokens, rows)."""
         out = np.empty(self._shapes[node], np.float32)
-        with _computing:
+        with computing:
             load().backend_tensor_get(self._nodes[node], out.ctypes.data, 0, out.nbytes)
         return out
 
@@ -124,17 +123,11 @@ class Graph:
         if not isinstance(threads, int | np.integer) or not 1 <= threads <= MAX_THREADS:
             raise BankmlError(f"ggml takes 1 to {MAX_THREADS} threads, not {threads!r}")
         if threads not in self._plans:
-            plan = load().graph_plan(self._graph, threads, _threadpool(threads))
+            plan = load().graph_plan(self._graph, threads, threadpool(threads))
             work = np.zeros(plan.work_size + 64, np.uint8)
             plan.work_data = work.ctypes.data + -work.ctypes.data % 64  # its scratch is in cache lines
             self._plans[threads] = plan, work
         return self._plans[threads][0]
-
-
-@cache
-def _threadpool(threads: int) -> int:
-    ggml = load()
-    return int(ggml.threadpool_new(ggml.threadpool_params_default(threads)))
 
 
 def _owner(holder: object) -> ExitStack:

@@ -3,8 +3,6 @@
 Arrays have the shapes that the builders in bankml_kernels.ops take.
 """
 
-import ctypes
-from collections.abc import Callable
 from ctypes import c_float, c_int, c_int64, c_void_p
 from functools import cache
 from typing import Any
@@ -12,9 +10,10 @@ from typing import Any
 import numpy as np
 
 from bankml.errors import BankmlError
-from bankml.reference.ggml_graph import _allocate, _computing, _new_context, _owner, _threadpool
+from bankml.reference.ggml_graph import _allocate, _new_context, _owner
 from bankml.reference.ggml_types import Matrix, checked_matrix
-from bankml.reference.library import MAX_THREADS, load, open_library
+from bankml.reference.library import MAX_THREADS, function, load
+from bankml.reference.threadpools import computing, threadpool
 from bankml_kernels.memory import aligned_zeros
 from bankml_kernels.ops import Rope
 
@@ -38,8 +37,8 @@ _CELL_PADDING = 256  # llama_kv_cache::get_n_kv
 
 
 @cache
-def _node_function(name: str) -> Callable[..., int]:
-    return ctypes.CFUNCTYPE(_P, _P, *_NODES[name])((f"ggml_{name}", open_library("ggml-base")))
+def _node_function(name: str) -> Any:
+    return function(f"ggml_{name}", _P, _P, *_NODES[name])
 
 
 class OpGraph:
@@ -51,7 +50,8 @@ class OpGraph:
         self._inputs: list[tuple[int, np.ndarray]] = []
 
     def node(self, name: str, *arguments: Any) -> int:
-        return _node_function(name)(self._context, *arguments)
+        tensor: int = _node_function(name)(self._context, *arguments)
+        return tensor
 
     def input(self, values: np.ndarray, dtype: str = "float32") -> int:
         lengths = (c_int64 * values.ndim)(*reversed(values.shape))
@@ -75,13 +75,13 @@ class OpGraph:
         while self._inputs:
             tensor, values = self._inputs.pop()
             ggml.backend_tensor_set(tensor, values.ctypes.data, 0, values.nbytes)
-        self._plan = ggml.graph_plan(self._graph, threads, _threadpool(threads))
+        self._plan = ggml.graph_plan(self._graph, threads, threadpool(threads))
         self._work = aligned_zeros(self._plan.work_size + 1, np.uint8)
         self._plan.work_data = self._work.ctypes.data
         return self
 
     def run(self) -> None:
-        with _computing:
+        with computing:
             if status := load().graph_compute(self._graph, self._plan):
                 raise BankmlError(f"ggml could not compute the graph (status {status})")
 

@@ -1,4 +1,4 @@
-"""Finds the pinned ggml, declares the parts of its C interface that bankml calls, and describes its build."""
+"""Declares the parts of ggml's C interface that bankml calls, and describes its build."""
 
 import ctypes
 import importlib.metadata
@@ -8,14 +8,12 @@ from contextlib import suppress
 from ctypes import POINTER, c_bool, c_char_p, c_int, c_int64, c_size_t, c_uint32, c_void_p
 from dataclasses import dataclass
 from functools import cache
-from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
 from bankml.errors import BankmlError
+from bankml.reference.loading import INSTALL_COMMAND, PINNED_VERSION, build
 
-PINNED_VERSION = "0.3.38"
-INSTALL_COMMAND = f'pip install "llama-cpp-python=={PINNED_VERSION}"'
 MAX_THREADS = 512  # GGML_MAX_N_THREADS
 _LOG_LEVEL_WARN, _LOG_LEVEL_ERROR = 3, 4
 
@@ -93,7 +91,7 @@ class _Feature(ctypes.Structure):
 
 _P = c_void_p
 # Name without the ggml_ prefix: result, then arguments.
-_BASE_FUNCTIONS: dict[str, tuple[Any, ...]] = {
+_FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "version": (c_char_p,),
     "log_set": (None, _P, _P),
     "init": (_P, InitParams),
@@ -118,12 +116,11 @@ _BASE_FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "backend_reg_dev_get": (_P, _P, c_size_t),
     "backend_reg_get_proc_address": (_P, _P, c_char_p),
     "backend_dev_supports_op": (c_bool, _P, _P),
-}
-_CPU_FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "cpu_init": (None,),
     "backend_cpu_reg": (_P,),
     "get_type_traits_cpu": (POINTER(CpuTypeTraits), c_int),
     "threadpool_new": (_P, POINTER(ThreadpoolParams)),
+    "threadpool_pause": (None, _P),
     "graph_plan": (Plan, _P, c_int, _P),
     "graph_compute": (c_int, _P, POINTER(Plan)),
 }
@@ -135,23 +132,20 @@ class BuildInfo:
     ggml_version: str
     flags: tuple[str, ...]
     invalid_reasons: tuple[str, ...]  # why this build is not a fair baseline here
+    libraries: dict[str, str]  # the sha256 of each file that runs
+    custom: bool  # they are from LLAMA_CPP_LIB_PATH, and not llama-cpp-python's own
+
+    @property
+    def name(self) -> str:
+        if not self.custom:
+            return f"llama-cpp-python {self.version}"
+        hashes = ", ".join(f"{name} {self.libraries[name][:12]}" for name in ("libllama", "libggml-cpu"))
+        return f"a custom build ({hashes})"
 
 
 def available() -> bool:
     """Whether llama-cpp-python is installed. An installation that does not load raises from `load`."""
     return importlib.util.find_spec("llama_cpp") is not None
-
-
-def open_library(name: str) -> ctypes.CDLL:
-    """One of llama-cpp-python's shared libraries, such as "ggml-cpu", without importing its Python."""
-    spec = importlib.util.find_spec("llama_cpp")
-    if spec is None or spec.origin is None:
-        raise BankmlError(f"ggml is not installed; add it with: {INSTALL_COMMAND}")
-    suffix = "dylib" if sys.platform == "darwin" else "so"
-    try:
-        return ctypes.CDLL(str(Path(spec.origin).parent / "lib" / f"lib{name}.{suffix}"))
-    except OSError as error:
-        raise BankmlError(f"cannot load lib{name} ({error}); reinstall with: {INSTALL_COMMAND}") from error
 
 
 @ctypes.CFUNCTYPE(None, c_int, c_char_p, c_void_p)
@@ -161,19 +155,25 @@ def _log_problems(level: int, text: bytes, _: int) -> None:
         sys.stderr.write(text.decode(errors="replace"))
 
 
+def open_library(name: str) -> ctypes.CDLL:
+    """One of the shared libraries that run, such as "ggml-cpu"."""
+    return ctypes.CDLL(str(build().files[name]))
+
+
+def function(name: str, *signature: Any) -> Any:
+    """Any C function of llama.cpp or its ggml. `signature` is the result, then the arguments."""
+    try:
+        return ctypes.CFUNCTYPE(*signature)((name, build().library))
+    except AttributeError as error:
+        raise BankmlError(
+            f"this ggml lacks {name}; install the pinned one with: {INSTALL_COMMAND}"
+        ) from error
+
+
 @cache
 def load() -> SimpleNamespace:
-    """ggml's functions, named without their prefix, and the CPU library itself as `cpu_library`."""
-    base, cpu = open_library("ggml-base"), open_library("ggml-cpu")
-    ggml = SimpleNamespace(cpu_library=cpu)
-    for library, functions in (base, _BASE_FUNCTIONS), (cpu, _CPU_FUNCTIONS):
-        for name, signature in functions.items():
-            try:
-                setattr(ggml, name, ctypes.CFUNCTYPE(*signature)((f"ggml_{name}", library)))
-            except AttributeError as error:
-                raise BankmlError(
-                    f"this ggml lacks ggml_{name}; install the pinned one with: {INSTALL_COMMAND}"
-                ) from error
+    """ggml's functions, named without their prefix."""
+    ggml = SimpleNamespace(**{name: function(f"ggml_{name}", *types) for name, types in _FUNCTIONS.items()})
     ggml.log_set(_log_problems, None)
     ggml.cpu_init()
     return ggml
@@ -191,7 +191,8 @@ def build_info() -> BuildInfo:
 
     from bankml_kernels.cpu import target_features
 
-    ggml = load()
+    ggml, loaded = load(), build()
+    loaded.require_current()
     features = backend_function("ggml_backend_get_features", POINTER(_Feature), _P)(ggml.backend_cpu_reg())
     flags: list[str] = []
     while name := features[len(flags)].name:
@@ -200,7 +201,9 @@ def build_info() -> BuildInfo:
     host = set(target_features())  # on ARM, LLVM's own list is short or absent
     with suppress(RuntimeError):
         host |= {feature for feature, present in get_host_cpu_features().items() if present}
-    return BuildInfo(version, ggml.version().decode(), tuple(flags), unfairness(version, set(flags), host))
+    libraries = {f"lib{name}": sha256 for name, sha256 in loaded.sha256.items()}
+    reasons = unfairness(version, set(flags), host)
+    return BuildInfo(version, ggml.version().decode(), tuple(flags), reasons, libraries, loaded.custom)
 
 
 def unfairness(version: str, flags: set[str], cpu_features: set[str]) -> tuple[str, ...]:

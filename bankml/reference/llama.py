@@ -1,4 +1,4 @@
-"""The pinned llama.cpp at its own defaults, as an oracle for tokens, logits and draws.
+"""llama.cpp on the CPU, at its own defaults, as an oracle for tokens, logits and draws.
 
 llama_cpp.Llama is not used, because it changes the batch size and turns flash attention off.
 """
@@ -21,6 +21,8 @@ from bankml.errors import BankmlError
 from bankml.reference import library
 from bankml.reference.llama_capture import Node, Recorder
 from bankml.reference.llama_state import stretched_state
+from bankml.reference.loading import build
+from bankml.reference.threadpools import computing, threadpool
 from bankml.text import Sampling
 from bankml.text.checks import checked_id, checked_ids, checked_text, is_integer
 
@@ -28,6 +30,7 @@ _LOG_LEVEL_ERROR = 4
 _PARTIAL_ONLY = 1  # of a sequence's state, what cannot be rewound
 _ANY_SEED = 2**32 - 1
 _CANDIDATE = np.dtype([("id", np.int32), ("logit", np.float32), ("p", np.float32)])
+_NO_DEVICES = (ctypes.c_void_p * 1)()  # a list that ends at once
 _recent_errors: deque[str] = deque(maxlen=4)
 
 
@@ -40,6 +43,7 @@ def _keep_errors(level: int, text: bytes, _: int) -> None:
 @cache
 def _api() -> Any:
     library.load()  # explains a missing or broken installation
+    build()  # or the import might load another libllama
     import llama_cpp
 
     llama_cpp.llama_log_set(_keep_errors, None)
@@ -58,10 +62,9 @@ class _HeaderParameters(ctypes.Structure):
 def reads_header(path: str | os.PathLike[str]) -> bool:
     """Whether the first stage of llama.cpp's loader accepts the file. It does not look at tensor data."""
     _api()  # or ggml would print why not
-    base, pointer = library.open_library("ggml-base"), ctypes.c_void_p
-    read = ctypes.CFUNCTYPE(pointer, ctypes.c_char_p, _HeaderParameters)(("gguf_init_from_file", base))
+    read = library.function("gguf_init_from_file", ctypes.c_void_p, ctypes.c_char_p, _HeaderParameters)
     if context := read(os.fsencode(path), _HeaderParameters(True, None)):
-        ctypes.CFUNCTYPE(None, pointer)(("gguf_free", base))(context)
+        library.function("gguf_free", None, ctypes.c_void_p)(context)
     return bool(context)
 
 
@@ -135,10 +138,14 @@ class LlamaCpp(_Native):
         self.bos, self.eos = (None if token < 0 else token for token in (bos, eos))
         self.add_bos: bool = self._api.llama_vocab_get_add_bos(self._vocabulary)
         self._context = None if vocab_only else self._new_context()
+        if not vocab_only:
+            self.use_threads(self.threads, self.threads)
 
     def _load(self, path: Path, vocab_only: bool) -> Any:
         parameters = self._api.llama_model_default_params()
         parameters.vocab_only = vocab_only
+        # With no layers on it, a GPU that stayed listed would still get a prompt's matmuls.
+        parameters.n_gpu_layers, parameters.devices = 0, ctypes.addressof(_NO_DEVICES)
         _recent_errors.clear()
         model = self._api.llama_model_load_from_file(os.fsencode(path), parameters)
         if not model:
@@ -220,8 +227,9 @@ class LlamaCpp(_Native):
         if first := self._origin + self.position:
             batch.pos = (ctypes.c_int32 * len(ids))(*range(first, first + len(ids)))
         _recent_errors.clear()
-        if self._api.llama_decode(self._context, batch) != 0:
-            raise _failure("decode")
+        with computing:
+            if self._api.llama_decode(self._context, batch) != 0:
+                raise _failure("decode")
         self._recorder.raise_any_failure()
         self.position += len(tokens)
         shape = len(tokens) if every else 1, self.size
@@ -266,6 +274,8 @@ class LlamaCpp(_Native):
         with self._in_use() as api:
             self._check_room(1)
             api.llama_set_n_threads(self._context, decode, prefill)
+            attach = library.function("llama_attach_threadpool", None, *[ctypes.c_void_p] * 3)
+            attach(self._context, threadpool(decode), threadpool(prefill))
 
     def fill(self, length: int, halves: NDArray[np.uint16]) -> None:
         """Replaces the cache with `length` tokens, whose keys and values repeat these f16 bits."""

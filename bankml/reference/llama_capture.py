@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from bankml.reference.library import open_library
+from bankml.reference.library import function
 
 _DTYPE_OF_TYPE_ID = {0: np.float32, 1: np.float16, 26: np.int32, 27: np.int64}
 
@@ -34,7 +34,7 @@ class Node:
 
 @cache
 def _ggml(name: str, result: Any) -> Any:
-    return ctypes.CFUNCTYPE(result, c_void_p)((f"ggml_{name}", open_library("ggml-base")))
+    return function(f"ggml_{name}", result, c_void_p)
 
 
 class Recorder:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import pandas as pd
 
 from bankml.bench.records import Machine, RunRecord, Software
+from bankml.reference.loading import FOLDER_VARIABLE
 from bankml.report import tables
 from bankml.report.document import Block, Heading, Table
 from bankml.report.frames import figures
@@ -45,6 +46,7 @@ def machine_rows(machine: Machine) -> list[tuple[str, str]]:
         ("CPU", f"{machine.cpu or ABSENT} ({machine.system})"),
         ("Cores", cores),
         ("Affinity", ", ".join(map(str, machine.affinity or [ABSENT]))),
+        *([("CPU quota", f"{machine.cpu_quota:.3g} CPUs")] if machine.cpu_quota else []),
         ("Caches", f"level 2: {level_2}; last level: {last_level}"),
         (
             "Memory",
@@ -61,6 +63,8 @@ def software_rows(software: Software) -> list[tuple[str, str]]:
         ("Kernel source sha256", software.kernel_source_sha256),
         ("Numba's target", " ".join(vector) or "no vector extensions"),
         ("ggml's build", "not installed" if software.ggml_flags is None else " ".join(software.ggml_flags)),
+        *[("llama.cpp's files", f"a custom build, from {FOLDER_VARIABLE}")] * software.custom_build,
+        *((f"{name} sha256", sha256) for name, sha256 in software.libraries.items()),
         *software.environment.items(),
     ]
 

@@ -8,7 +8,7 @@ from bankml.bench.machine import STREAM_FACTOR, last_level_bytes
 from bankml.bench.records import DECODE, GGML, LADDER, OURS, PREFILL, RunRecord
 from bankml.bench.validity import wrong_contenders
 from bankml.matmul.generic import GENERIC
-from bankml.reference.library import INSTALL_COMMAND
+from bankml.reference.loading import INSTALL_COMMAND
 from bankml.report import budget, rates, tables, whole_verdict
 from bankml.report.document import Notice
 from bankml.report.frames import figures

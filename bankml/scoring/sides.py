@@ -57,9 +57,7 @@ def start(
 ) -> tuple[Side, Session | LlamaCpp]:
     if side.runner == LLAMA_CPP:
         llama = stack.enter_context(LlamaCpp(side.file.path, resolve_threads(threads), window))
-        return _described(
-            side.file, LLAMA_CPP, llama.threads, f"llama-cpp-python {library.build_info().version}"
-        ), llama
+        return _described(side.file, LLAMA_CPP, llama.threads, library.build_info().name), llama
     engine = (
         side.runner if isinstance(side.runner, Engine) else load(side.file.path, side.runner, threads, window)
     )
