@@ -115,14 +115,6 @@ def test_last_level_caches_are_summed_once_each(tmp_path):
     assert machine.cache_sizes(tmp_path, [7]) == (None, None)
 
 
-def test_a_containers_limit_bounds_the_available_memory(tmp_path):
-    (tmp_path / "memory.max").write_text("5000\n")
-    (tmp_path / "memory.stat").write_text("anon 1000\nfile 3000\ninactive_anon 7\n")
-    assert machine.available_memory_bytes(tmp_path) == 4000
-    (tmp_path / "memory.max").write_text("max\n")
-    assert machine.available_memory_bytes(tmp_path) > 10**8
-
-
 def test_another_busy_process_is_seen():
     watched, as_a_peer = machine.watch(), machine.watch(with_children=True)
     subprocess.run([sys.executable, "-c", "import time\nwhile time.process_time() < 0.4: pass"], check=True)

@@ -47,7 +47,8 @@ def plan(
     if MATMULS in options.sections and chosen:
         # A prompt needs the output matrix for its last token only.
         prompt_jobs = [job for job in jobs if job.matmul.kind != "output"] or jobs
-        yield Heat(PREFILL, first_layers(prompt_jobs, *limits), chosen, counts[effort.prefill_counts])
+        few = [n for n in counts if n in counts[effort.prefill_counts] or n == host.llama_cpp_threads]
+        yield Heat(PREFILL, first_layers(prompt_jobs, *limits), chosen, few)
     if rungs:
         (format,) = rungs[0].kernels
         own = [job for job in jobs if job.matmul.format == format]

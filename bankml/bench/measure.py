@@ -74,7 +74,13 @@ def measure(
     cache_bytes = machine.last_level_bytes(host)
     floor_bytes = max(MIN_FLOOR_BYTES, 2 * machine.STREAM_FACTOR * cache_bytes)
     pairs = _whole_model_threads(counts, threads is not None, engine)
-    course, skipped = _course(file, jobs, chosen, engine, pairs, options, cache_bytes)
+    swept = pairs[-1:]
+    # Efficiency cores hold llama.cpp back, so a race on all cores alone would flatter us.
+    if build and threads is None and (theirs := host.llama_cpp_threads):
+        counts = sorted({*counts, min(theirs, counts[-1])})
+        if theirs < min(pairs[0].decode, pairs[0].prefill):
+            pairs = swept = [Threads(theirs, theirs), *pairs]
+    course, skipped = _course(file, jobs, chosen, engine, pairs, swept, options, cache_bytes)
     if LADDER in options.sections and not rungs:
         skipped.append(Skipped(LADDER, "none of the model's formats has a tuned kernel"))
 
@@ -193,6 +199,7 @@ def _course(
     chosen: Sequence[Lineup],
     engine: Engine | None,
     threads: Sequence[Threads],
+    swept: Sequence[Threads],
     options: Options,
     cache_bytes: int,
 ) -> tuple[whole.Course | None, list[Skipped]]:
@@ -211,7 +218,7 @@ def _course(
         ]
     context = engine.context if engine else min(decoder.config.trained_context, MAX_CONTEXT)
     lengths = lengths_of(options, _weights(jobs), context)
-    return whole.Course(file, decoder, jobs, lengths, threads, options, cache_bytes, context), []
+    return whole.Course(file, decoder, jobs, lengths, threads, options, cache_bytes, context, swept), []
 
 
 def _weights(jobs: Sequence[Job]) -> int:

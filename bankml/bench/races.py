@@ -9,9 +9,10 @@ import numpy as np
 
 from bankml.bench import machine
 from bankml.bench.contenders import Contender
-from bankml.bench.records import DECODE, FLOOR, GGML, PREFILL, Agreement, Entry, Race, Section
+from bankml.bench.records import DECODE, FLOOR, GGML, MAX_DIFFERENCE, PREFILL, Agreement, Entry, Race, Section
 from bankml.bench.timing import PAUSE_SECONDS, Lap, Runner, interleave, workers_apart
 from bankml.bench.workload import Job, total_bytes
+from bankml.reference.ggml import dequantise
 from bankml.reference.threadpools import pause_threadpools, threadpool
 
 
@@ -99,8 +100,26 @@ def _agreements(contender: Contender, field: Field) -> tuple[Agreement, ...]:
     if baseline is None or contender is baseline or not (contender.output and baseline.output):
         return ()
     pairs = ((contender.output(place), baseline.output(place)) for place in range(len(field.jobs)))
-    each = tuple(agreement(ours, theirs[:, : ours.shape[1]]) for ours, theirs in pairs)
-    return each if field.section in (DECODE, PREFILL) else (_merged(each),)
+    each = tuple(
+        _of_matmul(job, field.section, ours, theirs[:, : ours.shape[1]])
+        for job, (ours, theirs) in zip(field.jobs, pairs, strict=True)
+    )
+    far = any(one.is_far(field.section) for one in each)
+    return each if field.section in (DECODE, PREFILL) else (_merged(each).judged(field.section, far),)
+
+
+def _of_matmul(job: Job, section: Section, ours: np.ndarray, theirs: np.ndarray) -> Agreement:
+    """Rounding moves a row in proportion to its weights, and a trained matrix has a few very large rows."""
+    found = agreement(ours, theirs)
+    if not found.is_far(section) or found.worst_difference is None:
+        return found
+    ours, theirs = (np.nan_to_num(side, posinf=0, neginf=0).astype(np.float64) for side in (ours, theirs))
+    differences = np.abs(ours - theirs).max(axis=0)
+    suspects = np.flatnonzero(differences > MAX_DIFFERENCE * np.sqrt(np.square(theirs).mean()))
+    # The activations are standard normal, so a row's length is the RMS of its outputs.
+    lengths = (np.linalg.norm(dequantise(job.blocks[[row]], job.matmul.format)) for row in suspects)
+    pairs = zip(differences[suspects], lengths, strict=True)
+    return found.judged(section, any(difference > MAX_DIFFERENCE * length for difference, length in pairs))
 
 
 def _merged(each: Sequence[Agreement]) -> Agreement:

@@ -16,7 +16,7 @@ RUN_VERSION = 1
 MAX_RUN_BYTES = 256 * 2**20  # an 8B model at two thread counts takes under 1 MiB
 # Of the RMS output. Rounding activations in another way moves an output by about 0.03 at most.
 MAX_DIFFERENCE = 0.25
-# Of the RMS logit. Roundings compound through the layers, but unrelated logits differ by 3 or more.
+# Of the RMS logit. Roundings compound through the layers. bench.logits looks closer, and may overrule this.
 MAX_LOGIT_DIFFERENCE = 1.5
 
 Role = Literal["ours", "ggml", "historical", "floor", "peer"]
@@ -154,11 +154,15 @@ class Agreement:
     exact_rows: Count
     compared_rows: Count
     worst_difference: Real | None  # over the RMS of ggml's outputs; None if only one side is finite
-    explained: bool = False  # the difference is over the limit, but rounding alone was shown to give as much
+    far: bool | None = None  # set where a closer look overruled the limit on that difference
 
     def is_far(self, section: str) -> bool:
         limit = MAX_LOGIT_DIFFERENCE if section in WHOLE_MODEL else MAX_DIFFERENCE
-        return not self.explained and (self.worst_difference is None or self.worst_difference > limit)
+        over = self.worst_difference is None or self.worst_difference > limit
+        return over if self.far is None else self.far
+
+    def judged(self, section: str, far: bool) -> "Agreement":
+        return self if far == self.is_far(section) else replace(self, far=far)
 
 
 @dataclass(frozen=True)

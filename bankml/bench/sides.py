@@ -18,6 +18,7 @@ from bankml.model.choice import overrides_of
 from bankml.model.decoder import Decoder
 from bankml.reference.library import build_info
 from bankml.reference.llama import LlamaCpp
+from bankml_kernels import w4a32
 from bankml_kernels.ops import KVCache
 
 LLAMA_CPP = "llama.cpp"
@@ -29,11 +30,12 @@ class Side:
     label: str
     role: Role
     kernels: dict[str, str]
-    session: Session | LlamaCpp  # only `feed` and `rewind` are used, which mean the same on both
+    session: Session | LlamaCpp  # `feed`, `rewind` and `reset` mean the same on both
     fill: Callable[[int], None]  # leaves this many tokens in the KV cache, with random keys and values
     wake: Callable[[int], object]
     repacking_bytes: int = 0  # what a token reads beyond the file's weights
     gpu_shares: tuple[float, ...] = ()
+    coarse: bool = False  # some kernel rounds activations far more than ggml does, by design
 
 
 def bound_models(decoder: Decoder, lineups: Sequence[Lineup], threads: int) -> list[BoundModel]:
@@ -59,6 +61,7 @@ def our_side(label: str, model: BoundModel, context: int, threads: Threads, jobs
         wake=wake_our_threads,
         repacking_bytes=packed - sum(tensor.nbytes for tensor in model.decoder.matrices.values()),
         gpu_shares=gpu_shares([layers[job.matmul.name] for job in jobs]),
+        coarse=any(layer.kernel.activations.scheme == w4a32.SCHEME for layer in layers.values()),
     )
 
 

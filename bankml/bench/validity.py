@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from bankml.bench.machine import OPENMP_VARIABLES
 from bankml.bench.records import (
+    OURS,
     WHOLE_MODEL,
     Conditions,
     Entry,
@@ -56,6 +57,13 @@ def wrong_contenders(record: RunRecord) -> dict[str, str]:
             for label in check.contenders or [kernel if check.kernel in timed else check.kernel]:
                 wrong.setdefault(label, failure_of(check))
     return wrong
+
+
+def uncompared(record: RunRecord) -> list[str]:
+    """Those of ours that have a speed on the whole model, though their logits never met llama.cpp's."""
+    entries = [entry for race in record.section(*WHOLE_MODEL) for entry in race.with_role(OURS)]
+    compared = {entry.label for entry in entries if entry.agreement}
+    return list(dict.fromkeys(entry.label for entry in entries if entry.label not in compared))
 
 
 def failure_of(check: KernelCheck) -> str:

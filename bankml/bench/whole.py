@@ -11,17 +11,19 @@ import numpy as np
 from bankml.bench import machine
 from bankml.bench.contenders import Contender
 from bankml.bench.lineup import Lineup
+from bankml.bench.logits import Work, judged
 from bankml.bench.options import END_TO_END, Lengths, Options
 from bankml.bench.peer_turns import PeerTurns
 from bankml.bench.peers import Peer, Sample
 from bankml.bench.progress import Progress, on_threads
-from bankml.bench.races import agreement, pass_ns, runner_of
+from bankml.bench.races import pass_ns, runner_of
 from bankml.bench.records import (
     DEPTH,
     END_TO_END_DECODE,
     END_TO_END_PREFILL,
     GGML,
     TOKEN,
+    Agreement,
     Entry,
     Race,
     Section,
@@ -41,6 +43,7 @@ from bankml.model.decoder import Decoder
 from bankml.model.plan import Plan
 from bankml.model.planning import plan_of
 from bankml.reference.llama import LlamaCpp
+from bankml.reference.threadpools import pause_threadpools
 from bankml.text import Sampler, Sampling
 
 _WARM_UP_PROMPT = 16  # reads every weight, on the kernels for prompts
@@ -60,13 +63,20 @@ class Course:
     options: Options
     cache_bytes: int
     context: int  # the most that the model or engine allows
+    sweep_counts: Sequence[Threads]  # those of `thread_counts` that the sweep over depth runs on
+
+    @property
+    def cells(self) -> int:
+        """In each side's KV cache: enough for the races, and for an untimed comparison of logits."""
+        return max(self.lengths.context, min(_WARM_UP_PROMPT + 1, self.context))
 
     @property
     def sections(self) -> list[Section]:
         """One for each race."""
         end_to_end: list[Section] = [END_TO_END_PREFILL, END_TO_END_DECODE]
         each = end_to_end * (END_TO_END in self.options.sections) + [TOKEN for _ in self.lengths.token_depths]
-        return each * len(self.thread_counts) + [DEPTH for _ in self.lengths.sweep_depths]
+        sweep: list[Section] = [DEPTH for _ in self.lengths.sweep_depths]
+        return [s for threads in self.thread_counts for s in each + sweep * (threads in self.sweep_counts)]
 
     @property
     def has_a_baseline(self) -> bool:
@@ -91,7 +101,7 @@ def copies_bytes(course: Course, lineups: Sequence[Lineup], with_llama: bool) ->
     llama = with_llama and course.has_a_baseline
     caches = len(lineups) + 2 * llama  # llama.cpp's is filled from a copy
     weights = total_bytes(list(packings.values())) + llama * total_bytes(course.jobs)
-    return weights + caches * course.kv_bytes(course.lengths.context)
+    return weights + caches * course.kv_bytes(course.cells)
 
 
 class WholeRaces:
@@ -115,19 +125,21 @@ class WholeRaces:
             self._drop_peers_that_do_not_fit()
             for threads in course.thread_counts:
                 ours = [
-                    our_side(lineup.label, model, course.lengths.context, threads, course.jobs)
+                    our_side(lineup.label, model, course.cells, threads, course.jobs)
                     for lineup, model in zip(lineups, models, strict=True)
                 ]
                 sides = ours + ([llama_side(llama, threads)] if llama else [])
                 if END_TO_END in course.options.sections:
                     races += self._end_to_end(sides, threads)
                 races += self._token_budgets(ours, threads.decode)
-            return races + self._sweep(sides, threads.decode)
+                if threads in course.sweep_counts:
+                    races += self._sweep(sides, threads.decode)
+            return races
 
     def _open_llama(self, stack: ExitStack) -> LlamaCpp | None:
         self._progress.stage(f"Loading {LLAMA_CPP}")
         try:
-            return stack.enter_context(LlamaCpp(self._course.file.path, 1, self._course.lengths.context))
+            return stack.enter_context(LlamaCpp(self._course.file.path, 1, self._course.cells))
         except BankmlError:  # its message names the file's path
             self.skipped.append(Skipped(LLAMA_CPP, "it could not load this file"))
             return None
@@ -145,15 +157,14 @@ class WholeRaces:
         self._progress.stage("Warming up")
         for side in sides:
             side.session.feed(prompt[:_WARM_UP_PROMPT])
-        race, laps = self._race(
+        prefill, prefill_laps = self._race(
             END_TO_END_PREFILL,
             [self._contender(side, 0, [prompt]) for side in sides],
             threads.prefill,
             len(prompt),
             launch=lambda peer: peer.prefill(path, threads.prefill, len(prompt)),
         )
-        yield _with_agreement(race, [own[-1].result for own in laps])
-        yield self._decode(
+        decode, decode_laps = self._decode(
             END_TO_END_DECODE,
             sides,
             threads.decode,
@@ -161,6 +172,21 @@ class WholeRaces:
             len(prompt),
             lambda peer: peer.decode(path, threads.decode, tokens, len(prompt)),
         )
+        for race, laps, decoded in (prefill, prefill_laps, 0), (decode, decode_laps, tokens):
+            logits = [own[-1].result for own in laps[: len(sides)]]
+            yield self._compared(race, Work(race.section, len(prompt), decoded, course.ids), sides, logits)
+
+    def _compared(self, race: Race, work: Work, sides: Sequence[Side], logits: Sequence[np.ndarray]) -> Race:
+        if sides[-1].role != GGML:
+            return race
+        self._progress.stage(f"Comparing logits with {LLAMA_CPP}'s")
+        results, entries = judged(work, sides, logits), list(race.entries)
+        for place, result in enumerate(results.values()):
+            if isinstance(result, Agreement):
+                entries[place] = replace(entries[place], agreement=(result,))
+            elif (note := Skipped(f"whether {sides[place].label} is right", result)) not in self.skipped:
+                self.skipped.append(note)
+        return replace(race, entries=tuple(entries))
 
     def _token_budgets(self, ours: Sequence[Side], threads: int) -> list[Race]:
         races, sampler = list[Race](), Sampler(Sampling(seed=0))
@@ -181,9 +207,15 @@ class WholeRaces:
         return races
 
     def _sweep(self, sides: Sequence[Side], threads: int) -> list[Race]:
-        lengths = self._course.lengths
-        depths = self._descending(sides, lengths.sweep_depths)
-        return [self._decode(DEPTH, sides, threads, lengths.sweep_tokens, depth) for depth in depths][::-1]
+        course, tokens = self._course, self._course.lengths.sweep_tokens
+        depths = self._descending(sides, course.lengths.sweep_depths)
+        races = [self._decode(DEPTH, sides, threads, tokens, depth)[0] for depth in depths][::-1]
+        if races and sides[-1].role == GGML and END_TO_END not in course.options.sections:
+            # The sides' random caches differ, so the timed logits cannot be compared.
+            prompt = min(_WARM_UP_PROMPT, max(1, course.cells - 1))
+            work = Work(DEPTH, prompt, min(1, course.cells - prompt), course.ids)
+            races[0] = self._compared(races[0], work, sides, [work.logits(s.session, 0) for s in sides])
+        return races
 
     def _descending(self, sides: Sequence[Side], depths: Sequence[int]) -> Iterator[int]:
         """Yields each depth once the caches hold that many tokens. A hybrid cannot be rewound to it."""
@@ -201,13 +233,13 @@ class WholeRaces:
         tokens: int,
         depth: int,
         launch: Callable[[Peer], Sample] | None = None,
-    ) -> Race:
+    ) -> tuple[Race, list[list[Lap]]]:
         feeds = [[token] for token in self._course.ids(depth, tokens)]
         contenders = [self._contender(side, depth, feeds) for side in sides]
         for side in sides:  # each builds its graph for a lone token on first use
             side.session.rewind(depth)
             side.session.feed(feeds[0])
-        return self._race(section, contenders, threads, tokens, depth, launch)[0]
+        return self._race(section, contenders, threads, tokens, depth, launch)
 
     def _contender(
         self, side: Side, depth: int, feeds: list[list[int]], run: Callable[[], object] | None = None
@@ -264,6 +296,7 @@ class WholeRaces:
         contenders = [*sides, *(self._floor if decoding else ())]
         runners = [runner_of(each, threads, partial(each.wake, threads)) for each in contenders]
         pause = PAUSE_SECONDS if threads > 1 and any(side.role == GGML for side in sides) else 0
+        pause_threadpools()
         watched = machine.watch(with_children=bool(turns and self._peers))
         laps = interleave(
             runners,
@@ -303,14 +336,3 @@ class WholeRaces:
             synthetic_cache=section in (TOKEN, DEPTH) and depth > 0,
         )
         return race, laps
-
-
-def _with_agreement(race: Race, logits: Sequence[np.ndarray]) -> Race:
-    """`logits` follow the entries, of which llama.cpp's is the last that has any."""
-    if not race.with_role(GGML):
-        return race
-    checked = [
-        replace(entry, agreement=(agreement(own, logits[-1]),))
-        for entry, own in zip(race.entries, logits[:-1], strict=False)
-    ]
-    return replace(race, entries=(*checked, *race.entries[len(checked) :]))

@@ -46,7 +46,7 @@ def usable_cpus() -> int:
 
 
 def llama_cpp_threads() -> int:
-    """The count that llama.cpp's programs choose, within this process's limits. They shun efficiency cores."""
+    """What llama.cpp's programs choose, within this process's limits. They leave efficiency cores out."""
     return min(resolve_threads(None), _performance_cores() or MAX_THREADS)
 
 

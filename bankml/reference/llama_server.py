@@ -73,6 +73,7 @@ def llama_server(
         server = LlamaServer(probe.getsockname()[1], secrets.token_hex(16))
     # The user's LLAMA_ARG_* variables would silently change the oracle.
     environment = {name: value for name, value in os.environ.items() if not name.startswith("LLAMA_ARG_")}
+    environment["LLAMA_ARG_DEVICE"] = "none"  # a GPU build stays on the CPU
     environment["LLAMA_API_KEY"] = server.api_key
     with tempfile.TemporaryDirectory() as folder:
         log, template_file = Path(folder, "log"), Path(folder, "template.jinja")

@@ -51,7 +51,7 @@ class _AddressInfo(ctypes.Structure):
 
 
 def build() -> Build:
-    """From the folder that LLAMA_CPP_LIB_PATH names, or else llama-cpp-python's. Its Python is not imported."""
+    """From the folder that LLAMA_CPP_LIB_PATH names, or else from llama-cpp-python's own."""
     spec = importlib.util.find_spec("llama_cpp")
     if spec is None or spec.origin is None:
         raise BankmlError(f"ggml is not installed; add it with: {INSTALL_COMMAND}")
@@ -86,8 +86,8 @@ def _load(installed: Path) -> Build:
     for name, path in wanted.items():
         if sha256[name] != _sha256(path):
             raise BankmlError(
-                f"{files[name]} is already in this process, and would run in place of {path}; restart Python, "
-                f"and set {FOLDER_VARIABLE} before anything loads llama.cpp or ggml"
+                f"{files[name]} is already in this process, and would run in place of {path}; "
+                f"restart Python, and set {FOLDER_VARIABLE} before anything loads llama.cpp or ggml"
             )
     return Build(library, asked, folder != installed.resolve(), files, sha256)
 

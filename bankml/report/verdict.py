@@ -1,18 +1,19 @@
 """A run in a few plain sentences, and the cautions that go with them."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 
 import pandas as pd
 
 from bankml.bench.machine import STREAM_FACTOR, last_level_bytes
-from bankml.bench.records import DECODE, GGML, LADDER, OURS, PREFILL, RunRecord
+from bankml.bench.records import DECODE, GGML, LADDER, OURS, PREFILL, WHOLE_MODEL, RunRecord
 from bankml.bench.validity import wrong_contenders
 from bankml.matmul.generic import GENERIC
-from bankml.reference.loading import INSTALL_COMMAND
+from bankml.reference.loading import FOLDER_VARIABLE, INSTALL_COMMAND
 from bankml.report import budget, rates, tables, whole_verdict
 from bankml.report.document import Notice
 from bankml.report.frames import figures
-from bankml.report.wording import Row, against, counted, size
+from bankml.report.wording import Row, against, best_baseline, counted, size
 
 
 def sentences(record: RunRecord) -> list[str]:
@@ -27,7 +28,7 @@ def sentences(record: RunRecord) -> list[str]:
 def _ladder(record: RunRecord) -> list[str]:
     rows = [row for row in tables.ladder(record).to_dict("records") if row["role"] == OURS]
     if not rows:
-        return ["No kernel of bankml's has a speed in this run."]
+        return ["No contender of bankml's has a speed in this run."]
     best = min(rows, key=lambda row: row["ms"])
     ratio = f": {_against(best)}" if record.section(LADDER)[0].with_role(GGML) else ""
     return [
@@ -38,8 +39,8 @@ def _ladder(record: RunRecord) -> list[str]:
 def _matmuls(record: RunRecord) -> list[str]:
     if not record.section(DECODE):
         return []
-    race = record.section(DECODE)[-1]
-    rows = [row for row in tables.ab(record).to_dict("records") if row["threads"] == race.threads]
+    race, table = record.section(DECODE)[-1], tables.ab(record)
+    rows = [row for row in table.to_dict("records") if row["threads"] == race.threads]
     ours = [row for row in rows if row["role"] == OURS and row["section"] == DECODE]
     if not ours:
         timed = any(raw.with_role(OURS) for raw in record.races if raw.section == DECODE)
@@ -68,7 +69,15 @@ def _matmuls(record: RunRecord) -> list[str]:
         for row in prefill
         if baseline
     ]
-    return [" ".join([opening, *others, *prompt]), f"{_floor(record, first)} {_largest(record, first)}"]
+    elsewhere = [
+        f"{work},{text}"
+        for work, row in zip(("For one token", "For many"), (first, *prefill), strict=False)
+        if (text := best_baseline(table[table["section"] == row["section"]], row))
+    ]
+    return [
+        " ".join([opening, *others, *prompt, *elsewhere]),
+        f"{_floor(record, first)} {_largest(record, first)}",
+    ]
 
 
 def _ms(row: Row) -> str:
@@ -137,8 +146,27 @@ def cautions(record: RunRecord) -> Iterator[Notice]:
     if record.software.ggml_flags is None:
         text = f"Nothing was compared with it. To add it, run {INSTALL_COMMAND} and measure again."
         yield Notice("ggml is not installed.", text)
+    if record.software.custom_build:
+        text = f"llama.cpp and ggml ran from the files in {FOLDER_VARIABLE}, and not from the pinned build."
+        yield Notice("A custom baseline.", text)
+    yield from _unraced_default(record)
     yield from _generic(record)
     yield from _cache(record)
+
+
+def _unraced_default(record: RunRecord) -> Iterator[Notice]:
+    theirs, counts = record.machine.llama_cpp_threads, defaultdict(set)
+    for race in record.section(*WHOLE_MODEL, DECODE, PREFILL, LADDER):
+        if race.with_role(GGML):
+            counts[race.section].add(race.threads)
+    if theirs and (
+        missed := [name for name, own in counts.items() if theirs not in own and theirs < max(own)]
+    ):
+        text = (
+            f"It would choose {counted(theirs, 'thread')} here, as efficiency cores can slow it. That count "
+            f"was not raced in: {', '.join(missed)}."
+        )
+        yield Notice("llama.cpp ran on more threads than its default.", text)
 
 
 def _beaten_floor(record: RunRecord) -> Iterator[Notice]:

@@ -43,7 +43,7 @@ def end_to_end(record: RunRecord) -> Plot | None:
     races = [rows[rows["section"] == section] for section in (END_TO_END_DECODE, END_TO_END_PREFILL)]
     races = [own for own in races if not own.empty]
     height = 1.9 + 0.36 * max(map(len, races))
-    plot, first = canvas(record, "Tokens a second, end to end", height, panels=len(races))
+    plot, first = canvas(record, "Tokens a second, end to end", height, len(races), whole_model=True)
     for place, own in enumerate(races):
         _speed_bars(style(plot.add_subplot(1, len(races), place + 1)) if place else first, own, record)
     handles = [Line2D([], [], color=INK), Line2D([], [], color=FLOOR_COLOUR, linestyle="--")]
@@ -84,7 +84,7 @@ def token(record: RunRecord) -> Plot | None:
     rows = rows[(rows["threads"] == threads) & (rows["contender"] == contender)]
     depths = list(dict.fromkeys((rows["depth"].min(), rows["depth"].max())))
     title = f"Where a whole token goes: {label(contender)} kernels, {counted(threads, 'thread')}"
-    plot, first = canvas(record, title, 1.7 + 0.26 * rows["part"].nunique(), panels=len(depths))
+    plot, first = canvas(record, title, 1.7 + 0.26 * rows["part"].nunique(), len(depths), whole_model=True)
     for place, depth in enumerate(depths):
         axes = style(plot.add_subplot(1, len(depths), place + 1)) if place else first
         _part_bars(axes, rows[rows["depth"] == depth], named=not place)
@@ -115,16 +115,19 @@ def depth(record: RunRecord) -> Plot | None:
     rows = whole_tables.depth(record)
     if rows.empty:
         return None
-    plot, axes = canvas(record, f"Decoding at depth, on {counted(rows['threads'].iloc[0], 'thread')}", 3.9)
-    handles, sides, colours = [], rows["contender"].unique(), colours_of(record)
-    for side in sides:
-        own = rows[rows["contender"] == side]
-        handles += axes.plot(own["depth"], own["tokens_per_s"], "o-", color=colours[side], markersize=4)
+    most, colours = rows["threads"].max(), colours_of(record)
+    plot, axes = canvas(record, f"Decoding at depth, on {counted(most, 'thread')}", 3.9, whole_model=True)
+    handles, names = [], []
+    for _, own in rows.groupby(["threads", "contender"], sort=False):
+        side, threads = own["contender"].iloc[0], own["threads"].iloc[0]
+        line, where = ("o-", "") if threads == most else ("o:", f" on {threads}")
+        handles += axes.plot(own["depth"], own["tokens_per_s"], line, color=colours[side], markersize=4)
+        names.append(label(side) + where)
         band = own["tokens_per_s_low"], own["tokens_per_s_high"]
         axes.fill_between(own["depth"], *band, color=colours[side], alpha=0.18, linewidth=0)
     handles += axes.plot(own["depth"], own["floor_tokens_per_s"], "--", color=FLOOR_COLOUR)
     filled = " (filled with random numbers)" * bool(rows["synthetic_cache"].any())
     top = 1.1 * rows[["tokens_per_s", "floor_tokens_per_s"]].max().max()
     axes.set(xlabel=f"tokens in the KV cache{filled}", ylabel="tokens a second", ylim=(0, top))
-    legend(plot, handles, [*map(label, sides), "memory floor"])
+    legend(plot, handles, [*names, "memory floor"])
     return plot

@@ -9,7 +9,7 @@ from bankml.bench.records import END_TO_END_DECODE, END_TO_END_PREFILL, PEER, WH
 from bankml.report import whole_tables
 from bankml.report.document import Block, Folded, Heading, Paragraph, Table
 from bankml.report.frames import figures, table_of
-from bankml.report.wording import Row, counted, ratio_cell
+from bankml.report.wording import Row, counted, ratio_cell, unverified
 
 _SPEED = {
     "contender": ("Contender", "text"),
@@ -66,18 +66,22 @@ def end_to_end(record: RunRecord) -> Iterator[Block]:
         yield Paragraph(f"Reading a prompt of {counted(prefill['tokens'].iloc[0], 'token')}.")
         yield _speeds(prefill, threads)
     kernels = dict(zip(rows["contender"], rows["kernels"], strict=True))
-    yield Paragraph(" ".join(f"{contender} ran: {names}." for contender, names in kernels.items()))
+    yield Paragraph(
+        " ".join(f"{contender} ran: {names}." for contender, names in kernels.items()) + unverified(record)
+    )
 
 
 def depth(record: RunRecord) -> Iterator[Block]:
     rows = whole_tables.depth(record)
     if rows.empty:
         return
-    tokens, threads = counted(rows["tokens"].iloc[0], "token"), counted(rows["threads"].iloc[0], "thread")
+    tokens = counted(rows["tokens"].iloc[0], "token")
     filled = f" {_SYNTHETIC_CACHE}" * bool(rows["synthetic_cache"].any())
     yield Heading("Depth")
-    yield Paragraph(f"Decoding {tokens} at each depth, on {threads}.{filled}")
-    yield _speeds(rows, _DEPTH)
+    for _, own in rows.groupby("threads"):
+        threads = counted(own["threads"].iloc[0], "thread")
+        yield Paragraph(f"Decoding {tokens} at each depth, on {threads}.{filled}{unverified(record)}")
+        yield _speeds(own, _DEPTH)
 
 
 def token(record: RunRecord) -> Iterator[Block]:
@@ -87,7 +91,7 @@ def token(record: RunRecord) -> Iterator[Block]:
     yield Heading("Whole-token budget")
     yield Paragraph(
         "From a token's id to the next one's. Each part is its median, and the remainder brings their sum to "
-        f"the median token, so noise can make it negative. {_SYNTHETIC_CACHE}"
+        f"the median token, so noise can make it negative. {_SYNTHETIC_CACHE}{unverified(record)}"
     )
     folded = []
     for _, own in rows.groupby(["threads", "depth", "contender"], sort=False):

@@ -19,6 +19,7 @@ from bankml.bench.records import (
     RunRecord,
 )
 from bankml.bench.statistics import Ratio, p95, paired_ratio
+from bankml.bench.validity import uncompared
 from bankml.report import rates
 from bankml.report.budget import REMAINDER
 from bankml.report.tables import agreement_columns, kernel_names, ratio_columns
@@ -71,7 +72,12 @@ def _speed(record: RunRecord, race: Race, entry: Entry) -> dict[str, Any]:
         "share_of_floor": floor_seconds / np.median(seconds),
         **ratio_columns("speedup", ratio),
         "verdict": ratio.verdict if ratio else None,
+        "logits_compared": _compared(record, entry),
     }
+
+
+def _compared(record: RunRecord, entry: Entry) -> bool:
+    return entry.role != PEER and entry.label not in uncompared(record)
 
 
 def _lead(record: RunRecord, race: Race, peer: Entry) -> Ratio | None:
@@ -100,4 +106,5 @@ def _budget(record: RunRecord, race: Race, entry: Entry) -> pd.DataFrame:
         gb_per_s=read / ms / 1e6,
         floor_ms=floor_ms,
         share_of_floor=floor_ms / ms,
+        logits_compared=_compared(record, entry),
     )

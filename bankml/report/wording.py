@@ -4,8 +4,9 @@ from typing import Any
 
 import pandas as pd
 
-from bankml.bench.records import RunRecord
+from bankml.bench.records import GGML, RunRecord
 from bankml.bench.statistics import TOO_FEW_ROUNDS
+from bankml.bench.validity import uncompared
 from bankml.report.frames import figures
 
 Row = dict[Any, Any]
@@ -31,6 +32,12 @@ def subject(record: RunRecord) -> str:
     return f"{model.name}{format}{label}"
 
 
+def unverified(record: RunRecord) -> str:
+    """A sentence to stand beside the whole model's speeds, with a space before it, or nothing."""
+    labels = ", ".join(uncompared(record))
+    return f" The logits of {labels} were not compared with llama.cpp's." if labels else ""
+
+
 def against(row: Row, rival: str, ratio: str = "speedup") -> str:
     """The row's column `ratio`, with its interval, as part of a sentence."""
     median, low, high = (row[ratio + end] for end in ("", "_low", "_high"))
@@ -42,6 +49,24 @@ def against(row: Row, rival: str, ratio: str = "speedup") -> str:
     if high < 1:
         return f"slower than {rival}, at {times(median)} its speed ({interval})"
     return f"level with {rival} (no difference; {interval})"
+
+
+def best_baseline(rows: pd.DataFrame, ours: Row) -> str:
+    """A sentence, with a space before it, if the baseline did this work faster on other threads.
+
+    `rows` hold one piece of work at every thread count, and `ours` is the one that was just quoted.
+    """
+    baseline = rows[rows["role"] == GGML].sort_values("ms").to_dict("records")
+    if not baseline or (best := baseline[0])["threads"] == ours["threads"]:
+        return ""
+    (own,) = rows[(rows["threads"] == best["threads"]) & (rows["contender"] == ours["contender"])].to_dict(
+        "records"
+    )
+    name = best["contender"]
+    return (
+        f" {name} is at its best on {counted(best['threads'], 'thread')}, where the "
+        f"{own['contender']} kernels are {against(own, name)}."
+    )
 
 
 def ratio_cell(row: Row, ratio: str = "speedup") -> str | None:
