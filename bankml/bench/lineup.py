@@ -1,6 +1,6 @@
 """Decides which kernel each contender runs for each format, and checks it before anything is timed."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
@@ -8,14 +8,16 @@ from itertools import count
 from typing import Any
 
 from bankml.bench.records import GGML, KernelCheck, Matmul
-from bankml.conformance import check as conformance
+from bankml.conformance import draft
+from bankml.conformance.draft import AnyKernel, Version, as_draft
+from bankml.conformance.result import Conformance, Shape, kind_of
 from bankml.engine import Engine
 from bankml.errors import BankmlError
 from bankml.matmul.catalogue import ladder, resolve_kernel
 from bankml.matmul.generic import GENERIC
 from bankml.matmul.offload import SharedKernel
 from bankml.matmul.rungs import SETS, pick_rung
-from bankml.model.binding import BoundModel
+from bankml.model.binding import BoundModel, users_kernels
 from bankml_kernels.kernel import GGML_ORDER, Kernel
 from bankml_kernels.ops import LADDERS, OpKernel
 
@@ -62,30 +64,35 @@ def ladder_lineups(formats: Sequence[str]) -> list[Lineup]:
     return []
 
 
-def distinct_kernels(lineups: Sequence[Lineup]) -> list[Kernel]:
-    return list(dict.fromkeys(k for side in lineups for k in (side.tensors or side.kernels).values()))
+def distinct_kernels(lineups: Sequence[Lineup]) -> list[AnyKernel]:
+    """Every matmul kernel, and the ops' that a user wrote. The gate holds bankml's own ops to ggml."""
+    matmuls = (kernel for side in lineups for kernel in (side.tensors or side.kernels).values())
+    users = (kernel for side in lineups if side.bound for kernel in users_kernels(side.bound.kernels))
+    return list(dict.fromkeys([*matmuls, *users]))
 
 
 def uses_gpu(side: Lineup) -> bool:
     return any(isinstance(kernel, SharedKernel) for kernel in distinct_kernels([side]))
 
 
-def check(kernel: Kernel) -> KernelCheck:
+def check(kernel: AnyKernel, matmuls: Iterable[Matmul] = ()) -> KernelCheck:
+    """On the shapes of a model's `matmuls` too. An engine's ops have met the model's already."""
+    shapes = frozenset((matmul.rows, matmul.cols) for matmul in matmuls if matmul.format == kind_of(kernel))
     try:
-        return _check(kernel)
+        result = (draft.check if isinstance(kernel, Version) else _check_shipped)(kernel, shapes)
     except BankmlError as refusal:
         if not isinstance(kernel, SharedKernel):
             raise
         return KernelCheck(kernel.format, kernel.name, False, (str(refusal),), 0)  # the CPU's can go on
+    return KernelCheck(kind_of(kernel), kernel.name, result.passed, result.failures, result.cases)
 
 
 @lru_cache(maxsize=64)  # a widget measures the same kernels again and again
-def _check(kernel: Kernel) -> KernelCheck:
-    result = conformance.check(kernel)
-    return KernelCheck(kernel.format, kernel.name, bool(result.passed), tuple(result.failures), result.cases)
+def _check_shipped(kernel: Kernel, shapes: frozenset[Shape]) -> Conformance:
+    return draft.check(kernel, shapes)
 
 
-def passing(lineups: Sequence[Lineup], checks: dict[Kernel, KernelCheck]) -> list[Lineup]:
+def passing(lineups: Sequence[Lineup], checks: Mapping[Any, KernelCheck]) -> list[Lineup]:
     return [side for side in lineups if all(checks[kernel].passed for kernel in distinct_kernels([side]))]
 
 
@@ -136,6 +143,7 @@ def _has_exact(format: str) -> bool:
 
 def _resolved(choice: str | Kernel, formats: Sequence[str]) -> dict[str, Kernel]:
     kernels, refusals = {}, []
+    choice = choice if isinstance(choice, str) else as_draft(choice)
     for format in formats:
         try:
             kernels[format] = resolve_kernel(format, choice)

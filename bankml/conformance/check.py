@@ -1,13 +1,13 @@
-"""Is a kernel right? One check serves shipped kernels and users' alike."""
+"""Is a matmul kernel right? One check serves shipped kernels and users' alike."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import replace
 
 import numpy as np
 
-from bankml.errors import BankmlError
-from bankml.matmul.catalogue import resolve_kernel
-from bankml.matmul.conformance_cases import cases
+from bankml.conformance.result import Conformance, Shape, false_order, judged, together, wrong_outputs
+from bankml.gguf import format_named
+from bankml.matmul.conformance_cases import Case, cases, random_blocks, row_cases
 from bankml.matmul.conformance_oracle import error_shares
 from bankml.matmul.linear import Linear, compile_steps, multiply_step
 from bankml.matmul.offload import SharedKernel
@@ -16,65 +16,47 @@ from bankml.reference.ggml_types import can_multiply
 from bankml_kernels.kernel import GGML_ORDER, Kernel
 
 _GUARD_FLOATS = 256
+_DISTINCT_ROWS = 61  # a prime, so that a row index that wraps around meets another row
+_USUAL_ROWS = 64  # the usual cases have more
 
 
-@dataclass(frozen=True)
-class Conformance:
-    """`worst_error_share` is the largest error over its bound. `compared_rows` is 0 without ggml."""
-
-    kernel: Kernel
-    cases: int
-    failures: tuple[str, ...]
-    worst_error_share: float
-    exact_rows: int
-    compared_rows: int
-
-    @property
-    def passed(self) -> bool:
-        return not self.failures
-
-    def __repr__(self) -> str:
-        verdict = f"passes {self.cases} cases" if self.passed else "FAILS"
-        bits = f"{self.exact_rows} of {self.compared_rows} rows have ggml's bits"
-        summary = f"{self.kernel.format} {self.kernel.name} {verdict}; "
-        return "\n  ".join(
-            [summary + (bits if self.compared_rows else "not compared with ggml"), *self.failures]
-        )
+def shaped_case(kernel: Kernel, rows: int, cols: int, tokens: int) -> Case:
+    format, rng = format_named(kernel.format), np.random.default_rng(0)
+    few = random_blocks(format, min(rows, _DISTINCT_ROWS), cols // format.block_weights, rng)
+    x = rng.standard_normal((tokens, cols), np.float32)
+    return Case(f"{rows} rows, {cols} columns, {tokens} tokens", np.resize(few, (rows, few.shape[1])), x)
 
 
-def check(kernel: Kernel) -> Conformance:
-    """Compares with a float64 product of the same quantised inputs, on inputs known to break kernels."""
-    if not isinstance(kernel, Kernel):
-        raise BankmlError(
-            f"check takes a bankml.Kernel, such as one of bankml.ladder(format), not {kernel!r}"
-        )
-    if hasattr(kernel, "check_under_guards"):
-        return kernel.check_under_guards()
-    resolve_kernel(kernel.format, kernel)
-    return check_on_any_cpu(kernel)
+def narrowest_row(kernel: Kernel) -> int:
+    return max(format_named(kernel.format).block_weights, kernel.activations.span)
 
 
-def check_on_any_cpu(kernel: Kernel) -> Conformance:
+def model_cases(kernel: Kernel, shapes: Collection[Shape]) -> Iterator[Case]:
+    """Each length of row, and the most rows. Both at once would take as long as the model does."""
+    for cols in sorted({cols for _, cols in shapes}):
+        yield from row_cases(kernel.format, kernel.tile_rows, cols)
+    if (tallest := max((rows for rows, _ in shapes), default=0)) > _USUAL_ROWS:
+        yield shaped_case(kernel, tallest, narrowest_row(kernel), 1)
+
+
+def check_on_any_cpu(kernel: Kernel, tried: Iterable[Case] | None = None) -> Conformance:
     """The SIMD layer stands in for instructions that this CPU lacks, or else refuses to compile."""
-    with_ggml = library.available() and can_multiply(kernel.format)
-    count, failures, worst, exact_rows, compared_rows = 0, [], 0.0, 0, 0
-    tried = replace(kernel, features=frozenset())
-    if isinstance(tried, SharedKernel) and tried.share is None:
-        tried = replace(tried, share=0.5)  # measured on such small matrices, it would be none
-    for case in cases(kernel.format, kernel.tile_rows):
-        count += 1
-        layer = Linear(case.blocks, kernel.format, tried)
-        out, problems = (layer(case.x), []) if layer.offload else _run(layer, case.x)
-        shares = error_shares(out, case.blocks, kernel.format, case.x, kernel.activations)
-        worst = max(worst, float(shares.max()))
-        problems += _wrong_outputs(out, shares)
-        if with_ggml:
-            same = out.view(np.uint32) == ggml.mul_mat(case.blocks, kernel.format, case.x).view(np.uint32)
-            exact_rows, compared_rows = exact_rows + int(same.sum()), compared_rows + same.size
-            if kernel.order == GGML_ORDER and not same.all():
-                problems.append(f"claims ggml's order, but {(~same).sum()} of {same.size} outputs differ")
-        failures += [f"{case.name}: {problem}" for problem in problems]
-    return Conformance(kernel, count, tuple(failures), worst, exact_rows, compared_rows)
+    anywhere = replace(kernel, features=frozenset())
+    if isinstance(anywhere, SharedKernel) and anywhere.share is None:
+        anywhere = replace(anywhere, share=0.5)  # measured on such small matrices, it would be none
+    tried = cases(kernel.format, kernel.tile_rows) if tried is None else tried
+    return together(kernel, [_check_case(anywhere, case) for case in tried])
+
+
+def _check_case(kernel: Kernel, case: Case) -> Conformance:
+    layer, same_bits = Linear(case.blocks, kernel.format, kernel), None
+    out, problems = (layer(case.x), []) if layer.offload else _run(layer, case.x)
+    shares = error_shares(out, case.blocks, kernel.format, case.x, kernel.activations)
+    problems += wrong_outputs(out, shares, ("token", "row"))
+    if library.available() and can_multiply(kernel.format):
+        same_bits = out.view(np.uint32) == ggml.mul_mat(case.blocks, kernel.format, case.x).view(np.uint32)
+    problems += false_order(same_bits) if kernel.order == GGML_ORDER else ()
+    return judged(kernel, case.name, problems, shares, same_bits)
 
 
 def _run(layer: Linear, x: np.ndarray) -> tuple[np.ndarray, list[str]]:
@@ -93,14 +75,3 @@ def _run(layer: Linear, x: np.ndarray) -> tuple[np.ndarray, list[str]]:
     if not np.isnan([arena[:_GUARD_FLOATS], arena[-_GUARD_FLOATS:]]).all():
         problems.append("wrote outside its output")
     return results[0], problems
-
-
-def _wrong_outputs(out: np.ndarray, shares: np.ndarray) -> Iterator[str]:
-    if unwritten := int(np.isnan(out).sum()):
-        yield f"{unwritten} of {out.size} outputs are NaN or were never written"
-    elif wrong := int((shares > 1).sum()):
-        token, row = np.unravel_index(shares.argmax(), shares.shape)
-        yield (
-            f"{wrong} of {out.size} outputs are wrong; "
-            f"token {token}, row {row} is off by {shares.max():.3g} times the bound"
-        )

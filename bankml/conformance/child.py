@@ -5,12 +5,14 @@ thread, so the child must not wait for another: it uses neither ggml, BLAS nor m
 """
 
 import faulthandler
+import linecache
 import os
 import resource
 import signal
 import sys
 import tempfile
 import threading
+import traceback
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -30,6 +32,7 @@ Result = TypeVar("Result")
 CPU_LIMIT_SECONDS = 20  # for one call of a kernel; the slowest sensible one takes a small part of this
 _POLL_SECONDS, _SLEEPING_POLLS = 0.1, 300
 _PRINTED_BYTES = 600
+_NOT_USERS = {"bankml", "bankml_kernels", "numba", "numpy", *sys.stdlib_module_names}
 _SIGNALS: dict[int, str] = {
     signal.SIGSEGV: "read or wrote outside its arrays",
     signal.SIGBUS: "read or wrote outside its arrays",
@@ -117,7 +120,16 @@ def _work(work: Callable[[Child], Any], child: Child, printed: int) -> NoReturn:
     except BankmlError as error:
         child.leave("error", error)
     except BaseException as error:
-        child.fault(f"raised {type(error).__name__}: {error}")
+        child.fault(f"raised {type(error).__name__}: {error}{_users_line(error)}")
+
+
+def _users_line(error: BaseException) -> str:
+    """Of a kernel in plain Python. A compiled one leaves no frame."""
+    for frame, number in reversed(list(traceback.walk_tb(error.__traceback__))):
+        if frame.f_globals.get("__name__", "").partition(".")[0] not in _NOT_USERS:
+            text = linecache.getline(frame.f_code.co_filename, number).strip()
+            return f", on line {number}" + f": {text}" * bool(text)
+    return ""
 
 
 def _listen(reader: Connection, pid: int) -> tuple[str, str, Any]:

@@ -1,197 +1,237 @@
-"""`bankml.kernel`: a function in a cell as a kernel, which is guarded and checked whenever it has changed."""
+"""A user's kernel, of a matmul or an op, which is guarded and checked whenever it has changed."""
 
-import logging
-import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Collection
 from dataclasses import dataclass, field, fields, replace
-from functools import cached_property, partial
-from types import FunctionType
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
 from numba.core.compiler_lock import global_compiler_lock
 from numba.extending import is_jitted
 
-from bankml.conformance.check import Conformance, check_on_any_cpu
-from bankml.conformance.guards import guard, shaped_case, usual_cases
+from bankml.conformance.op_check import is_shipped_op
 from bankml.conformance.references import digest
+from bankml.conformance.result import Conformance, Shape, failed, kind_of, together
 from bankml.conformance.snapshot import Copier
+from bankml.conformance.trials import Trials, check_shapes, one_at_a_time
 from bankml.errors import BankmlError, KernelFaultError
 from bankml.gguf import format_named
 from bankml.matmul.catalogue import all_rungs, opt_in_rungs
-from bankml.matmul.generic import GENERIC
 from bankml.matmul.offload import SharedKernel
-from bankml.matmul.rungs import SETS, pick_rung
+from bankml.matmul.rungs import pick_rung
 from bankml.text.checks import is_integer
-from bankml_kernels.activations import Q8, Activations
+from bankml_kernels.activations import Activations
 from bankml_kernels.kernel import Kernel, keep_layout
 from bankml_kernels.memory import huge_empty
+from bankml_kernels.ops import OpKernel
+from bankml_kernels.variants import variants
 
 MAX_TILE_ROWS = 1024
-_ARGUMENTS = 3
-_building = threading.RLock()
+AnyKernel = Kernel | OpKernel
 
 
-@dataclass(frozen=True, repr=False)
-class Version(Kernel):
-    """What a Draft's code was at one moment. It has been through the guards, and never changes."""
+class Version:
+    """What a Draft's code was at one moment. It has been through the guards, and never changes.
 
-    sha256: str = ""
-    draft: "Draft | None" = field(default=None, compare=False)
+    These are not fields, so a record that is made from it with `replace` starts afresh, and is guarded again.
+    """
 
-    @cached_property
+    sha256: str
+    draft: "Draft"
+    trials: Trials
+
+    @property
     def conformance(self) -> Conformance:
-        return check_on_any_cpu(self)
+        """On the usual cases, and on the shapes of every model that it has met."""
+        return together(self, self.trials.results)
 
     @property
     def is_outdated(self) -> bool:
-        return self.draft is not None and self.draft.sha256 != self.sha256
+        return self.draft.sha256 != self.sha256
 
 
 @dataclass(frozen=True, repr=False)
-class Draft(Kernel):
+class Draft:
     """Holds the functions as the user wrote them. Whatever runs it asks for `current()` and runs that."""
 
-    def __post_init__(self) -> None:
-        _validate(self)
+    in_python: bool = field(default=False, kw_only=True)  # its plain functions are not compiled
 
     @property
     def sha256(self) -> str:
         """Of its code, with the helpers and constants that it uses as they are now."""
-        return digest(replace(_as(Kernel, self), name=""))
+        return digest(replace(_record(self), name=""))
 
-    def version(self) -> Version:
-        with _building:
+    def version(self, shapes: Collection[Shape] = ()) -> Any:
+        with one_at_a_time:
             latest = vars(self).get("_latest")
             if latest is None or latest.is_outdated:
-                vars(self)["_latest"] = _build(self)
-            return vars(self)["_latest"]
+                latest = vars(self)["_latest"] = self._build(shapes)
+            latest.trials.meet(shapes)
+            return latest
 
-    def current(self) -> Version:
-        """A wrong kernel may run, so that its effect can be studied, but never without a word."""
+    def current(self) -> Any:
         version = self.version()
-        if not version.conformance.passed and vars(self).get("_warned_of") is not version:
-            vars(self)["_warned_of"] = version
-            logging.getLogger("bankml").warning(
-                "kernel %r gives wrong answers: %s", self.name, version.conformance.failures[0]
-            )
+        version.trials.warn_if_wrong()
         return version
 
-    def check_under_guards(self) -> Conformance:
+    def _build(self, shapes: Collection[Shape]) -> Version:
+        pick_rung(kind_of(self), (), _record(self))
+        sha256 = self.sha256
         try:
-            return self.version().conformance
-        except KernelFaultError as fault:
-            return Conformance(self, 0, (fault.problem,), np.inf, 0, 0)
+            (trials := Trials(self._snapshot(allocates=False))).meet(shapes)
+        except KernelFaultError:
+            raise
+        except BankmlError:
+            # Reference counts cost time in every call of a helper, so only code that makes arrays gets them.
+            (trials := Trials(self._snapshot(allocates=True))).meet(shapes)
+        if isinstance(trials.kernel, Kernel):
+            version = _as(MatmulVersion, trials.kernel, pack=partial(_pack_when_tried, trials))
+        else:
+            version = _as(OpVersion, trials.kernel)
+        vars(version).update(sha256=sha256, draft=self, trials=trials)
+        return version  # type: ignore[no-any-return]
+
+    def _compiled(self, copier: Copier, function: Any) -> Any:
+        if function is None or (self.in_python and not is_jitted(function)):
+            return function
+        return copier.compiled(function)
+
+    def _snapshot(self, allocates: bool) -> AnyKernel:
+        raise NotImplementedError
 
 
-def kernel(
-    format: str,
-    *,
-    name: str | None = None,
-    pack: Callable[[np.ndarray], np.ndarray] = keep_layout,
-    tile_rows: int = 1,
-    activations: Activations | None = None,
-    matmul: Callable[..., None] | None = None,
-    order: str = Kernel.order,
-    features: Iterable[str] = (),
-) -> Callable[[Callable[..., None]], Kernel]:
-    """Decorates `matvec(weights, x, out)`, which must fill float32 `out` with one number for each row.
+@dataclass(frozen=True, repr=False)
+class MatmulVersion(Version, Kernel):
+    pass
 
-    `weights` is uint8 (rows, bytes a row) as the file has them, or else some of the tiles that `pack` made
-    from those, each of `tile_rows` rows. `x.q` holds the input as int8, and `x.d` the scale of each 32; for
-    F32, F16 and BF16 weights, `x.values` holds floats. Helpers need no decorator.
-    """
-    if callable(format):
-        raise BankmlError('name the format of the weights, as in @bankml.kernel("Q1_0")')
-    plainest = all_rungs(format_named(format).name)[0]
-    # The generic kernel takes floats only because it is NumPy. A real one for such blocks wants ggml's int8.
-    in_blocks = plainest.name == GENERIC and format_named(format).block_weights % Q8.span == 0
-    usual = Q8 if in_blocks else plainest.activations
 
-    def decorate(matvec: Callable[..., None]) -> Kernel:
-        return Draft(
-            name=getattr(matvec, "__name__", "kernel") if name is None else name,
-            format=plainest.format,
-            matvec=matvec,
-            matmul=matmul,
-            pack=pack,
-            tile_rows=tile_rows,
-            activations=usual if activations is None else activations,
-            features=frozenset([features] if isinstance(features, str) else features),
-            order=order,
+@dataclass(frozen=True, repr=False)
+class OpVersion(Version, OpKernel):
+    pass
+
+
+@dataclass(frozen=True, repr=False)
+class MatmulDraft(Draft, Kernel):
+    def __post_init__(self) -> None:
+        _require_name(self)
+        if not (is_integer(self.tile_rows) and 1 <= self.tile_rows <= MAX_TILE_ROWS):
+            raise BankmlError(f"tile_rows must be from 1 to {MAX_TILE_ROWS}, not {self.tile_rows!r}")
+        if not callable(self.pack):
+            raise BankmlError(f"pack must be a function from blocks to tiles, not {self.pack!r}")
+        if not isinstance(self.activations, Activations):
+            raise BankmlError(f"activations must be an Activations record, not {self.activations!r}")
+        for function in self.matvec, *[self.matmul] * (self.matmul is not None):
+            _require_arguments(self, function, "matmul")
+
+    @global_compiler_lock
+    def _snapshot(self, allocates: bool) -> Kernel:
+        copier, activations = Copier(allocates), self.activations
+        prepare = self._compiled(copier, activations.prepare)
+        pack = None if self.pack is keep_layout else Copier(allocates=True).copy(self.pack)
+        return replace(
+            _record(self),
+            matvec=self._compiled(copier, self.matvec),
+            matmul=self._compiled(copier, self.matmul),
+            pack=partial(_pack_whole_tiles, pack, self.tile_rows),
+            activations=activations
+            if prepare is activations.prepare
+            else replace(activations, prepare=prepare),
         )
 
-    return decorate
+
+@dataclass(frozen=True, repr=False)
+class OpDraft(Draft, OpKernel):
+    def __post_init__(self) -> None:
+        _require_name(self)
+        super().__post_init__()
+        if self.function is not None:
+            _require_arguments(self, self.function, self.op)
+
+    @global_compiler_lock
+    def _snapshot(self, allocates: bool) -> OpKernel:
+        function = self._compiled(Copier(allocates), self.function)
+        return replace(_record(self), function=function, plan=Copier(allocates=True).copy(self.plan))
 
 
-def as_draft(kernel: Any) -> Kernel:
-    """A shipped rung stays as it is. Any other Kernel gets the guards that a decorated one has."""
-    if not isinstance(kernel, Kernel):
+_ARGUMENTS = {
+    "matmul": ("weights", "x", "out"),
+    "norm": ("x", "weight", "epsilon", "out"),
+    "rope": ("x", "table", "apart"),
+    "attention": ("q", "places", "cache", "position", "out"),
+    "swiglu": ("gate", "up", "out"),
+    "convolution": ("b", "c", "x", "taps", "history", "out"),
+}
+
+
+def as_draft(kernel: Any) -> Any:
+    """A shipped rung stays as it is. Any other record gets the guards that a decorated kernel has."""
+    if not isinstance(kernel, Kernel | OpKernel):
         raise BankmlError(
-            f"expected a kernel, from @bankml.kernel(format) or bankml.ladder(format); not {kernel!r}"
+            f"expected a kernel, from @bankml.kernel(format), @bankml.op(op) or bankml.ladder; not {kernel!r}"
         )
-    if isinstance(kernel, Draft | Version | SharedKernel):
+    if isinstance(kernel, Draft | SharedKernel) or hasattr(kernel, "trials") or _is_shipped(kernel):
         return kernel
-    if replace(kernel, name="") in _unnamed_rungs(kernel.format):
-        return kernel
-    return _as(Draft, replace(kernel, format=format_named(kernel.format).name))
+    return _draft_of(replace(_record(kernel), features=frozenset(kernel.features)))
 
 
-def _unnamed_rungs(format: str) -> list[Kernel]:
-    return [replace(rung, name="") for rung in (*all_rungs(format), *opt_in_rungs(format))]
-
-
-def _as(kind: type, kernel: Kernel, **more: Any) -> Any:
-    return kind(**{part.name: getattr(kernel, part.name) for part in fields(Kernel)} | more)
-
-
-def _validate(draft: Draft) -> None:
-    if not isinstance(draft.name, str) or not draft.name.strip():
-        raise BankmlError(f"a kernel's name must be some text, not {draft.name!r}")
-    if not (is_integer(draft.tile_rows) and 1 <= draft.tile_rows <= MAX_TILE_ROWS):
-        raise BankmlError(f"tile_rows must be from 1 to {MAX_TILE_ROWS}, not {draft.tile_rows!r}")
-    if not callable(draft.pack):
-        raise BankmlError(f"pack must be a function from blocks to tiles, not {draft.pack!r}")
-    if not isinstance(draft.activations, Activations):
-        raise BankmlError(f"activations must be an Activations record, not {draft.activations!r}")
-    for function in draft.matvec, *[draft.matmul] * (draft.matmul is not None):
-        plain = function.py_func if is_jitted(function) else function  # type: ignore[union-attr]
-        if not isinstance(plain, FunctionType) or plain.__code__.co_argcount != _ARGUMENTS:
-            raise BankmlError(f"a kernel is a function of (weights, x, out), and {function!r} is not")
-
-
-def _build(draft: Draft) -> Version:
-    pick_rung(draft.format, (), _as(Kernel, draft))
-    if draft.name.lower() in SETS or any(rung.name == draft.name for rung in all_rungs(draft.format)):
-        raise BankmlError(f"{draft.name!r} is the name of one of bankml's kernels; give yours another")
-    sha256, tried = draft.sha256, usual_cases(draft)
+def check(kernel: Any, shapes: Collection[Shape] = ()) -> Conformance:
+    """The usual cases, and a model's `shapes`. A user's kernel goes through the guards first."""
+    kernel = as_draft(kernel)
     try:
-        guard(frozen := _snapshot(draft, allocates=False), tried)
-    except KernelFaultError:
-        raise
-    except BankmlError:
-        # Reference counts cost time in every call of a helper, so only code that makes arrays gets them.
-        guard(frozen := _snapshot(draft, allocates=True), tried)
-    pack = _GuardedPack(frozen, max(case.x.shape[1] for case in tried))
-    return _as(Version, frozen, pack=pack, sha256=sha256, draft=draft)
+        if isinstance(kernel, Draft):
+            return kernel.version(shapes).conformance  # type: ignore[no-any-return]
+        if isinstance(kernel, Version):
+            kernel.trials.meet(shapes)
+            return kernel.conformance
+    except KernelFaultError as fault:
+        return failed(kernel, fault.problem)
+    return check_shapes(pick_rung(kind_of(kernel), (), kernel), shapes, usual=True)
 
 
-@global_compiler_lock
-def _snapshot(draft: Draft, allocates: bool) -> Kernel:
-    copier, activations = Copier(allocates), draft.activations
-    prepare = copier.compiled(activations.prepare)
-    pack = None if draft.pack is keep_layout else Copier(allocates=True).copy(draft.pack)
-    return _as(
-        Kernel,
-        draft,
-        matvec=copier.compiled(draft.matvec),
-        matmul=draft.matmul and copier.compiled(draft.matmul),
-        pack=partial(_pack_whole_tiles, pack, draft.tile_rows),
-        activations=activations if prepare is activations.prepare else replace(activations, prepare=prepare),
+@lru_cache(maxsize=64)  # so that a record is guarded once, however often it is swapped in
+def _draft_of(kernel: AnyKernel) -> Draft:
+    if isinstance(kernel, OpKernel):
+        return _as(OpDraft, kernel, in_python=True)  # type: ignore[no-any-return]
+    # Python has no form for prompts unless it brings one, so a lone plain function is compiled.
+    in_python = kernel.matmul is not None and not is_jitted(kernel.matvec)
+    return _as(MatmulDraft, kernel, format=format_named(kernel.format).name, in_python=in_python)  # type: ignore[no-any-return]
+
+
+def _is_shipped(kernel: AnyKernel) -> bool:
+    if isinstance(kernel, OpKernel):
+        return is_shipped_op(kernel)
+    format = format_named(kernel.format).name
+    return any(
+        replace(rung, name=kernel.name, features=kernel.features, order=kernel.order) == kernel
+        for rung in (*all_rungs(format), *opt_in_rungs(format), *variants(format))
     )
 
 
-def _pack_whole_tiles(pack: Callable[..., Any] | None, tile_rows: int, blocks: np.ndarray) -> np.ndarray:
+def _record(kernel: Any) -> Any:
+    return _as(Kernel if isinstance(kernel, Kernel) else OpKernel, kernel)
+
+
+def _as(kind: type, kernel: AnyKernel, **more: Any) -> Any:
+    parts = fields(Kernel if isinstance(kernel, Kernel) else OpKernel)
+    return kind(**{part.name: getattr(kernel, part.name) for part in parts} | more)
+
+
+def _require_name(kernel: AnyKernel) -> None:
+    if not isinstance(kernel.name, str) or not kernel.name.strip():
+        raise BankmlError(f"a kernel's name must be some text, not {kernel.name!r}")
+
+
+def _require_arguments(draft: Draft, function: Any, job: str) -> None:
+    if draft.in_python and callable(function) and not is_jitted(function):
+        return  # Python says itself what is wrong with a call
+    code = getattr(getattr(function, "py_func", function), "__code__", None)
+    if code is None or code.co_argcount != len(_ARGUMENTS[job]):
+        raise BankmlError(
+            f"a {job} kernel is a function of ({', '.join(_ARGUMENTS[job])}), and {function!r} is not"
+        )
+
+
+def _pack_whole_tiles(pack: Any, tile_rows: int, blocks: np.ndarray) -> np.ndarray:
     """Pads the last tile with rows of zeros, and gives the result the huge pages that its rivals have."""
     whole = np.pad(blocks, ((0, missing), (0, 0))) if (missing := -len(blocks) % tile_rows) else blocks.view()
     whole.flags.writeable = False
@@ -204,18 +244,10 @@ def _pack_whole_tiles(pack: Callable[..., Any] | None, tile_rows: int, blocks: n
     return weights
 
 
-@dataclass(eq=False)
-class _GuardedPack:
-    """Packing is where a kernel first meets a model, whose rows may be longer than any tried so far."""
-
-    kernel: Kernel
-    widest: int
-
-    def __call__(self, blocks: np.ndarray) -> np.ndarray:
-        format, rows = format_named(self.kernel.format), 2 * self.kernel.tile_rows
-        cols = blocks.shape[1] // format.block_bytes * format.block_weights
-        with _building:
-            if cols > self.widest:
-                guard(self.kernel, [shaped_case(self.kernel, rows, cols, tokens) for tokens in (1, 5)])
-                self.widest = cols
-        return self.kernel.pack(blocks)
+def _pack_when_tried(trials: Trials, blocks: np.ndarray) -> np.ndarray:
+    """Packing is where a kernel meets a matrix, whose shape may be one that it has not been tried on."""
+    kernel: Any = trials.kernel
+    format = format_named(kernel.format)
+    trials.meet([(len(blocks), blocks.shape[1] // format.block_bytes * format.block_weights)])
+    trials.warn_if_wrong()
+    return kernel.pack(blocks)

@@ -5,16 +5,22 @@ import mmap
 from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import numpy as np
+from numba.extending import is_jitted
 
 from bankml.conformance import bounds
+from bankml.conformance.check import narrowest_row, shaped_case
 from bankml.conformance.child import Child, in_child
+from bankml.conformance.op_cases import NamedCall
+from bankml.conformance.op_check import SHARING, SHARING_COUNTS, divided, groups_of
+from bankml.conformance.references import is_shipped
 from bankml.conformance.snapshot import Copier
-from bankml.gguf import format_named
-from bankml.matmul.conformance_cases import Case, cases, random_blocks
+from bankml.matmul.conformance_cases import Case, cases
 from bankml.matmul.linear import Linear, compile_steps, multiply_step
 from bankml_kernels.kernel import Kernel
+from bankml_kernels.ops import OpKernel
 
 _FENCE_BYTES = 16 << 20  # of address space only, so that a stride's worth of overshoot still lands in it
 _VOCABULARY_ROWS, _PROMPT_TOKENS = 1 << 18, 513
@@ -24,16 +30,9 @@ _libc = ctypes.CDLL(None)
 
 def usual_cases(kernel: Kernel) -> list[Case]:
     """The conformance check's, and more rows and tokens than a model has. They are made before the fork."""
-    narrowest = format_named(kernel.format).block_weights
+    narrowest = narrowest_row(kernel)
     shapes = [(_VOCABULARY_ROWS, narrowest, 1), (kernel.tile_rows + 1, narrowest, _PROMPT_TOKENS)]
     return [*cases(kernel.format, kernel.tile_rows), *(shaped_case(kernel, *shape) for shape in shapes)]
-
-
-def shaped_case(kernel: Kernel, rows: int, cols: int, tokens: int) -> Case:
-    format, rng = format_named(kernel.format), np.random.default_rng(0)
-    few = random_blocks(format, min(rows, 64), cols // format.block_weights, rng)
-    x = rng.standard_normal((tokens, cols), np.float32)
-    return Case(f"{rows} rows, {cols} columns, {tokens} tokens", np.resize(few, (rows, few.shape[1])), x)
 
 
 def guard(kernel: Kernel, tried: Iterable[Case]) -> None:
@@ -41,13 +40,41 @@ def guard(kernel: Kernel, tried: Iterable[Case]) -> None:
     in_child(f"{kernel.format} kernel {kernel.name!r}", partial(_try_cases, kernel, tried))
 
 
+def guard_op(kernel: OpKernel, tried: Iterable[NamedCall]) -> None:
+    """As `guard`."""
+    in_child(f"{kernel.op} kernel {kernel.name!r}", partial(_try_calls, kernel, tried))
+
+
+def _with_checks(copier: Copier, function: Any) -> Any:
+    """Python checks its own indices. For bankml's own kernels, the guard pages are enough."""
+    return copier.copy(function) if is_jitted(function) and not is_shipped(function) else function
+
+
+def _try_calls(kernel: OpKernel, tried: Iterable[NamedCall], child: Child) -> None:
+    bounds.install(child.fault)
+    copier = Copier(checked=True, shipped_too=True)
+    for count in SHARING_COUNTS if kernel.op == SHARING else ():
+        with child.time_limit():
+            groups_of(kernel, count)
+    for name, call in tried:
+        for at_end in True, False:
+            child.stage(f"planning {name}")
+            with child.time_limit():
+                steps = divided(call, kernel, partial(_fenced, at_end=at_end), whole=at_end).steps
+            child.stage("compiling")
+            program = compile_steps([replace(s, function=_with_checks(copier, s.function)) for s in steps])
+            child.stage(name)
+            with child.time_limit(), np.errstate(all="ignore"):
+                program.run(1)
+
+
 def _try_cases(kernel: Kernel, tried: Iterable[Case], child: Child) -> None:
     bounds.install(child.fault)
     throughout, own_code = Copier(checked=True, shipped_too=True), Copier(checked=True)
     checked = replace(
         kernel,
-        matvec=throughout.copy(kernel.matvec),
-        matmul=throughout.copy(kernel.matmul),
+        matvec=_with_checks(throughout, kernel.matvec),
+        matmul=_with_checks(throughout, kernel.matmul),
         pack=own_code.copy(kernel.pack),
         activations=replace(kernel.activations, prepare=own_code.copy(kernel.activations.prepare)),
     )

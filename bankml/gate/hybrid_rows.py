@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from bankml.conformance import check as conformance
+from bankml.conformance import draft as conformance
 from bankml.engine import Engine, load
 from bankml.gate.bits import same_bits, same_rows
 from bankml.gate.checks import Check, NotRunError, Outcome, Setup, each_engine, tally

@@ -11,9 +11,9 @@ import numpy as np
 import pandas as pd
 from numba.extending import is_jitted
 
+from bankml.conformance.check import shaped_case
 from bankml.conformance.child import Child, in_child
 from bankml.conformance.draft import as_draft
-from bankml.conformance.guards import shaped_case
 from bankml.errors import BankmlError
 from bankml.gguf import format_named
 from bankml.lab.counting import Line, counted_lines

@@ -14,8 +14,9 @@ from bankml.bench.options import Options, options_of
 from bankml.bench.progress import Listener, Progress, following
 from bankml.bench.records import GGML, LADDER, PREFILL, Matmul, Model, RunRecord
 from bankml.bench.workload import Job, first_layers, token_workload, total_bytes
-from bankml.conformance import check as conformance
+from bankml.conformance import draft as conformance
 from bankml.conformance.draft import Draft, as_draft
+from bankml.conformance.result import failed
 from bankml.errors import BankmlError
 from bankml.gguf import format_named
 from bankml.lab.standings import Entrant, Standings
@@ -78,7 +79,7 @@ def checked_entrants(
         except BankmlError as error:
             if not tolerant:
                 raise
-            result = conformance.Conformance(draft, 0, (str(error),), np.inf, 0, 0)
+            result = failed(draft, str(error))
         assert not (result.passed and isinstance(result.kernel, Draft))  # what was checked is what is timed
         entrants.append(Entrant(label, result))
     return tuple(entrants)

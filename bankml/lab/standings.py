@@ -12,7 +12,7 @@ import pandas as pd
 
 from bankml.bench.records import GGML, LADDER, OURS, PREFILL, Race, RunRecord
 from bankml.bench.statistics import paired_ratio
-from bankml.conformance.check import Conformance
+from bankml.conformance.result import Conformance
 from bankml.errors import BankmlError
 from bankml.files import atomic_write
 from bankml.lab.displays import named_with_code

@@ -1,6 +1,6 @@
 """A decoder with a kernel at every site and its weights packed for them, and the passes that run it."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import groupby
@@ -9,9 +9,11 @@ from typing import Any
 import numpy as np
 from tqdm.auto import tqdm
 
+from bankml.conformance.draft import AnyKernel, Version
+from bankml.conformance.result import Shape
 from bankml.errors import BankmlError
 from bankml.matmul.linear import Linear, compile_steps
-from bankml.model.choice import AnyKernel, Override, Site, apply_overrides, overridden
+from bankml.model.choice import Override, Site, apply_overrides, overridden
 from bankml.model.decoder import Decoder
 from bankml.model.graph import Graph, Node
 from bankml_kernels.ops.rope import EXACT_MULTIPLE
@@ -25,6 +27,31 @@ class BoundModel:
     kernels: dict[Site, AnyKernel]
     layers: dict[Site, Linear]
 
+    @property
+    def faults(self) -> dict[str, str]:
+        """The first failure of each kernel that is known to give wrong answers, by its name."""
+        results = (kernel.conformance for kernel in users_kernels(self.kernels))
+        return {result.kernel.name: result.failures[0] for result in results if not result.passed}
+
+
+def users_kernels(kernels: Mapping[Site, AnyKernel]) -> dict[Any, list[Site]]:
+    """Each with the sites where it runs."""
+    sites: dict[Any, list[Site]] = {}
+    for site, kernel in kernels.items():
+        if isinstance(kernel, Version):
+            sites.setdefault(kernel, []).append(site)
+    return sites
+
+
+def shapes_at(decoder: Decoder, sites: Iterable[Site]) -> list[Shape]:
+    """As the conformance check takes them."""
+    config = decoder.config
+    more = {"attention": (config.trained_context,), "rope": (config.rope.dims, config.rope.apart)}
+    return [
+        (config.heads,) * (site.kind == "rope") + decoder.shapes[site] + more.get(site.kind, ())
+        for site in sites
+    ]
+
 
 def bind(
     decoder: Decoder,
@@ -36,6 +63,9 @@ def bind(
     """Overrides go on top of `previous` or `planned`. Weights that `previous` packed alike are shared."""
     _refuse_inexact_rope(decoder, overrides)
     kernels = apply_overrides(decoder.sites, previous.kernels if previous else planned or {}, overrides)
+    for version, sites in users_kernels(kernels).items():
+        version.trials.meet(shapes_at(decoder, sites))
+        version.trials.warn_if_wrong()
 
     def pack(site: Site) -> Linear:
         kernel: Any = kernels[site]

@@ -6,16 +6,16 @@ from fnmatch import fnmatchcase
 from types import FunctionType
 from typing import Any
 
-import numba
 from numba.extending import is_jitted
 
+from bankml.conformance.decorators import bare
+from bankml.conformance.draft import AnyKernel, as_draft
 from bankml.errors import BankmlError
-from bankml.matmul.catalogue import resolve_kernel
-from bankml.matmul.rungs import SETS, pick_rung
+from bankml.matmul import catalogue
+from bankml.matmul.rungs import SETS, pick_rung, runs_here
 from bankml_kernels.kernel import Kernel
 from bankml_kernels.ops import LADDERS, OpKernel
 
-AnyKernel = Kernel | OpKernel
 Choice = str | AnyKernel | Callable[..., None]
 Request = Choice | Mapping[str, Choice]
 
@@ -40,6 +40,16 @@ class Override:
     choice: Choice
 
 
+def ladder(format: str, gpu: bool = False) -> tuple[Any, ...]:
+    """The kernels for a format or an op that this CPU can run, from the plainest to the fastest.
+
+    With `gpu`, those that use this machine's GPU follow, and then those on a software renderer.
+    """
+    if isinstance(format, str) and format.lower() in LADDERS:
+        return tuple(filter(runs_here, LADDERS[format.lower()]))
+    return catalogue.ladder(format, gpu)
+
+
 def overrides_of(request: Request | None, named: Mapping[str, Choice]) -> list[Override]:
     if isinstance(request, Kernel | OpKernel):
         request = {request.format if isinstance(request, Kernel) else request.op: request}
@@ -51,7 +61,7 @@ def overrides_of(request: Request | None, named: Mapping[str, Choice]) -> list[O
             f"tensor patterns to kernels; not {request!r}"
         )
     return [
-        Override(str(target), _jitted(choice))
+        Override(str(target), _checked(choice))
         for target, choice in [*(request or {}).items(), *named.items()]
     ]
 
@@ -61,17 +71,19 @@ def apply_overrides(
 ) -> dict[Site, AnyKernel]:
     """Only the winners are resolved, so that "exact" can be asked for with exceptions where it lacks."""
     chosen = {site: current.get(site, "fast") for site in sites} | overridden(sites, overrides)
-    return {site: resolve_at(site, choice) for site, choice in chosen.items()}
+    resolved: dict[tuple[str, int], AnyKernel] = {}  # once each, as a user's kernel is digested every time
+    for site, choice in chosen.items():
+        if (key := (site.kind, id(choice))) not in resolved:
+            resolved[key] = resolve_at(site, choice)
+    return {site: resolved[site.kind, id(choice)] for site, choice in chosen.items()}
 
 
 def overridden(sites: Sequence[Site], overrides: Sequence[Override]) -> dict[Site, Choice]:
     return {site: override.choice for override in overrides for site in _targets(sites, override)}
 
 
-def _jitted(choice: Any) -> Choice:
-    if isinstance(choice, FunctionType):
-        return numba.njit(nogil=True)(choice)
-    if not isinstance(choice, str | Kernel | OpKernel) and not is_jitted(choice):
+def _checked(choice: Any) -> Choice:
+    if not isinstance(choice, str | Kernel | OpKernel | FunctionType) and not is_jitted(choice):
         raise BankmlError(f"a kernel is a name, a function or a kernel record, not {choice!r}")
     return choice
 
@@ -96,14 +108,14 @@ def _targets(sites: Sequence[Site], override: Override) -> list[Site]:
 
 
 def resolve_at(site: Site, choice: Any) -> AnyKernel:
+    """Whatever is not one of bankml's own kernels goes through the guards and the check."""
     try:
+        if not isinstance(choice, str):
+            choice = as_draft(choice) if isinstance(choice, AnyKernel) else bare(choice, site.kind)
         if site.is_matmul:
-            return resolve_kernel(
-                site.kind, Kernel(choice.__name__, site.kind, choice) if is_jitted(choice) else choice
-            )
-        kernel = OpKernel(choice.__name__, site.kind, choice) if is_jitted(choice) else choice
-        if not isinstance(kernel, str) and getattr(kernel, "op", None) != site.kind:
-            raise BankmlError(f"{kernel!r} is not a {site.kind} kernel")
-        return pick_rung(site.kind, LADDERS[site.kind], kernel)
+            return catalogue.resolve_kernel(site.kind, choice)
+        if not isinstance(choice, str) and getattr(choice, "op", None) != site.kind:
+            raise BankmlError(f"{choice!r} is not a {site.kind} kernel")
+        return pick_rung(site.kind, LADDERS[site.kind], choice)
     except (BankmlError, ValueError) as error:
         raise BankmlError(f"{site.name}: {error}") from None

@@ -1,0 +1,35 @@
+"""`bankml.check`, and the shapes that a model adds to it."""
+
+from bankml.bench.measure import Source, _opened
+from bankml.bench.workload import token_workload
+from bankml.conformance import draft
+from bankml.conformance.draft import AnyKernel, as_draft
+from bankml.conformance.result import Conformance, Shape, kind_of
+from bankml.errors import BankmlError
+from bankml.gguf import ModelFile
+from bankml.model.binding import shapes_at
+from bankml.model.decoder import read_decoder
+from bankml_kernels.ops import LADDERS
+
+
+def check(kernel: AnyKernel, model: Source | None = None) -> Conformance:
+    """Compares a matmul's or an op's kernel with float64, on inputs that are known to break kernels.
+
+    With a `model`, it is tried on that model's own shapes too.
+    """
+    kernel = as_draft(kernel)
+    shapes = () if model is None else model_shapes(_opened(model, progress=True), kind_of(kernel))
+    return draft.check(kernel, shapes)
+
+
+def model_shapes(file: ModelFile, kind: str) -> list[Shape]:
+    """Of an op or a format, once for each place where it runs."""
+    if kind in LADDERS:
+        decoder = read_decoder(file)
+        shapes = shapes_at(decoder, [site for site in decoder.sites if site.kind == kind])
+    else:
+        matmuls = token_workload(file)[0].matmuls
+        shapes = [(matmul.rows, matmul.cols) for matmul in matmuls if matmul.format == kind]
+    if not shapes:
+        raise BankmlError(f"{file.name!r} has no {kind}{' weights' * (kind not in LADDERS)}")
+    return shapes

@@ -1,0 +1,79 @@
+"""All that one version of a user's kernel has been through: first the guards, then the check."""
+
+import logging
+import threading
+from collections.abc import Collection
+from dataclasses import dataclass, field
+
+from bankml.conformance.check import check_on_any_cpu, model_cases
+from bankml.conformance.guards import guard, guard_op, usual_cases
+from bankml.conformance.op_cases import USUAL_SHAPES, op_cases
+from bankml.conformance.op_check import SHARING, check_op
+from bankml.conformance.result import Conformance, Shape, failed
+from bankml.errors import KernelFaultError
+from bankml.matmul.conformance_cases import cases
+from bankml_kernels.kernel import Kernel
+from bankml_kernels.ops import OpKernel
+
+# Packers meet new shapes on several threads at once.
+one_at_a_time = threading.RLock()
+
+
+def check_shapes(kernel: Kernel | OpKernel, shapes: Collection[Shape], usual: bool) -> Conformance:
+    """On a model's `shapes`, after the `usual` cases if they are wanted."""
+    if isinstance(kernel, OpKernel):
+        return check_op(kernel, op_cases(kernel.op, _op_shapes(kernel, shapes, usual)))
+    first = cases(kernel.format, kernel.tile_rows) if usual else ()
+    return check_on_any_cpu(kernel, [*first, *model_cases(kernel, shapes)])
+
+
+def _guard_shapes(kernel: Kernel | OpKernel, shapes: Collection[Shape], usual: bool) -> None:
+    if isinstance(kernel, OpKernel):
+        guard_op(kernel, op_cases(kernel.op, _op_shapes(kernel, shapes, usual)))
+    else:
+        guard(kernel, [*(usual_cases(kernel) if usual else ()), *model_cases(kernel, shapes)])
+
+
+def _op_shapes(kernel: OpKernel, shapes: Collection[Shape], usual: bool) -> list[Shape]:
+    if kernel.op == SHARING:
+        return []
+    return list(dict.fromkeys([*(USUAL_SHAPES[kernel.op] if usual else ()), *sorted(shapes)]))
+
+
+@dataclass(eq=False)
+class Trials:
+    """A failure on any shape stays in `results`: what is wrong on one model is not right on the next."""
+
+    kernel: Kernel | OpKernel
+    results: list[Conformance] = field(default_factory=list)
+    _met: set[Shape] = field(default_factory=set)
+    _warned: bool = False
+
+    def meet(self, shapes: Collection[Shape]) -> None:
+        """Raises KernelFaultError if the kernel is not safe on them."""
+        with one_at_a_time:
+            new, usual = {shape for shape in shapes if not self._covers(shape)}, not self.results
+            if not (new or usual):
+                return
+            try:
+                _guard_shapes(self.kernel, new, usual)
+            except KernelFaultError as fault:
+                self.results.append(failed(self.kernel, fault.problem))
+                raise
+            self.results.append(check_shapes(self.kernel, new, usual))
+            self._met |= new
+
+    def warn_if_wrong(self) -> None:
+        """A wrong kernel may run, so that its effect can be studied, but never without a word."""
+        failures = [failure for result in self.results for failure in result.failures]
+        if failures and not self._warned:
+            self._warned = True
+            logging.getLogger("bankml").warning(
+                "kernel %r gives wrong answers: %s", self.kernel.name, failures[0]
+            )
+
+    def _covers(self, shape: Shape) -> bool:
+        if isinstance(self.kernel, OpKernel):
+            return shape in self._met or self.kernel.op == SHARING
+        rows, cols = shape
+        return any(cols == met[1] for met in self._met) and any(rows <= met[0] for met in self._met)
