@@ -26,10 +26,10 @@ def model_shapes(file: ModelFile, kind: str) -> list[Shape]:
     """Of an op or a format, once for each place where it runs."""
     if kind in LADDERS:
         decoder = read_decoder(file)
-        shapes = shapes_at(decoder, [site for site in decoder.sites if site.kind == kind])
-    else:
-        matmuls = token_workload(file)[0].matmuls
-        shapes = [(matmul.rows, matmul.cols) for matmul in matmuls if matmul.format == kind]
-    if not shapes:
-        raise BankmlError(f"{file.name!r} has no {kind}{' weights' * (kind not in LADDERS)}")
-    return shapes
+        if not (sites := [site for site in decoder.sites if site.kind == kind]):
+            raise BankmlError(f"{file.name!r} has no {kind}")
+        return shapes_at(decoder, sites)
+    matmuls = token_workload(file)[0].matmuls
+    if kind not in (formats := dict.fromkeys(matmul.format for matmul in matmuls)):
+        raise BankmlError(f"{file.name!r} has no {kind} weights, only {', '.join(formats)}")
+    return [(matmul.rows, matmul.cols) for matmul in matmuls if matmul.format == kind]

@@ -98,7 +98,7 @@ def _convolution(rng: np.random.Generator, tokens: int, width: int) -> Convoluti
     )
 
 
-def _convolution_cases(rng: np.random.Generator, width: int, *_: int) -> Iterator[NamedCall]:
+def _convolution_cases(rng: np.random.Generator, width: int) -> Iterator[NamedCall]:
     for tokens in _batches(width):
         yield f"{tokens} tokens of {width}", _convolution(rng, tokens, width)
     call = _convolution(rng, 3, width)

@@ -92,4 +92,5 @@ def _run_instead(step: Step, compiled: Any, assembly: list[str]) -> None:
     address = engine.get_function_address(compiled.fndesc.llvm_func_name)
     compiled.library.get_pointer_to_function = lambda _: address
     Program([step]).run(1)
+    del compiled.library.get_pointer_to_function  # a later step may run the same function
     engine.detach()  # it must not free the target machine, which is Numba's

@@ -13,17 +13,25 @@ from numba.extending import is_jitted
 
 from bankml.conformance.check import shaped_case
 from bankml.conformance.child import Child, in_child
-from bankml.conformance.draft import as_draft
+from bankml.conformance.draft import Version, as_draft
+from bankml.conformance.op_calls import Attention, OpCall
+from bankml.conformance.op_cases import ordinary_call
+from bankml.conformance.op_check import SHARING, aligned, divided
+from bankml.conformance.result import kind_of
 from bankml.errors import BankmlError
 from bankml.gguf import format_named
 from bankml.lab.counting import Line, counted_lines
+from bankml.lab.op_racing import DEFAULT_DEPTH, raced_shapes
 from bankml.matmul.linear import Linear, compile_steps, multiply_step
 from bankml.matmul.offload import SharedKernel
+from bankml.matmul.rungs import pick_rung
 from bankml.report.document import Block, Document, Paragraph, printable, to_html_fragment
 from bankml.report.frames import figures, table_of
 from bankml.report.verdict import counted
 from bankml.text.checks import is_integer
 from bankml_kernels.kernel import Kernel
+from bankml_kernels.ops import OpKernel
+from bankml_kernels.ops.cache import append
 from bankml_kernels.program import Step
 
 MAX_TOKENS = 256
@@ -36,11 +44,14 @@ _LISTING_STYLE = "max-height:26em;overflow:auto;padding:.6em;background:#f3f6fa;
 
 @dataclass(frozen=True, repr=False)
 class Assembly:
-    """Counts are exact, for one call on a small matrix. Preparing the activations is not in them."""
+    """Counts are exact, for one call on small inputs.
 
-    kernel: Kernel
+    They leave out preparing a matmul's activations, and writing attention's new keys and values.
+    """
+
+    kernel: Kernel | OpKernel
     tokens: int
-    blocks: int  # that the call multiplied, each counted once for each token
+    blocks: int  # each counted once for each token. An op's are values, and attention's are a head's cells.
     lines: tuple[Line, ...]
 
     @property
@@ -73,15 +84,20 @@ class Assembly:
     @property
     def summary(self) -> str:
         mix, hot, total = self.mix, self._hot_lines, sum(line.runs for line in self.lines)
-        weights = counted(format_named(self.kernel.format).block_weights, "weight")
         return (
             f"{printable(self.kernel.name)} runs {figures(self.instructions_per_block)} instructions for "
-            f"each block of {weights}{' and each token' * (self.tokens > 1)}: "
+            f"each {self._block}{' and each token' * (self.tokens > 1)}: "
             f"{mix.loc[mix['width'] != _SCALAR, 'share'].sum():.0%} work on vectors, and "
             f"{self.spills_per_block / self.instructions_per_block:.0%} spill or reload a register. "
             f"Its hot loop of {counted(sum(line.runs > 0 for line in hot), 'instruction')} accounts for "
             f"{sum(line.runs for line in hot) / total:.0%} of them."
         )
+
+    @property
+    def _block(self) -> str:
+        if isinstance(self.kernel, OpKernel):
+            return "cell of a head" if self.kernel.op == "attention" else "value"
+        return f"block of {counted(format_named(self.kernel.format).block_weights, 'weight')}"
 
     @property
     def _hot_lines(self) -> list[Line]:
@@ -98,16 +114,16 @@ class Assembly:
         columns = {
             "instruction": ("Instruction", "text"),
             "width": ("Width", "text"),
-            "per_block": ("For each block", "figures"),
+            "per_block": (f"For each {self._block.split()[0]}", "figures"),
             "share": ("Share", "{:.0%}"),
         }
         blocks: list[Block] = [Paragraph(self.summary), table_of(self.mix.head(_SHOWN_INSTRUCTIONS), columns)]
-        page = to_html_fragment(Document(f"{self.kernel.format} {self.kernel.name}: the hot loop", blocks))
+        page = to_html_fragment(Document(f"{kind_of(self.kernel)} {self.kernel.name}: the hot loop", blocks))
         listing = f'<pre style="{_LISTING_STYLE}">{html.escape(self.hot_loop)}</pre>'
         return f'{page}<div class="bankml tex2jax_ignore mathjax_ignore">{listing}</div>'
 
 
-def assembly(kernel: Kernel, tokens: int = 1) -> Assembly:
+def assembly(kernel: Kernel | OpKernel, tokens: int = 1) -> Assembly:
     """Of a shipped kernel or your own. More than one token shows its code for prompts."""
     if not (is_integer(tokens) and 1 <= tokens <= MAX_TOKENS):
         raise BankmlError(f"tokens must be a whole number from 1 to {MAX_TOKENS}, not {tokens!r}")
@@ -115,6 +131,47 @@ def assembly(kernel: Kernel, tokens: int = 1) -> Assembly:
         raise BankmlError("instructions can be counted on x86-64 Linux only")
     if isinstance(kernel := as_draft(kernel), SharedKernel):
         raise BankmlError(f"kernel {kernel.name!r} runs on a GPU, whose driver keeps its assembly")
+    return _of_op(kernel, tokens) if isinstance(kernel, OpKernel) else _of_matmul(kernel, tokens)
+
+
+def can_count() -> bool:
+    return (platform.system(), platform.machine()) == ("Linux", "x86_64")
+
+
+def _of_op(kernel: OpKernel, tokens: int) -> Assembly:
+    if kernel.op == SHARING:
+        raise BankmlError(f"a {SHARING} kernel computes nothing, so it has no assembly")
+    kernel, (shape,) = pick_rung(kernel.op, (), kernel), raced_shapes(kernel.op)
+    if isinstance(kernel, Version):
+        kernel.trials.meet([shape])
+    call = ordinary_call(kernel.op, shape, tokens, DEFAULT_DEPTH)
+    if not all(is_jitted(step.function) for step in call.bind(kernel, aligned, 1).steps):
+        raise BankmlError(f"kernel {kernel.name!r} runs in Python, so it has no assembly of its own")
+    lines = in_child(f"the counting copy of {kernel.name!r}", partial(_count_op, kernel, call))
+    if isinstance(call, Attention):
+        blocks = call.q.shape[1] * sum(range(DEFAULT_DEPTH + 1, DEFAULT_DEPTH + 1 + tokens))
+    else:
+        blocks = call.expected()[0][0].size
+    return Assembly(kernel, tokens, blocks, tuple(lines))
+
+
+def _count_op(kernel: OpKernel, call: OpCall, child: Child) -> list[Line]:
+    child.stage("counting")
+    plain, bound = (divided(call, kernel, aligned, whole=True) for _ in range(2))
+    compile_steps(plain.steps).run(1)
+    lines: list[Line] = []
+    for number, step in enumerate(bound.steps):
+        if step.function is append:
+            step.call()
+        else:  # each function numbers its loops afresh
+            lines += (
+                replace(line, loop=line.loop and f"{number} {line.loop}") for line in counted_lines(step)
+            )
+    _require_same(plain.outputs[0].tobytes(), bound.outputs[0])
+    return lines
+
+
+def _of_matmul(kernel: Kernel, tokens: int) -> Assembly:
     case = shaped_case(kernel, _TILES * kernel.tile_rows, _COLS, tokens)
     layer = Linear(case.blocks, kernel.format, kernel, 1)
     if not is_jitted(layer.kernel.matvec):
@@ -129,17 +186,17 @@ def assembly(kernel: Kernel, tokens: int = 1) -> Assembly:
     return Assembly(layer.kernel, tokens, blocks, tuple(lines))
 
 
-def can_count() -> bool:
-    return (platform.system(), platform.machine()) == ("Linux", "x86_64")
-
-
 def _count(step: Step, out: np.ndarray, child: Child) -> list[Line]:
     child.stage("counting")
     expected, out[:] = out.tobytes(), 0
     lines = counted_lines(step)
+    _require_same(expected, out)
+    return lines
+
+
+def _require_same(expected: bytes, out: np.ndarray) -> None:
     if out.tobytes() != expected:
         raise BankmlError("the kernel gave other numbers on a second call, so its counts would mean little")
-    return lines
 
 
 def _width(text: str) -> str:

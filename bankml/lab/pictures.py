@@ -21,6 +21,7 @@ from bankml.report.canvas import (
     label,
     legend,
     name_rows,
+
 )
 from bankml.report.frames import figures
 from bankml.report.plots import floor_lines
@@ -41,6 +42,20 @@ def race_plot(record: RunRecord, entered: Collection[str]) -> Plot:
         axes, places, [label(name, 44) for name in rows["contender"]], "GB/s of weights (longer is better)"
     )
     legend(plot, [*handles, *floors.values()], ["the same kernel in cache", *floors])
+    return plot
+
+
+def op_race_plot(rows: pd.DataFrame, entered: Collection[str], title: str, note: str) -> Plot:
+    rows = rows.assign(us=rows["ms"] * 1e3).sort_values("us")
+    plot, axes = noted_canvas(title, label(note, 100), 1.5 + 0.3 * len(rows))
+    colours, places = dict.fromkeys(entered, OUR_COLOURS[0]) | {GGML: GGML_COLOUR}, np.arange(len(rows))
+    axes.barh(places, 1e6 / rows["us"], 0.7, color=[colours.get(name, MUTED) for name in rows["contender"]])
+    unit = "calls a second (longer is better)"
+    if pd.notna(floor := (1e6 / rows["us"] / rows["share_of_floor"]).max()):
+        axes.axvline(floor, color=FLOOR_COLOUR, linestyle="--")
+        unit += "; the dashed line is the memory floor"
+    _figures_beside(axes, rows, "us", " µs", GGML)
+    name_rows(axes, places, [label(name, 44) for name in rows["contender"]], unit)
     return plot
 
 

@@ -1,8 +1,9 @@
 """The result of a race or a sweep, as tables, a picture and a verdict for a pull request."""
 
 import os
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -10,57 +11,39 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from bankml.bench.records import GGML, LADDER, OURS, PREFILL, Race, RunRecord
+from bankml.bench.records import DECODE, GGML, PREFILL
 from bankml.bench.statistics import paired_ratio
-from bankml.conformance.result import Conformance
+from bankml.conformance.result import kind_of
 from bankml.errors import BankmlError
 from bankml.files import atomic_write
 from bankml.lab.displays import named_with_code
-from bankml.lab.pictures import race_plot
-from bankml.report import document, rates, tables, verdict
+from bankml.lab.entrants import Entrant
+from bankml.report import document, tables, verdict
 from bankml.report.canvas import Plot
-from bankml.report.document import Block, Document, Heading, Notice, Paragraph, Picture
-from bankml.report.frames import figures, table_of, to_csv
-from bankml.report.provenance import provenance
-from bankml.report.wording import Row, against, counted, ratio_cell, size, subject
+from bankml.report.document import Block, Document, Notice, Paragraph
+from bankml.report.frames import to_csv
+from bankml.report.wording import Row, against, counted, ratio_cell
 from bankml_kernels.kernel import Kernel
+from bankml_kernels.ops import OpKernel
 
 _FAILURE_LENGTH = 400
-_COLUMNS = {
-    "contender": ("Kernel", "text"),
-    "ms": ("Median ms", "figures"),
-    "p95_ms": ("p95 ms", "figures"),
-    "gb_per_s": ("GB/s", "figures"),
-    "share_of_floor": ("Of floor", "{:.0%}"),
-    "in_cache_gb_per_s": ("In cache, GB/s", "figures"),
+RIVAL_COLUMNS = {
     "ggml": ("Against ggml (95%)", "aligned"),
     "shipped": ("Against the best shipped (95%)", "aligned"),
     "exact": ("ggml's bits", "aligned"),
 }
 
 
-@dataclass(frozen=True)
-class Entrant:
-    label: str
-    check: Conformance
-    parameters: dict[str, Any] = field(default_factory=dict)  # in a sweep
-
-    @property
-    def kernel(self) -> Kernel:
-        """The version of the code that was checked and timed."""
-        return self.check.kernel
-
-
 @dataclass(frozen=True, repr=False)
-class Standings:
+class Standings(ABC):
     """`record` holds the raw samples. It is None if no kernel passed its check."""
 
     entrants: tuple[Entrant, ...]
-    record: RunRecord | None
+    record: Any
 
     @property
     def passed(self) -> bool:
-        """Whether every kernel that was entered passed its check."""
+        """Whether every kernel that was entered is right."""
         return all(entrant.check.passed for entrant in self.entrants)
 
     @property
@@ -68,30 +51,17 @@ class Standings:
         """A row for each section and contender. `speedup` is over ggml, and `lead` is over `rival`."""
         return self._rows.copy()
 
-    @cached_property
-    def _rows(self) -> pd.DataFrame:
-        if self.record is None:
-            return pd.DataFrame()
-        rows = pd.concat([tables.ladder(self.record), tables.ab(self.record)], ignore_index=True)
-        rows["section"] = rows["section"].replace(LADDER, "decode")
-        leads = [lead for race in self.record.section(LADDER, PREFILL) for lead in self._leads(race)]
-        rows = rows.merge(pd.DataFrame(leads), how="left", on=["tokens", "contender"])
-        parameters = {entrant.label: entrant.parameters for entrant in self.entrants}
-        swept = pd.DataFrame([parameters.get(label, {}) for label in rows["contender"]])
-        clashes = {name: f"{name}_parameter" for name in swept if name in rows}
-        return swept.rename(columns=clashes).join(rows)
-
     @property
-    def best(self) -> Kernel:
+    def best(self) -> Kernel | OpKernel:
         """Of those entered, the one with the shortest median for a lone token."""
         if self.record is None:
             raise BankmlError("no kernel passed its check, so none is best")
-        return self._by_label[self._own_rows("decode")[0]["contender"]].kernel
+        kernel: Kernel | OpKernel = self._by_label[self._own_rows(DECODE)[0]["contender"]].kernel
+        return kernel
 
     @property
     def verdict(self) -> str:
-        blocks = [*self._opening(), *self._cautions()]
-        texts = (f"{b.title} {b.text}" if isinstance(b, Notice) else b.text for b in blocks)
+        texts = (f"{b.title} {b.text}" if isinstance(b, Notice) else b.text for b in self._opening())
         return "\n".join(map(document.printable, texts))
 
     @property
@@ -102,7 +72,7 @@ class Standings:
     def plot(self) -> Plot:
         if self.record is None:
             raise BankmlError("no kernel passed its check, so nothing was timed")
-        return race_plot(self.record, self._by_label)
+        return self._plot()
 
     def export(self, folder: str | os.PathLike[str]) -> Path:
         """Writes race.md, race.html and every timed pass as samples.csv; returns the Markdown's path."""
@@ -110,7 +80,7 @@ class Standings:
         for name, content in {
             "race.md": document.to_markdown(report).encode(),
             "race.html": document.to_html(report).encode(),
-            "samples.csv": to_csv(tables.samples(self.record) if self.record else pd.DataFrame()),
+            "samples.csv": to_csv(self._samples() if self.record else pd.DataFrame()),
         }.items():
             with atomic_write(folder / name) as file:
                 file.write(content)
@@ -122,6 +92,42 @@ class Standings:
     def _repr_html_(self) -> str:
         return document.to_html_fragment(self._document(with_provenance=False))
 
+    @abstractmethod
+    def _measured(self) -> pd.DataFrame:
+        """The table, without the leads and a sweep's parameters."""
+
+    @abstractmethod
+    def _seconds(self) -> Iterator[tuple[int, dict[str, np.ndarray]]]:
+        """For each race, decode first: its tokens, and each round's time for each of our contenders."""
+
+    @abstractmethod
+    def _sentences(self, row: Row, prompt: Row | None) -> Iterator[str]: ...
+
+    @abstractmethod
+    def _cautions(self) -> Iterator[Notice]: ...
+
+    @abstractmethod
+    def _plot(self) -> Plot: ...
+
+    @abstractmethod
+    def _details(self, with_provenance: bool) -> Iterator[Block]: ...
+
+    @abstractmethod
+    def _samples(self) -> pd.DataFrame: ...
+
+    @cached_property
+    def _rows(self) -> pd.DataFrame:
+        if self.record is None:
+            return pd.DataFrame()
+        leads = pd.DataFrame(
+            self._leads(), columns=["tokens", "contender", "rival", *tables.ratio_columns("lead", None)]
+        )
+        rows = self._measured().merge(leads, how="left", on=["tokens", "contender"])
+        parameters = {entrant.label: entrant.parameters for entrant in self.entrants}
+        swept = pd.DataFrame([parameters.get(label, {}) for label in rows["contender"]])
+        clashes = {name: f"{name}_parameter" for name in swept if name in rows}
+        return swept.rename(columns=clashes).join(rows)
+
     @property
     def _by_label(self) -> dict[str, Entrant]:
         return {entrant.label: entrant for entrant in self.entrants}
@@ -130,18 +136,15 @@ class Standings:
     def _is_sweep(self) -> bool:
         return bool(self.entrants[0].parameters)
 
-    def _leads(self, race: Race) -> Iterator[dict[str, Any]]:
-        assert self.record
-        seconds = {e.label: rates.pass_seconds(self.record, race, e) for e in race.with_role(OURS)}
-        shipped = [label for label in seconds if label not in self._by_label]
-        rival = min(shipped, key=lambda label: np.median(seconds[label]), default=None)
-        for entry in race.with_role(OURS):
-            label = entry.label
-            rated = label != rival and not rates.on_software(self.record, entry)
-            lead = paired_ratio(seconds[rival], seconds[label]) if rival and rated else None
-            yield {"tokens": race.tokens, "contender": label, "rival": rival} | tables.ratio_columns(
-                "lead", lead
-            )
+    def _leads(self) -> Iterator[dict[str, Any]]:
+        for tokens, seconds in self._seconds():
+            shipped = [label for label in seconds if label not in self._by_label]
+            rival = min(shipped, key=lambda label: np.median(seconds[label]), default=None)
+            for label in seconds:
+                lead = paired_ratio(seconds[rival], seconds[label]) if rival and label != rival else None
+                yield {"tokens": tokens, "contender": label, "rival": rival} | tables.ratio_columns(
+                    "lead", lead
+                )
 
     def _own_rows(self, section: str) -> list[Row]:
         """The fastest first."""
@@ -150,16 +153,9 @@ class Standings:
         return own.sort_values("ms").to_dict("records")
 
     def _document(self, with_provenance: bool) -> Document:
-        first = self.entrants[0]
         what = counted(len(self.entrants), "variant") if self._is_sweep else ", ".join(self._by_label)
-        blocks: list[Block] = [*self._opening(), *self._cautions()]
-        if self.record:
-            blocks.append(
-                Picture(self.plot().png(), "A wide gap to the in-cache mark means a wait for memory.")
-            )
-            blocks += self._tables(self.record)
-            blocks += provenance(self.record) if with_provenance else ()
-        return Document(f"{first.kernel.format}: {what}", blocks)
+        blocks = [*self._opening(), *(self._details(with_provenance) if self.record else ())]
+        return Document(f"{kind_of(self.entrants[0].kernel)}: {what}", blocks)
 
     def _opening(self) -> Iterator[Notice | Paragraph]:
         yield from verdict.invalidity(self.record) if self.record else ()
@@ -172,74 +168,51 @@ class Standings:
                     f"{entrant.label} fails its check, and gets no speed.", f"{problem}.{more}", True
                 )
         if self.record:
-            decode, prefill = self._own_rows("decode"), {r["contender"]: r for r in self._own_rows(PREFILL)}
+            decode, prefill = self._own_rows(DECODE), {r["contender"]: r for r in self._own_rows(PREFILL)}
             for row in decode[: 1 if self._is_sweep else None]:
                 yield Paragraph(" ".join(self._sentences(row, prefill.get(row["contender"]))), lead=True)
             if self._is_sweep and len(decode) > 1:
-                yield Paragraph(self._ties(self.record, [row["contender"] for row in decode]))
+                yield from self._ties([row["contender"] for row in decode])
+            yield from self._cautions()
 
-    def _sentences(self, row: Row, prompt: Row | None) -> Iterator[str]:
-        assert self.record
+    def _passes(self, row: Row, unit: str) -> str:
         check = self._by_label[row["contender"]].check
-        bits: str = "" if pd.isna(row["exact_rows"]) else f", and has ggml's bits on {_exact(row)} rows"
+        bits: str = "" if pd.isna(row["exact_rows"]) else f", and has ggml's bits on {_exact(row)} {unit}"
         name = named_with_code(check.kernel).replace(check.kernel.name, row["contender"], 1)
-        yield f"{name} passes {counted(check.cases, 'case')}{bits}."
-        if pd.isna(row["share_of_floor"]):
-            yield "It ran on a software renderer, so no speed is claimed."
-            return
-        rate = figures(row["gb_per_s"])
-        yield f"On {counted(row['threads'], 'thread')} it reads {rate} GB/s{_rivals(row)}."
-        if not self.record.section(LADDER)[0].in_cache:
-            bound = "" if pd.isna(row["bound"]) else f", and it is {row['bound']}"
-            yield f"That is {row['share_of_floor']:.0%} of the memory floor{bound}."
-        if prompt:
-            yield f"A prompt of {prompt['tokens']} tokens takes {figures(prompt['ms'])} ms{_rivals(prompt)}."
-        else:
-            yield "It has no matmul, so prompts were not timed."
+        return f"{name} passes {counted(check.cases, 'case')}{bits}."
 
-    @staticmethod
-    def _ties(record: RunRecord, fastest_first: list[str]) -> str:
-        race = record.section(LADDER)[0]
-        passes = {entry.label: entry.pass_ns for entry in race.entries}
-        best, *others = fastest_first
-        level = [label for label in others if not paired_ratio(passes[label], passes[best]).low > 1]
-        return (
-            f"It is the fastest of {len(fastest_first)}, and "
+    def _ties(self, fastest_first: list[str]) -> Iterator[Paragraph]:
+        _, seconds = next(self._seconds())
+        if not (rated := [label for label in fastest_first if label in seconds]):
+            return
+        best, *others = rated
+        level = [label for label in others if not paired_ratio(seconds[label], seconds[best]).low > 1]
+        yield Paragraph(
+            f"It is the fastest of {len(rated)}, and "
             + (f"cannot be told from {'; '.join(level)}. " if level else "clear of the others. ")
             + "The best of many is partly the luckiest: race it again before quoting its speed."
         )
 
-    def _cautions(self) -> Iterator[Notice]:
-        return verdict.cautions(self.record) if self.record else iter(())
 
-    def _tables(self, record: RunRecord) -> Iterator[Block]:
-        rows = self._rows
-        for section, own in rows.groupby("section", sort=False):
-            first = own.iloc[0]
-            yield Heading(str(section).capitalize())
-            yield Paragraph(
-                f"{counted(first['tokens'], 'token')} through {counted(first['matmuls'], 'matmul')} "
-                f"({size(first['bytes'])}) of {subject(record)}, in "
-                f"{counted(first['rounds'], 'paired round')}, with the preparation of activations included."
-                + (
-                    f" The best shipped kernel is {rival[0]}."
-                    if len(rival := own["rival"].dropna().values)
-                    else ""
-                )
-            )
-            shown = own.sort_values("ms").drop(columns=["gb_per_s"] * (section == PREFILL))
-            texts = [
-                {"ggml": ratio_cell(row), "shipped": ratio_cell(row, "lead"), "exact": _exact(row)}
-                for row in shown.to_dict("records")
-            ]
-            yield table_of(shown.assign(**pd.DataFrame(texts, shown.index)), _COLUMNS)
+def with_rival_cells(rows: pd.DataFrame) -> pd.DataFrame:
+    """Fastest first, and with the text of `RIVAL_COLUMNS`."""
+    rows = rows.sort_values("ms")
+    texts = [
+        {"ggml": ratio_cell(row), "shipped": ratio_cell(row, "lead"), "exact": _exact(row)}
+        for row in rows.to_dict("records")
+    ]
+    return rows.assign(**pd.DataFrame(texts, rows.index))
 
 
-def _exact(row: Row) -> str | None:
-    return None if pd.isna(row["exact_rows"]) else f"{row['exact_rows']:,} of {row['compared_rows']:,}"
+def best_shipped(rows: pd.DataFrame) -> str:
+    return f" The best shipped kernel is {rival[0]}." if len(rival := rows["rival"].dropna().values) else ""
 
 
-def _rivals(row: Row) -> str:
+def rivals(row: Row) -> str:
     comparisons: list[str] = [against(row, GGML)] if pd.notna(row["speedup"]) else []
     comparisons += [against(row, f"bankml's {row['rival']}", "lead")] if pd.notna(row["lead"]) else []
     return f": {', and '.join(comparisons)}" if comparisons else ""
+
+
+def _exact(row: Row) -> str | None:
+    return None if pd.isna(row["exact_rows"]) else f"{row['exact_rows']:,.0f} of {row['compared_rows']:,.0f}"

@@ -8,20 +8,21 @@ from typing import Any
 
 from bankml.bench.measure import Source
 from bankml.bench.options import options_of
-from bankml.bench.progress import Listener, following
+from bankml.bench.progress import Listener
+from bankml.conformance.draft import AnyKernel
 from bankml.errors import BankmlError
-from bankml.lab.racing import MAX_KERNELS, checked_entrants, timed
+from bankml.lab.entrants import MAX_KERNELS
+from bankml.lab.racing import run_race
 from bankml.lab.standings import Standings
-from bankml.matmul.threads import resolve_threads
-from bankml_kernels.kernel import Kernel
 
 
 def sweep(
-    factory: Callable[..., Kernel],
+    factory: Callable[..., AnyKernel],
     grid: Mapping[str, Iterable[Any]],
     *,
     model: Source | None = None,
     threads: int = 1,
+    depth: int | None = None,
     quick: bool = False,
     rounds: int | None = None,
     progress: bool | Listener = True,
@@ -31,13 +32,9 @@ def sweep(
     A variant that is wrong, unsafe or does not compile is reported and gets no speed. The rest are timed
     in the same rounds as ggml, the floor and the kernel that bankml would choose.
     """
-    options, threads = options_of(None, quick, None, None, None, rounds), resolve_threads(threads)
-    combinations = _combinations(grid)
+    options, combinations = options_of(None, quick, None, None, None, rounds), _combinations(grid)
     kernels = [_variant(factory, parameters) for parameters in combinations]
-    with following(progress) as told:
-        checked = zip(checked_entrants(kernels, told, tolerant=True), combinations, strict=True)
-        entrants = tuple(replace(entrant, parameters=parameters) for entrant, parameters in checked)
-        return Standings(entrants, timed(entrants, model, threads, False, options, told))
+    return run_race(kernels, model, threads, False, depth, options, progress, combinations)
 
 
 def _combinations(grid: Any) -> list[dict[str, Any]]:
@@ -51,8 +48,8 @@ def _combinations(grid: Any) -> list[dict[str, Any]]:
     return [dict(zip(grid, values, strict=True)) for values in product(*grid.values())]
 
 
-def _variant(factory: Callable[..., Kernel], parameters: dict[str, Any]) -> Kernel:
+def _variant(factory: Callable[..., AnyKernel], parameters: dict[str, Any]) -> AnyKernel:
     settings = ", ".join(f"{name}={getattr(value, 'name', value)}" for name, value in parameters.items())
-    if not isinstance(kernel := factory(**parameters), Kernel):
+    if not isinstance(kernel := factory(**parameters), AnyKernel):
         raise BankmlError(f"with {settings}, the factory must return a kernel, not {kernel!r}")
     return replace(kernel, name=f"{kernel.name}({settings})")

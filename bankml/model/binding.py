@@ -1,6 +1,6 @@
 """A decoder with a kernel at every site and its weights packed for them, and the passes that run it."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import groupby
@@ -45,12 +45,13 @@ def users_kernels(kernels: Mapping[Site, AnyKernel]) -> dict[Any, list[Site]]:
 
 def shapes_at(decoder: Decoder, sites: Iterable[Site]) -> list[Shape]:
     """As the conformance check takes them."""
-    config = decoder.config
-    more = {"attention": (config.trained_context,), "rope": (config.rope.dims, config.rope.apart)}
-    return [
-        (config.heads,) * (site.kind == "rope") + decoder.shapes[site] + more.get(site.kind, ())
-        for site in sites
-    ]
+    config, rope = decoder.config, decoder.config.rope
+    adjusted: dict[str, Callable[..., Shape]] = {
+        "attention": lambda *heads: (*heads, config.trained_context),
+        "rope": lambda head_size: (config.heads, head_size, rope.dims, rope.apart),
+        "convolution": lambda width, taps: (width,),
+    }
+    return [adjusted.get(site.kind, lambda *same: same)(*decoder.shapes[site]) for site in sites]
 
 
 def bind(

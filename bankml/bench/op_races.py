@@ -1,0 +1,172 @@
+"""Times kernels of one op against each other and ggml, for a lone token and for a prompt."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from bankml.bench import baselines, machine
+from bankml.bench.contenders import Contender, wake_our_threads
+from bankml.bench.measure import MIN_FLOOR_BYTES
+from bankml.bench.options import Options
+from bankml.bench.progress import Progress, on_threads
+from bankml.bench.races import runner_of
+from bankml.bench.records import (
+    DECODE,
+    FLOOR,
+    GGML,
+    OURS,
+    PREFILL,
+    Conditions,
+    Entry,
+    Machine,
+    Section,
+    Software,
+)
+from bankml.bench.statistics import ROUND_COUNTS
+from bankml.bench.timing import PAUSE_SECONDS, interleave
+from bankml.conformance.op_calls import Attention, OpCall, Rotation
+from bankml.conformance.op_cases import ordinary_call
+from bankml.conformance.result import Shape
+from bankml.matmul.linear import compile_steps
+from bankml.reference import library
+from bankml.reference.ggml_pass import OpPass
+from bankml_kernels import ops
+from bankml_kernels.memory import huge_empty
+from bankml_kernels.ops import OpKernel
+
+PREFILL_TOKENS = 64  # from here, ggml's attention takes its form for prompts
+_MOST_CACHES = 256
+# A pass of a small op repeats it on the same buffers, as a model does, until its launch is nothing beside it.
+_PASS_BYTES, _MOST_REPEATS = 1 << 24, 1024
+_CALLS_A_TABLE = 64  # a token's rotations, which share one table of angles; ggml makes its own in each
+
+
+@dataclass(frozen=True)
+class OpCase:
+    """What a pass does: `call` on each of so many copies of its arrays, so many times over."""
+
+    section: Section
+    tokens: int
+    call: OpCall
+    copies: int
+    repeats: int
+    streamed: bool  # the copies are too many for the last-level cache
+
+    @property
+    def calls(self) -> int:
+        return self.copies * self.repeats
+
+
+@dataclass(frozen=True)
+class OpRace:
+    section: Section
+    tokens: int
+    calls: int  # in a pass
+    nbytes: int  # that one call must read
+    entries: tuple[Entry, ...]
+    conditions: Conditions
+
+
+@dataclass(frozen=True)
+class OpRecord:
+    """Raw samples and provenance."""
+
+    op: str
+    model: str
+    shape: Shape
+    depth: int | None  # for attention
+    threads: int
+    created: str
+    invalid_reasons: tuple[str, ...]
+    machine: Machine
+    software: Software
+    races: tuple[OpRace, ...]
+
+
+def planned_cases(op: str, shape: Shape, depth: int, host: Machine) -> list[OpCase]:
+    """Attention's lone token walks one cache after another, as it does a model's layers."""
+    cases, stream_bytes = [], machine.STREAM_FACTOR * machine.last_level_bytes(host)
+    for section, tokens in (DECODE, 1), (PREFILL, PREFILL_TOKENS):
+        call, copies, repeats = ordinary_call(op, shape, tokens, depth), 1, 1
+        if not isinstance(call, Attention):
+            repeats = min(_MOST_REPEATS, -(-_PASS_BYTES // call.nbytes))
+        elif tokens == 1:
+            copies = min(_MOST_CACHES, -(-stream_bytes // call.nbytes))
+        streamed = isinstance(call, Attention) and tokens == 1 and copies * call.nbytes >= stream_bytes
+        cases.append(OpCase(section, tokens, call, copies, repeats, streamed))
+    return cases
+
+
+def floor_bytes(host: Machine) -> int:
+    return max(MIN_FLOOR_BYTES, 2 * machine.STREAM_FACTOR * machine.last_level_bytes(host))
+
+
+def run_op_race(
+    case: OpCase,
+    kernels: Mapping[str, OpKernel],
+    threads: int,
+    host: Machine,
+    options: Options,
+    told: Progress,
+) -> OpRace:
+    op = next(iter(kernels.values())).op
+    told.stage(f"Preparing {op} for {case.section}")
+    contenders = [_ours(label, kernel, case, threads) for label, kernel in kernels.items()]
+    contenders += _ggml(op, case, threads)
+    contenders += baselines.floor_contenders(floor_bytes(host)) if case.streamed else []
+    runners = [
+        runner_of(
+            each, threads, partial(each.wake if case.streamed or case.repeats == 1 else each.run, threads)
+        )
+        for each in contenders
+    ]
+    advance = told.race(f"Timing {op} for {case.section} {on_threads(threads)}", case.section)
+    budget, pause = options.effort.budget_seconds[case.section], PAUSE_SECONDS * (threads > 1)
+    watched = machine.watch()
+    laps = interleave(
+        runners, budget, pause, advance, counts=(options.rounds,) if options.rounds else ROUND_COUNTS
+    )
+    entries = (
+        Entry(each.label, each.role, each.kernels, each.bytes_read, tuple(lap.ns for lap in own))
+        for each, own in zip(contenders, laps, strict=True)
+    )
+    return OpRace(case.section, case.tokens, case.calls, case.call.nbytes, tuple(entries), watched())
+
+
+def call_seconds(race: OpRace, entry: Entry) -> np.ndarray:
+    """For each round, the time of one call. For the floor, the time to read a call's bytes."""
+    return (
+        np.array(entry.pass_ns)
+        * 1e-9
+        * (race.nbytes / entry.bytes_read if entry.role == FLOOR else 1 / race.calls)
+    )
+
+
+def _on_huge_pages(array: np.ndarray) -> np.ndarray:
+    """As a session's caches are, and ggml's buffers here."""
+    copy = huge_empty(array.shape, array.dtype)
+    copy[...] = array
+    return copy
+
+
+def _ours(label: str, kernel: OpKernel, case: OpCase, threads: int) -> Contender:
+    call = case.call
+    steps = [step for _ in range(case.copies) for step in call.bind(kernel, _on_huge_pages, threads).steps]
+    steps *= case.repeats
+    if isinstance(call, Rotation):
+        table = ops.rope_table_step(
+            call.rope, np.array([call.position]), ops.rope_table(call.rope, case.tokens)
+        )
+        steps += [table] * -(-case.calls // _CALLS_A_TABLE)
+    run = compile_steps(steps).run
+    return Contender(label, OURS, {kernel.op: kernel.name}, case.calls * call.nbytes, run, wake_our_threads)
+
+
+def _ggml(op: str, case: OpCase, threads: int) -> Sequence[Contender]:
+    graphs = [case.call.ggml_graph(threads) for _ in range(case.copies)] if library.available() else []
+    if not (made := [graph for graph in graphs if graph]):
+        return []
+    run, nbytes = OpPass(made, case.repeats, threads).run, case.calls * case.call.nbytes
+    return [Contender(GGML, GGML, {op: GGML}, nbytes, lambda _: run(), baselines.ggml_waker())]

@@ -1,0 +1,71 @@
+"""The kernels that a user enters in a race, each with what its check found."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from bankml.bench import lineup, machine
+from bankml.bench.progress import Progress
+from bankml.bench.records import GGML
+from bankml.conformance import draft
+from bankml.conformance.draft import Draft, Version, as_draft
+from bankml.conformance.result import Conformance, Shape, failed, kind_of, together
+from bankml.errors import BankmlError
+
+MAX_KERNELS = 64
+_MEMORY_OVERHEAD = 1.1
+
+
+@dataclass(frozen=True)
+class Entrant:
+    label: str
+    check: Conformance
+    parameters: dict[str, Any] = field(default_factory=dict)  # in a sweep
+
+    @property
+    def kernel(self) -> Any:
+        """The version of the code that was checked and timed."""
+        return self.check.kernel
+
+    def after(self, found: Conformance) -> "Entrant":
+        """With what the race itself found. A failure stays with that version of the code."""
+        if isinstance(self.kernel, Version) and not found.passed:
+            self.kernel.trials.results.append(found)
+        return replace(self, check=together(self.kernel, [self.check, found]))
+
+
+def raced_kind(kernels: Sequence[Any]) -> str:
+    """The one format or op that they are for."""
+    if not 1 <= len(kernels) <= MAX_KERNELS:
+        raise BankmlError(f"a race takes from 1 to {MAX_KERNELS} kernels, not {len(kernels)}")
+    kind, *others = kinds = dict.fromkeys(kind_of(as_draft(kernel)) for kernel in kernels)
+    if others:
+        raise BankmlError(f"kernels race on one format or op, and these are for {', '.join(kinds)}")
+    return kind
+
+
+def checked_entrants(
+    kernels: Sequence[Any], shapes: Collection[Shape], told: Progress, swept: Sequence[dict[str, Any]]
+) -> tuple[Entrant, ...]:
+    """In a sweep, a kernel that does not compile fails its check, and the others go on."""
+    entrants: list[Entrant] = []
+    for place, kernel in enumerate(map(as_draft, kernels)):
+        told.stage(f"Checking {kernel.name}")
+        label = lineup.unused_label(kernel.name, [GGML, *(entrant.label for entrant in entrants)])
+        try:
+            result = draft.check(kernel, shapes)
+        except BankmlError as error:
+            if not swept:
+                raise
+            result = failed(kernel, str(error))
+        assert not (result.passed and isinstance(result.kernel, Draft))  # what was checked is what is timed
+        entrants.append(Entrant(label, result, swept[place] if swept else {}))
+    return tuple(entrants)
+
+
+def require_memory(nbytes: float) -> None:
+    if (needed := _MEMORY_OVERHEAD * nbytes) > (available := machine.available_memory_bytes()):
+        raise BankmlError(
+            f"this race needs about {needed / 1e9:.1f} GB of memory, as each contender holds its own copy of "
+            f"what it reads, and {available / 1e9:.1f} GB is free. Race fewer kernels, or pass ladder=False"
+        )

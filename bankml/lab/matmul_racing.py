@@ -1,0 +1,126 @@
+"""A race of matmul kernels: on which weights, and against whom."""
+
+import hashlib
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from bankml import reference
+from bankml.bench import baselines, gpu, heats, lineup, machine, measure
+from bankml.bench.lineup import Lineup
+from bankml.bench.options import Options
+from bankml.bench.progress import Progress
+from bankml.bench.records import LADDER, PREFILL, Matmul, Model, RunRecord
+from bankml.bench.validity import wrong_contenders
+from bankml.bench.workload import Job, first_layers, token_workload, total_bytes
+from bankml.conformance.result import failed
+from bankml.gguf import ModelFile, format_named
+from bankml.lab.entrants import Entrant, require_memory
+from bankml.lab.matmul_standings import MatmulStandings
+from bankml.matmul.catalogue import ladder as runnable_rungs
+from bankml.matmul.conformance_cases import random_blocks
+
+# A layer of Bonsai-1.7B: kind, rows, columns, and which of the layer's inputs it multiplies.
+_LAYER = (
+    ("attn_q", 2048, 2048, 0),
+    ("attn_k", 1024, 2048, 0),
+    ("attn_v", 1024, 2048, 0),
+    ("attn_output", 2048, 2048, 1),
+    ("ffn_gate", 6144, 2048, 2),
+    ("ffn_up", 6144, 2048, 2),
+    ("ffn_down", 2048, 6144, 3),
+)
+SYNTHETIC_SHAPES = [(rows, cols) for _, rows, cols, _ in _LAYER]
+_DISTINCT_WEIGHTS = 1 << 22  # far more than a branch predictor can learn; the rest repeat them
+_PREFILL_SHARE = 8  # a prompt is bound by arithmetic, so it needs only a part of the weights
+
+
+def matmul_standings(
+    entrants: Sequence[Entrant],
+    file: ModelFile | None,
+    threads: int,
+    ladder: bool,
+    options: Options,
+    told: Progress,
+) -> MatmulStandings:
+    """A kernel that turns out to be far from ggml on these weights fails, as if its check had found that."""
+    record = _timed(entrants, file, threads, ladder, options, told)
+    wrong = wrong_contenders(record) if record else {}
+    entrants = tuple(
+        each.after(failed(each.kernel, wrong[each.label]))
+        if each.check.passed and each.label in wrong
+        else each
+        for each in entrants
+    )
+    return MatmulStandings(entrants, record if any(each.check.passed for each in entrants) else None)
+
+
+def _timed(
+    entrants: Sequence[Entrant],
+    file: ModelFile | None,
+    threads: int,
+    ladder: bool,
+    options: Options,
+    told: Progress,
+) -> RunRecord | None:
+    """None if no kernel passed its check."""
+    ours = [Lineup(e.label, {e.kernel.format: e.kernel}) for e in entrants if e.check.passed]
+    if not ours:
+        return None
+    gpu.device_of(ours)  # refuses two before anything is timed
+    start, host, format = time.perf_counter(), machine.describe_machine(), entrants[0].kernel.format
+    build = reference.build_info() if reference.available() else None
+    cache_bytes = machine.last_level_bytes(host)
+    streamed_bytes = machine.STREAM_FACTOR * cache_bytes
+    model, every = _synthetic(format, streamed_bytes) if file is None else _of_model(file, format)
+    jobs = first_layers(every, streamed_bytes, options.effort.subset_weights)
+
+    told.stage("Checking the ladder")
+    labels, rungs = {side.label for side in ours}, runnable_rungs(format)
+    checks = {
+        rung: lineup.check(rung, model.matmuls)
+        for rung in rungs[0 if ladder else -1 :]
+        if rung.name not in labels
+    }
+    shipped = lineup.passing([Lineup(rung.name, {format: rung}) for rung in checks], checks)
+    planned = [heats.Heat(LADDER, jobs, [*ours, *shipped], [threads])]
+    if batched := [side for side in ours if side.kernels[format].matmul]:
+        few = first_layers(jobs, streamed_bytes, options.effort.subset_weights // _PREFILL_SHARE)
+        planned.append(heats.Heat(PREFILL, few, [*batched, *shipped[-1:]], [threads]))
+
+    floor_bytes = max(measure.MIN_FLOOR_BYTES, 2 * streamed_bytes)
+    require_memory(floor_bytes + heats.copies_bytes(planned[0], bool(build)))
+    told.expect(heat.section for heat in planned)
+    floor, fits_cache = baselines.floor_contenders(floor_bytes), total_bytes(every) <= cache_bytes
+    races = [
+        r for h in planned for r in heats.run_heat(h, floor, host, options, fits_cache, bool(build), told)
+    ]
+    device = gpu.measure_gpu(ours, jobs, options, told)
+    return measure.record_of(start, model, host, build, options, checks.values(), races, device)
+
+
+def _of_model(file: ModelFile, format: str) -> tuple[Model, list[Job]]:
+    """The record holds only the matrices of this format."""
+    model, jobs = token_workload(file)
+    own = [job for job in jobs if job.matmul.format == format]
+    model = replace(model, main_format=format, matmuls=tuple(job.matmul for job in own))
+    return model, [replace(job, index=index) for index, job in enumerate(own)]
+
+
+def _synthetic(format: str, nbytes: int) -> tuple[Model, list[Job]]:
+    """Layers enough to hold `nbytes`. They share their arrays, which each contender copies."""
+    layout, rng = format_named(format), np.random.default_rng(0)
+    pool = random_blocks(layout, 1, _DISTINCT_WEIGHTS // layout.block_weights, rng)
+    arrays = {(rows, cols): np.resize(pool, (rows, layout.row_bytes(cols))) for _, rows, cols, _ in _LAYER}
+    jobs: list[Job] = []
+    while total_bytes(jobs) < nbytes:
+        layer = len(jobs) // len(_LAYER)
+        for kind, rows, cols, source in _LAYER:
+            blocks, count = arrays[rows, cols], rows * cols // layout.block_weights
+            place = f"blk.{layer}.{kind}.weight", kind, layer, format
+            matmul = Matmul(*place, rows, cols, blocks.nbytes, count, len(_LAYER) * layer + source)
+            jobs.append(Job(len(jobs), matmul, blocks))
+    sha256, matmuls = hashlib.sha256(pool.tobytes()).hexdigest(), tuple(job.matmul for job in jobs)
+    return Model("synthetic layers of Bonsai-1.7B", "qwen3", True, sha256, format, matmuls, (), ()), jobs

@@ -1,0 +1,107 @@
+"""A race of one op's kernels: on which shape, against whom, and what each must pass first."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+from datetime import UTC, datetime
+
+from bankml import reference
+from bankml.bench import machine, op_races, validity
+from bankml.bench.checking import model_shapes
+from bankml.bench.op_races import PREFILL_TOKENS, OpRecord
+from bankml.bench.options import Options
+from bankml.bench.progress import Progress
+from bankml.bench.records import DECODE
+from bankml.conformance.op_cases import MAX_CELLS
+from bankml.conformance.op_check import SHARING, check_op
+from bankml.conformance.result import Shape
+from bankml.conformance.trials import check_shapes
+from bankml.errors import BankmlError
+from bankml.gguf import ModelFile
+from bankml.lab.entrants import Entrant, require_memory
+from bankml.lab.op_standings import OpStandings
+from bankml.model.choice import ladder as runnable_rungs
+from bankml.text.checks import is_integer
+
+DEFAULT_DEPTH, MAX_DEPTH = 1024, MAX_CELLS - PREFILL_TOKENS
+# Bonsai-1.7B's, and for the convolution LFM2.5-2.6B's.
+_SHAPES: dict[str, Shape] = {
+    "norm": (2048,),
+    "swiglu": (6144,),
+    "rope": (16, 128, 128, 64),
+    "attention": (16, 8, 128, 1),
+    "convolution": (2048,),
+}
+
+
+def raced_shapes(op: str, file: ModelFile | None = None, depth: int | None = None) -> list[Shape]:
+    """That the kernels are checked on. The first is timed, and is the one that the model has most often."""
+    if op == SHARING:
+        raise BankmlError(
+            f"a {op} kernel computes nothing of its own; race it inside a model, as in "
+            "bankml.benchmark(engine, kernels=[engine.with_kernels(mine)])"
+        )
+    if depth is not None and not (is_integer(depth) and 0 <= depth <= MAX_DEPTH):
+        raise BankmlError(f"depth must be a whole number from 0 to {MAX_DEPTH:,}, not {depth!r}")
+    shapes = [shape for shape, _ in Counter(model_shapes(file, op) if file else [_SHAPES[op]]).most_common()]
+    if op == "attention":
+        cells = (DEFAULT_DEPTH if depth is None else int(depth)) + PREFILL_TOKENS
+        return [(*shape[:3], max(shape[3], cells)) for shape in shapes]
+    return shapes
+
+
+def op_standings(
+    entrants: Sequence[Entrant],
+    file: ModelFile | None,
+    shape: Shape,
+    depth: int | None,
+    threads: int,
+    ladder: bool,
+    options: Options,
+    told: Progress,
+) -> OpStandings:
+    op, host, depth = (
+        entrants[0].kernel.op,
+        machine.describe_machine(),
+        DEFAULT_DEPTH if depth is None else depth,
+    )
+    cases = op_races.planned_cases(op, shape, depth, host)
+    raced = [(f"the race's {case.section} input", case.call) for case in cases]
+    entrants = tuple(e.after(check_op(e.kernel, raced)) if e.check.passed else e for e in entrants)
+    if not (ours := {entrant.label: entrant.kernel for entrant in entrants if entrant.check.passed}):
+        return OpStandings(entrants, None)
+
+    told.stage("Checking the ladder")
+    rungs = [rung for rung in runnable_rungs(op)[0 if ladder else -1 :] if rung.name not in ours]
+    for rung in rungs:
+        if not (result := check_shapes(rung, [shape], usual=False)).passed:
+            raise BankmlError(f"one of bankml's own kernels is wrong here, so it is no baseline: {result!r}")
+    copies = (len(ours) + len(rungs) + 2) * max(case.copies * case.call.nbytes for case in cases)
+    require_memory(op_races.floor_bytes(host) + copies)
+    told.expect(case.section for case in cases)
+    races = [
+        op_races.run_op_race(
+            case,
+            ours | {rung.name: rung for rung in (rungs if case.section == DECODE else rungs[-1:])},
+            threads,
+            host,
+            options,
+            told,
+        )
+        for case in cases
+    ]
+    build = reference.build_info() if reference.available() else None
+    record = OpRecord(
+        op=op,
+        model=file.name if file else "LFM2.5-2.6B" if op == "convolution" else "Bonsai-1.7B",
+        shape=shape,
+        depth=depth if op == "attention" else None,
+        threads=threads,
+        created=datetime.now(UTC).isoformat(timespec="seconds"),
+        invalid_reasons=build.invalid_reasons if build else (),
+        machine=host,
+        software=machine.describe_software(build),
+        races=tuple(races),
+    )
+    reasons = validity.invalid_reasons(host, record.software, races)
+    return OpStandings(entrants, replace(record, invalid_reasons=(*record.invalid_reasons, *reasons)))
