@@ -57,7 +57,7 @@ def depends_on_its_slice(blocks, x, out):
     ("function", "complaint"),
     [
         (skips_the_last_row, "never written"),
-        (overflows_16_bits, "codes of 0x7f against +127"),
+        (overflows_16_bits, "extreme codes against +127"),
         (flushes_subnormal_scales, "subnormal weight scales"),
         (is_slightly_off, "times the bound"),
         (writes_past_the_end, "wrote outside its output"),

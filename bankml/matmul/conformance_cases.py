@@ -1,4 +1,7 @@
-"""Seeded inputs for the conformance check: ordinary ones, and the kinds that have broken kernels."""
+"""Seeded inputs for the conformance check: ordinary ones, and the kinds that have broken kernels.
+
+Every format gets the same cases. What they need to know of it comes from its dequantiser.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -6,23 +9,17 @@ from dataclasses import dataclass
 import ml_dtypes
 import numpy as np
 
-from bankml.gguf import Format, dequantise, format_named
-from bankml.matmul.conformance_oracle import WITH_MINS
+from bankml.errors import BankmlError
+from bankml.gguf import Format, format_named
+from bankml.matmul.anatomy import extreme_blocks, factors_of
 from bankml_kernels.blocks import SPAN
 from bankml_kernels.summed_activations import SUPERBLOCK
 
-_FLOATS = {"F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16}
-_SCALE_FIRST, _SCALE_AND_MIN_FIRST = slice(0, 2), slice(0, 4)
-# Where a block keeps its f16 factors. Any other byte of these formats may have any value.
-_FACTORS = {
-    **dict.fromkeys(["Q1_0", "Q2_0", "Q4_0", "Q5_0", "Q8_0"], _SCALE_FIRST),
-    **dict.fromkeys(WITH_MINS, _SCALE_AND_MIN_FIRST),
-    "Q6_K": slice(208, 210),
-}
-# The bytes of extreme weights, where those are not all ones and all zeros.
-_EXTREME_CODES = {"Q8_0": (0x7F, 0x80)}
-_Q6_K_SCALES, _SIX_BIT_SCALES = slice(192, 208), slice(4, 16)
-_LONG_ROW = 12288
+LONGEST_ROW = 28672  # a 70B Llama's feed-forward width
+_ODD_ROW = 4096  # and one block more
+_BATCH = 13  # whole groups of 4 or 6 tokens, and one left over
+_FEWEST_LONG_ROWS = 4
+_LARGEST_FACTOR = 2.0**80  # of a type with float32's range: the products must stay finite
 
 
 @dataclass(frozen=True)
@@ -33,25 +30,17 @@ class Case:
 
 
 def random_blocks(format: Format, rows: int, blocks: int, rng: np.random.Generator) -> np.ndarray:
-    """Any bytes that decode to moderate weights, so that every code appears."""
-    if format.name in _FLOATS:
-        return rng.standard_normal((rows, blocks)).astype(_FLOATS[format.name]).view(np.uint8)
+    """Any codes and sub-block scales, under factors of one size, so that no block drowns another."""
+    factors = factors_of(format)
+    if format.block_weights == 1:
+        return rng.standard_normal((rows, blocks)).astype(factors.dtype).view(np.uint8)
     data = rng.integers(0, 256, (rows * blocks, format.block_bytes), np.uint8)
-    if format.name in _FACTORS:
-        factors = data[:, _FACTORS[format.name]].view(np.float16)
-        factors[:] = rng.normal(0, 0.03, factors.shape)
-        return data.reshape(rows, -1)
-    redraw = np.arange(len(data))
-    while len(redraw):
-        data[redraw] = rng.integers(0, 256, (len(redraw), format.block_bytes), np.uint8)
-        with np.errstate(all="ignore"):
-            redraw = redraw[~(np.abs(dequantise(data[redraw], format.name)).max(axis=1) < 1e4)]
-    return data.reshape(rows, -1)
+    return factors.written(data, rng.normal(0, 0.03, (len(data), len(factors)))).reshape(rows, -1)
 
 
 def cases(format_name: str, tile_rows: int) -> Iterator[Case]:
     format, rng = format_named(format_name), np.random.default_rng(0)
-    unit = 11 if format.name in _FLOATS else 1  # a float is a block of one, so take more of them
+    unit = 11 if format.block_weights == 1 else 1  # a float is a block of one, so take more of them
 
     def ordinary(name: str, rows: int, blocks: int, tokens: int) -> Case:
         x = rng.standard_normal((tokens, unit * blocks * format.block_weights), np.float32)
@@ -66,9 +55,22 @@ def cases(format_name: str, tile_rows: int) -> Iterator[Case]:
     ]
     for rows, blocks, tokens in shapes:
         yield ordinary(f"{rows} rows, {blocks} blocks, {tokens} tokens", rows, blocks, tokens)
-    for tokens in 1, 13:
+    for tokens in 1, _BATCH:
         yield from _awkward_values(ordinary(f"{tokens} tokens", tile_rows + 3, 5, tokens), format)
-        yield from _saturating(format, tile_rows + 1, tokens)
+        yield from _awkward_scales(
+            ordinary(f"{tokens} tokens", max(tile_rows + 3, 64), 3, tokens), format, rng
+        )
+    yield from _random_rows(format, tile_rows, _ODD_ROW + format.block_weights)
+    yield from row_cases(format_name, tile_rows, LONGEST_ROW)
+
+
+def row_cases(format_name: str, tile_rows: int, cols: int) -> Iterator[Case]:
+    """For rows of `cols` weights: random ones and saturating ones, against one token and a batch."""
+    format = format_named(format_name)
+    if cols < 1 or not format.fits(cols):
+        raise BankmlError(f"a {format.name} row is one or more blocks of {format.block_weights}, not {cols}")
+    yield from _random_rows(format, tile_rows, cols)
+    yield from _saturating(format, tile_rows, cols)
 
 
 def _awkward_values(case: Case, format: Format) -> Iterator[Case]:
@@ -79,26 +81,54 @@ def _awkward_values(case: Case, format: Format) -> Iterator[Case]:
     yield Case(f"zero input, {case.name}", case.blocks, np.zeros_like(case.x))
     yield Case(f"outliers, {case.name}", case.blocks, spiky)
     yield Case(f"subnormal input scales, {case.name}", case.blocks, case.x * np.float32(1e-4))
-    if format.name in _FACTORS:
-        faint = case.blocks.reshape(-1, format.block_bytes).copy()
-        faint[:, _FACTORS[format.name]][:, 1::2] &= 0x83  # clears each f16's exponent
-        yield Case(f"subnormal weight scales, {case.name}", faint.reshape(case.blocks.shape), case.x)
 
 
-def _saturating(format: Format, rows: int, tokens: int) -> Iterator[Case]:
+def _awkward_scales(case: Case, format: Format, rng: np.random.Generator) -> Iterator[Case]:
+    """A row's scales are of one size, as the bound follows the largest. Half of them are negative."""
+    factors, rows = factors_of(format), len(case.blocks)
+    blocks, limits = case.blocks.reshape(-1, format.block_bytes), ml_dtypes.finfo(factors.dtype)
+    least, normal = float(limits.smallest_subnormal), float(limits.smallest_normal)
+    largest = min(float(limits.max), _LARGEST_FACTOR)
+    # Products of float32's own subnormals would lose bits in any kernel.
+    x = case.x * np.float32(2.0**20 if normal < 1e-30 else 1)
+    shape = rows, len(blocks) // rows, len(factors)
+    shares = np.minimum(rng.uniform(0.5, 1.1, shape), 1) * rng.choice([-1, 1], shape)
+    every_size = np.geomspace(normal, largest, rows)[:, None, None]
+    kinds = {
+        "subnormal weight scales": np.geomspace(least, normal, rows)[:, None, None],
+        "weight scales of every size, and zero": every_size * (rng.random(shape) > 0.2),
+        "largest weight scales": largest,
+    }
+    for name, sizes in kinds.items():
+        scaled = factors.written(blocks, (sizes * shares).reshape(len(blocks), -1))
+        yield Case(f"{name}, {case.name}", scaled.reshape(rows, -1), x)
+
+
+def _random_rows(format: Format, tile_rows: int, cols: int) -> Iterator[Case]:
+    """The bound grows with a row, and a long one's would hide a wrong code. So in the batch, every other
+    token is zero but for a short stretch. The last of those ends the row."""
+    rng, rows = np.random.default_rng(cols), max(tile_rows + 1, _FEWEST_LONG_ROWS)
+    blocks = random_blocks(format, rows, cols // format.block_weights, rng)
+    x = rng.standard_normal((1 + _BATCH, cols), np.float32)
+    alone, batch = x[:1], x[1:]
+    for token, end in zip(batch[1::2], np.linspace(0, cols, _BATCH // 2 + 1)[1:].astype(int), strict=True):
+        token[: max(0, end - SUPERBLOCK)], token[end:] = 0, 0
+    for tokens in alone, batch:
+        yield Case(f"{cols} columns, {len(tokens)} tokens", blocks, tokens)
+
+
+def _saturating(format: Format, tile_rows: int, cols: int) -> Iterator[Case]:
     """Random signs cancel, and so hide an overflow of 8- and 16-bit sums. These do not."""
-    if format.name not in _FACTORS:
-        return
-    for code in _EXTREME_CODES.get(format.name, (0xFF, 0x00)):
-        block = np.full(format.block_bytes, code, np.uint8)
-        block[_FACTORS[format.name]].view(np.float16)[:] = 2.0**-6
-        if format.name == "Q6_K":
-            block[_Q6_K_SCALES] = 0x7F if code else 0x80
-        elif format.name in ("Q4_K", "Q5_K"):
-            block[_SIX_BIT_SCALES] = 0xFF
-        blocks = np.tile(block, (rows, _LONG_ROW // format.block_weights))
-        for value in 127, -127:
-            x = np.full((tokens, _LONG_ROW), value, np.float32)
-            if format.block_weights == SUPERBLOCK:
-                x[:, ::SUPERBLOCK] = 127  # Q8_K takes its sign from the first of the largest values
-            yield Case(f"codes of {code:#04x} against {value:+}, {tokens} tokens", blocks, x)
+    extremes = extreme_blocks(format)
+    rows = np.arange(max(tile_rows + 1, len(extremes)))
+    # An odd period, so that every extreme meets even and odd lanes.
+    blocks = np.tile(extremes[rows % (len(extremes) | 1) % len(extremes)], cols // format.block_weights)
+    for name, values in (
+        ("+127", [127]),
+        ("-127", [-127]),
+        ("either sign", np.resize([127, -127, -127], _BATCH)),
+    ):
+        x = np.repeat(np.array(values, np.float32)[:, None], cols, axis=1)
+        if format.block_weights == SUPERBLOCK:
+            x[:, ::SUPERBLOCK] = 127  # Q8_K takes its sign from the first of the largest values
+        yield Case(f"extreme codes against {name}, {cols} columns, {len(x)} tokens", blocks, x)

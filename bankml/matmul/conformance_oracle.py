@@ -3,47 +3,61 @@
 import numpy as np
 
 from bankml.errors import BankmlError
-from bankml.gguf import dequantise, format_named
+from bankml.gguf import Format, dequantise, format_named
+from bankml.matmul.anatomy import factors_of
 from bankml_kernels import w4a32
 from bankml_kernels.activations import Activations
 from bankml_kernels.blocks import SPAN
 from bankml_kernels.summed_activations import SUPERBLOCK
 
-# Their blocks open with two f16s: one scales the codes, and the other an offset.
-WITH_MINS = ("Q4_1", "Q5_1", "Q4_K", "Q5_K")
+_ROUNDING = 2.0**-24
 # Of the sum of absolute terms. Reordered float32 sums stay well inside it, and one wrong code does not.
-TOLERANCE = 32 * 2.0**-24
+TOLERANCE = 32 * _ROUNDING
+_WEIGHTS_AT_A_TIME = 1 << 18
 
 
 def error_shares(
     out: np.ndarray, blocks: np.ndarray, format: str, x: np.ndarray, activations: Activations
 ) -> np.ndarray:
     """Each output's error over its bound."""
-    expected, absolute_terms = expected_product(blocks, format, x, activations)
-    bound = TOLERANCE * absolute_terms + np.finfo(np.float32).smallest_subnormal
+    expected, bound = expected_product(blocks, format, x, activations)
     return np.nan_to_num(np.abs(out - expected) / bound, nan=np.inf, posinf=np.inf)
 
 
 def expected_product(
     blocks: np.ndarray, format: str, x: np.ndarray, activations: Activations
 ) -> tuple[np.ndarray, np.ndarray]:
-    """(tokens, rows) twice: the product, and the sum of its absolute terms."""
+    """(tokens, rows) twice: the product, and how far from it float32 sums in any order may be."""
+    layout, cols = format_named(format), x.shape[1]
+    expected = np.zeros((len(x), len(blocks)))
+    bound = np.full_like(expected, cols * float(np.finfo(np.float32).smallest_subnormal))
+    step = max(1, _WEIGHTS_AT_A_TIME // cols)
+    for part, values, sizes in _terms(blocks, layout, x, activations):
+        for rows in (slice(first, first + step) for first in range(0, len(blocks), step)):
+            weights = dequantise(part[rows], format).astype(np.float64).T
+            total, absolute = values @ weights, sizes @ np.abs(weights, out=weights)
+            # Terms of one sign can round the same way at every step, against a sum that only grows.
+            # `alike` is 1 for those, and about 1 / cols where the signs are random.
+            alike = np.divide(total, absolute, out=np.zeros_like(total), where=absolute > 0) ** 2
+            expected[:, rows] += total
+            bound[:, rows] += (TOLERANCE + alike * cols / 2 * _ROUNDING) * absolute
+    return expected, bound
+
+
+def _terms(
+    blocks: np.ndarray, format: Format, x: np.ndarray, activations: Activations
+) -> list[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+    """The products that a kernel may sum apart, as blocks, the values that they meet, and those values' sizes."""
     if activations.scheme == w4a32.SCHEME:
         codes, zero, scale = asymmetric(x)
-        weights = dequantise(blocks, format).astype(np.float64).T
         # The zero point meets a row's sum apart from the codes, so each is a term of its own.
-        return (codes - zero) * scale @ weights, (np.abs(codes) + np.abs(zero)) * scale @ np.abs(weights)
-    for_codes, for_offsets = _inputs(x, activations)
-    terms = [(for_codes, blocks)]
-    if format.upper() in WITH_MINS:
-        terms = [
-            (for_codes, _without_factor(blocks, format, 1)),
-            (for_offsets, _without_factor(blocks, format, 0)),
-        ]
-    pairs = [(values, dequantise(part, format).astype(np.float64).T) for values, part in terms]
-    return np.sum([a @ b for a, b in pairs], axis=0), np.sum(
-        [np.abs(a) @ np.abs(b) for a, b in pairs], axis=0
-    )
+        return [(blocks, (codes - zero) * scale, (np.abs(codes) + np.abs(zero)) * scale)]
+    inputs, factors = _inputs(x, activations), factors_of(format)
+    if not factors.has_mins:
+        return [(blocks, inputs[0], np.abs(inputs[0]))]
+    each = blocks.reshape(-1, format.block_bytes)
+    parts = (factors.written(each, factors.read(each) * kept) for kept in np.eye(2))
+    return [(part.reshape(blocks.shape), a, np.abs(a)) for part, a in zip(parts, inputs, strict=True)]
 
 
 def asymmetric(x: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -54,12 +68,6 @@ def asymmetric(x: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     zero = np.rint(np.where((low - 128) + (high + 127) > 0, -128 - low, 127 - high).clip(-128, 127))
     codes = (np.trunc(scaled + np.copysign(0.5, scaled)) + zero).clip(-128, 127)
     return codes, zero.astype(np.float64), (1 / factor).astype(np.float64)
-
-
-def _without_factor(blocks: np.ndarray, format: str, which: int) -> np.ndarray:
-    cleared = blocks.copy()
-    cleared.reshape(-1, format_named(format).block_bytes)[:, 2 * which : 2 * which + 2] = 0
-    return cleared
 
 
 def _inputs(x: np.ndarray, activations: Activations) -> tuple[np.ndarray, np.ndarray]:
@@ -76,10 +84,16 @@ def _inputs(x: np.ndarray, activations: Activations) -> tuple[np.ndarray, np.nda
     if is_superblock:
         scale = np.divide(1, factor, out=np.zeros_like(factor), where=factor > 0)
     else:
-        scale = (largest / 127).astype(np.float16)
+        scale = _half_where_finite(largest / 127)
     values = (codes * scale.astype(np.float64)).reshape(x.shape)
     if activations.scheme != "Q8_1":
         return values, values
     # Offsets meet a block's sum, which is rounded apart from its values: here each stands for an equal share.
-    sums = (largest / 127 * codes.sum(axis=1, keepdims=True)).astype(np.float16).astype(np.float64)
+    sums = _half_where_finite(largest / 127 * codes.sum(axis=1, keepdims=True)).astype(np.float64)
     return values, np.repeat(sums / SPAN, SPAN, axis=1).reshape(x.shape)
+
+
+def _half_where_finite(values: np.ndarray) -> np.ndarray:
+    with np.errstate(over="ignore"):
+        halves = values.astype(np.float16)
+    return np.where(np.isfinite(halves), halves, values)
