@@ -11,8 +11,10 @@ import pytest
 
 import bankml
 from bankml.gguf import open_model, resolve_source
+from bankml.matmul.linear import Linear
+from bankml.model import binding
 from bankml_kernels.blocks import read_scale
-from support.engine import HELLO, TINY, edited, random_ids, relative_rms, watched_packing
+from support.engine import HELLO, TINY, edited, in_a_forward_pass, random_ids, relative_rms
 
 pytestmark = pytest.mark.slow
 
@@ -22,6 +24,20 @@ IDS = random_ids(20)
 @pytest.fixture(scope="module")
 def engine():
     return bankml.load(TINY, threads=2, context=64)
+
+
+@pytest.fixture
+def packed(monkeypatch):
+    """Weak references to every matrix that an engine packs from here on."""
+    found = []
+
+    def watched(*arguments):
+        layer = Linear(*arguments)
+        found.append(weakref.ref(layer.weights))
+        return layer
+
+    monkeypatch.setattr(binding, "Linear", watched)
+    return found
 
 
 def logits(engine):
@@ -103,7 +119,8 @@ def test_a_function_serves_as_an_ops_kernel(engine, tmp_path):
 @pytest.mark.parametrize("op", ["norm", "rope", "attention", "swiglu"])
 def test_each_op_runs_the_kernel_that_the_table_names(engine, op):
     def broken(*_):
-        raise ZeroDivisionError
+        if in_a_forward_pass():
+            raise ZeroDivisionError
 
     swapped = engine.with_kernels(bankml.OpKernel("broken", op, broken))
     assert changed_sites(engine, swapped) == list(engine.kernels.query("op == @op")["site"])
@@ -146,7 +163,7 @@ def test_a_function_that_is_defined_again_runs_its_new_code(engine):
         ({"norm": bankml.ladder("Q8_0")[0]}, "not a norm kernel"),
         (replace(bankml.ladder("Q8_0")[0], features=frozenset({"sme9"})), "needs sme9"),
         ({"output": lambda blocks, x, out: x.missing}, "does not compile"),
-        ({"swiglu": lambda gate: None}, "does not compile"),
+        ({"swiglu": lambda gate: None}, r"function of \(gate, up, out\)"),
     ],
 )
 def test_a_choice_that_cannot_run_is_refused_at_the_swap(engine, request_, cause):
@@ -154,27 +171,26 @@ def test_a_choice_that_cannot_run_is_refused_at_the_swap(engine, request_, cause
         engine.with_kernels(request_)
 
 
-def test_only_what_changes_is_repacked_and_the_file_is_not_opened_again(tmp_path):
-    packed, path = [], edited(TINY, tmp_path / "m.gguf")
-    watched = watched_packing("Q8_0", packed.append)
-    engine = bankml.load(path, watched, threads=2)
+def test_only_what_changes_is_repacked_and_the_file_is_not_opened_again(tmp_path, packed):
+    path, fastest = edited(TINY, tmp_path / "m.gguf"), bankml.ladder("Q8_0")[-1]
+    engine = bankml.load(path, fastest, threads=2)
     assert len(packed) == 22
     path.unlink()
-    same_layout = engine.with_kernels(replace(watched, name="renamed"), norm="reference")
-    one_changed = same_layout.with_kernels({"output": "reference"})
+    same_layout = engine.with_kernels(replace(fastest, name="renamed"), norm="reference")
     assert len(packed) == 22
-    assert np.array_equal(logits(one_changed.with_kernels(watched, norm="fast")), logits(engine))
+    one_changed = same_layout.with_kernels({"output": "reference"})
     assert len(packed) == 23
+    assert np.array_equal(logits(one_changed.with_kernels(fastest, norm="fast")), logits(engine))
+    assert len(packed) == 24
 
 
-def test_a_dropped_engine_frees_its_weights_without_the_cycle_collector(engine):
-    packed = []
-    watched = watched_packing("Q8_0", lambda weights: packed.append(weakref.ref(weights)))
+def test_a_dropped_engine_frees_its_weights_without_the_cycle_collector(engine, packed):
     gc.disable()
     try:
-        dropped = engine.with_kernels(watched)
+        dropped = engine.with_kernels(q8_0=plain_q8_0)
         reply = dropped.chat(HELLO, max_tokens=3)
         heir = dropped.with_kernels({"blk.*": "fast"})
+        del packed[22:]  # the heir's own
         assert sum(weights() is not None for weights in packed) == 22
         del dropped
         assert sum(weights() is not None for weights in packed) == 1
@@ -182,7 +198,7 @@ def test_a_dropped_engine_frees_its_weights_without_the_cycle_collector(engine):
         assert not any(weights() is not None for weights in packed)
     finally:
         gc.enable()
-    assert reply.receipt.kernels["Q8_0"] == ["watched"]
+    assert reply.receipt.kernels["Q8_0"] == ["plain_q8_0"]
 
 
 def test_swapping_again_and_again_does_not_grow_the_process(smollm2):

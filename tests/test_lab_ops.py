@@ -7,7 +7,9 @@ import numpy as np
 import pytest
 
 import bankml
-from bankml import BankmlError
+from bankml import BankmlError, lab
+from bankml.gguf import open_model, resolve_source
+from bankml.lab.listing import can_count
 from support.engine import TINY, random_ids, relative_rms
 from support.lab import PLAIN, Notebook, edited
 from support.op_cells import CELLS
@@ -83,7 +85,7 @@ def test_a_false_claim_of_ggmls_order_fails():
     ("cell", "old", "new", "failure"),
     [
         (CELLS["norm"], "for i in range(width)", "for i in range(width - (width == 256))", "of 256"),
-        (PLAIN, "out[row] = total", "out[row] = total * (len(out) < 900 or row != 899)", "row 899"),
+        (PLAIN, "out[row] = total", "out[row] = total * (len(out) < 900 or row != 899)", "1024 rows"),
     ],
     ids=["norm", "matmul"],
 )
@@ -130,3 +132,78 @@ def test_a_plan_of_shared_inputs_is_an_op_too(engine):
 def test_a_mistake_in_the_cell_is_named(old, new, message):
     with pytest.raises(BankmlError, match=message):
         bankml.check(Notebook(edited(CELLS["swiglu"], old, new))["mine"])
+
+
+def test_attention_races_ggml_and_the_floor_and_a_wrong_one_gets_no_speed(tmp_path):
+    mine, shallow = (
+        Notebook(CELLS["attention"])["mine"],
+        Notebook(SHALLOW.replace("mine", "shallow"))["shallow"],
+    )
+    result = bankml.race(mine, shallow, model=TINY, depth=4096, ladder=False, rounds=5, progress=False)
+    fastest = bankml.ladder("attention")[-1].name
+    rows = result.table.set_index(["section", "contender"])
+    assert set(rows.index) == {(s, c) for s in ("decode", "prefill") for c in ("mine", fastest, "ggml")}
+    assert (result.passed, result.best.name, set(rows["depth"])) == (False, "mine", {4096})
+    decode = rows.loc["decode"]
+    assert (
+        decode.loc["mine", "speedup_low"]
+        <= decode.loc["mine", "speedup"]
+        <= decode.loc["mine", "speedup_high"]
+    )
+    assert decode.loc["mine", "rival"] == fastest
+    page = result.export(tmp_path).read_text()
+    assert "shallow fails its check, and gets no speed" in page
+    assert f"(code {mine.sha256[:12]})" in page
+    assert "at depth 4,096" in page
+    assert "shallow" not in (tmp_path / "samples.csv").read_text()
+
+
+@pytest.mark.parametrize("op", ["norm", "rope", "swiglu", "convolution"])
+def test_each_small_op_races_its_ladder(op):
+    result = bankml.race(Notebook(CELLS[op])["mine"], quick=True, progress=False)
+    raced = set(result.table.query("section == 'decode'")["contender"])
+    assert raced == {"mine", *(rung.name for rung in bankml.ladder(op))} | (
+        {"ggml"} if op != "convolution" else set()
+    )
+    assert result.passed
+    assert result.plot().png().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize(
+    ("op", "options", "message"),
+    [
+        ("norm", {"depth": 4}, "depth is for attention"),
+        ("attention", {"depth": -1}, "depth must be a whole number from 0"),
+        ("convolution", {"model": TINY}, "has no convolution"),
+        ("parallel_linear", {}, "race it inside a model"),
+    ],
+)
+def test_a_race_that_cannot_be_run_says_why(op, options, message):
+    with pytest.raises(BankmlError, match=message):
+        bankml.race(bankml.ladder(op)[0], progress=False, **options)
+
+
+@pytest.mark.skipif(not can_count(), reason="instructions are counted on x86-64 Linux")
+def test_an_ops_assembly_is_counted():
+    plain, tuned = (
+        lab.assembly(Notebook(CELLS["attention"])["mine"]),
+        lab.assembly(bankml.ladder("attention")[-1]),
+    )
+    assert "each cell of a head" in plain.summary
+    assert "vfmadd" in tuned.hot_loop
+    # A head of 128 makes 256 products with each cell, and a vector holds 16 at most.
+    assert 256 / 16 <= tuned.instructions_per_block < 256 < plain.instructions_per_block
+    assert "vdivps" in lab.assembly(bankml.ladder("swiglu")[-1], tokens=2).hot_loop
+
+
+def test_a_kernel_that_only_the_models_weights_show_to_be_wrong_fails_its_race():
+    file = open_model(resolve_source(TINY))
+    blocks = file.tensors["blk.0.attn_q.weight"].blocks
+    signature = " and ".join(f"blocks[row, {at}] == {blocks[0, at]}" for at in range(6))
+    mine = Notebook(edited(PLAIN, "out[row] = total", f"out[row] = 1e6 if {signature} else total"))["mine"]
+    assert bankml.check(mine, model=TINY).passed
+    result = bankml.race(mine, model=TINY, ladder=False, quick=True, progress=False)
+    assert not result.passed
+    assert result.table.empty
+    assert "mine fails its check, and gets no speed" in result.verdict
+    assert "far from ggml's" in repr(bankml.check(mine))

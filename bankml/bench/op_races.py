@@ -62,6 +62,7 @@ class OpCase:
 @dataclass(frozen=True)
 class OpRace:
     section: Section
+    threads: int
     tokens: int
     calls: int  # in a pass
     nbytes: int  # that one call must read
@@ -132,7 +133,7 @@ def run_op_race(
         Entry(each.label, each.role, each.kernels, each.bytes_read, tuple(lap.ns for lap in own))
         for each, own in zip(contenders, laps, strict=True)
     )
-    return OpRace(case.section, case.tokens, case.calls, case.call.nbytes, tuple(entries), watched())
+    return OpRace(case.section, threads, case.tokens, case.calls, case.call.nbytes, tuple(entries), watched())
 
 
 def call_seconds(race: OpRace, entry: Entry) -> np.ndarray:

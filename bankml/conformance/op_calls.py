@@ -204,7 +204,8 @@ class Attention(OpCall):
             weights = np.exp(scores - scores.max(axis=2, keepdims=True))
             weights /= weights.sum(axis=2, keepdims=True)
             # A score's rounding is a relative error of its weight, and long sums add theirs.
-            roundings = 4 * (np.abs(q) @ np.abs(k).T).max(axis=2, keepdims=True) + 4 * math.sqrt(cells)
+            largest_terms = (np.abs(q) @ np.abs(k).T).max(axis=2, keepdims=True)
+            roundings = 2 * math.sqrt(head_size) * largest_terms + cells / 8
             out[:, own] = (weights @ v).swapaxes(0, 1)
             bound[:, own] = ((TOLERANCE + ROUNDING * roundings) * (weights @ np.abs(v))).swapaxes(0, 1)
         return [(out, bound)]

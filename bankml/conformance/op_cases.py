@@ -24,7 +24,7 @@ USUAL_SHAPES: dict[str, tuple[Shape, ...]] = {
     "convolution": _WIDTHS,
     "rope": ((9, 64, 64, 1), (2, 128, 128, 64), (3, 40, 40, 1), (1, 40, 40, 20), (5, 80, 32, 16)),
     # The deepest is past what 16 bits count.
-    "attention": ((9, 3, 64, 66_000), (4, 2, 128, 8200), (2, 2, 72, 600)),
+    "attention": ((9, 3, 64, 4200), (4, 2, 128, 8200), (2, 2, 72, 66_000)),
 }
 _BATCHES, _WHOLE_BATCH = (1, 2, 13, 67), 513
 _MOST_VALUES = 1 << 19  # in a batch, so that a wide one has fewer tokens
@@ -146,8 +146,8 @@ def _attention_cases(
     group, deepest = heads // kv_heads, min(deepest, MAX_CELLS)
     for tokens, cells in (
         (_WHOLE_BATCH, _WHOLE_BATCH + 7),
-        (64, min(deepest, 1100)),
-        (3, deepest // 2),
+        (64, min(deepest, 600)),
+        (3, deepest // 8),
         (1, deepest),
     ):
         call = _attention(

@@ -1,12 +1,13 @@
 """Small models for the engine's tests. Each head size and format costs a compile, so they are few."""
 
-from dataclasses import replace
+import traceback
 
 import numpy as np
 
 import bankml
 from bankml.gguf import open_model, resolve_source
 from bankml.gguf.writer import PendingTensor, pending_values, write_gguf
+from bankml.model.binding import Pass
 
 TINY = "synthetic:tiny-llama:Q8_0"
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -34,23 +35,18 @@ def edited(source, path, metadata=None, tensors=None):
     return path
 
 
+def in_a_forward_pass():
+    """And not in the check that comes before a swap."""
+    passes = Pass.run.__code__, Pass.trace.__code__
+    return any(frame.f_code in passes for frame, _ in traceback.walk_stack(None))
+
+
 def python_swiglu(before_each_call):
     """A kernel in plain Python, through which a test can act in the middle of a forward pass."""
 
     def swiglu(gate, up, out):
-        before_each_call()
+        if in_a_forward_pass():
+            before_each_call()
         out[:] = gate / (1 + np.exp(-gate)) * up
 
     return bankml.OpKernel("python", "swiglu", swiglu)
-
-
-def watched_packing(format, on_pack):
-    """The fastest kernel, but packed into memory of its own, which `on_pack` is shown."""
-    fastest = bankml.ladder(format)[-1]
-
-    def pack(blocks):
-        weights = fastest.pack(blocks).copy()
-        on_pack(weights)
-        return weights
-
-    return replace(fastest, name="watched", pack=pack)
