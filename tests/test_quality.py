@@ -187,6 +187,18 @@ def test_a_bad_request_is_refused_before_anything_runs(engine, options, cause):
         bankml.quality(watched, **{"candidates": engine} | SMALL | options)
 
 
+def test_a_side_whose_kernel_failed_its_check_has_a_divergence_and_no_speed(engine):
+    def zeros(gate, up, out):
+        out[:] = 0
+
+    wrong = engine.with_kernels(swiglu=zeros)
+    result = bankml.quality(engine, {"mine": wrong}, windows=1, paths="decode", **SMALL)
+    assert list(result.table["tokens_per_s"].notna()) == [True, False]
+    assert result.table["kl"][1] > 0
+    assert "mine gets no speed" in str(result)
+    assert not [text for text in result.plot().axes[0].texts if text.get_text() == "mine"]
+
+
 def test_a_side_that_gives_nan_is_named_and_not_averaged(engine):
     def broken(x, weight, epsilon, out):
         out[:] = np.nan

@@ -50,7 +50,8 @@ class Quality:
             side, row = self._record.sides[label], dict[str, Any](side=label, path=path)
             for name, estimate in self._estimates(label, path).items():
                 row |= {name: estimate.value, f"{name}_low": estimate.low, f"{name}_high": estimate.high}
-            row["tokens_per_s"] = 1 / np.median(scores["seconds"]) if path == DECODE else np.nan
+            rated = path == DECODE and not side.faults
+            row["tokens_per_s"] = 1 / np.median(scores["seconds"]) if rated else np.nan
             about = "runner", "model", "synthetic", "format", "file_bytes", "threads", "kernels"
             rows.append(row | {name: getattr(side, name) for name in about})
         return pd.DataFrame(rows)
@@ -118,6 +119,10 @@ class Quality:
         )
         if any(side.synthetic for side in record.sides.values()):
             yield Notice("Synthetic weights.", "Perplexity means nothing here.")
+        for name, side in record.sides.items():
+            if side.faults:
+                text = f"{name} gets no speed, as it runs {', '.join(side.faults)}."
+                yield Notice("A kernel failed its check.", text, severe=True)
         rows = []
         for (label, path), rate in zip(record.scores, self.table["tokens_per_s"], strict=True):
             estimates = self._estimates(label, path)

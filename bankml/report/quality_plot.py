@@ -10,7 +10,7 @@ _MUTED = "#586373"
 
 
 def speed_against_quality(rows: pd.DataFrame, subject: str) -> Plot:
-    """`rows` are the decode rows of a Quality's table, with the reference first."""
+    """`rows` are the decode rows of a Quality's table, with the reference first. Some may have no speed."""
     reference, *candidates = rows.to_dict("records")
     plot = Plot((9.6, 4.8), layout="constrained", facecolor="white")
     axes = style(plot.add_subplot())
@@ -25,19 +25,20 @@ def speed_against_quality(rows: pd.DataFrame, subject: str) -> Plot:
     axes.annotate(
         " · ".join(about), (0, 1), (0, 6), "axes fraction", "offset points", fontsize=9, color=_MUTED
     )
-    axes.axvline(reference["tokens_per_s"], color=_MUTED, linestyle="--", linewidth=1)
-    axes.annotate(
-        f"{label(reference['side'])}, the reference",
-        (reference["tokens_per_s"], 1),
-        (-4, -4),
-        ("data", "axes fraction"),
-        "offset points",
-        rotation=90,
-        ha="right",
-        va="top",
-        color=_MUTED,
-    )
-    for row in candidates:
+    if pd.notna(reference["tokens_per_s"]):
+        axes.axvline(reference["tokens_per_s"], color=_MUTED, linestyle="--", linewidth=1)
+        axes.annotate(
+            f"{label(reference['side'])}, the reference",
+            (reference["tokens_per_s"], 1),
+            (-4, -4),
+            ("data", "axes fraction"),
+            "offset points",
+            rotation=90,
+            ha="right",
+            va="top",
+            color=_MUTED,
+        )
+    for row in (row for row in candidates if pd.notna(row["tokens_per_s"])):
         (colour, marker), point = _STYLES[row["runner"]], (row["tokens_per_s"], row["kl"])
         spread = [[row["kl"] - row["kl_low"]], [row["kl_high"] - row["kl"]]]
         axes.errorbar(*point, spread, fmt=marker, color=colour, capsize=3, clip_on=bool(row["kl"]))
@@ -51,7 +52,7 @@ def speed_against_quality(rows: pd.DataFrame, subject: str) -> Plot:
         axes.set_yscale("symlog", linthresh=divergences[divergences > 0].min())
         axes.set_ylim(0, rows["kl_high"].max() * 3)
     axes.set(
-        xlim=(0, 1.2 * rows["tokens_per_s"].max()),
+        xlim=(0, 1.2 * max(rows["tokens_per_s"].dropna(), default=1)),
         xlabel="decoded tokens a second (right is better)",
         ylabel="KL divergence, nats (lower is better)",
     )

@@ -12,6 +12,7 @@ from bankml.engine import Session
 from bankml.errors import BankmlError
 from bankml.matmul.threads import resolve_threads
 from bankml.reference.llama import LlamaCpp
+from bankml.reference.threadpools import pause_threadpools
 from bankml.scoring.sides import Located, Side, SideChoice, locate, start
 from bankml.scoring.texts import Text, text_of, windows_of
 from bankml.text import Tokenizer
@@ -92,6 +93,7 @@ def _score_window(
                 None,
             )
             for label, session in sessions.items():
+                pause_threadpools()  # or llama.cpp's idle workers would spin through this side's turn
                 logits, seconds = _run(session, batch, path)
                 if not np.isfinite(logits).all():
                     raise BankmlError(f"{label!r} gave logits that are NaN or infinite in {path}")

@@ -3,7 +3,7 @@
 import os
 from collections import Counter
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from bankml.engine import Engine, Session, load
@@ -30,6 +30,7 @@ class Side:
     file_bytes: int
     threads: int
     kernels: str
+    faults: tuple[str, ...] = ()  # its kernels that failed their check; any leaves it without a speed
 
 
 @dataclass(frozen=True)
@@ -64,7 +65,8 @@ def start(
     if engine.context < window:
         raise BankmlError(f"a window of {window:,} tokens exceeds an engine's context of {engine.context:,}")
     kernels = ", ".join(f"{kind} {'+'.join(names)}" for kind, names in engine._kernel_names.items())
-    return _described(side.file, BANKML, engine.threads, kernels), engine.session()
+    described = _described(side.file, BANKML, engine.threads, kernels)
+    return replace(described, faults=tuple(engine._model.faults)), engine.session()
 
 
 def _described(file: ModelFile, runner: str, threads: int, kernels: str) -> Side:
