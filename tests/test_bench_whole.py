@@ -11,6 +11,7 @@ import bankml
 from bankml import BankmlError, reference
 from bankml.bench import machine, measure, sides, whole
 from bankml.bench.options import lengths_of, options_of
+from bankml.bench.validity import wrong_contenders
 from bankml.engine import Session
 from bankml.matmul.threads import Threads
 from bankml.reference.llama import LlamaCpp
@@ -57,12 +58,13 @@ def test_the_prompts_logits_are_compared_with_llama_cpps(run):
     assert (prefill["worst_difference"] < 0.2).all()
 
 
-def test_a_wrong_op_makes_the_run_invalid(engine):
+def test_a_wrong_op_gets_no_speed(engine):
     def silence(x, weight, epsilon, out):
         out[:] = 0
 
-    run = bench(engine.with_kernels(norm=silence), "end-to-end", prompt=4, decode=1)
-    assert any("'custom' are far from ggml's" in reason for reason in run.invalid_reasons)
+    run = bench(engine.with_kernels(norm=silence), "end-to-end", kernels=[engine], prompt=4, decode=1)
+    assert set(run.end_to_end["contender"]) == {"fast", "llama.cpp"}
+    assert "silence for norm failed its check" in wrong_contenders(run.record)["custom"]
 
 
 def test_a_tokens_parts_add_up_in_every_round_and_in_the_table(run):

@@ -109,7 +109,8 @@ def test_the_verdict_opens_with_the_end_to_end_figures():
         "On 2 threads, bankml's fast kernels decode this model at 20.0 tokens a second after a prompt of "
         "100, and llama.cpp 10.0: 2.00x as fast as llama.cpp (95% interval 2.00x to 2.00x). That is 40% of "
         "the 50.0 tokens a second that memory allows. They read the prompt at 100 tokens a second, and "
-        "llama.cpp 20.0: 5.00x the speed of llama.cpp (1 round, so no interval)."
+        "llama.cpp 20.0: 5.00x the speed of llama.cpp (1 round, so no interval). The logits of fast were "
+        "not compared with llama.cpp's."
     )
 
 

@@ -18,7 +18,7 @@ from bankml.gpu.device import Device, can_offer, candidates
 from bankml.gpu.shaders import shader_sha256
 from bankml.matmul.linear import compile_steps
 from bankml_kernels.activations import Biased
-from bankml_kernels.kernel import GGML_ORDER, Kernel
+from bankml_kernels.kernel import GGML_ORDER
 
 STREAMED_BYTES = 512 << 20  # several times the largest cache of a GPU
 _SOFTWARE_BYTES = 4 << 20  # its figures mean nothing, so they need not take minutes
@@ -67,7 +67,7 @@ def measure_gpu(
     return Gpu(*identity, shader_sha256(), nbytes, read_ns, streams)
 
 
-def _on_gpus(kernels: Iterable[Kernel]) -> list[rungs.GpuKernel]:
+def _on_gpus(kernels: Iterable[object]) -> list[rungs.GpuKernel]:
     return [kernel for kernel in kernels if isinstance(kernel, rungs.GpuKernel)]
 
 

@@ -27,6 +27,8 @@ from bankml.bench.records import KernelCheck, Race, RunRecord, Skipped
 from bankml.bench.sides import LLAMA_CPP
 from bankml.bench.validity import failure_of, invalid_reasons
 from bankml.bench.workload import Job, formats_by_bytes, token_workload, total_bytes
+from bankml.conformance.draft import AnyKernel
+from bankml.conformance.result import kind_of
 from bankml.engine import Engine
 from bankml.engine.engine import MAX_CONTEXT
 from bankml.errors import BankmlError
@@ -34,7 +36,6 @@ from bankml.gguf import ModelFile, open_model, resolve_source
 from bankml.matmul.threads import Threads, resolve_threads
 from bankml.model.decoder import read_decoder
 from bankml.reference.library import BuildInfo
-from bankml_kernels.kernel import Kernel
 
 Source = str | os.PathLike[str] | Engine
 MIN_FLOOR_BYTES = 256 * 2**20
@@ -96,8 +97,8 @@ def measure(
     ]
     races, plans = list[Race](), {}
     with following(progress) as told:
-        checks = _checked([*fitting, *rungs], told)
         entered = [*fitting, *rungs]
+        checks = _checked(entered, model, told)
         chosen, rungs = lineup.passing(fitting, checks), lineup.passing(rungs, checks)
         planned = list(heats.plan(jobs, chosen, rungs, counts, host, options))
         matmul_races = [heat.section for heat in planned for _ in heat.thread_counts]
@@ -239,9 +240,11 @@ def _fitting(
     )
 
 
-def _checked(lineups: Sequence[Lineup], progress: Progress) -> dict[Kernel, KernelCheck]:
+def _checked(
+    lineups: Sequence[Lineup], model: records.Model, progress: Progress
+) -> dict[AnyKernel, KernelCheck]:
     checks = {}
     for kernel in lineup.distinct_kernels(lineups):
-        progress.stage(f"Checking {kernel.format} {kernel.name}")
-        checks[kernel] = lineup.check(kernel)
+        progress.stage(f"Checking {kind_of(kernel)} {kernel.name}")
+        checks[kernel] = lineup.check(kernel, model.matmuls)
     return checks
