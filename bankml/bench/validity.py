@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from typing import Protocol
 
 from bankml.bench.machine import OPENMP_VARIABLES
 from bankml.bench.records import (
@@ -25,8 +26,21 @@ MAX_MAJOR_FAULTS = 200  # a few come from libraries' code on its first use
 _TICK_SECONDS = 0.02  # the system counts each CPU's time in ticks, so a short race is allowed this much error
 
 
+class Timed(Protocol):
+    """A race of any kind."""
+
+    @property
+    def section(self) -> str: ...
+    @property
+    def threads(self) -> int: ...
+    @property
+    def entries(self) -> Sequence[Entry]: ...
+    @property
+    def conditions(self) -> Conditions: ...
+
+
 def invalid_reasons(
-    machine: Machine, software: Software, races: Sequence[Race], gpu: Gpu | None = None
+    machine: Machine, software: Software, races: Sequence[Timed], gpu: Gpu | None = None
 ) -> tuple[str, ...]:
     cpus = len(machine.affinity or ()) or machine.logical_cpus or 1
     reasons = [*_disturbances(races, cpus), *_disagreements(races)]
@@ -94,7 +108,7 @@ def _takers(conditions: Conditions, threads: int, cpus: int) -> Iterator[tuple[s
             yield culprit, used
 
 
-def _disturbances(races: Sequence[Race], cpus: int) -> Iterator[str]:
+def _disturbances(races: Sequence[Timed], cpus: int) -> Iterator[str]:
     taken = defaultdict(list)
     for race in races:
         for culprit, used in _takers(race.conditions, race.threads, cpus):
@@ -105,10 +119,11 @@ def _disturbances(races: Sequence[Race], cpus: int) -> Iterator[str]:
         yield f"{culprit} took up to {worst:.2f} of the {cpus} CPUs during the timing of: {sections}"
 
 
-def _disagreements(races: Sequence[Race]) -> Iterator[str]:
+def _disagreements(races: Sequence[Timed]) -> Iterator[str]:
     for race in races:
-        for entry in race.far_from_ggml():
-            yield f"the {race.section} outputs of {entry.label!r} are far from ggml's on this model"
+        for entry in race.entries:
+            if any(agreement.is_far(race.section) for agreement in entry.agreement):
+                yield f"the {race.section} outputs of {entry.label!r} are far from ggml's on this model"
 
 
 def _how_far(race: Race, entry: Entry) -> str:
