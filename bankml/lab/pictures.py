@@ -21,7 +21,7 @@ from bankml.report.canvas import (
     label,
     legend,
     name_rows,
-    style,
+    noted_canvas,
 )
 from bankml.report.frames import figures
 from bankml.report.plots import floor_lines
@@ -47,7 +47,7 @@ def race_plot(record: RunRecord, entered: Collection[str]) -> Plot:
 
 def op_race_plot(rows: pd.DataFrame, entered: Collection[str], title: str, note: str) -> Plot:
     rows = rows.assign(us=rows["ms"] * 1e3).sort_values("us")
-    plot, axes = canvas_noting(title, label(note, 100), 1.5 + 0.3 * len(rows))
+    plot, axes = noted_canvas(title, label(note, 100), 1.5 + 0.3 * len(rows))
     colours, places = dict.fromkeys(entered, OUR_COLOURS[0]) | {GGML: GGML_COLOUR}, np.arange(len(rows))
     axes.barh(places, 1e6 / rows["us"], 0.7, color=[colours.get(name, MUTED) for name in rows["contender"]])
     unit = "calls a second (longer is better)"
@@ -57,11 +57,6 @@ def op_race_plot(rows: pd.DataFrame, entered: Collection[str], title: str, note:
     _figures_beside(axes, rows, "us", " µs", GGML)
     name_rows(axes, places, [label(name, 44) for name in rows["contender"]], unit)
     return plot
-
-
-def canvas_noting(title: str, note: str, height_inches: float) -> tuple[Plot, Axes]:
-    plot = Plot((9.6, height_inches), layout="constrained", facecolor="white")
-    return plot, style(plot.add_subplot())
 
 
 def decode_plot(record: RunRecord) -> Plot | None:

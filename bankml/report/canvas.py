@@ -43,14 +43,18 @@ def label(text: str, limit: int = 36) -> str:
 def canvas(
     record: RunRecord, title: str, height_inches: float, panels: int = 1, whole_model: bool = False
 ) -> tuple[Plot, Axes]:
+    """A plot is often shared without its report, so it carries its own cautions."""
+    marks = ["INVALID RUN"] * bool(record.invalid_reasons) + ["synthetic weights"] * record.model.synthetic
+    marks += ["logits not compared"] * bool(whole_model and uncompared(record))
+    about = " · ".join([*marks, label(subject(record), 52)])
+    return noted_canvas(title, about, height_inches, panels)
+
+
+def noted_canvas(title: str, about: str, height_inches: float, panels: int = 1) -> tuple[Plot, Axes]:
     """A plot, and the first of its panels."""
     plot = Plot((_WIDTH_INCHES, height_inches), layout="constrained", facecolor="white")
     axes = plot.add_subplot(1, panels, 1)
     axes.set_title(title, loc="left", fontweight="bold", fontsize=12, color=INK, pad=20)
-    # A plot is often shared without its report, so it carries its own cautions.
-    marks = ["INVALID RUN"] * bool(record.invalid_reasons) + ["synthetic weights"] * record.model.synthetic
-    marks += ["logits not compared"] * bool(whole_model and uncompared(record))
-    about = " · ".join([*marks, label(subject(record), 52)])
     note = axes.annotate(about, (0, 1), (0, 6), "axes fraction", "offset points", fontsize=9, color="#586373")
     note.set_in_layout(panels == 1)  # or it would push the next panel aside
     return plot, style(axes)
