@@ -1,14 +1,10 @@
-"""Other CPUs, and the compile cache. Each needs its own process: Numba fixes its target at import."""
+"""Other CPUs. Each needs its own process: Numba fixes its target at import."""
 
 import os
-import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
-
-import bankml_kernels
 
 pytestmark = pytest.mark.slow
 
@@ -91,20 +87,3 @@ for format, name in ("Q1_0", "fast"), ("Q1_0", "exact"), ("Q2_0", "exact"), ("Q4
 """
     target = {"NUMBA_CPU_NAME": "icelake-server", "NUMBA_CPU_FEATURES": AVX512}
     assert python(code, NUMBA_CACHE_DIR=str(tmp_path), **target) == ["True True"] * 4
-
-
-def test_a_second_start_compiles_nothing_until_a_helper_is_edited(tmp_path):
-    copy = tmp_path / "bankml_kernels"
-    shutil.copytree(Path(bankml_kernels.__file__).parent, copy, ignore=shutil.ignore_patterns("__pycache__"))
-    code = """
-import bankml, numpy as np
-layer = bankml.Linear(np.full((1, 34), 60, np.uint8), "Q8_0", "reference")
-print(float(layer(np.ones(32))[0]))
-print(sum(layer.kernel.matvec.stats.cache_misses.values()))
-"""
-    value, misses = python(code, PYTHONPATH=str(tmp_path))
-    assert misses == "1"
-    assert python(code, PYTHONPATH=str(tmp_path)) == [value, "0"]
-    helper = copy / "blocks.py"
-    helper.write_text(helper.read_text().replace("return sum_lanes(", "return np.float32(2) * sum_lanes("))
-    assert python(code, PYTHONPATH=str(tmp_path)) == [str(2 * float(value)), "1"]

@@ -1,1 +1,3 @@
-"""Numba kernels for low-bit inference. This package needs NumPy and Numba, and never imports bankml."""
+"""Numba kernels for low-bit inference. This package never imports bankml."""
+
+from bankml_kernels import sources  # noqa: F401  (it notes the files' state before any other is imported)

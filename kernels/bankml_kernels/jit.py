@@ -1,22 +1,22 @@
-"""The two decorators that shipped kernels are compiled with, and their on-disk cache.
+"""The two decorators that shipped kernels are compiled with.
 
 Numba's own cache watches a function's file alone, and misses on closures. Here a function's name carries a
-digest of every kernel source and of its closure, so an edit anywhere compiles afresh and nothing else does.
+digest of its module, of the modules that it imports, and of its closure, and its code is cached under that.
 """
 
+import dataclasses
 import hashlib
-from collections.abc import Callable
-from functools import cache
-from pathlib import Path
+from collections.abc import Callable, Iterable
 from types import FunctionType
 from typing import Any, TypeVar
 
-from numba import njit
-from numba.core.caching import FunctionCache
+import numpy as np
+from numba import njit, types
 from numba.extending import register_jitable
 
-from bankml_kernels.cpu import target_features
+from bankml_kernels.disk_cache import DiskCache
 from bankml_kernels.simd.loops import LoopsAsWritten
+from bankml_kernels.sources import PACKAGE, module_digest, texts_at_start
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -24,22 +24,18 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 _OPTIONS = {"_nrt": False, "error_model": "numpy", "pipeline_class": LoopsAsWritten}
 
 
-@cache
 def source_sha256() -> str:
     """Of every source file in this package."""
-    root = Path(__file__).parent
-    digest = hashlib.sha256()
-    for path in sorted(root.rglob("*.py")):
-        digest.update(path.relative_to(root).as_posix().encode() + b"\0" + path.read_bytes())
-    return digest.hexdigest()
+    listing = b"".join(name.encode() + b"\0" + text for name, text in texts_at_start().items())
+    return hashlib.sha256(listing).hexdigest()
 
 
 def jit(function: Function) -> Function:
     """Compiles on first use. The result can be called from Python, or be a step of a Program."""
-    shipped = _name_by_content(function)
+    digest = _name_by_content(function)
     compiled = njit(nogil=True, no_cfunc_wrapper=True, **_OPTIONS)(function)
-    if shipped:
-        compiled._cache = _NamedCache(function)
+    if digest:
+        compiled._cache = DiskCache(digest)
     return compiled
 
 
@@ -49,24 +45,37 @@ def inline(function: Function) -> Function:
     return register_jitable(forceinline=True, **_OPTIONS)(function)
 
 
-def _name_by_content(function: Any) -> bool:
-    """False for code from elsewhere, whose helpers we cannot watch, and which is therefore never cached."""
-    parts = [_identity(cell.cell_contents) for cell in function.__closure__ or ()]
-    if not str(function.__module__).startswith(f"{__package__}.") or None in parts:
-        return False
-    content = source_sha256(), function.__module__, function.__qualname__, parts
+def _name_by_content(function: Any) -> str | None:
+    """None for code from elsewhere, whose helpers we cannot watch, and which is therefore never cached."""
+    if not str(function.__module__).startswith(f"{PACKAGE}."):
+        return None
+    cells = [cell.cell_contents for cell in function.__closure__ or ()]
+    if (captured := _identities([*cells, function.__defaults__])) is None:
+        return None
+    place = function.__module__, function.__qualname__, function.__code__.co_firstlineno
+    content = module_digest(function.__module__), place, captured
     function.content_digest = hashlib.sha256(repr(content).encode()).hexdigest()[:16]
     function.__qualname__ += f"_{function.content_digest}"
-    return True
+    return str(function.content_digest)
+
+
+def _identities(values: Iterable[Any]) -> str | None:
+    parts = [*map(_identity, values)]
+    return None if None in parts else repr(parts)
 
 
 def _identity(value: Any) -> str | None:
-    function = getattr(value, "py_func", value)
-    if isinstance(function, FunctionType):
+    """Text that differs wherever the compiled code could. None for a value that has no such text."""
+    if isinstance(function := getattr(value, "py_func", value), FunctionType):
         return getattr(function, "content_digest", None)
-    return repr(value.tolist() if hasattr(value, "tolist") else value)
-
-
-class _NamedCache(FunctionCache):
-    def _index_key(self, sig: Any, codegen: Any) -> tuple[Any, ...]:
-        return sig, codegen.magic_tuple(), tuple(sorted(target_features()))
+    if isinstance(value, np.ndarray | np.generic):
+        return repr((value.dtype, value.shape, value.strides, value.tobytes()))
+    if isinstance(value, tuple):
+        return _identities([repr(getattr(value, "_fields", None)), *value])
+    if isinstance(value, frozenset):
+        return _identities(sorted(value, key=repr))
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return _identities(vars(value).items())
+    if isinstance(value, types.Type):
+        return f"{type(value).__name__} {value.name}"
+    return repr(value) if isinstance(value, int | float | str | None) else None
