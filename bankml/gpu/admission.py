@@ -3,7 +3,7 @@
 import numpy as np
 
 from bankml.gpu.connection import Connection, Matrix
-from bankml.gpu.layout import ACTIVATIONS, TILE_ROWS
+from bankml.gpu.layout import ACTIVATIONS, EXACT_ACTIVATIONS, TILE_ROWS
 from bankml.matmul.conformance_cases import cases
 from bankml.matmul.conformance_oracle import error_shares
 from bankml.matmul.linear import Linear, compile_steps
@@ -12,11 +12,12 @@ from bankml_kernels.blocks import BlockFormat
 
 def first_failure(connection: Connection, format: BlockFormat, exact: bool) -> str | None:
     """On the conformance cases. An exact shader must also give the bits of the CPU's exact kernel."""
+    activations = EXACT_ACTIVATIONS if exact else ACTIVATIONS
     for case in cases(format.name, TILE_ROWS):
-        x = ACTIVATIONS.allocate(*case.x.shape)
-        compile_steps([ACTIVATIONS.step(case.x, x)]).run(1)
+        x = activations.allocate(*case.x.shape)
+        compile_steps([activations.step(case.x, x)]).run(1)
         out = Matrix(connection, case.blocks, format, exact).multiply(x).result()[:, : len(case.blocks)]
-        if wrong := int((error_shares(out, case.blocks, format.name, case.x, ACTIVATIONS) > 1).sum()):
+        if wrong := int((error_shares(out, case.blocks, format.name, case.x, activations) > 1).sum()):
             return f"{case.name}: {wrong} of {out.size} outputs are wrong"
         if exact:
             ours = Linear(case.blocks, format.name, "exact", 1)(case.x)

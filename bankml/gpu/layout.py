@@ -11,6 +11,7 @@ from bankml_kernels.blocks import Q1_0, Q2_0, SCALE_BYTES, SPAN, BlockFormat
 TILE_ROWS = 32
 FORMATS = {format.name: format for format in (Q1_0, Q2_0)}
 ACTIVATIONS = biased(1, SPAN)  # both formats' codes are one too high
+EXACT_ACTIVATIONS = biased(1, SPAN, exact=True)
 
 
 class Tiles(NamedTuple):

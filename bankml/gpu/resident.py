@@ -8,15 +8,13 @@ import numpy as np
 
 from bankml.gpu.connection import Matrix
 from bankml.gpu.device import Device
-from bankml.gpu.layout import ACTIVATIONS
+from bankml.gpu.layout import ACTIVATIONS, EXACT_ACTIVATIONS
 from bankml_kernels.activations import Biased
 from bankml_kernels.blocks import BlockFormat
 
 
 class ResidentRows:
     """An `Offload`. It remembers its blocks, to upload them again if the device has to be restarted."""
-
-    activations = ACTIVATIONS
 
     def __init__(
         self,
@@ -28,6 +26,7 @@ class ResidentRows:
         takes_prompts: bool,
     ) -> None:
         self.first_row, self.takes_prompts = first_row, takes_prompts
+        self.activations = EXACT_ACTIVATIONS if exact else ACTIVATIONS
         self._device, self._format, self._exact = device, format, exact
         # A mapped file costs nothing to keep, but the caller may write to an array of its own.
         self._blocks = blocks[first_row:].copy() if blocks.flags.writeable else blocks[first_row:]

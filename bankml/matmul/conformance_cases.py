@@ -20,6 +20,7 @@ _ODD_ROW = 4096  # and one block more
 _BATCH = 13  # whole groups of 4 or 6 tokens, and one left over
 _FEWEST_LONG_ROWS = 4
 _LARGEST_FACTOR = 2.0**80  # of a type with float32's range: the products must stay finite
+_LARGEST_INPUT = 8e6  # its scale is near the largest f16
 
 
 @dataclass(frozen=True)
@@ -77,10 +78,13 @@ def _awkward_values(case: Case, format: Format) -> Iterator[Case]:
     sparse, spiky, gaps = case.x.copy(), case.x.copy(), case.blocks.copy()
     sparse[:, : max(SPAN, format.block_weights)], spiky[:, ::45] = 0, 3000
     gaps[::2, : format.block_bytes], gaps[1] = 0, 0
+    large = case.x * np.float32(80_000)
+    large[1::2, -1] = _LARGEST_INPUT
     yield Case(f"zero blocks, {case.name}", gaps, sparse)
     yield Case(f"zero input, {case.name}", case.blocks, np.zeros_like(case.x))
     yield Case(f"outliers, {case.name}", case.blocks, spiky)
     yield Case(f"subnormal input scales, {case.name}", case.blocks, case.x * np.float32(1e-4))
+    yield Case(f"large input, {case.name}", case.blocks, large)
 
 
 def _awkward_scales(case: Case, format: Format, rng: np.random.Generator) -> Iterator[Case]:

@@ -47,7 +47,7 @@ def expected_product(
 def _terms(
     blocks: np.ndarray, format: Format, x: np.ndarray, activations: Activations
 ) -> list[tuple[np.ndarray, np.ndarray, np.ndarray]]:
-    """The products that a kernel may sum apart, as blocks, the values that they meet, and those values' sizes."""
+    """The products that a kernel may sum apart: blocks, the values that they meet, and the sizes of those."""
     if activations.scheme == w4a32.SCHEME:
         codes, zero, scale = asymmetric(x)
         # The zero point meets a row's sum apart from the codes, so each is a term of its own.

@@ -27,6 +27,7 @@ from bankml_kernels.simd import (
 )
 
 _VALUES_A_GRAIN = 1024
+_OVERFLOWS_HALF = np.float32(65520)
 f32x32, i32x32, i8x32 = Vec("f32", SPAN), Vec("i32", SPAN), Vec("i8", SPAN)
 f32x1, f16x1 = Vec("f32", 1), Vec("f16", 1)
 
@@ -74,14 +75,21 @@ FLOAT32 = Activations("float32", Floats, ((np.float32, 1),), _copy, span=1, quan
 
 
 @inline
-def quantise_span(x: np.ndarray, span: int) -> tuple[Vector, np.float32]:
-    """32 values as i32x32 codes and their scale, with the bits of ggml's x86 quantiser."""
+def to_half(value: np.float32, exact: bool = False) -> np.float32:
+    """Rounded to an f16. One too large for that stays as it is, or if `exact` is infinite, as in ggml."""
+    half = sum_lanes(convert(f32x1, convert(f16x1, splat(f32x1, value))))
+    return half if exact or abs(value) < _OVERFLOWS_HALF else value
+
+
+@inline
+def quantise_span(x: np.ndarray, span: int, exact: bool = False) -> tuple[Vector, np.float32]:
+    """32 values as i32x32 codes and their scale, with the bits of ggml's x86 quantiser. See `to_half`."""
     values = load(f32x32, x, SPAN * span)
     largest = max_lanes(absolute(values))
     scaled = rint(values * (np.float32(127) / largest if largest != 0 else np.float32(0)))
     # Below 4e-37 the factor overflows, and x86 then converts to -128. The scale is zero, so nothing changes.
     codes = convert(i32x32, select(absolute(scaled) <= 127, scaled, splat(f32x32, -128)))
-    return codes, sum_lanes(convert(f32x1, convert(f16x1, splat(f32x1, largest / np.float32(127)))))
+    return codes, to_half(largest / np.float32(127), exact)
 
 
 class Quantised(NamedTuple):
@@ -106,11 +114,12 @@ class Biased(NamedTuple):
 
 
 @cache
-def biased(zero: int, group: int, units: tuple[int, ...] = (1,)) -> Activations:
+def biased(zero: int, group: int, units: tuple[int, ...] = (1,), exact: bool = False) -> Activations:
     """For unsigned codes: sum((code - zero) * q) is sum(code * q) plus a bias that all rows share.
 
     A kernel's sums may come out too large by a power of two, which differs between the spans of a block.
     `units` gives these. The bias is that much larger and the scale that much smaller, so no bit changes.
+    With `exact`, a scale beyond f16's range is infinite, as ggml's is.
     """
     groups, group_bytes, group_ints = SPAN // group, Vec("i8", group), Vec("i32", group)
     spans, zeros, shrink = len(units), zero * np.array(units, np.int32), 1 / np.array(units, np.float32)
@@ -118,7 +127,7 @@ def biased(zero: int, group: int, units: tuple[int, ...] = (1,)) -> Activations:
     @jit
     def prepare(x: np.ndarray, into: Biased) -> None:
         for span in range(len(into.d)):
-            codes, scale = quantise_span(x, span)
+            codes, scale = quantise_span(x, span, exact)
             into.d[span] = scale * shrink[span % spans]
             store(into.q, SPAN * span, convert(i8x32, codes))
             for part in unrolled(groups):

@@ -48,7 +48,7 @@ class ByteDot(NamedTuple):
 
     rows: int
     pack: Callable[[np.ndarray], np.ndarray]
-    activations: Callable[[int], Activations]  # for sums of this many values
+    activations: Callable[..., Activations]  # `biased`, but for its zero and units
     word: Callable[..., Vector]  # (weights, the block's offset, group) -> that group of every span
     codes: Callable[..., Vector]  # (word, span) -> four codes a lane
     start: Callable[..., Vector]  # (bias) -> partial

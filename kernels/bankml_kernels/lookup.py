@@ -57,7 +57,7 @@ def nibble_weights(format: BlockFormat) -> np.ndarray:
 
 
 def table_activations(
-    name: str, format: BlockFormat, split: Callable[..., tuple[Vector, Vector]]
+    name: str, format: BlockFormat, split: Callable[..., tuple[Vector, Vector]], exact: bool = False
 ) -> Activations:
     """`split(sums, nibble)` turns a nibble's 16 sums into its low and its high bytes."""
     weights = nibble_weights(format).astype(np.int16)
@@ -67,7 +67,7 @@ def table_activations(
     def prepare(x: np.ndarray, into: Tables) -> None:
         q = scratch(i16x32, 1)
         for span in range(len(into.d)):
-            values, scale = quantise_span(x, span)
+            values, scale = quantise_span(x, span, exact)
             into.d[span] = scale * TOP_HALF
             store(q, 0, convert(i16x32, values))
             for nibble in range(nibbles):

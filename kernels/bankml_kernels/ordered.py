@@ -47,7 +47,7 @@ def ordered(format: BlockFormat, isa: InstructionSet, walk: Walk) -> Kernel:
         matvec=streamed_matvec(add_block, rows, rows * format.nbytes, walk, chains * GROUPS),
         pack=pack,
         tile_rows=rows,
-        activations=activations(SPAN // GROUPS),
+        activations=activations(SPAN // GROUPS, exact=True),
         features=isa.features,
         order=GGML_ORDER,
     )

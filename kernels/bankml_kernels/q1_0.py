@@ -109,7 +109,7 @@ def _scaled_tables(x: np.ndarray, into: ScaledTables) -> None:
     """An f16 times a sum below 512 is exact in float32, so adding an entry rounds as ggml's fma does."""
     q = scratch(f32x32, 1)
     for span in range(len(x) // SPAN):
-        values, scale = quantise_span(x, span)
+        values, scale = quantise_span(x, span, True)
         store(q, 0, convert(f32x32, values))
         for group in range(GROUPS):
             sums = splat(f32x16, 0)
@@ -145,7 +145,7 @@ LADDER = (
         matvec=streamed_matvec(_add_by_bytes, ROWS, ROWS * BLOCK_BYTES, COMPUTE_HEAVY, GROUPS),
         pack=pack_bytes(Q1_0, row_order(ROWS)),
         tile_rows=ROWS,
-        activations=table_activations("Q1_0 tables of words", Q1_0, _split_into_bytes),
+        activations=table_activations("Q1_0 tables of words", Q1_0, _split_into_bytes, exact=True),
         features=AVX2.features,
         order=GGML_ORDER,
     ),

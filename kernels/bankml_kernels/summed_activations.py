@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bankml_kernels.activations import Activations, quantise_span
+from bankml_kernels.activations import Activations, quantise_span, to_half
 from bankml_kernels.blocks import SPAN
 from bankml_kernels.jit import inline, jit
 from bankml_kernels.simd import (
@@ -27,14 +27,14 @@ Q6_K_ZERO = 32
 # Adding it rounds to a whole number, ties to even, and leaves that number in the float's low bits.
 _ROUNDER = np.float32(3 << 22)
 
-f16x1, f32x1, f32x16, f32x32 = Vec("f16", 1), Vec("f32", 1), Vec("f32", 16), Vec("f32", SPAN)
+f32x16, f32x32 = Vec("f32", 16), Vec("f32", SPAN)
 i8x16, i8x32, i32x16 = Vec("i8", 16), Vec("i8", SPAN), Vec("i32", 16)
 
 
 class Summed(NamedTuple):
     q: np.ndarray  # int8, one for each value
     d: np.ndarray  # float32, the scale of each 32 values
-    s: np.ndarray  # float32, their sum, rounded to half precision
+    s: np.ndarray  # float32, their sum, rounded to half precision unless it is too large for that
 
 
 @jit
@@ -45,8 +45,7 @@ def _quantise_q8_1(x: np.ndarray, into: Summed) -> None:
         unrounded_scale = max_lanes(absolute(load(f32x32, x, SPAN * span))) / np.float32(127)
         # Codes are -128 only where their factor overflowed, and ggml's sum of those wraps around to zero.
         exact = sum_lanes(codes) if max_lanes(codes) != -128 else 0
-        total = splat(f32x1, unrounded_scale * np.float32(exact))
-        store(into.s, span, convert(f32x1, convert(f16x1, total)))
+        into.s[span] = to_half(unrounded_scale * np.float32(exact))
 
 
 Q8_1 = Activations(
