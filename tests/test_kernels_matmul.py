@@ -115,6 +115,8 @@ def test_activations_are_ggmls_q8_0_bytes():
     rng = np.random.default_rng(2)
     x = rng.standard_normal((90, 64), np.float32) * np.logspace(-44, 6, 90, dtype=np.float32)[:, None]
     x[0], x[1] = 0, np.tile([127, *(np.arange(31) - 15.5)], 2)  # zeros, and ties
+    too_small = np.float32(127 * 2.0**-128)  # 127 over it overflows, and 127 over the next does not
+    x[2], x[3] = too_small, np.nextafter(too_small, np.float32(1))
     prepared = Q8.allocate(*x.shape)
     Q8.step(x, prepared).call()
     theirs = ggml.quantise_activations(x).reshape(-1, 34)
@@ -140,7 +142,10 @@ def test_activations_are_ggmls_q8_1_bytes():
     Q8_1.step(x, prepared).call()
     theirs = ggml.quantise_activations(x, "Q8_1").reshape(-1, 36)
     assert prepared.q.tobytes() == theirs[:, 4:].tobytes()
-    assert np.stack([prepared.d, prepared.s], -1).astype(np.float16).tobytes() == theirs[:, :4].tobytes()
+    ours, halves = np.stack([prepared.d.ravel(), prepared.s.ravel()], -1), theirs[:, :4].view(np.float16)
+    fits = np.isfinite(halves)
+    assert ours[fits].tobytes() == halves[fits].astype(np.float32).tobytes()
+    assert 65504 < np.abs(ours[~fits]).min() <= np.abs(ours).max() < np.inf
 
 
 def test_activations_are_ggmls_q8_k_bytes():

@@ -18,8 +18,8 @@ from bankml_kernels.simd import (
     convert,
     load,
     max_lanes,
+    maximum,
     rint,
-    select,
     splat,
     store,
     sum_lanes,
@@ -27,7 +27,8 @@ from bankml_kernels.simd import (
 )
 
 _VALUES_A_GRAIN = 1024
-_OVERFLOWS_HALF = np.float32(65520)
+OVERFLOWS_HALF = np.float32(65520)
+_OVERFLOWS_FACTOR = np.float32(127 * 2.0**-128)
 f32x32, i32x32, i8x32 = Vec("f32", SPAN), Vec("i32", SPAN), Vec("i8", SPAN)
 f32x1, f16x1 = Vec("f32", 1), Vec("f16", 1)
 
@@ -75,21 +76,25 @@ FLOAT32 = Activations("float32", Floats, ((np.float32, 1),), _copy, span=1, quan
 
 
 @inline
-def to_half(value: np.float32, exact: bool = False) -> np.float32:
-    """Rounded to an f16. One too large for that stays as it is, or if `exact` is infinite, as in ggml."""
-    half = sum_lanes(convert(f32x1, convert(f16x1, splat(f32x1, value))))
-    return half if exact or abs(value) < _OVERFLOWS_HALF else value
+def to_half(value: np.float32) -> np.float32:
+    """Infinite from OVERFLOWS_HALF on."""
+    return sum_lanes(convert(f32x1, convert(f16x1, splat(f32x1, value))))
 
 
 @inline
 def quantise_span(x: np.ndarray, span: int, exact: bool = False) -> tuple[Vector, np.float32]:
-    """32 values as i32x32 codes and their scale, with the bits of ggml's x86 quantiser. See `to_half`."""
+    """32 values as i32x32 codes and their scale, with the bits of ggml's x86 quantiser.
+
+    A scale that is too large for an f16 stays a float32, or if `exact` is infinite, as ggml's is.
+    """
     values = load(f32x32, x, SPAN * span)
     largest = max_lanes(absolute(values))
-    scaled = rint(values * (np.float32(127) / largest if largest != 0 else np.float32(0)))
-    # Below 4e-37 the factor overflows, and x86 then converts to -128. The scale is zero, so nothing changes.
-    codes = convert(i32x32, select(absolute(scaled) <= 127, scaled, splat(f32x32, -128)))
-    return codes, to_half(largest / np.float32(127), exact)
+    # Where the factor overflows, x86 converts to -128, as `maximum` does a NaN. The scale is then zero.
+    no_factor = np.float32(0) if largest == 0 else np.float32(np.nan)
+    factor = np.float32(127) / largest if largest > _OVERFLOWS_FACTOR else no_factor
+    codes = convert(i32x32, maximum(rint(values * factor), splat(f32x32, -128)))
+    scale = largest / np.float32(127)
+    return codes, to_half(scale) if exact else min(to_half(scale), max(scale, OVERFLOWS_HALF))
 
 
 class Quantised(NamedTuple):

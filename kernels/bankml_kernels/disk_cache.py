@@ -27,6 +27,7 @@ from numba.core import config, serialize, sigutils
 from numba.core.caching import NullCache
 from numba.core.compiler import CompileResult
 
+from bankml_kernels import sources
 from bankml_kernels.cpu import target_features
 
 MOST_BYTES = 512 << 20  # beyond this, the files that were used longest ago go
@@ -65,6 +66,8 @@ class DiskCache(NullCache):
 
     def load_overload(self, signature: Any, context: Any) -> Any:
         context.refresh()
+        if not sources.unchanged():
+            return None
         path = self._path(signature, context.codegen())
         try:
             content = path.read_bytes()
@@ -81,7 +84,8 @@ class DiskCache(NullCache):
         return CompileResult._rebuild(context, *parts)
 
     def save_overload(self, signature: Any, result: Any) -> None:
-        if result.library.has_dynamic_globals:  # addresses, which mean nothing to another process
+        # Dynamic globals are addresses, which mean nothing to another process.
+        if result.library.has_dynamic_globals or not sources.unchanged():
             return
         path = self._path(signature, result.codegen)
         payload = serialize.dumps((_arguments(signature), result._reduce()))

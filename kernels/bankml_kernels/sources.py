@@ -34,37 +34,40 @@ def texts_at_start() -> dict[str, bytes]:
     return {path.relative_to(_ROOT).as_posix(): _TEXTS[module] for module, path in _FILES.items()}
 
 
+def unchanged() -> bool:
+    """Once a file has been edited under a running process, there is no knowing which text it imported."""
+    return all(_stamp(path) == _STAMPS_AT_START[module] for module, path in _FILES.items())
+
+
 def module_digest(module: str) -> str:
     """Of a module's source, and that of every module of this package that it imports, however indirectly.
 
-    If one of those files has changed while this process ran, there is no knowing which text was imported.
-    The digest is then one that nothing else has.
+    A module that was written after this process started gets a digest that nothing else has.
     """
-    try:
-        modules, digest = _with_imports(module)
-    except (KeyError, SyntaxError):  # at the start, its file was not there or was half written
+    if module not in _FILES or _stamp(_FILES[module]) != _STAMPS_AT_START[module]:
         return uuid.uuid4().hex
-    unchanged = all(_stamp(_FILES[name]) == _STAMPS_AT_START[name] for name in modules)
-    return digest if unchanged else uuid.uuid4().hex
+    return _digest_at_start(module)
 
 
 @cache
-def _with_imports(module: str) -> tuple[frozenset[str], str]:
+def _digest_at_start(module: str) -> str:
     found, waiting = set[str](), {module}
     while waiting:
         found |= waiting
-        waiting = {name for importer in waiting for name in _read(importer)[1]} - found
-    listing = [(name, _read(name)[0]) for name in sorted(found)]
-    return frozenset(found), hashlib.sha256(repr(listing).encode()).hexdigest()
+        waiting = {name for importer in waiting for name in _imports_of(importer)} - found
+    texts = (name.encode() + hashlib.sha256(_TEXTS[name]).digest() for name in sorted(found))
+    return hashlib.sha256(b"".join(texts)).hexdigest()
 
 
 @cache
-def _read(module: str) -> tuple[str, frozenset[str]]:
-    """The file's digest, and the modules that importing it runs: its package, and those that it names."""
-    source, parent = _TEXTS[module], module.rpartition(".")[0]
+def _imports_of(module: str) -> set[str]:
+    """The modules that importing it runs: its package, and those that it names."""
+    parent = module.rpartition(".")[0]
     package = module if _FILES[module].stem == "__init__" else parent
-    named = {parent, *_imported(ast.parse(source), package)}
-    return hashlib.sha256(source).hexdigest(), frozenset(named & _FILES.keys())
+    try:
+        return {parent, *_imported(ast.parse(_TEXTS[module]), package)} & _FILES.keys()
+    except SyntaxError:  # it cannot be imported until it is mended, and then it is not `unchanged`
+        return set()
 
 
 def _imported(node: ast.AST, package: str) -> Iterator[str]:

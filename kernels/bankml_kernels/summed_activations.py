@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bankml_kernels.activations import Activations, quantise_span, to_half
+from bankml_kernels.activations import OVERFLOWS_HALF, Activations, quantise_span, to_half
 from bankml_kernels.blocks import SPAN
 from bankml_kernels.jit import inline, jit
 from bankml_kernels.simd import (
@@ -45,7 +45,8 @@ def _quantise_q8_1(x: np.ndarray, into: Summed) -> None:
         unrounded_scale = max_lanes(absolute(load(f32x32, x, SPAN * span))) / np.float32(127)
         # Codes are -128 only where their factor overflowed, and ggml's sum of those wraps around to zero.
         exact = sum_lanes(codes) if max_lanes(codes) != -128 else 0
-        into.s[span] = to_half(unrounded_scale * np.float32(exact))
+        total = unrounded_scale * np.float32(exact)
+        into.s[span] = to_half(total) if abs(total) < OVERFLOWS_HALF else total
 
 
 Q8_1 = Activations(
