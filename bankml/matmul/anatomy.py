@@ -128,9 +128,9 @@ def _climb(format: Format, block: np.ndarray, direction: int) -> np.ndarray:
 @cache
 def _independent_bytes(format: Format) -> list[tuple[list[int], np.ndarray]]:
     """Sets of bytes that share no weight, so can be tried at once, with their reach. Scales come first."""
-    reach = _reach(format).copy()
-    reach[factors_of(format).bits.ravel()] = False
-    reach = reach.reshape(format.block_bytes, 8, -1).any(axis=1)
+    by_bit = _reach(format).copy()
+    by_bit[factors_of(format).bits.ravel()] = False
+    reach = np.logical_or.reduce(by_bit.reshape(format.block_bytes, 8, -1), axis=1)
     sets: list[list[int]] = []
     for byte in np.argsort(-reach.sum(axis=1), kind="stable")[: reach.any(axis=1).sum()]:
         if free := next((places for places in sets if not (reach[places] & reach[byte]).any()), None):
