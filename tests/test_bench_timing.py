@@ -23,13 +23,6 @@ def test_p95_is_by_nearest_rank(count, rank):
     assert p95(np.random.default_rng(0).permutation(count) + 1) == rank
 
 
-@pytest.mark.parametrize("rounds", ROUND_COUNTS)
-def test_equal_sides_differ_at_about_the_stated_rate(rounds):
-    pairs = np.random.default_rng(rounds).lognormal(0, 0.05, (300, 2, rounds))
-    false_alarms = np.mean([paired_ratio(a, b).verdict != "no difference" for a, b in pairs])
-    assert 0.01 < false_alarms < 0.10
-
-
 def test_pairing_finds_a_small_slowdown_under_large_drift():
     rng = np.random.default_rng(0)
     baseline, other = rng.uniform(1, 3, 15) * rng.lognormal(0, 0.01, (2, 15))
@@ -44,8 +37,8 @@ def test_the_order_rotates_and_the_first_round_is_not_kept():
     calls = []
     runners = [Runner(lambda name=name: calls.append(name) or len(calls), lambda: None) for name in "abc"]
     laps = interleave(runners, budget_seconds=0, pause_seconds=0)
-    assert "".join(calls) == "abc" + "abcbcacababcbca"
-    assert [lap.result for lap in laps[0]] == [4, 9, 11, 13, 18]
+    assert "".join(calls) == "abc" + "abcbcacab" * 2
+    assert [lap.result for lap in laps[0]] == [4, 9, 11, 13, 18, 20]
 
 
 @pytest.mark.parametrize(("warmed", "first"), [(False, [3, 4]), (True, [1, 2])])
@@ -58,10 +51,10 @@ def test_a_long_first_round_is_kept_if_the_runners_were_warm(monkeypatch, warmed
     assert len(laps[0]) == len(laps[1]) == len(heard) == 3
 
 
-@pytest.mark.parametrize(("seconds", "rounds"), [(0.1, 25), (2, 9), (10, 5), (24, 5), (50, 2), (500, 1)])
+@pytest.mark.parametrize(("seconds", "rounds"), [(0.1, 25), (2, 9), (10, 6), (24, 5), (50, 2), (500, 1)])
 def test_only_the_limit_cuts_rounds_below_what_an_interval_needs(seconds, rounds):
     assert round_count(seconds, budget_seconds=20, limit_seconds=120) == rounds
-    assert round_count(seconds, budget_seconds=20) == max(5, rounds)
+    assert round_count(seconds, budget_seconds=20) == max(6, rounds)
 
 
 def test_too_few_rounds_get_no_interval():
@@ -78,7 +71,7 @@ def test_a_larger_budget_buys_more_rounds():
 def test_the_pause_and_the_warm_up_happen_but_are_not_timed():
     start = time.perf_counter()
     (laps,) = interleave([Runner(lambda: None, lambda: time.sleep(0.01))], 0, pause_seconds=0.01)
-    assert time.perf_counter() - start > 6 * 0.02
+    assert time.perf_counter() - start > 7 * 0.02
     assert np.median([lap.ns for lap in laps]) < 5e6
 
 

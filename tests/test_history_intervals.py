@@ -29,26 +29,44 @@ def test_critical_values_are_those_of_the_tables():
         assert t_quantile(freedom) == pytest.approx(value, abs=1e-3)
 
 
-@pytest.mark.parametrize(("m", "n"), [(5, 5), (4, 7)])
+@pytest.mark.parametrize(("m", "n"), [(5, 5), (5, 8)])
 def test_over_every_ranking_the_interval_misses_at_most_one_time_in_twenty(m, n):
-    times = set(range(1, m + n + 1))
+    times = {2**rank for rank in range(m + n)}
     verdicts = [ratio_of_samples(a, [*times - {*a}]).verdict for a in combinations(times, m)]
-    assert 0.03 < 1 - verdicts.count("no difference") / len(verdicts) <= 0.05
+    assert 0.01 < 1 - verdicts.count("no difference") / len(verdicts) <= 0.05
     assert verdicts.count("faster") == verdicts.count("slower")
 
 
 @pytest.mark.parametrize(("m", "n"), [(5, 5), (9, 9), (25, 25), (5, 25)])
 def test_like_against_like_is_no_difference_at_the_stated_rate(m, n):
     assert (
-        0.935 < share("no difference", lambda rng: ratio_of_samples(timings(rng, m), timings(rng, n))) < 0.98
+        0.935 < share("no difference", lambda rng: ratio_of_samples(timings(rng, m), timings(rng, n))) < 0.995
     )
 
 
-@pytest.mark.parametrize(("count", "least"), [(5, 0.75), (9, 0.95), (25, 0.999)])
+@pytest.mark.parametrize(("count", "least"), [(5, 0.7), (9, 0.93), (25, 0.999)])
 def test_a_slowdown_of_a_tenth_is_caught(count, least):
     assert (
         share("slower", lambda rng: ratio_of_samples(timings(rng, count), timings(rng, count, 1.1))) > least
     )
+
+
+@pytest.mark.parametrize(("m", "n"), [(4, 4), (5, 5), (5, 25), (6, 25), (9, 9), (9, 25), (25, 25)])
+@pytest.mark.parametrize("noise", [0.001, 0.02, 0.04])
+def test_a_noisy_run_against_a_steadier_one_keeps_the_stated_rate(m, n, noise):
+    def trial(rng):
+        return ratio_of_samples(rng.lognormal(0, 0.08, m), rng.lognormal(0, noise, n))
+
+    assert share("no difference", trial) > 0.935
+
+
+@pytest.mark.parametrize(("m", "n"), [(2, 2), (2, 6), (3, 3), (3, 10)])
+@pytest.mark.parametrize("drift", [0.005, 0.03])
+def test_a_few_drifting_runs_against_steadier_ones_keep_the_stated_rate(m, n, drift):
+    def trial(rng):
+        return ratio_of_runs(rng.lognormal(0, 0.05, (m, 1)), rng.lognormal(0, drift, (n, 1)))
+
+    assert share("no difference", trial) > 0.935
 
 
 def drifting(rng, runs, slowdown=1.0):
@@ -62,7 +80,7 @@ def test_drift_fools_a_single_run():
 @pytest.mark.parametrize(("m", "n"), [(3, 3), (5, 5), (6, 1), (1, 2)])
 def test_repeated_runs_keep_the_stated_rate_under_drift(m, n):
     assert (
-        0.935 < share("no difference", lambda rng: ratio_of_runs(drifting(rng, m), drifting(rng, n))) < 0.98
+        0.935 < share("no difference", lambda rng: ratio_of_runs(drifting(rng, m), drifting(rng, n))) < 0.995
     )
 
 

@@ -1,16 +1,20 @@
 """Summaries of timing samples. Each is a function of the samples alone, so a stored run re-renders alike."""
 
 from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 CONFIDENCE = 0.95
-# A bootstrapped median can only land on a sample, so its interval's true coverage jumps with the count:
-# 94% to 96% at these counts, but 88% at seven.
-ROUND_COUNTS = (5, 9, 15, 25)
+MIN_SAMPLES = 5  # for an interval
+# From six rounds on, an interval assumes nothing of the shape of the noise.
+ROUND_COUNTS = (6, 9, 15, 25)
 TOO_FEW_ROUNDS = "too few rounds"
-_RESAMPLES = 4000
+# Five samples all fall on a given side of the median 1 time in 32, so their range covers only 93.75%.
+# With a single peak, the density falls away on one side. There, adding w of the range's width rescues all
+# but (1 + w) ** -4 of the misses, and 1/32 + (1 + w) ** -4 / 32 is 5% at w = 0.1362.
+_WIDENING_OF_FIVE = 0.137
 
 
 @dataclass(frozen=True)
@@ -37,10 +41,28 @@ def p95(samples: ArrayLike) -> float:
 
 def paired_ratio(baseline_seconds: ArrayLike, seconds: ArrayLike, seed: int = 0) -> Ratio:
     """How many times as fast as the baseline. Sample `i` of each side comes from the same round."""
-    ratios = np.asarray(baseline_seconds, np.float64) / np.asarray(seconds, np.float64)
-    if len(ratios) < ROUND_COUNTS[0]:
-        return Ratio(float(np.median(ratios)), np.nan, np.nan)
-    resampled = np.random.default_rng(seed).choice(ratios, (_RESAMPLES, len(ratios)))
-    tail = (1 - CONFIDENCE) / 2
-    low, high = np.quantile(np.median(resampled, axis=1), [tail, 1 - tail])
-    return Ratio(float(np.median(ratios)), float(low), float(high))
+    return median_interval(np.asarray(baseline_seconds, np.float64) / np.asarray(seconds, np.float64))
+
+
+def median_interval(samples: ArrayLike) -> Ratio:
+    """The median of positive samples, between the two order statistics that the sign test gives."""
+    ordered = np.sort(np.asarray(samples, np.float64))
+    median, count = float(np.median(ordered)), len(ordered)
+    if count < MIN_SAMPLES:
+        return Ratio(median, np.nan, np.nan)
+    if count == MIN_SAMPLES:
+        margin = (ordered[-1] / ordered[0]) ** _WIDENING_OF_FIVE
+        return Ratio(median, float(ordered[0] / margin), float(ordered[-1] * margin))
+    outside = _samples_outside(count)
+    return Ratio(median, float(ordered[outside]), float(ordered[-1 - outside]))
+
+
+@cache
+def _samples_outside(count: int) -> int:
+    """How many can be left out at each end. The number that falls below the median is binomial."""
+    outside, ways, tail = -1, 1, 1
+    while tail / 2**count <= (1 - CONFIDENCE) / 2:
+        outside += 1
+        ways = ways * (count - outside) // (outside + 1)
+        tail += ways
+    return outside
