@@ -107,12 +107,21 @@ def test_a_peer_that_would_push_llama_cpp_out_of_memory_is_left_out(tmp_path, mo
         ("result['samples_ns'] = []", "not in llama-bench's JSON form"),
         ("sys.exit(print(json.dumps(result)[:-9]))", "not in llama-bench's JSON form"),
         ("result['n_threads'] = 9", "changed the number of threads"),
+        ("result['n_depth'] = 512", "changed the prompt or the depth"),
+        ("result['n_prompt'] = 9", "changed the prompt or the depth"),
+        ("result['samples_ts'] = [(8 + 4) / 0.002]", "did not time the 4 tokens"),
         ("os.kill(os.getpid(), 9)", "status -9"),
     ],
 )
 def test_a_peer_that_misbehaves_gets_no_speed(tmp_path, fault, message):
     with pytest.raises(BankmlError, match=message):
         peers_of(fork(tmp_path, fault=fault), ())[0].decode(tmp_path / "m.gguf", 1, 4, 8)
+
+
+def test_a_peer_with_ik_llama_cpps_fields_is_read_and_its_gpu_build_is_named(tmp_path):
+    fields = "result |= dict(n_prompt=8, samples_ts=[2000], test='tg4@pp8', cuda=True, blas=False)"
+    (peer,) = peers_of(fork(tmp_path, fault=fields), ())
+    assert peer.decode(tmp_path / "m.gguf", 1, 4, 8) == Sample(2_000_000, 8, "abc (CUDA)")
 
 
 def test_a_peer_that_hangs_is_stopped(tmp_path, monkeypatch):

@@ -1,6 +1,7 @@
 """Any llama-bench program as a further contender, through its JSON output."""
 
 import json
+import math
 import os
 import re
 import shlex
@@ -12,7 +13,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, ConfigDict, Field
 
 from bankml.bench.lineup import unused_label
 from bankml.bench.records import Positive
@@ -23,15 +24,55 @@ MAX_LAUNCH_SECONDS = 1800
 _MAX_HELP_SECONDS, _MAX_QUOTED = 60, 240
 # Some forks print to standard output while they load, in the middle of the JSON array.
 _RESULT_START = re.compile(r'\{\s*"build_commit"')
+# ik_llama.cpp has a switch for each, where llama.cpp lists them in `backends`.
+_BACKEND_SWITCHES = {"cuda": "CUDA", "vulkan": "Vulkan", "metal": "Metal", "sycl": "SYCL", "blas": "BLAS"}
+_RATE_TOLERANCE = 1e-4  # rates are printed to six figures; half a token is allowed too
 _FOLDERS = re.compile(r"""[^\s'"=(]*/""")
 
 
 class _Result(BaseModel):
+    model_config = ConfigDict(extra="allow")
+
     build_commit: str
     n_threads: int
+    n_prompt: int | None = None
     n_gen: int
+    n_depth: int | None = None
     backends: str = ""
     samples_ns: Annotated[list[Positive], Field(min_length=1)]
+    samples_ts: list[float] | None = None
+
+    @property
+    def backend_names(self) -> str:
+        switches = self.model_extra or {}
+        return self.backends or ",".join(name for key, name in _BACKEND_SWITCHES.items() if switches.get(key))
+
+
+@dataclass(frozen=True)
+class _Test:
+    """What a launch asks for, in the fields that its result repeats."""
+
+    words: list[Any]
+    n_prompt: int = 0
+    n_gen: int = 0
+    n_depth: int = 0
+
+    @property
+    def tokens(self) -> int:
+        """That a sample times. A prompt before decoding only sets the depth."""
+        return self.n_gen or self.n_prompt
+
+    @property
+    def depth(self) -> int:
+        return self.n_depth + self.n_prompt * bool(self.n_gen)
+
+    def check(self, result: _Result, threads: int) -> None:
+        if (result.n_threads, result.n_gen) != (threads, self.n_gen):
+            raise BankmlError("its arguments changed the number of threads or tokens")
+        if result.n_prompt not in (None, self.n_prompt) or result.n_depth not in (None, self.n_depth):
+            raise BankmlError("its arguments changed the prompt or the depth")
+        if result.samples_ts is not None and not rates_fit(result.samples_ts, result.samples_ns, self.tokens):
+            raise BankmlError(f"its samples_ts show that it did not time the {self.tokens} tokens asked for")
 
 
 @dataclass(frozen=True)
@@ -50,15 +91,18 @@ class Peer:
     def prefill(self, model: Path, threads: int, tokens: int) -> Sample:
         """The second of two prompts, as some forks warm up on one token only."""
         cold = ["--no-warmup"] * self._offers("--no-warmup")
-        return self._sample(model, threads, 0, 0, ["-p", tokens, "-n", 0, "-r", 2, *cold])
+        return self._sample(model, threads, _Test(["-p", tokens, "-n", 0, "-r", 2, *cold], n_prompt=tokens))
 
     def decode(self, model: Path, threads: int, tokens: int, depth: int) -> Sample:
         if self._offers("--n-depth"):
-            return self._sample(model, threads, tokens, depth, ["-p", 0, "-n", tokens, "-d", depth, "-r", 1])
-        if self._offers("-gp"):
-            test = ["-p", 0, "-n", 0, "-gp", f"{depth},{tokens}", "-r", 1]
-            return self._sample(model, threads, tokens, depth, test)
-        return self._sample(model, threads, tokens, 0, ["-p", 0, "-n", tokens, "-r", 1])
+            test = _Test(["-p", 0, "-n", tokens, "-d", depth, "-r", 1], n_gen=tokens, n_depth=depth)
+        elif self._offers("-gp"):
+            test = _Test(
+                ["-p", 0, "-n", 0, "-gp", f"{depth},{tokens}", "-r", 1], n_prompt=depth, n_gen=tokens
+            )
+        else:
+            test = _Test(["-p", 0, "-n", tokens, "-r", 1], n_gen=tokens)
+        return self._sample(model, threads, test)
 
     def _offers(self, option: str) -> bool:
         return option in self._options
@@ -68,19 +112,19 @@ class Peer:
         shown = self._launch(["--help"], None, _MAX_HELP_SECONDS)
         return set(re.findall(r"(?<!\S)--?[\w-]+", shown.stdout + shown.stderr))
 
-    def _sample(self, model: Path, threads: int, decoded: int, depth: int, test: list[Any]) -> Sample:
+    def _sample(self, model: Path, threads: int, test: _Test) -> Sample:
         # From the model's folder, because llama-bench splits a path at its commas.
-        words = ["-m", model.name, "-t", threads, "-ngl", 0, "-o", "json", *test, *self.arguments]
+        words = ["-m", model.name, "-t", threads, "-ngl", 0, "-o", "json", *test.words, *self.arguments]
         done = self._launch(list(map(str, words)), model.parent, MAX_LAUNCH_SECONDS)
         if done.returncode:
             lines = done.stderr.strip().splitlines() or ["nothing"]
             said = next((line for line in reversed(lines) if "error" in line.lower()), lines[-1])
             raise BankmlError(f"it exited with status {done.returncode} and said: {self._pathless(said)}")
         result = _only_result(done.stdout)
-        if (result.n_threads, result.n_gen) != (threads, decoded):
-            raise BankmlError("its arguments changed the number of threads or tokens")
-        build = [result.build_commit, *(result.backends and [f"({result.backends})"]), *self.arguments]
-        return Sample(result.samples_ns[-1], depth, self._pathless(" ".join(build)))
+        test.check(result, threads)
+        backends = [f"({result.backend_names})"] * bool(result.backend_names)
+        build = [result.build_commit, *backends, *self.arguments]
+        return Sample(result.samples_ns[-1], test.depth, self._pathless(" ".join(build)))
 
     def _launch(self, words: list[str], cwd: Path | None, seconds: float) -> subprocess.CompletedProcess[str]:
         try:
@@ -113,6 +157,20 @@ def peers_of(specs: PeerSpec | Sequence[PeerSpec], taken: Collection[str]) -> li
     for peer in map(_parsed, listed):
         peers.append(replace(peer, label=unused_label(peer.label, [*taken, *(p.label for p in peers)])))
     return peers
+
+
+def rates_fit(samples_ts: Any, samples_ns: Sequence[int], tokens: int) -> bool:
+    """Whether llama-bench's own rates are those of `tokens` in each sample."""
+    return (
+        isinstance(samples_ts, list)
+        and len(samples_ts) == len(samples_ns)
+        and all(
+            isinstance(rate, int | float)
+            and abs(rate) < 2**64
+            and math.isclose(rate * ns, 1e9 * tokens, rel_tol=_RATE_TOLERANCE, abs_tol=0.5e9)
+            for rate, ns in zip(samples_ts, samples_ns, strict=True)
+        )
+    )
 
 
 def _parsed(spec: PeerSpec) -> Peer:
