@@ -38,7 +38,7 @@ def saved(tmp_path):
 def test_a_against_a_is_no_difference_at_the_stated_rate_and_a_planted_tenth_is_always_caught():
     alike = [bankml.compare(noisy_run(seed), noisy_run(seed + 1000)) for seed in range(150)]
     verdicts = pd.concat(comparison.table["verdict"] for comparison in alike)
-    assert 0.92 < (verdicts == "no difference").mean() < 0.985
+    assert 0.95 < (verdicts == "no difference").mean() < 0.99
     assert not any(comparison.regressions(0.95) for comparison in alike)
     assert all(bankml.compare(noisy_run(s), noisy_run(s + 1000, 1.1)).regressions(0.95) for s in range(40))
 
@@ -109,7 +109,9 @@ def test_a_check_never_passes_for_want_of_anything_to_check():
     a = noisy_run(0)
     untimed = with_decode(a, entries=a.record.races[0].entries[1:])
     wrong = Run(replace(untimed.record, checks=(KernelCheck("Q8_0", "tuned", False, ("NaN",), 9),)))
-    assert bankml.compare(a, wrong).regressions(0.9) == ["the kernel Q8_0 tuned failed its check in B"]
+    assert bankml.compare(a, wrong).regressions(0.9) == [
+        "tuned is wrong in B: tuned for Q8_0 failed its check: NaN"
+    ]
     with pytest.raises(BankmlError, match="nothing to check"):
         bankml.compare(a, untimed).regressions(0.9)
     with pytest.raises(BankmlError, match=r"nothing alike.*2 threads.*7 threads"):

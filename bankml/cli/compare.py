@@ -6,7 +6,7 @@ import sys
 
 from bankml.cli.runs import add_store_argument
 from bankml.history.comparison import compare
-from bankml.history.views import comparison_page
+from bankml.history.views import comparison_json, comparison_page
 from bankml.report.document import to_markdown
 from bankml.report.frames import to_csv
 
@@ -21,12 +21,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--fail-below",
         type=float,
         metavar="RATIO",
-        help=f"exit with {EXIT_REGRESSION} if B is slower, at under RATIO times A's speed; for example 0.95",
+        help=f"exit with {EXIT_REGRESSION} if B is wrong, or under RATIO times as fast as A; for example 0.95",
     )
     parser.add_argument(
         "--relative", action="store_true", help="divide each time by ggml's or llama.cpp's in the same round"
     )
-    parser.add_argument("--format", choices=("text", "markdown", "csv"), default="text")
+    parser.add_argument("--format", choices=("text", "markdown", "csv", "json"), default="text")
     add_store_argument(parser)
 
 
@@ -37,6 +37,10 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.format == "csv":
         print(to_csv(result.table).decode(), end="")
         _tell("Warning.", result.warnings)
+    elif arguments.format == "json":
+        print(
+            comparison_json(result.table, result._about, result.warnings, None if limit is None else failures)
+        )
     elif arguments.format == "markdown":
         print(to_markdown(comparison_page(result._blocks())), end="")
     else:

@@ -4,13 +4,16 @@ A crash then costs only that cell, and no thread of a Dask worker runs inside th
 The heavy imports wait for the host's lock, because they would disturb whoever holds it.
 """
 
+import hashlib
 import json
 import os
 import signal
 import subprocess
 import sys
 import threading
+from collections.abc import Callable
 from dataclasses import asdict, dataclass
+from pathlib import Path
 from typing import Literal
 
 from bankml.errors import BankmlError
@@ -19,7 +22,7 @@ from bankml.version import __version__
 
 _EXIT_REFUSED = 3
 # Dask sets these for its workers. They would make a cell run differently there than here.
-_DASK_VARIABLES = ("MALLOC_TRIM_THRESHOLD_", "OMP_NUM_THREADS")
+DASK_VARIABLES = ("MALLOC_TRIM_THRESHOLD_", "OMP_NUM_THREADS")
 
 
 @dataclass(frozen=True)
@@ -32,7 +35,7 @@ class Cell:
     depth: int | None  # None: a prompt and the decoding after it, end to end
     quick: bool
     code: str  # the bankml and the kernels that must measure it
-    file_state: str = ""  # changes when a local model does
+    file_state: str = ""  # a digest of a local or imported model
 
     @property
     def key(self) -> str:
@@ -45,7 +48,7 @@ class Cell:
 
 @dataclass(frozen=True)
 class Outcome:
-    """`text` is a run.json, or the reason for having none. A host that refuses one cell will refuse all."""
+    """`text` is the result, or the reason for having none. A host that refuses one cell will refuse all."""
 
     status: Literal["measured", "failed", "refused"]
     text: str
@@ -54,15 +57,24 @@ class Outcome:
 def code_version() -> str:
     from bankml_kernels.jit import source_sha256
 
-    return f"bankml {__version__} with kernels {source_sha256()[:12]}"
+    # The engine and the timing loop move a result as much as the kernels do, and within one version.
+    root, digest = Path(__file__).parents[1], hashlib.sha256()
+    for path in sorted(root.rglob("[!.]*.py")):
+        digest.update(path.relative_to(root).as_posix().encode() + b"\0" + path.read_bytes())
+    return f"bankml {__version__} ({digest.hexdigest()[:12]}) with kernels {source_sha256()[:12]}"
 
 
 def run_cell(key: str) -> Outcome:
-    environment = {name: value for name, value in os.environ.items() if name not in _DASK_VARIABLES}
+    return run_apart("bankml.history.cell", key)
+
+
+def run_apart(module: str, argument: str) -> Outcome:
+    """Runs a module whose main program is `answer_under_lock`."""
+    environment = {name: value for name, value in os.environ.items() if name not in DASK_VARIABLES}
     lifeline, held = os.pipe()
     try:
         child = subprocess.run(
-            [sys.executable, "-P", "-m", "bankml.history.cell", key],
+            [sys.executable, "-P", "-m", module, argument],
             stdin=lifeline,
             capture_output=True,
             encoding="utf-8",
@@ -86,6 +98,28 @@ def _end_with_parent() -> None:
     os._exit(1)
 
 
+def answer_under_lock(work: Callable[[], bytes], code: str) -> int:
+    """Prints what `work` gives, if this host has that code. Returns the exit status."""
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+    with os.fdopen(os.dup(1), "wb") as result:
+        os.dup2(2, 1)  # whatever a library prints stays out of the result
+        try:
+            lock = host_lock().acquire()
+        except OSError as error:
+            print(f"it cannot take its lock ({error}); set BANKML_LOCK to another file", file=sys.stderr)
+            return _EXIT_REFUSED
+        with lock:
+            if code_version() != code:
+                print(f"it has {code_version()}, and the sweep is of {code}", file=sys.stderr)
+                return _EXIT_REFUSED
+            try:
+                result.write(work())
+            except BankmlError as error:
+                print(" ".join(str(error).split()), file=sys.stderr)
+                return 1
+    return 0
+
+
 def _measure(cell: Cell) -> bytes:
     from bankml.bench.measure import measure
     from bankml.bench.options import END_TO_END
@@ -98,27 +132,6 @@ def _measure(cell: Cell) -> bytes:
     return to_json(measure(cell.model, threads, cell.quick, cell.kernels, False, only=only, depth=depths))
 
 
-def _main(key: str) -> int:
-    threading.Thread(target=_end_with_parent, daemon=True).start()
-    cell = Cell(**json.loads(key))
-    with os.fdopen(os.dup(1), "wb") as result:
-        os.dup2(2, 1)  # whatever a library prints stays out of the result
-        try:
-            lock = host_lock().acquire()
-        except OSError as error:
-            print(f"it cannot take its lock ({error}); set BANKML_LOCK to another file", file=sys.stderr)
-            return _EXIT_REFUSED
-        with lock:
-            if code_version() != cell.code:
-                print(f"it has {code_version()}, and the sweep is of {cell.code}", file=sys.stderr)
-                return _EXIT_REFUSED
-            try:
-                result.write(_measure(cell))
-            except BankmlError as error:
-                print(" ".join(str(error).split()), file=sys.stderr)
-                return 1
-    return 0
-
-
 if __name__ == "__main__":
-    sys.exit(_main(sys.argv[1]))
+    _cell = Cell(**json.loads(sys.argv[1]))
+    sys.exit(answer_under_lock(lambda: _measure(_cell), _cell.code))

@@ -4,6 +4,7 @@ Dask would place tasks by its workers' free threads, so each cell is tied to a w
 Workers send back their run.json, and never see the store or its password.
 """
 
+import json
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError
@@ -12,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from bankml.errors import BankmlError
 from bankml.history.cell import Cell, Outcome, run_cell
-from bankml.history.hosts import host_name
+from bankml.history.setups import ask_setup
 from bankml.history.worklist import MAX_ATTEMPTS, Worklist
 
 if TYPE_CHECKING:
@@ -20,7 +21,7 @@ if TYPE_CHECKING:
 
 _POLL_SECONDS = 0.5
 _FETCH_SECONDS = 10
-Finished = tuple[Cell, str, Outcome]  # with the host that measured it
+Finished = tuple[Cell, str, str, Outcome]  # with the host that measured it, and its setup
 
 
 def run_on_cluster(
@@ -54,6 +55,7 @@ def run_on_cluster(
 class _Job:
     cell: Cell
     worker: str
+    setup: str
     future: "Future"
 
 
@@ -62,8 +64,9 @@ class _Dispatcher:
     client: "Client"
     work: Worklist
     tell: Callable[[str], None]
-    asked: dict[str, "Future"] = field(default_factory=dict)  # workers that are yet to name their host
+    asked: dict[str, "Future"] = field(default_factory=dict)  # workers that are yet to describe their host
     hosts: dict[str, str | None] = field(default_factory=dict)  # by worker; None if it cannot be used
+    setups: dict[str, dict[str, str]] = field(default_factory=dict)  # by worker, then by model
     seen: set[str] = field(default_factory=set)  # hosts, lost ones too
     jobs: dict[str, _Job] = field(default_factory=dict)  # by host
 
@@ -77,34 +80,45 @@ class _Dispatcher:
             yield from self._collect(host, job, job.worker in workers)
         for worker, name in self.hosts.items():
             if name and name not in self.jobs and (cell := self.work.take(name)):
-                self.jobs[name] = _Job(cell, worker, self._submit(worker, run_cell, cell.key))
+                setup = self.setups[worker][cell.model]
+                self.jobs[name] = _Job(cell, worker, setup, self._submit(worker, run_cell, cell.key))
                 self.tell(f"{name} starts {cell}, on {worker}")
 
     def busy(self) -> bool:
-        return bool(self.jobs or (self.asked and (self.work.every_host or self.waiting())))
+        """A worker's answer can show that the runs from its host are stale, so it is waited for."""
+        return bool(self.jobs or self.asked)
 
     def waiting(self) -> int:
         hosts = self.seen if self.work.every_host and self.seen else {""}
         return sum(len(self.work.waiting(host)) for host in hosts)
 
-    def _submit(self, worker: str, function: Callable[..., Any], *arguments: str) -> "Future":
+    def _submit(self, worker: str, function: Callable[..., Any], *arguments: Any) -> "Future":
         return self.client.submit(function, *arguments, workers=[worker], pure=False)
 
     def _meet(self, workers: set[str]) -> None:
         self.hosts = {worker: host for worker, host in self.hosts.items() if worker in workers}
         self.asked = {worker: future for worker, future in self.asked.items() if worker in workers}
         for worker in sorted(workers - {*self.hosts, *self.asked}):
-            self.asked[worker] = self._submit(worker, host_name)
+            models = list(dict.fromkeys(cell.model for cell in self.work.cells))
+            self.asked[worker] = self._submit(worker, ask_setup, models, self.work.cells[0].code)
         for worker, future in list(self.asked.items()):
             try:
-                if (host := _result(future)) is None:
+                if (answer := _result(future)) is None:
                     continue
-                self.seen.add(host)
+                self._admit(worker, *answer)
             except Exception as error:  # whatever the worker raised: most likely, it has no bankml
-                host = None
+                self.hosts[worker] = None
                 self.tell(f"leaving out {worker}: {error!r}")
-            self.hosts[worker] = host
             del self.asked[worker]
+
+    def _admit(self, worker: str, host: str, setup: Outcome) -> None:
+        self.seen.add(host)
+        if setup.status == "measured":
+            self.hosts[worker], self.setups[worker] = host, json.loads(setup.text)
+            self.work.setups.add(host, self.setups[worker].values())
+        else:
+            self.hosts[worker] = None
+            self.tell(f"leaving out {worker} on {host}: {setup.text}")
 
     def _collect(self, host: str, job: _Job, alive: bool) -> Iterator[Finished]:
         from distributed import KilledWorker
@@ -121,13 +135,18 @@ class _Dispatcher:
         if outcome is None:
             self.tell(f"{host} lost {job.worker} during {job.cell}")
             if not self.work.retry(job.cell, host):
-                yield job.cell, host, Outcome("failed", f"its worker was lost {MAX_ATTEMPTS} times")
+                yield (
+                    job.cell,
+                    host,
+                    job.setup,
+                    Outcome("failed", f"its worker was lost {MAX_ATTEMPTS} times"),
+                )
         elif outcome.status == "refused":
             self.tell(f"leaving out {job.worker} on {host}: {outcome.text}")
             self.hosts[job.worker] = None
             self.work.put_back(job.cell, host)
         else:
-            yield job.cell, host, outcome
+            yield job.cell, host, job.setup, outcome
 
 
 def _result(future: "Future") -> Any:

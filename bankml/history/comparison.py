@@ -9,14 +9,14 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import numpy as np
 import pandas as pd
 
-from bankml.bench.records import FLOOR, LADDER, OURS
+from bankml.bench.records import FLOOR, GGML, LADDER, OURS
 from bankml.errors import BankmlError
 from bankml.history import views
 from bankml.history.archive import find_documents
-from bankml.history.differences import differences, failed_checks
+from bankml.history.differences import differences
 from bankml.history.documents import Document
 from bankml.history.intervals import ratio_of_runs, ratio_of_samples
-from bankml.history.series import Case, Series, series_of
+from bankml.history.series import Case, Series, series_of, wrong_in
 from bankml.report.document import Block, printable, to_html_fragment
 from bankml.store.location import Location
 
@@ -30,6 +30,11 @@ Side = dict[Case, dict[str, list[Series]]]  # by case and contender: one series 
 DRIFT = 1.03  # a control that moves less than this is not worth a warning
 TOO_FEW = "too few samples"
 _SHOWN_CASES = 8
+_COLUMNS = (
+    *Case._fields,
+    *("contender", "role", "kernels_a", "kernels_b", "changed", "ms_a", "ms_b"),
+    *("ratio", "low", "high", "verdict", "interval_over"),
+)
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -39,25 +44,27 @@ class Comparison:
     table: pd.DataFrame
     warnings: tuple[str, ...]
     _about: tuple[str, ...]
-    _failed_checks: tuple[str, ...]
+    _wrong_in_b: tuple[str, ...]
 
     def regressions(self, below: float) -> list[str]:
         """Why B fails a regression check; empty if it passes.
 
-        A row fails if its ratio is under `below` and its verdict is "slower". So does a kernel that failed
-        its conformance check, since it has no row.
+        A row fails if its ratio is under `below` and its verdict is "slower". So does a contender that is
+        known to be wrong, which has no row.
         """
         rows = self._gated(below)
         slower = rows[(rows["ratio"] < below) & (rows["verdict"] == "slower")]
-        wrong = [printable(f"the kernel {name} failed its check in B") for name in self._failed_checks]
+        wrong = self._wrong_in_b
         if rows.empty and not wrong:
-            raise BankmlError("the runs share only baselines and ladders, so there is nothing to check")
+            raise BankmlError("none of bankml's rows has a speed on both sides, so there is nothing to check")
         if not wrong and (rows["verdict"] == TOO_FEW).all():
-            raise BankmlError("there are too few samples to check; each side needs four, or repeated runs")
+            raise BankmlError("there are too few samples to check; each side needs five, or repeated runs")
         return [*wrong, *map(views.row_sentence, slower.to_dict("records"))]
 
     def plot(self) -> "Plot":
-        return views.ratio_plot(self.table, self._about)
+        if self.table.empty:
+            raise BankmlError(f"nothing has a speed on both sides. {self.warnings[0]}")
+        return views.ratio_plot(self.table, self._about, self.warnings)
 
     def __repr__(self) -> str:
         return views.to_text(self._blocks())
@@ -93,17 +100,15 @@ def compare(
     """
     runs_a, runs_b = _documents(a, store), _documents(b, store)
     side_a, side_b = _side(runs_a, relative), _side(runs_b, relative)
+    wrong_a, wrong_b = _wrong(runs_a, "A"), _wrong(runs_b, "B")
     pairs = [pair for case in side_a if case in side_b for pair in _pairs(side_a[case], side_b[case])]
-    if not pairs:
+    if not pairs and not wrong_a and not wrong_b:
         raise BankmlError(f"the runs timed nothing alike. A has {_listed(side_a)}. B has {_listed(side_b)}")
-    table, wrong = (
-        pd.DataFrame(_row(before, after, relative) for before, after in pairs),
-        failed_checks(runs_b),
-    )
-    warnings = [*differences(runs_a, runs_b), *_cautions(table, side_a, side_b, pairs)]
-    warnings += [f"The kernel {name} failed its check in B, and was not timed." for name in wrong]
+    table = pd.DataFrame([_row(before, after, relative) for before, after in pairs], columns=_COLUMNS)
+    warnings = [f"{text}. It has no speed there." for text in (*wrong_a, *wrong_b)]
+    warnings += [*differences(runs_a, runs_b), *_cautions(table, side_a, side_b, pairs)]
     about = views.about(runs_a, runs_b, relative)
-    return Comparison(table, tuple(map(printable, warnings)), about, tuple(wrong))
+    return Comparison(table, tuple(map(printable, warnings)), about, tuple(wrong_b))
 
 
 def _documents(side: "Reference | Sequence[Reference]", store: Location) -> list[Document]:
@@ -120,15 +125,21 @@ def _documents(side: "Reference | Sequence[Reference]", store: Location) -> list
 
 def _side(documents: Sequence[Document], relative: bool) -> Side:
     side: Side = defaultdict(lambda: defaultdict(list))
+    wrong = wrong_in(documents)  # what is wrong in one repeat is not rated in the others
     for document in documents:
-        usable = [series for series in series_of(document) if not relative or series.baseline is not None]
-        if relative and not usable:
+        every = series_of(document)
+        if relative and not any(series.role == GGML for series in every):
             raise BankmlError(
                 f"run {document.short_id} raced no ggml, so it cannot be compared relative to it"
             )
-        for series in usable:
-            side[series.case][series.contender].append(series)
+        for series in every:
+            if series.contender not in wrong and (not relative or series.baseline is not None):
+                side[series.case][series.contender].append(series)
     return side
+
+
+def _wrong(documents: Sequence[Document], letter: str) -> list[str]:
+    return [printable(f"{label} is wrong in {letter}: {why}") for label, why in wrong_in(documents).items()]
 
 
 def _pairs(a: dict[str, list[Series]], b: dict[str, list[Series]]) -> Iterator[tuple[list[Series], ...]]:
@@ -152,7 +163,7 @@ def _row(a: list[Series], b: list[Series], relative: bool) -> dict[str, Any]:
         "role": a[0].role,
         "kernels_a": _kernels(a),
         "kernels_b": _kernels(b),
-        "changed": None if a[0].role == FLOOR else _changed(a[0].kernels, b[0].kernels),
+        "changed": None if a[0].role == FLOOR else _changed(a, b),
         "ms_a": 1e3 * np.median([np.median(run.seconds) for run in a]),
         "ms_b": 1e3 * np.median([np.median(run.seconds) for run in b]),
         "ratio": ratio.median,
@@ -163,7 +174,15 @@ def _row(a: list[Series], b: list[Series], relative: bool) -> dict[str, Any]:
     }
 
 
-def _changed(a: dict[str, str], b: dict[str, str]) -> str | None:
+def _changed(runs_a: list[Series], runs_b: list[Series]) -> str | None:
+    a, b = (
+        {
+            kind: " or ".join(sorted({run.kernels[kind] for run in runs if kind in run.kernels}))
+            for each in runs
+            for kind in each.kernels
+        }
+        for runs in (runs_a, runs_b)
+    )
     swaps = [f"{a[kind]} to {b[kind]}" for kind in a if kind in b and a[kind] != b[kind]]
     return ", ".join(dict.fromkeys(swaps)) or None
 

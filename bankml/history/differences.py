@@ -4,26 +4,21 @@ from collections.abc import Iterator, Sequence
 
 from bankml.bench.records import RunRecord
 from bankml.history.documents import Document
+from bankml.history.facts import NOT_RECORDED, TOPICS, WHERE_STATED, Facts, facts
 
-Facts = dict[str, dict[str, object]]  # by topic, then by name; None where a run does not say
-MACHINES, MODELS, SETTINGS = "Machines", "Models", "Settings"
+_FEW = 3
+_FREQUENCY_GAP = 1.05  # a reading wanders by less than this
 
 
 def differences(a: Sequence[Document], b: Sequence[Document]) -> Iterator[str]:
-    """A fact that only one side states is no difference."""
     sides = [[facts(document) for document in side] for side in (a, b)]
-    for topic in (MACHINES, MODELS, SETTINGS):
-        found = []
-        for name in dict.fromkeys(name for side in sides for run in side for name in run[topic]):
-            in_a, in_b = (
-                dict.fromkeys(str(run[topic][name]) for run in side if run[topic].get(name) is not None)
-                for side in sides
-            )
-            if len(in_a | in_b) > 1:
-                values = (" or ".join(side) or "not stated" for side in (in_a, in_b))
-                found.append("{} is {} in A, and {} in B".format(name, *values))
-        if found:
-            yield f"{topic} differ: {'; '.join(found)}."
+    # Each build of llama-bench has its own fields. Between bankml's runs, a missing fact may hide a change.
+    all_ours = all(isinstance(document.content, RunRecord) for document in (*a, *b))
+    for topic, verb in TOPICS.items():
+        names = dict.fromkeys(name for side in sides for run in side for name in run[topic])
+        if found := [text for name in names if (text := _difference(sides, topic, name, all_ours))]:
+            yield f"{topic} {verb}: {'; '.join(found)}."
+    yield from _frequencies(a, b)
     if len({document.summary.kind for document in (*a, *b)}) > 1:
         yield (
             "llama-bench records neither the model's hash nor its own build's instructions. Check that both "
@@ -37,40 +32,47 @@ def differences(a: Sequence[Document], b: Sequence[Document]) -> Iterator[str]:
         yield "The same run is on both sides."
 
 
-def failed_checks(documents: Sequence[Document]) -> list[str]:
-    records = [document.content for document in documents if isinstance(document.content, RunRecord)]
-    failed = (f"{c.format} {c.kernel}" for record in records for c in record.checks if not c.passed)
-    return list(dict.fromkeys(failed))
+def _difference(sides: Sequence[Sequence[Facts]], topic: str, name: str, all_ours: bool) -> str | None:
+    absent = NOT_RECORDED if all_ours and not name.startswith(WHERE_STATED) else None
+    in_a, in_b = (
+        list(dict.fromkeys(value for run in side if (value := run[topic].get(name, absent)) is not None))
+        for side in sides
+    )
+    values = {*in_a, *in_b}
+    if len(values) < 2:
+        return None
+    # Of long lists, such as a CPU's features, only what they do not all share is worth reading.
+    lists = [value for value in values if isinstance(value, frozenset)]
+    shared = frozenset.intersection(*lists) if lists else frozenset()
+
+    def shown(value: str | frozenset[str]) -> str:
+        if isinstance(value, str):
+            return value
+        if len(lists) == 1:
+            return "present"
+        own = sorted(value - shared)
+        return f"with {' '.join(own)}" if own else f"without {_first_few(frozenset.union(*lists) - value)}"
+
+    texts = (" or ".join(map(shown, side)) or "not stated" for side in (in_a, in_b))
+    return "{} is {} in A, and {} in B".format(name, *texts)
 
 
-def facts(document: Document) -> Facts:
-    content, summary = document.content, document.summary
-    # llama-bench lists its accelerators first, as in "MKL, AMD EPYC".
-    place = {"the host": summary.host, "the CPU": summary.cpu and summary.cpu.rpartition(", ")[2]}
-    if not isinstance(content, RunRecord):
-        first = content.tests[0]
-        return {
-            MACHINES: {**place},
-            MODELS: {"the file": first.file_name, "the type": first.model_type, "the size": first.model_size},
-            SETTINGS: {**content.shared_settings},
-        }
-    machine, software = content.machine, content.software
-    return {
-        MACHINES: {
-            **place,
-            "the system": machine.system,
-            "the number of usable CPUs": len(machine.affinity or ()) or machine.logical_cpus,
-            "the memory": f"{machine.memory_bytes / 2**30:.0f} GiB",
-            "the last-level cache": machine.last_level_bytes and f"{machine.last_level_bytes / 2**20:g} MiB",
-            "the governor": machine.governor,
-            "the huge page setting": machine.huge_pages,
-        },
-        MODELS: {"the name": summary.model, "the sha256": content.model.sha256[:12]},
-        SETTINGS: {
-            "the effort": "quick" if content.quick else "full",
-            "llama-cpp-python": software.versions.get("llama-cpp-python"),
-            "ggml's build": software.ggml_flags and " ".join(software.ggml_flags),
-            "the environment": " ".join(f"{k}={v}" for k, v in sorted(software.environment.items()))
-            or "plain",
-        },
-    }
+def _first_few(names: frozenset[str]) -> str:
+    """The other side's text lists them all."""
+    return " ".join(sorted(names)[:_FEW]) + f" and {len(names) - _FEW} more" * (len(names) > _FEW)
+
+
+def _frequencies(a: Sequence[Document], b: Sequence[Document]) -> Iterator[str]:
+    in_a, in_b = (
+        [
+            race.conditions.frequency_mhz
+            for document in side
+            if isinstance(document.content, RunRecord)
+            for race in document.content.races
+            if race.conditions.frequency_mhz
+        ]
+        for side in (a, b)
+    )
+    if in_a and in_b and max(min(in_a) / max(in_b), min(in_b) / max(in_a)) > _FREQUENCY_GAP:
+        spans = (" to ".join(dict.fromkeys(f"{end:,.0f}" for end in (min(s), max(s)))) for s in (in_a, in_b))
+        yield "The CPU ran at {} MHz in A, and at {} MHz in B.".format(*spans)

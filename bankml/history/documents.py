@@ -11,7 +11,7 @@ from typing import Any
 
 from bankml.bench.records import MAX_RUN_BYTES, RunRecord, parse_record, to_json
 from bankml.errors import BankmlError
-from bankml.history.llama_bench import LlamaBench, parse_tests, split_runs
+from bankml.history.llama_bench import LlamaBench, parse_tests, split_runs, without_loading_notes
 from bankml.report.document import printable
 from bankml.report.wording import subject
 from bankml.store import Summary
@@ -42,7 +42,7 @@ def read_documents(path: Path) -> list[Document]:
         if len(data) > MAX_RUN_BYTES:
             raise BankmlError(f"{path} is over {MAX_RUN_BYTES // 2**20} MiB, too large to be a run")
         # As json.loads reads bytes: Windows PowerShell redirects output as UTF-16.
-        values = list(_json_values(data.decode(json.detect_encoding(data))))
+        values = list(_json_values(without_loading_notes(data.decode(json.detect_encoding(data)))))
         if len(values) == 1 and isinstance(values[0], dict) and "version" in values[0]:
             return [_run_document(values[0], str(path))]
         objects = [item for value in values for item in (value if isinstance(value, list) else [value])]

@@ -1,6 +1,6 @@
 """The timings of any stored run in one shape, so that runs from different programs can meet."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -8,6 +8,7 @@ import numpy as np
 
 from bankml.bench import records
 from bankml.bench.records import FLOOR, GGML, OURS, PEER, Entry, Race, RunRecord
+from bankml.bench.validity import wrong_contenders
 from bankml.history.documents import LLAMA_BENCH, Document
 from bankml.history.llama_bench import LlamaBench
 from bankml.report import rates
@@ -52,10 +53,18 @@ class Series:
 
 
 def series_of(document: Document) -> list[Series]:
+    """A contender that is known to be wrong has none."""
     content = document.content
     if isinstance(content, LlamaBench):
         return list(_llama_bench_series(content))
-    return [series for race in content.section(*_SECTIONS) for series in _race_series(content, race)]
+    races = (race for race in content.rated_races if race.section in _SECTIONS)
+    return [series for race in races for series in _race_series(content, race)]
+
+
+def wrong_in(documents: Iterable[Document]) -> dict[str, str]:
+    """By label, why each contender that is known to be wrong in any of these runs is so."""
+    runs = [document.content for document in documents if isinstance(document.content, RunRecord)]
+    return {label: reason for record in runs for label, reason in wrong_contenders(record).items()}
 
 
 def _race_series(record: RunRecord, race: Race) -> Iterator[Series]:
@@ -77,19 +86,16 @@ def _race_series(record: RunRecord, race: Race) -> Iterator[Series]:
 
 
 def _llama_bench_series(run: LlamaBench) -> Iterator[Series]:
-    for test in run.tests:
-        section: str = records.END_TO_END_PREFILL if test.n_prompt else records.END_TO_END_DECODE
-        if test.n_prompt and test.n_gen:
-            section = f"prefill {test.n_prompt}, then decode"
-        tokens = test.n_prompt + test.n_gen
-        # Tests that differ only in a setting, such as flash_attn, are told apart by it.
-        varied = [
-            f"{name}={value}" for name, value in test.settings.items() if name not in run.shared_settings
-        ]
+    for test in (test for test in run.tests if test.tokens):
+        _, prompt, decoded, _ = test.work
+        section: str = records.END_TO_END_PREFILL if prompt else records.END_TO_END_DECODE
+        if prompt and decoded:
+            section = f"prefill {prompt}, then decode"
+        varied = [f"{name}={value}" for name, value in test.settings.items() if name in run.varied]
         yield Series(
-            Case(section, test.n_threads, tokens, test.n_depth),
+            Case(section, test.n_threads, test.tokens, test.depth),
             " ".join([LLAMA_BENCH, *sorted(varied)]),
             OURS,
             {"build": f"build {test.build_number} ({test.build_commit})"},
-            np.array(test.samples_ns) * 1e-9 / tokens,
+            np.array(test.samples_ns) * 1e-9 / test.tokens,
         )

@@ -9,10 +9,9 @@ import pandas as pd
 from bankml.bench.records import FLOOR, OURS, RunRecord
 from bankml.bench.statistics import Ratio, paired_ratio
 from bankml.history.cell import Cell
-from bankml.history.differences import failed_checks
 from bankml.history.documents import Document
 from bankml.history.intervals import ratio_of_samples
-from bankml.history.series import Series, series_of
+from bankml.history.series import Series, series_of, wrong_in
 from bankml.history.views import CASE_COLUMNS, interval
 from bankml.report.document import Block, Notice, Paragraph
 from bankml.report.frames import table_of
@@ -28,7 +27,8 @@ def sweep_table(runs: Iterable[tuple[Cell, Document]]) -> tuple[pd.DataFrame, li
         assert isinstance(record, RunRecord)  # a sweep stores no other kind
         rows += _rows(cell, document)
         gaps += [
-            f"The kernel {name} failed its check, and was not timed." for name in failed_checks([document])
+            f"{label} has no speed in run {document.short_id}: {reason}."
+            for label, reason in wrong_in([document]).items()
         ]
         gaps += [f"Run {document.short_id} left out {gap.subject}: {gap.reason}." for gap in record.skipped]
         if files.setdefault(cell.model, record.model.sha256) != record.model.sha256:
@@ -47,19 +47,20 @@ def _rows(cell: Cell, document: Document) -> Iterator[dict[str, Any]]:
             "kernels": series.kernel_names,
             "tokens_per_s": 1 / np.median(series.seconds),
         }
-        for name, ratio in zip(_RATIOS, _ratios(series, every, bool(cell.depth)), strict=True):
+        for name, ratio in zip(_RATIOS, _ratios(series, every, cell), strict=True):
             values = (ratio.median, ratio.low, ratio.high) if ratio else (np.nan,) * 3
             row |= dict(zip((name, f"{name}_low", f"{name}_high"), values, strict=True))
         yield row | {"valid": summary.valid, "run": document.short_id}
 
 
-def _ratios(series: Series, every: Sequence[Series], deep: bool) -> Iterator[Ratio | None]:
+def _ratios(series: Series, every: Sequence[Series], cell: Cell) -> Iterator[Ratio | None]:
     yield None if series.baseline is None else paired_ratio(series.baseline, series.seconds)
-    first = next(other for other in every if other.case == series.case)
+    # If the first kernels are wrong, the second do not take their place.
+    first = next((s for s in every if (s.case, s.contender) == (series.case, cell.kernels[0])), series)
     yield paired_ratio(first.seconds, series.seconds) if series.role == OURS and series is not first else None
     # Depths are raced one after another, so their rounds are not paired.
     shallow = (other for other in every if other.contender == series.contender and not other.case.depth)
-    yield ratio_of_samples(next(shallow).seconds, series.seconds) if deep else None
+    yield ratio_of_samples(next(shallow).seconds, series.seconds) if cell.depth else None
 
 
 def sweep_blocks(table: pd.DataFrame, gaps: Sequence[str]) -> list[Block]:

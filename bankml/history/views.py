@@ -1,5 +1,6 @@
 """Comparisons and stored runs as blocks of a report, as a plot, and as a terminal's text."""
 
+import json
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -16,6 +17,7 @@ from bankml.report.frames import table_of
 if TYPE_CHECKING:
     from bankml.report.canvas import Plot
 
+JSON_VERSION = 1
 _COMPARISON_TITLE = "B's speed over A's"
 CASE_COLUMNS = {
     "section": ("Section", "text"),
@@ -46,7 +48,7 @@ def about(a: Sequence[Document], b: Sequence[Document], relative: bool) -> tuple
 
 
 def interval(ratio: float, low: float, high: float) -> str:
-    return f"{ratio:.3f} ({low:.3f} to {high:.3f})" if low > 0 else f"{ratio:.3f}"
+    return f"{ratio:.3f} ({low:.3f} to {high:.3f})" if low > 0 else f"{ratio:.3f} (no interval)"
 
 
 def row_name(row: Mapping[Any, Any]) -> str:
@@ -68,18 +70,32 @@ def comparison_blocks(table: pd.DataFrame, about: Sequence[str], warnings: Seque
         "changed": ("Kernels changed", "text"),
     }
     methods = " ".join(_METHODS[name] for name in table["interval_over"].unique())
-    return [
-        *map(Paragraph, about),
-        *(Notice("Warning.", warning) for warning in warnings),
+    rated: list[Block] = [
         table_of(shown, columns),
         Paragraph(f"Times are for one token, and a ratio is B's speed over A's. {methods}"),
     ]
+    return [
+        *map(Paragraph, about),
+        *(Notice("Warning.", warning) for warning in warnings),
+        *([Paragraph("Nothing has a speed on both sides.")] if table.empty else rated),
+    ]
 
 
-def ratio_plot(table: pd.DataFrame, about: Sequence[str]) -> "Plot":
+def comparison_json(
+    table: pd.DataFrame, about: Sequence[str], warnings: Sequence[str], regressions: Sequence[str] | None
+) -> str:
+    """`low` and `high` are null where there is no interval, and `regressions` if none were looked for."""
+    bounded = table["low"] > 0
+    rows = table.assign(low=table["low"].where(bounded), high=table["high"].where(bounded))
+    content = {"version": JSON_VERSION, "about": about, "warnings": warnings, "regressions": regressions}
+    return json.dumps(content | {"rows": json.loads(rows.to_json(orient="records"))}, indent=2)
+
+
+def ratio_plot(table: pd.DataFrame, about: Sequence[str], warnings: Sequence[str]) -> "Plot":
     from bankml.report.canvas import Plot, label, name_rows, style
 
-    rows = table.to_dict("records")
+    # A plot is pasted without its table, so it carries the start of each warning.
+    rows, about = table.to_dict("records"), [*about, *warnings]
     plot = Plot((9.6, 1.4 + 0.16 * len(about) + 0.28 * len(rows)), layout="constrained", facecolor="white")
     plot.suptitle(f"{_COMPARISON_TITLE}, with 95% intervals", x=0.01, ha="left", fontweight="bold")
     axes = style(plot.add_subplot())

@@ -1,15 +1,14 @@
 """A sweep's grid, and which of its cells are still to be measured."""
 
-import hashlib
-import os
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from itertools import product
-from pathlib import Path
 
 from bankml.bench.options import MAX_TOKENS
 from bankml.errors import BankmlError
 from bankml.history.cell import Cell, code_version
+from bankml.history.model_state import located
+from bankml.history.setups import Setups
 from bankml.matmul.threads import resolve_threads
 
 MAX_CELLS = 10_000
@@ -32,33 +31,32 @@ def grid(
     names, code = tuple(dict.fromkeys(name.lower() for name in kernels)), code_version()
     cells = (
         Cell(model, names, count, depth, quick, code, state)
-        for (model, state), count, depth in product(map(_located, models), counts, starts)
+        for (model, state), count, depth in product(map(located, models), counts, starts)
     )
     return list(dict.fromkeys(cells))
 
 
-def _located(source: str) -> tuple[str, str]:
-    """A local model's absolute path, as workers start elsewhere, and a digest of its sizes and times."""
-    for place in filter(None, (source, source.rpartition(":")[0])):
-        if os.path.exists(expanded := os.path.expanduser(place)):  # noqa: PTH110, PTH111 (these never raise)
-            path = Path(expanded).absolute()
-            files = sorted(file for file in (path, *path.glob("[!.]*")) if file.is_file())
-            state = ascii([(file.stat().st_size, file.stat().st_mtime_ns) for file in files])
-            return f"{path}{source.removeprefix(place)}", hashlib.sha256(state.encode()).hexdigest()[:12]
-    return source, ""
-
-
 class Worklist:
-    """`done` holds the key and the host of each cell that the store has already."""
+    """`done` holds the key, the host and the host's setup for each run that the store has already."""
 
-    def __init__(self, cells: Sequence[Cell], done: Iterable[tuple[str, str]], every_host: bool) -> None:
-        self.every_host = every_host
-        self._cells = {cell.key: cell for cell in cells}
-        self._taken = {self._slot(key, host) for key, host in done}
+    def __init__(
+        self,
+        cells: Sequence[Cell],
+        done: Iterable[tuple[str, str, str]],
+        every_host: bool,
+        setups: Setups | None = None,
+    ) -> None:
+        self.cells, self.every_host, self.setups = cells, every_host, setups or Setups()
+        self._keys, self._done = [cell.key for cell in cells], list(done)
+        self._taken = set[tuple[str, str]]()
         self._attempts = Counter[tuple[str, str]]()
 
     def waiting(self, host: str) -> list[Cell]:
-        return [cell for key, cell in self._cells.items() if self._slot(key, host) not in self._taken]
+        """These can grow, when a host turns out to have changed since it measured some."""
+        kept = {self._slot(key, by) for key, by, setup in self._done if self.setups.still_hold(by, setup)}
+        filled = kept | self._taken
+        keyed = zip(self._keys, self.cells, strict=True)
+        return [cell for key, cell in keyed if self._slot(key, host) not in filled]
 
     def take(self, host: str) -> Cell | None:
         cell = next(iter(self.waiting(host)), None)
