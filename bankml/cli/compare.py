@@ -21,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--fail-below",
         type=float,
         metavar="RATIO",
-        help=f"exit with {EXIT_REGRESSION} if B is wrong, or under RATIO times as fast as A; for example 0.95",
+        help=f"exit with {EXIT_REGRESSION} if B is wrong, or under RATIO times as fast as A, such as 0.95",
     )
     parser.add_argument(
         "--relative", action="store_true", help="divide each time by ggml's or llama.cpp's in the same round"
