@@ -174,7 +174,7 @@ def test_tools_and_switches_reach_the_files_own_template(tmp_path):
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        ({"max_tokens": 0}, "max_tokens"),
+        ({"max_tokens": -1}, "max_tokens"),
         ({"max_new_tokens": 5}, "unknown option 'max_new_tokens'"),
         ({"temperature": float("nan")}, "temperature"),
         ({"logprobs": True}, "logprobs"),

@@ -40,7 +40,12 @@ def sent(server, route, body):
     [
         *(
             (CHAT, {name: value}, name)
-            for name, value in {"n": 2, "logit_bias": {"5": 9}, "dry_base": 2}.items()
+            for name, value in {
+                "n": 0,
+                "logit_bias": {"5000": 9},
+                "grammar": "root ::= x",
+                "samplers": "i",
+            }.items()
         ),
         (CHAT, {"response_format": {"type": "json_object"}}, "response_format"),
         (CHAT, {"tool_choice": "required"}, "tool_choice"),
@@ -49,15 +54,16 @@ def sent(server, route, body):
         (CHAT, {"messages": []}, "messages"),
         (CHAT, {"messages": [{"role": "user", "content": "\ud800"}]}, "surrogate"),
         (CHAT, {"temperature": "hot"}, "'temperature' must be a number"),
-        (CHAT, {"temperature": -1}, "temperature"),
-        (CHAT, {"max_tokens": 0}, "max_tokens"),
-        (CHAT, {"top_logprobs": 21, "logprobs": True}, "top_logprobs"),
+        (CHAT, {"repeat_penalty": 0}, "repeat_penalty"),
+        (CHAT, {"reasoning_budget_tokens": 9}, "reasoning_budget_tokens"),
+        (CHAT, {"top_logprobs": 101, "logprobs": True}, "top_logprobs"),
         (CHAT, {"stop": [5]}, "stop string"),
         (CHAT, {"chat_template_kwargs": {"special": True}}, "special"),
-        ("/v1/completions", {"messages": None, "prompt": "a", "echo": True}, "echo"),
-        ("/v1/completions", {"messages": None, "prompt": ["a", "b"]}, "prompt"),
+        ("/v1/completions", {"messages": None, "prompt": "a", "suffix": "b"}, "suffix"),
+        ("/v1/completions", {"messages": None, "prompt": [1, [2]]}, "prompt"),
         ("/v1/completions", {"messages": None, "prompt": [10**6]}, "outside the vocabulary"),
-        (OLLAMA, {"options": {"mirostat": 2}}, "options.mirostat"),
+        (OLLAMA, {"options": {"top_k": "few"}}, "options.top_k"),
+        (OLLAMA, {"think": "hard"}, "think"),
         (OLLAMA, {"options": {"num_ctx": 4}}, "the context is 4"),
         (OLLAMA, {"think": True}, "no thinking"),
         (OLLAMA, {"keep_alive": "soon"}, "keep_alive"),

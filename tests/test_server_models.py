@@ -13,7 +13,8 @@ import requests
 import bankml
 from bankml import BankmlError
 from bankml.gguf import open_model, resolve_source
-from bankml.text.tool_calls import STYLES, Splitter, ToolCall
+from bankml.text.splitter import Splitter
+from bankml.text.tool_calls import BARE_STYLE, JSON_STYLE, PYTHON_STYLE, ToolCall
 from support.engine import HELLO, TINY, edited
 from support.hub import import_file
 from support.server import clients, make_it_say, post
@@ -167,15 +168,15 @@ def test_a_call_reaches_both_clients_and_its_result_goes_back(tmp_path, monkeypa
 
 
 @pytest.mark.slow
-def test_ollama_gets_thinking_apart_only_if_it_asks(tmp_path, monkeypatch):
+def test_ollama_gets_thinking_apart_unless_it_turns_it_off(tmp_path, monkeypatch):
     engine = with_template(tmp_path, "Qwen-Qwen3-0.6B")
     make_it_say(monkeypatch, engine.tokenizer, "<think>Hm.</think>\n\nYes.")
     with bankml.serve(engine, port=0, name="m") as server:
         client = clients(server)[1]
-        apart, whole, off = (client.chat("m", HELLO, think=think) for think in (True, None, False))
+        apart, unasked, off = (client.chat("m", HELLO, think=think) for think in (True, None, False))
         assert (apart.message.thinking, apart.message.content) == ("Hm.", "Yes.")
-        assert whole.message.content == "<think>Hm.</think>\n\nYes."
-        assert off.prompt_eval_count > whole.prompt_eval_count  # the template closes the thought itself
+        assert unasked.message == apart.message
+        assert off.prompt_eval_count > apart.prompt_eval_count  # the template closes the thought itself
         assert client.show("m").capabilities == ["completion", "tools", "thinking"]
 
 
@@ -199,7 +200,7 @@ def test_ollama_gets_thinking_apart_only_if_it_asks(tmp_path, monkeypatch):
 )
 def test_a_reply_splits_alike_however_it_arrives_and_nothing_is_lost(style, text, thinking, content, calls):
     for step in 1, 3, len(text):
-        splitter = Splitter(STYLES[style], {"weather"}, True, False)
+        splitter = Splitter((JSON_STYLE, PYTHON_STYLE, BARE_STYLE)[style], {"weather": None}, True, False)
         parts = [part for at in range(0, len(text), step) for part in splitter.push(text[at : at + step])]
         parts += splitter.finish()
         said = [

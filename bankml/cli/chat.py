@@ -10,7 +10,7 @@ from typing import Any
 
 from bankml.engine import Engine, Usage, load
 from bankml.engine.conversation import Conversation, conversation_of
-from bankml.engine.generation import settings_of
+from bankml.engine.settings import settings_of
 from bankml.errors import BankmlError
 
 HELP = """\
@@ -24,8 +24,12 @@ _OPTIONS = {
     "top_k": int,
     "top_p": float,
     "min_p": float,
+    "repeat_penalty": float,
+    "repeat_last_n": int,
     "seed": int,
 }
+_FROM_FILE = "by default the file's setting, or else llama.cpp's"
+_HELP = {"max_tokens": "by default a reply may fill the context", "seed": "random by default"}
 # A model's output must not steer the terminal.
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -40,7 +44,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--persona", metavar="FOLDER", help="chat as this persona, and add to its history")
     parser.add_argument("--thinking", action=argparse.BooleanOptionalAction, help="for templates that ask")
     for name, kind in _OPTIONS.items():
-        parser.add_argument(f"--{name.replace('_', '-')}", type=kind)
+        parser.add_argument(f"--{name.replace('_', '-')}", type=kind, help=_HELP.get(name, _FROM_FILE))
 
 
 def run(arguments: argparse.Namespace) -> int:

@@ -7,6 +7,7 @@ import numpy as np
 
 MOST_KEPT = 32  # LFM2.5-2.6B's take 360 kB each
 LONGEST_GAP = 64  # in tokens, while decoding
+Snapshot = tuple[np.ndarray, dict[int, np.ndarray]]  # the states, and the checkpoints
 
 
 class Checkpoints:
@@ -19,6 +20,13 @@ class Checkpoints:
 
     def copy(self) -> np.ndarray:
         return np.array(self._states)
+
+    def snapshot(self) -> Snapshot:
+        return self.copy(), self._kept.copy()
+
+    def put_back(self, snapshot: Snapshot) -> None:
+        self._load(snapshot[0])
+        self._kept = snapshot[1].copy()
 
     def keep(self, length: int) -> None:
         if self._states:
@@ -33,9 +41,11 @@ class Checkpoints:
         """The longest start of `length` tokens that can be restored."""
         return max((kept for kept in self._kept if kept <= length), default=0) if self._states else length
 
-    def restore(self, length: int, copy: np.ndarray | None = None) -> None:
-        """From `copy`, or else from what `latest` offered. Later checkpoints are of tokens that are gone."""
-        saved = self._kept.get(length, self._fresh) if copy is None else copy
+    def restore(self, length: int) -> None:
+        """To what `latest` offered. Later checkpoints are of tokens that are gone."""
+        self._load(self._kept.get(length, self._fresh))
+        self._kept = {kept: values for kept, values in self._kept.items() if kept <= length}
+
+    def _load(self, saved: np.ndarray) -> None:
         for state, values in zip(self._states, saved, strict=True):
             state[...] = values
-        self._kept = {kept: values for kept, values in self._kept.items() if kept <= length}

@@ -4,17 +4,18 @@ import logging
 import os
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from functools import cached_property, partial
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from tqdm.auto import tqdm
 
-from bankml.engine.generation import Listener, Reply, Stream, generate, settings_of
+from bankml.engine.generation import Listener, Reply, Stream, generate
 from bankml.engine.prompt_cache import PromptCache
 from bankml.engine.receipt import Provenance, plain_request
 from bankml.engine.session import Session
+from bankml.engine.settings import settings_of
 from bankml.errors import BankmlError
 from bankml.gguf import ModelFile, open_model, resolve_source
 from bankml.matmul.generic import GENERIC
@@ -26,7 +27,8 @@ from bankml.model.decoder import Decoder, read_decoder
 from bankml.model.plan import Plan
 from bankml.model.planning import plan_of, planned_kernels
 from bankml.text import ChatTemplate, Tokenizer
-from bankml.text.checks import checked_ids, is_integer
+from bankml.text.checks import checked_ids, checked_text, is_integer
+from bankml.text.length import refuse_far_too_long
 from bankml.text.messages import plain_data
 
 if TYPE_CHECKING:
@@ -184,8 +186,9 @@ class Engine:
     ) -> Stream:
         """The assistant's next turn, piece by piece. Control tokens in messages stay text unless `special`.
 
-        `options` are max_tokens, stop, logprobs, seed, temperature, top_k, top_p, min_p, repeat_penalty,
-        repeat_last_n, frequency_penalty and presence_penalty. The defaults are llama.cpp's.
+        A last message that is the assistant's is continued. `options` are max_tokens, stop, logprobs,
+        prompt_logprobs, logit_bias, ignore_eos and the fields of `bankml.text.Sampling`. Those default to the
+        file's settings, and then to llama.cpp's.
         """
         variables = _variables(template_variables, enable_thinking)
         ids = self._chat_ids(messages, tools, special, variables)
@@ -212,17 +215,20 @@ class Engine:
     def _prompt_tokens(self, messages: Messages, options: Mapping[str, Any]) -> int:
         """That `stream` would feed with these options."""
         variables = _variables(options.get("template_variables"), options.get("enable_thinking"))
-        return len(self._chat_ids(messages, options.get("tools"), options.get("special", False), variables))
+        tools, special = options.get("tools"), options.get("special", False)
+        return len(self._text.template._prompt(messages, tools, special, variables))
 
     def _chat_ids(self, messages: Any, tools: Any, special: bool, variables: dict[str, Any]) -> list[int]:
         if taken := [name for name in variables if not isinstance(name, str) or name in _NOT_VARIABLES]:
             raise BankmlError(f"{taken[0]!r} cannot be the name of a template variable")
-        return self._text.template.encode(messages, tools, special=special, **variables)
+        return self._text.template._prompt(messages, tools, special, variables, self.context)
 
     def _completion_ids(self, prompt: str | Iterable[int], special: bool) -> list[int]:
         tokenizer = self.tokenizer
-        ids = tokenizer.with_bos(tokenizer.encode(prompt, special)) if isinstance(prompt, str) else prompt
-        return checked_ids(ids, tokenizer.size)
+        if not isinstance(prompt, str):
+            return checked_ids(prompt, tokenizer.size)
+        refuse_far_too_long(tokenizer, [checked_text(prompt)], self.context)
+        return tokenizer.with_bos(tokenizer.encode(prompt, special))
 
     def _generate(
         self,
@@ -233,13 +239,12 @@ class Engine:
         listener: Listener,
     ) -> Stream:
         """`request` and `switches` are what the prompt was made from, for the receipt."""
-        settings = settings_of(options)
+        settings = settings_of(options, self._file.metadata)
         if not 0 < len(prompt) < self.context:
             raise BankmlError(
                 f"the prompt has {len(prompt):,} tokens; in a context of {self.context:,} it needs from 1 to "
                 f"{self.context - 1:,}, to leave room for a reply"
             )
-        used = asdict(settings.sampling) | {"max_tokens": settings.max_tokens, "stop": settings.stop}
-        used |= {"switches": plain_data(switches, "the template's variables")}
+        used = settings.recorded() | {"switches": plain_data(switches, "the template's variables")}
         provenance = Provenance(self._file, self._kernel_names, request, used)
         return generate(self._cache, self.tokenizer, prompt, settings, provenance, listener)

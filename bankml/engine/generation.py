@@ -2,48 +2,15 @@
 
 import time
 from collections.abc import Callable, Generator, Iterator
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from functools import cached_property, partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from bankml.engine.prompt_cache import PromptCache
 from bankml.engine.receipt import Provenance, Receipt, Usage
+from bankml.engine.settings import Settings
 from bankml.errors import BankmlError
-from bankml.text import LogProbabilities, Sampler, Sampling, TextStream, Tokenizer, log_probabilities
-from bankml.text.checks import is_integer
-from bankml.text.stream import checked_stops
-
-_SAMPLING_OPTIONS = [setting.name for setting in fields(Sampling)]
-
-
-@dataclass(frozen=True)
-class Settings:
-    """`logprobs` is None for none, or how many alternatives to give beside each token's own."""
-
-    sampling: Sampling
-    max_tokens: int | None = None
-    stop: tuple[str, ...] = ()
-    logprobs: int | None = None
-
-    def __post_init__(self) -> None:
-        for name, least in ("max_tokens", 1), ("logprobs", 0):
-            value = getattr(self, name)
-            if value is not None and not (is_integer(value) and value >= least):
-                raise BankmlError(f"{name} must be an integer of at least {least}, or None; not {value!r}")
-
-
-def settings_of(options: dict[str, Any]) -> Settings:
-    own = [setting.name for setting in fields(Settings)[1:]]
-    if unknown := [name for name in options if name not in own + _SAMPLING_OPTIONS]:
-        raise BankmlError(
-            f"unknown option {unknown[0]!r}; the options are {', '.join(own + _SAMPLING_OPTIONS)}"
-        )
-    sampling = Sampling(
-        **{name: options[name] for name in _SAMPLING_OPTIONS if options.get(name) is not None}
-    )
-    return Settings(
-        sampling, options.get("max_tokens"), checked_stops(options.get("stop")), options.get("logprobs")
-    )
+from bankml.text import LogProbabilities, Sampler, TextStream, Tokenizer, log_probabilities
 
 
 @dataclass(frozen=True)
@@ -57,6 +24,7 @@ class Reply:
     seed: int
     logprobs: list[LogProbabilities] | None
     _provenance: Provenance = field(repr=False, compare=False)
+    prompt_logprobs: list[LogProbabilities] | None = None  # of every token of the prompt but the first
 
     @cached_property
     def receipt(self) -> Receipt:
@@ -98,6 +66,7 @@ class Listener(NamedTuple):
 
     on_step: Callable[[LogProbabilities | None], None] = lambda score: None
     shown: tuple[str, ...] = ()  # control tokens to spell out
+    on_prompt: Callable[[list[LogProbabilities]], None] = lambda scores: None  # once it has been read
 
 
 def generate(
@@ -109,8 +78,9 @@ def generate(
     listener: Listener,
 ) -> Stream:
     """Bad settings are refused now. The model runs only as pieces are asked for."""
-    sampler = Sampler(settings.sampling, prompt, tokenizer.suppressed)
+    sampler = Sampler(settings.sampling, prompt, tokenizer.suppressed, tokenizer)
     text = TextStream(tokenizer, settings.stop, shown=listener.shown)
+    bias = settings.bias(tokenizer)
 
     def pieces() -> Generator[str, None, Reply]:
         tokens: list[int] = []
@@ -118,13 +88,16 @@ def generate(
         with cache.borrow() as cached:
             room = cached.session.context - len(prompt)
             started = time.perf_counter()
-            logits, reused = cached.start(prompt, partial(listener.on_step, None))
+            before_batch = partial(listener.on_step, None)
+            logits, reused, read = cached.start(prompt, before_batch, settings.prompt_logprobs)
             prompt_seconds = time.perf_counter() - started
-            for remaining in reversed(range(min(room, settings.max_tokens or room))):
+            listener.on_prompt(read)
+            most = room if settings.max_tokens is None else min(room, settings.max_tokens)
+            for remaining in reversed(range(most)):
                 started = time.perf_counter()
                 if tokens:
                     logits = cached.session.feed(tokens[-1:])
-                tokens.append(sampler.sample(logits))
+                tokens.append(sampler.sample(logits if bias is None else logits + bias))
                 if settings.logprobs is not None:
                     scores.append(log_probabilities(logits, tokens[-1], settings.logprobs))
                 listener.on_step(scores[-1] if scores else None)
@@ -139,10 +112,13 @@ def generate(
             tokens=tokens,
             finish_reason="stop" if text.stopped else "length",
             # The first token is drawn from the prompt's logits, so its time is the prompt's.
-            usage=Usage(len(prompt), reused, len(tokens), prompt_seconds + seconds[0], sum(seconds[1:])),
+            usage=Usage(
+                len(prompt), reused, len(tokens), prompt_seconds + sum(seconds[:1]), sum(seconds[1:])
+            ),
             seed=sampler.seed,
             logprobs=None if settings.logprobs is None else scores,
             _provenance=provenance,
+            prompt_logprobs=None if settings.prompt_logprobs is None else read,
         )
 
     return Stream(pieces())

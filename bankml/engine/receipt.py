@@ -13,7 +13,7 @@ from bankml.errors import BankmlError
 from bankml.gguf import ModelFile, open_model, resolve_source
 from bankml.parsing import first_problem
 from bankml.text.checks import checked_text
-from bankml.text.messages import checked_messages, checked_tools
+from bankml.text.messages import checked_messages, checked_tools, thought_of
 from bankml.version import __version__
 
 
@@ -77,7 +77,7 @@ def answer_sha256(answer: str | Mapping[str, Any]) -> str:
         )
         functions = (call.get("function", call) for call in message.get("tool_calls", ()))
         calls = [[function["name"], function["arguments"]] for function in functions]
-        text, thinking = message["content"], message.get("thinking") or ""
+        text, thinking = message["content"], thought_of(message)
         answer = _canonical([text, thinking, calls]) if calls or thinking else text
     return hashlib.sha256(checked_text(answer, "the answer").encode()).hexdigest()
 

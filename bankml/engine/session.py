@@ -1,12 +1,12 @@
 """One sequence of tokens, and the state that the model keeps of it."""
 
 import threading
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
+from typing import NamedTuple
 
 import numpy as np
 
-from bankml.engine.checkpoints import LONGEST_GAP, Checkpoints
+from bankml.engine.checkpoints import LONGEST_GAP, Checkpoints, Snapshot
 from bankml.errors import BankmlError
 from bankml.matmul.threads import Threads
 from bankml.model.binding import BoundModel, Pass
@@ -17,6 +17,14 @@ from bankml.text.checks import checked_ids, is_integer
 BATCH_TOKENS = 512
 # Passes this short have small buffers, and take about as long to write down as to run, so they are kept.
 _KEPT_PASS_TOKENS = 16
+
+
+class _Undo(NamedTuple):
+    """What the session held before a call: its first `start` tokens, then `tail`."""
+
+    start: int
+    tail: list[int]
+    states: Snapshot
 
 
 class Session:
@@ -33,85 +41,102 @@ class Session:
         self._tokens: list[int] = []
         self._passes: dict[tuple[int, int], Pass] = {}
         self._lock = threading.RLock()
+        # Set while a call changes anything. The next call undoes an unfinished one, since a second
+        # interrupt could cut an exception handler short.
+        self._undo: _Undo | None = None
 
     @property
     def tokens(self) -> tuple[int, ...]:
         """All that has been fed."""
-        return tuple(self._tokens)
+        undo = self._undo
+        return tuple(self._tokens[: undo.start] + undo.tail if undo else self._tokens)
 
     def feed(self, ids: Iterable[int], every: bool = False) -> np.ndarray:
         """Float32 logits (vocabulary,) after the last of `ids`; with `every`, (len(ids), vocabulary)."""
-        with self._feeding(ids) as batches:
-            rows = []
-            for batch in batches:
-                forward = self._pass(len(batch), len(batch) if every else 1)
-                forward.run(batch, len(self._tokens))
-                self._tokens += batch
-                if len(batch) > 1 or len(self._tokens) % LONGEST_GAP == 0:
-                    self._checkpoints.keep(len(self._tokens))
-                rows.append(forward.logits.copy())
-            return np.concatenate(rows) if every else rows[-1][0]
+        checked = checked_ids(ids, self._model.decoder.vocabulary_size)
+        with self._lock:
+            self._begin_feeding(checked)
+            logits = self._run(checked, every)
+            self._undo = None
+            return logits if every else logits[0]
 
     def rewind(self, length: int) -> None:
         """Forgets all but the first `length` tokens. A hybrid model computes them again from a checkpoint."""
         with self._lock:
+            self._recover()
             if not is_integer(length) or not 0 <= length <= len(self._tokens):
                 raise BankmlError(f"cannot rewind a session of {len(self._tokens)} tokens to {length!r}")
             start = self._resumable(length)
             again = self._tokens[start:length]
+            self._undo = _Undo(start, self._tokens[start:], self._checkpoints.snapshot())
             if start < len(self._tokens):
-                try:
-                    self._go_back(start)
-                except BaseException:
-                    self._go_back(0)  # the states may be half restored
-                    raise
-            if again:
-                self.feed(again)
+                self._checkpoints.restore(start)
+                del self._tokens[start:]
+            self._run(again)
             self._checkpoints.keep(length)
+            self._undo = None
 
     def reset(self) -> None:
         self.rewind(0)
 
     def __repr__(self) -> str:
-        return f"<Session: {len(self._tokens):,} of {self.context:,} tokens>"
+        return f"<Session: {len(self.tokens):,} of {self.context:,} tokens>"
 
     def _resumable(self, length: int) -> int:
         """The most of the first `length` tokens that it can go on from, without computing any again."""
+        self._recover()
         return length if length == len(self._tokens) else self._checkpoints.latest(length)
 
-    def _go_back(self, length: int, states: np.ndarray | None = None) -> None:
-        self._checkpoints.restore(length, states)
-        del self._tokens[length:]
+    def _recover(self) -> None:
+        if undo := self._undo:
+            self._checkpoints.put_back(undo.states)
+            self._tokens[undo.start :] = undo.tail
+            self._undo = None
 
     def _trace(self, ids: Iterable[int], every: bool = False) -> list[tuple[Node, np.ndarray]]:
         """Feeds `ids` as `feed` does, and returns every result of the last batch."""
-        with self._feeding(ids) as (*earlier, batch):
-            for part in earlier:
-                self.feed(part)
-            traced = list(self._pass(len(batch), len(batch) if every else 1).trace(batch, len(self._tokens)))
-            self._tokens += batch
-            return traced
-
-    @contextmanager
-    def _feeding(self, ids: Iterable[int]) -> Iterator[list[list[int]]]:
         checked = checked_ids(ids, self._model.decoder.vocabulary_size)
         with self._lock:
-            before = len(self._tokens)
-            if not checked:
-                raise BankmlError("there are no tokens to feed")
-            if before + len(checked) > self.context:
-                raise BankmlError(
-                    f"{before:,} tokens and {len(checked):,} more exceed the context of {self.context:,}; "
-                    "reset the session, or load the model with a larger `context`"
-                )
-            states = self._checkpoints.copy()
+            self._begin_feeding(checked)
+            last = (len(checked) - 1) // BATCH_TOKENS * BATCH_TOKENS
+            self._run(checked[:last])
+            batch = checked[last:]
             try:
-                yield [checked[at : at + BATCH_TOKENS] for at in range(0, len(checked), BATCH_TOKENS)]
-            except BaseException:
-                self._go_back(before, states)
-                raise
+                forward = self._pass(len(batch), len(batch) if every else 1)
+                traced = list(forward.trace(batch, len(self._tokens)))
             finally:
                 self._drop_long_passes()
+            self._tokens += batch
+            self._undo = None
+            return traced
+
+    def _begin_feeding(self, ids: list[int]) -> None:
+        self._recover()
+        before = len(self._tokens)
+        if not ids:
+            raise BankmlError("there are no tokens to feed")
+        if before + len(ids) > self.context:
+            raise BankmlError(
+                f"{before:,} tokens and {len(ids):,} more exceed the context of {self.context:,}; "
+                "reset the session, or load the model with a larger `context`"
+            )
+        self._undo = _Undo(before, [], self._checkpoints.snapshot())
+
+    def _run(self, ids: list[int], every: bool = False) -> np.ndarray:
+        """The logits after each of `ids`, or after the last alone: (rows, vocabulary)."""
+        logits = np.empty((len(ids) if every else 1, self._model.decoder.vocabulary_size), np.float32)
+        try:
+            for at in range(0, len(ids), BATCH_TOKENS):
+                batch = ids[at : at + BATCH_TOKENS]
+                forward = self._pass(len(batch), len(batch) if every else 1)
+                forward.run(batch, len(self._tokens))
+                self._tokens += batch
+                if len(batch) > 1 or len(self._tokens) % LONGEST_GAP == 0:
+                    self._checkpoints.keep(len(self._tokens))
+                logits[slice(at, at + len(batch)) if every else slice(1)] = forward.logits
+        finally:
+            self._drop_long_passes()
+        return logits
 
     def _pass(self, tokens: int, outputs: int = 1) -> Pass:
         if (tokens, outputs) not in self._passes:

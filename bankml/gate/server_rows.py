@@ -23,8 +23,10 @@ _CONVERSATIONS = (
     ("What is 2 + 2?", "Add 3 to that.", "Write it in words."),
 )
 _TURNS, _REPLY_TOKENS = sum(map(len, _CONVERSATIONS)), 8
-_OPENAI = "/v1/chat/completions", {"temperature": 0, "max_tokens": _REPLY_TOKENS, "logprobs": True}
-_OLLAMA = "/api/chat", {"options": {"temperature": 0, "num_predict": _REPLY_TOKENS}}
+# Greedy whatever penalty or sampler the file asks for.
+_GREEDY = {"temperature": 0, "repeat_penalty": 1, "mirostat": 0, "samplers": ["top_k", "temperature"]}
+_OPENAI = "/v1/chat/completions", _GREEDY | {"max_tokens": _REPLY_TOKENS, "logprobs": True}
+_OLLAMA = "/api/chat", {"options": _GREEDY | {"num_predict": _REPLY_TOKENS}}
 Post = Callable[[str, dict[str, Any]], list[Any]]
 
 

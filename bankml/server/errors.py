@@ -1,4 +1,5 @@
 from bankml.errors import BankmlError
+from bankml.text.length import PromptTooLongError
 
 
 class RefusalError(BankmlError):
@@ -11,7 +12,8 @@ class RefusalError(BankmlError):
 
 def error_body(path: str, error: BankmlError) -> tuple[int, dict[str, object]]:
     """In the shape of the API that `path` belongs to."""
-    refusal = error if isinstance(error, RefusalError) else RefusalError(400, str(error))
+    code = "context_length_exceeded" if isinstance(error, PromptTooLongError) else None
+    refusal = error if isinstance(error, RefusalError) else RefusalError(400, str(error), code)
     message = str(error).encode(errors="replace").decode()
     if not path.startswith("/v1"):
         return 503 if refusal.status == 429 else refusal.status, {"error": message}  # as Ollama says "busy"

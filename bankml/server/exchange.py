@@ -13,7 +13,8 @@ from fastapi.responses import StreamingResponse
 from starlette.requests import ClientDisconnect
 
 from bankml.errors import BankmlError
-from bankml.server.answering import Ask, Ending, Piece, answer
+from bankml.server.answering import Ending, Piece, answer
+from bankml.server.asking import Ask
 from bankml.server.errors import RefusalError, error_body
 from bankml.server.fields import Fields
 from bankml.server.worker import Job
@@ -87,14 +88,16 @@ async def begin(request: Request, ask: Ask) -> Events:
     return events(await take())
 
 
-async def gathered(events: Events) -> tuple[Piece, Ending]:
-    *pieces, ending = [event async for event in events]
-    whole = Piece()
-    for piece in pieces:
-        assert isinstance(piece, Piece)
-        whole.add(piece)
-    assert isinstance(ending, Ending)
-    return whole, ending
+async def gathered(events: Events) -> list[tuple[Piece, Ending]]:
+    """Each reply, whole."""
+    replies, whole = [], Piece()
+    async for event in events:
+        if isinstance(event, Piece):
+            whole.add(event)
+        else:
+            replies.append((whole, event))
+            whole = Piece()
+    return replies
 
 
 def streamed(

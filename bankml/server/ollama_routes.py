@@ -15,35 +15,37 @@ from fastapi.responses import JSONResponse
 
 from bankml.errors import BankmlError
 from bankml.gguf import ModelFile, open_model
-from bankml.server.answering import Ask, Ending, Piece
+from bankml.server.answering import Ending, Piece
+from bankml.server.asking import Ask
 from bankml.server.exchange import Events, begin, gathered, read_fields, streamed
-from bankml.server.fields import Fields
+from bankml.server.fields import Fields, Off
 from bankml.server.shelf import Offered, changed
-from bankml.text.tool_calls import THINK, style_of
+from bankml.text.file_sampling import file_sampling
+from bankml.text.tool_calls import style_of
+from bankml.text.turns import can_think
 from bankml.version import __version__
 
 router = APIRouter(prefix="/api")
 
-# Nothing is ever cut to fit, so `truncate`, `shift` and `num_keep` have no answer to change.
-_HARMLESS = {"truncate", "shift"}
-_HARMLESS_OPTIONS = {"num_keep", "num_batch", "num_gpu", "main_gpu", "num_thread", "numa", "low_vram"}
-_HARMLESS_OPTIONS |= {"use_mmap", "use_mlock", "mirostat_tau", "mirostat_eta"}
-_OFF: dict[str, tuple[Any, ...]] = dict.fromkeys(
-    ["format", "suffix", "template", "context", "images"], ("", [])
-)
-_OFF_OPTIONS = {"mirostat": (0,), "typical_p": (1,), "tfs_z": (1,), "penalize_newline": (True,)}
+# Clients choose their features by this. It is the first release that has every field that we answer with.
+OLLAMA_VERSION = "0.12.11"
+_MAX_RIVALS = 20
+_EFFORTS = "low", "medium", "high", "max"
+_OFF: Off = dict.fromkeys(["format", "suffix", "template", "images"], ("", []))
+_OFF = {**_OFF, "_debug_render_only": (False,)}
+_OFF_OPTIONS: Off = {"grammar": ("",)}
 _UNIT_SECONDS = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h": 3600}
 _AMOUNT = rf"([0-9]+(?:\.[0-9]*)?|\.[0-9]+)({'|'.join(_UNIT_SECONDS)})"
 _FOR_EVER_SECONDS = 292 * 365 * 86400  # Go's longest duration, which is how Ollama shows it
 Json = dict[str, Any]
 
 
-@router.get("/version")
+@router.api_route("/version", methods=["GET", "HEAD"])
 def version() -> Json:
-    return {"version": __version__}
+    return {"version": OLLAMA_VERSION, "bankml": __version__}
 
 
-@router.get("/tags")
+@router.api_route("/tags", methods=["GET", "HEAD"])
 def tags(request: Request) -> Json:
     models = []
     for offered in request.app.state.shelf.offered():
@@ -68,13 +70,14 @@ async def show(request: Request) -> Response:
     offered = request.app.state.shelf.find(fields.take("model", str) or fields.take("name", str))
     file, verbose = await run_in_threadpool(_opened, offered), fields.take("verbose", bool)
     template = str(file.metadata.get("tokenizer.chat_template", ""))
-    abilities = {"completion": True, "tools": bool(style_of(template)), "thinking": THINK in template}
+    style = await run_in_threadpool(style_of, template)
+    abilities = {"completion": True, "tools": bool(style), "thinking": can_think(template)}
     info = {key: _shown(value, verbose) for key, value in file.metadata.items()}
     return JSONResponse(
         {
             "license": offered.licence or str(file.metadata.get("general.license", "")),
             "modelfile": "",
-            "parameters": "",
+            "parameters": _parameters(file),
             "template": template,
             "details": _details(file),
             "model_info": info | {"general.parameter_count": _weights(file)},
@@ -93,7 +96,8 @@ async def chat(request: Request) -> Response:
             raise fields.refusal("images", "is not implemented")
         # Ollama's clients leave out empty content, and its server takes a role in any case.
         message |= {"content": message.get("content") or "", "role": str(message.get("role")).lower()}
-    ask = replace(_ask(request, fields), messages=messages or None, tools=fields.take("tools", list))
+    ask, ignored = _ask(request, fields)
+    ask = replace(ask, messages=messages or None, tools=fields.take("tools", list))
 
     def said(piece: Piece, ending: Ending | None) -> Json:
         calls = [
@@ -103,42 +107,49 @@ async def chat(request: Request) -> Response:
         extras = _without_empty({"thinking": piece.thinking, "tool_calls": calls})
         return {"message": {"role": "assistant", "content": piece.content, **extras}}
 
-    return await _respond(request, fields, ask, said)
+    return await _respond(request, fields, ask, ignored, said)
 
 
 @router.post("/generate")
 async def generate(request: Request) -> Response:
     fields = await read_fields(request)
-    ask, prompt, system = _ask(request, fields), fields.take("prompt", str), fields.take("system", str)
-    if fields.take("raw", bool):
-        if system or ask.separates_thinking:
-            raise fields.refusal("raw", "leaves no place for 'system' or 'think'")
-        ask = replace(ask, prompt=prompt or None)
+    ask, ignored = _ask(request, fields)
+    prompt, system = fields.take("prompt", str), fields.take("system", str)
+    earlier = fields.take("context", list, default=[])
+    if raw := fields.take("raw", bool):
+        if system or earlier:
+            raise fields.refusal("raw", "leaves no place for 'system' or 'context'")
+        ask = replace(ask, prompts=(prompt,) if prompt else ())
     elif prompt:
         opening = [{"role": "system", "content": system}] if system else []
-        ask = replace(ask, messages=[*opening, {"role": "user", "content": prompt}])
+        ask = replace(ask, messages=[*opening, {"role": "user", "content": prompt}], earlier_ids=earlier)
 
-    def said(piece: Piece, _: Ending | None) -> Json:
-        return {"response": piece.content} | _without_empty({"thinking": piece.thinking})
+    def said(piece: Piece, ending: Ending | None) -> Json:
+        context = ending.prompt + ending.reply.tokens if ending and ending.reply and not raw else None
+        return {"response": piece.content} | _without_empty({"thinking": piece.thinking, "context": context})
 
-    return await _respond(request, fields, ask, said)
+    return await _respond(request, fields, ask, ignored, said)
 
 
-def _ask(request: Request, fields: Fields) -> Ask:
-    offered, think = request.app.state.shelf.find(fields.take("model", str)), fields.take("think", bool)
+def _ask(request: Request, fields: Fields) -> tuple[Ask, list[str]]:
+    """With the options that were ignored."""
+    offered, think = request.app.state.shelf.find(fields.take("model", str)), fields.take("think", bool, str)
+    if isinstance(think, str) and think not in _EFFORTS:
+        raise fields.refusal("think", f"must be true, false or one of {', '.join(_EFFORTS)}")
+    variables: Json = {} if think is None else {"enable_thinking": bool(think)}
     own = Fields(fields.take("options", dict, default={}), "options.")
-    most = own.take("num_predict", int, default=-1)
-    options = own.sampling() | {"max_tokens": most if most > 0 else None, "logprobs": fields.rivals()}
-    context = own.count("num_ctx", 0)
-    own.refuse_the_rest(_HARMLESS_OPTIONS, _OFF_OPTIONS)
-    return Ask(
+    # Open WebUI puts it beside the options.
+    most = own.take("num_predict", int, default=fields.take("num_predict", int, default=-1))
+    options = own.sampling() | {"max_tokens": most if most > 0 else None}
+    ask = Ask(
         offered,
-        options=options,
-        variables={} if think is None else {"enable_thinking": think},
-        separates_thinking=bool(think),
-        context=context,
+        options=options | {"logprobs": fields.rivals(_MAX_RIVALS)},
+        variables=variables | ({"reasoning_effort": think} if isinstance(think, str) else {}),
+        thinks=variables.get("enable_thinking"),
+        context=max(0, own.take("num_ctx", int, default=0)),
         keep_seconds=_keep_seconds(fields),
     )
+    return ask, own.rest(_OFF_OPTIONS)
 
 
 def _keep_seconds(fields: Fields) -> float:
@@ -153,16 +164,20 @@ def _keep_seconds(fields: Fields) -> float:
 
 
 async def _respond(
-    request: Request, fields: Fields, ask: Ask, said: Callable[[Piece, Ending | None], Json]
+    request: Request,
+    fields: Fields,
+    ask: Ask,
+    ignored: list[str],
+    said: Callable[[Piece, Ending | None], Json],
 ) -> Response:
     streaming, started = fields.take("stream", bool, default=True), time.perf_counter()
-    fields.refuse_the_rest(_HARMLESS, _OFF)
+    unused = _without_empty({"ignored_fields": fields.rest(_OFF) + ignored})
     events = await begin(request, ask)
 
     def body(piece: Piece, ending: Ending | None) -> Json:
         head = {"model": ask.model.name, "created_at": _time(time.time()), **said(piece, ending)}
         head |= _without_empty({"logprobs": piece.scores}) | {"done": ending is not None}
-        return head | (_closing(ask, ending, time.perf_counter() - started) if ending else {})
+        return head | (_closing(ask, ending, time.perf_counter() - started) | unused if ending else {})
 
     async def chunks(events: Events) -> AsyncIterator[Json]:
         async for event in events:
@@ -171,7 +186,7 @@ async def _respond(
 
     if streaming:
         return streamed(request, chunks(events), "{}\n".format, "application/x-ndjson")
-    return JSONResponse(body(*await gathered(events)))
+    return JSONResponse(body(*(await gathered(events))[0]))
 
 
 def _closing(ask: Ask, ending: Ending, seconds: float) -> Json:
@@ -215,6 +230,11 @@ def _details(file: ModelFile) -> Json:
         "parameter_size": f"{weights / 1e9:.1f}B" if weights >= 1e9 else f"{weights / 1e6:.2f}M",
         "quantization_level": max(formats, key=formats.__getitem__),
     }
+
+
+def _parameters(file: ModelFile) -> str:
+    """The file's own sampling settings, in a Modelfile's columns."""
+    return "\n".join(f"{name:<30} {value}" for name, value in file_sampling(file.metadata).items())
 
 
 def _weights(file: ModelFile) -> int:

@@ -9,9 +9,11 @@ import jinja2
 
 from bankml.errors import BankmlError
 from bankml.text.checks import checked_text
-from bankml.text.messages import checked_messages, checked_tools, plain_data
+from bankml.text.length import PromptTooLongError, refuse_far_too_long
+from bankml.text.messages import checked_messages, checked_tools, plain_data, thought_of
 from bankml.text.sandbox import compile_template, render_template
 from bankml.text.tokenizer import Tokenizer
+from bankml.text.turns import fitted, is_continued, marked
 
 Records = Sequence[Mapping[str, Any]]
 
@@ -51,13 +53,8 @@ class ChatTemplate:
         Only the template can write control tokens. Their text in a message, a tool or a variable stays
         text, unless `special`.
         """
-        tokenizer = self._tokenizer
         inputs = _inputs(messages, tools, add_generation_prompt, variables)
-        prompt = self._render(inputs if special else _map_strings(self._disguise.put_on, inputs))
-        ids: list[int] = []
-        for part in tokenizer.partition(prompt, special=True):
-            ids += [part] if isinstance(part, int) else tokenizer.encode(self._disguise.take_off(part))
-        return tokenizer.with_bos(ids)
+        return self._ids(self._render(inputs if special else _map_strings(self._disguise.put_on, inputs)))
 
     def source(self, with_tools: bool) -> str:
         if not self._sources:
@@ -68,6 +65,40 @@ class ChatTemplate:
         preferred = _TOOL_USE_KEY if with_tools else _DEFAULT_KEY
         key = preferred if preferred in self._sources else next(iter(self._sources))
         return checked_text(self._sources[key], key)
+
+    def _prompt(
+        self, messages: Any, tools: Any, special: bool, variables: dict[str, Any], context: int | None = None
+    ) -> list[int]:
+        """The ids that a reply follows. Unlike `encode`, it continues an assistant's last message, keeps the
+        thoughts and tool calls that the template would overlook, and is quick to refuse what cannot fit.
+        """
+        if context and isinstance(messages, list | tuple) and len(messages) > context:
+            raise PromptTooLongError(context)
+        inputs = _inputs(messages, tools, variables.get("add_generation_prompt", True), variables)
+        continues = is_continued(inputs["messages"], inputs.pop("continue_final_message", None))
+        inputs = inputs if special else _map_strings(self._disguise.put_on, inputs)
+        *earlier, last = turns = inputs["messages"]
+        mark = ""
+        if continues and earlier and not (last["content"] or thought_of(last)):
+            turns, inputs["add_generation_prompt"] = earlier, True
+        elif continues:  # the template writes the whole turn, and is cut where the message ends
+            mark = f"{secrets.randbelow(10**24):024}"
+            turns, inputs["add_generation_prompt"] = [*earlier, marked(last, mark)], False
+        source = self.source(bool(inputs["tools"]))
+        prompt = self._render(inputs | {"messages": [fitted(message, source) for message in turns]})
+        if mark:
+            if mark not in prompt:
+                raise BankmlError("this model's template drops the last message, so it cannot be continued")
+            prompt = prompt[: prompt.index(mark)]
+        if context:
+            refuse_far_too_long(self._tokenizer, [self._disguise.take_off(prompt)], context)
+        return self._ids(prompt)
+
+    def _ids(self, prompt: str) -> list[int]:
+        tokenizer, ids = self._tokenizer, list[int]()
+        for part in tokenizer.partition(prompt, special=True):
+            ids += [part] if isinstance(part, int) else tokenizer.encode(self._disguise.take_off(part))
+        return tokenizer.with_bos(ids)
 
     def _render(self, inputs: dict[str, Any]) -> str:
         if (source := self.source(bool(inputs["tools"]))) not in self._compiled:

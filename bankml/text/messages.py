@@ -53,6 +53,12 @@ def checked_tools(tools: Any) -> list[dict[str, Any]] | None:
     return listed or None
 
 
+def thought_of(message: Mapping[str, Any]) -> str:
+    """Under llama-server's name for it, Ollama's, or the one on Ollama's OpenAI routes."""
+    thoughts = (message.get(key) for key in ("reasoning_content", "thinking", "reasoning"))
+    return next((thought for thought in thoughts if thought and isinstance(thought, str)), "")
+
+
 def _message(message: Any, where: str) -> dict[str, Any]:
     if not isinstance(message, dict):
         raise BankmlError(f"{where} must be a dict with a role and content, not {type(message).__name__}")
@@ -63,7 +69,8 @@ def _message(message: Any, where: str) -> dict[str, Any]:
         if not isinstance(calls, list):
             raise BankmlError(f"{where}.tool_calls must be a list")
         message["tool_calls"] = [_tool_call(call, f"{where}.tool_calls[{n}]") for n, call in enumerate(calls)]
-    if message.get("content") is None and not (calls or message.get("reasoning_content")):
+    may_be_null = "content" in message and message["role"] in ("assistant", "tool")
+    if message.get("content") is None and not (calls or thought_of(message) or may_be_null):
         raise BankmlError(f"{where} has no content")
     return message | {"content": _content(message.get("content"), f"{where}.content")}
 

@@ -1,7 +1,8 @@
 """Turns generated tokens into text that is safe to show as it arrives."""
 
 import codecs
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from itertools import compress, count
 
 from bankml.errors import BankmlError
 from bankml.text.checks import checked_text
@@ -16,7 +17,8 @@ class TextStream:
 
     The reply ends at an end-of-generation token, or just before the first stop string to be completed.
     Then `stopped` is true, `stop_string` names the string if it was one, and later tokens give nothing.
-    Control tokens are spelt out only if `special`, or if they are among those `shown`.
+    Control tokens are spelt out only if `special`, or if they are among those `shown`. A stop string that
+    names one sees it all the same.
     """
 
     def __init__(
@@ -31,6 +33,7 @@ class TextStream:
         self._stops = checked_stops(stop)
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._held = ""
+        self._visible: list[bool] = []  # for each character that is held
         self.stopped = False
         self.stop_string: str | None = None
 
@@ -40,27 +43,54 @@ class TextStream:
         piece = self._tokenizer.token_bytes(token, self._special or is_shown)
         if self.stopped:
             return ""
-        if token in self._tokenizer.end_of_generation:
-            rest = self.flush()
-            self.stopped = True
-            return rest
-        return self._release(self._decoder.decode(piece), final=False)
+        is_last = token in self._tokenizer.end_of_generation
+        if self._stops and (is_last or not piece) and (name := self._named(token)):
+            self._hold(name, visible=False)
+        if not is_last:
+            self._hold(self._decoder.decode(piece))
+            return self._release(final=False)
+        rest = self.flush()
+        self.stopped = True
+        return rest
 
     def flush(self) -> str:
         """What is still held back. Call it after the last token."""
-        return "" if self.stopped else self._release(self._decoder.decode(b"", final=True), final=True)
+        if self.stopped:
+            return ""
+        self._hold(self._decoder.decode(b"", final=True))
+        return self._release(final=True)
 
-    def _release(self, new_text: str, final: bool) -> str:
-        text = self._held + new_text
+    def _named(self, token: int) -> str:
+        """The token's text, if a stop string holds it, or is a start of it such as "<|"."""
+        text = self._tokenizer.token_bytes(token).decode(errors="replace")
+        is_named = any(text in stop or (len(stop) > 1 and text.startswith(stop)) for stop in self._stops)
+        return text if is_named else ""
+
+    def _hold(self, text: str, visible: bool = True) -> None:
+        self._held += text
+        self._visible += [visible] * len(text)
+
+    def _release(self, final: bool) -> str:
+        held, visible = self._held, self._visible
+        # The text with its hidden tokens and without them, and where each character is in `held`.
+        views: list[tuple[str, Sequence[int]]] = [(held, range(len(held) + 1))]
+        if not all(visible):
+            views.append(("".join(compress(held, visible)), [*compress(count(), visible), len(held)]))
         # Ordered by where they end, so that the cut does not depend on how the text fell into tokens.
-        found = [(at + len(stop), at, stop) for stop in self._stops if (at := text.find(stop)) >= 0]
+        found = [
+            (places[at + len(stop) - 1], places[at], stop)
+            for text, places in views
+            for stop in self._stops
+            if (at := text.find(stop)) >= 0
+        ]
         if found:
             _, cut, self.stop_string = min(found)
             self.stopped = True
-            return text[:cut]
-        cut = len(text) if final else min((may_start(stop, text) for stop in self._stops), default=len(text))
-        self._held = text[cut:]
-        return text[:cut]
+        else:
+            starts = (places[may_start(stop, text)] for text, places in views for stop in self._stops)
+            cut = len(held) if final else min(starts, default=len(held))
+        self._held, self._visible = held[cut:], visible[cut:]
+        return "".join(compress(held[:cut], visible))
 
 
 def may_start(stop: str, text: str) -> int:

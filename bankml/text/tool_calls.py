@@ -1,17 +1,28 @@
-"""Tells a reply's thinking and tool calls from its content, as the reply arrives."""
+"""The ways in which models write tool calls, and which of them a chat template teaches."""
 
 import ast
 import json
-from collections.abc import Callable, Iterator
+import re
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 from bankml.errors import BankmlError
 from bankml.text.messages import plain_data
-from bankml.text.stream import may_start
+from bankml.text.sandbox import compile_template, render_template
 
-THINK, END_THINK = "<think>", "</think>"
-_MAX_PYTHON_CHARACTERS = 100_000  # Python's parser is not meant for text of any size
+Schemas = Mapping[str, Any]  # each offered tool's parameters, by its name
+_MAX_PYTHON_CHARACTERS = 1_000_000
+_STRING_OR_NAME = re.compile(
+    r"""(?P<raw>\br)?(?P<quote>"{3}|'{3}|["'])(?P<body>(?:\\.|(?!(?P=quote))[^\\])*+)(?P=quote)"""
+    r"""|(?<![^\s,(\[])(?P<name>[^\s,()\[\]{}="']++)(?=\s*[(=])""",
+    re.DOTALL,
+)
+_ESCAPE = re.compile(r"\\(u[0-9a-fA-F]{4}|U[0-9a-fA-F]{8}|x[0-9a-fA-F]{2}|.)", re.DOTALL)
+_ESCAPED = dict(zip("nrtbf\\/'\"", "\n\r\t\b\f\\/'\"", strict=True))
+_CONSTANTS = {"true": True, "false": False, "null": None}
 
 
 class ToolCall(NamedTuple):
@@ -23,46 +34,141 @@ class ToolCall(NamedTuple):
 class Style:
     """How a family of models writes calls. Without an `opening`, the whole reply is one."""
 
-    sign: str  # in its chat template
     opening: str
     closing: str
-    parse: Callable[[str], list[ToolCall]]
+    parse: Callable[[str, Schemas], list[ToolCall]]
 
 
-def _from_json(text: str) -> list[ToolCall]:
-    call = json.loads(text)
-    return [ToolCall(call["name"], call.get("arguments", call.get("parameters", {})))]
+def _from_json(text: str, _: Schemas) -> list[ToolCall]:
+    call = json.loads(text, strict=False)  # models leave raw newlines in strings
+    arguments = call.get("arguments", call.get("parameters", {}))
+    arguments = json.loads(arguments, strict=False) if isinstance(arguments, str) else arguments
+    return [ToolCall(call["name"], arguments)]
 
 
-def _from_python(text: str) -> list[ToolCall]:
+def _from_python(text: str, _: Schemas) -> list[ToolCall]:
     """A list of calls with keywords, such as [weather(city="Oslo")]. It is parsed, and never run."""
+    names: dict[str, str] = {}
 
-    class JsonConstants(ast.NodeTransformer):
-        def visit_Name(self, node: ast.Name) -> ast.Constant:
-            return ast.Constant({"true": True, "false": False, "null": None}[node.id])
+    def valid(match: re.Match[str]) -> str:
+        """Python itself takes no name like get-weather or from, nor a raw newline in a string."""
+        if match["name"]:
+            names[stand_in := f"_{len(names)}"] = match["name"]
+            return stand_in
+        return repr(match["body"] if match["raw"] else _unescaped(match["body"]))
 
-    calls: Any = ast.parse(text[:_MAX_PYTHON_CHARACTERS].strip(), mode="eval").body
-    if any(call.args or not all(word.arg for word in call.keywords) for call in calls.elts):
+    if len(text) > _MAX_PYTHON_CHARACTERS:
+        raise ValueError("too long for Python's parser")
+    body: Any = ast.parse(_STRING_OR_NAME.sub(valid, text).strip(), mode="eval").body
+    calls = body.elts if isinstance(body, ast.List) else [body]
+    if any(call.args for call in calls):
         raise ValueError("an argument has no name")
     return [
-        ToolCall(
-            ast.unparse(call.func),
-            {word.arg: ast.literal_eval(JsonConstants().visit(word.value)) for word in call.keywords},
-        )
-        for call in calls.elts
+        ToolCall(names[call.func.id], {names[word.arg]: _literal(word.value) for word in call.keywords})
+        for call in calls
     ]
 
 
-PYTHON_STYLE = Style("List of tools:", "<|tool_call_start|>", "<|tool_call_end|>", _from_python)
-STYLES = (
-    Style("<tool_call>", "<tool_call>", "</tool_call>", _from_json),  # Qwen and Bonsai
-    PYTHON_STYLE,  # LFM2
-    Style('"parameters": dictionary', "", "", _from_json),  # Llama 3
+def _unescaped(body: str) -> str:
+    """By JSON's rules and Python's. Any other backslash stays, as in a regular expression."""
+    text = _ESCAPE.sub(lambda m: chr(int(m[1][1:], 16)) if m[1][1:] else _ESCAPED.get(m[1], m[0]), body)
+    return text.encode("utf-16", "surrogatepass").decode("utf-16")
+
+
+def _literal(node: ast.expr) -> Any:
+    class JsonConstants(ast.NodeTransformer):
+        def visit_Name(self, node: ast.Name) -> ast.Constant:
+            return ast.Constant(_CONSTANTS[node.id])
+
+    return ast.literal_eval(JsonConstants().visit(node))
+
+
+def _from_xml(whole: str, argument: str, text: str, schemas: Schemas) -> list[ToolCall]:
+    """`whole` matches a name and its arguments, and `argument` one key and its value."""
+    call = re.fullmatch(whole, text.strip(), re.DOTALL)
+    if not call or re.sub(argument, "", call[2], flags=re.DOTALL).strip():
+        raise ValueError("not a call")
+    properties = (schemas[call[1]] or {}).get("properties") or {}
+    pairs = re.findall(argument, call[2], re.DOTALL)
+    return [ToolCall(call[1], {key: _typed(value, properties.get(key)) for key, value in pairs})]
+
+
+def _typed(text: str, schema: Any) -> Any:
+    """XML does not quote strings, so only the tool's schema tells 123 from "123"."""
+    kinds: list[Any] = []
+    if isinstance(schema, dict):
+        for option in schema, *schema.get("anyOf", ()), *schema.get("oneOf", ()):
+            kind = option.get("type")
+            kinds += kind if isinstance(kind, list) else [kind]
+            kinds += ["string" for value in option.get("enum", ()) if value == text]
+    if "string" in kinds:
+        return None if "null" in kinds and text in ("null", "None") else text
+    with suppress(ValueError):
+        return json.loads(text, strict=False)
+    return {"True": True, "False": False, "None": None}.get(text, text)  # as Jinja prints them
+
+
+_TAGGED = partial(Style, "<tool_call>", "</tool_call>")
+JSON_STYLE = _TAGGED(_from_json)  # Qwen and Bonsai
+PYTHON_STYLE = Style("<|tool_call_start|>", "<|tool_call_end|>", _from_python)  # LFM2
+BARE_STYLE = Style("", "", _from_json)  # Llama 3
+FUNCTION_STYLE = _TAGGED(  # Qwen3-Coder
+    partial(_from_xml, r"<function=([^>]+)>(.*)</function>", r"<parameter=([^>]+)>\n?(.*?)\n?</parameter>")
+)
+KEY_STYLE = _TAGGED(  # GLM
+    partial(_from_xml, r"([^\s<]+)(.*)", r"<arg_key>([^<]*)</arg_key>\s*<arg_value>(.*?)</arg_value>")
 )
 
 
+def calls_in(text: str, style: Style, schemas: Schemas) -> list[ToolCall]:
+    """Empty unless all of `text` is well-formed calls of offered tools."""
+    try:
+        calls = [ToolCall(name, plain_data(given, "a call")) for name, given in style.parse(text, schemas)]
+        json.dumps(calls, allow_nan=False)
+        is_sound = all(name in schemas and type(arguments) is dict for name, arguments in calls)
+    except (ValueError, SyntaxError, LookupError, TypeError, AttributeError, RecursionError, MemoryError):
+        return []
+    except BankmlError:  # nested too deeply, or not JSON's data
+        return []
+    return calls if is_sound else []
+
+
+@lru_cache(maxsize=8)
 def style_of(template: str) -> Style | None:
-    return next((style for style in STYLES if style.sign in template), None)
+    """Several styles share a tag, so the template is made to write a call, and the style must read it."""
+    if JSON_STYLE.opening not in template:
+        if "List of tools:" in template or PYTHON_STYLE.opening in template:
+            return PYTHON_STYLE
+        return BARE_STYLE if '"parameters": dictionary' in template else None
+    call = ToolCall("probe", {"city": "Tromsdalen"})
+    schema = {"type": "object", "properties": {"city": {"type": "string", "description": "A city"}}}
+    prompt = _with_call(template, call, schema)
+    blocks = [block.partition(JSON_STYLE.closing)[0] for block in prompt.split(JSON_STYLE.opening)[1:]]
+    if call.arguments["city"] not in prompt:  # it writes no calls, but may show the model an example
+        return JSON_STYLE if any(re.match(r'\s*\{"name":.*"arguments":', b) for b in blocks) else None
+    for style in JSON_STYLE, FUNCTION_STYLE, KEY_STYLE:
+        if any(calls_in(block, style, {call.name: schema}) == [call] for block in blocks):
+            return style
+    return None
+
+
+def _with_call(template: str, call: ToolCall, schema: dict[str, Any]) -> str:
+    """A conversation that holds `call`, or nothing if the template cannot write one."""
+    tool = {"name": call.name, "description": "A tool", "parameters": schema}
+    made = {"id": "call12345", "type": "function", "function": call._asdict()}
+    variables = {
+        "messages": [
+            {"role": "user", "content": "Hello"},
+            {"role": "assistant", "content": "", "tool_calls": [made]},
+        ],
+        "tools": [{"type": "function", "function": tool}],
+        "add_generation_prompt": False,
+    }
+    try:
+        compiled = compile_template(template.removeprefix("\ufeff"))
+        return render_template(compiled, variables | {"bos_token": "", "eos_token": ""})
+    except BankmlError:
+        return ""
 
 
 def as_python(calls: list[dict[str, Any]]) -> str:
@@ -74,73 +180,3 @@ def as_python(calls: list[dict[str, Any]]) -> str:
         keywords = (f"{name}={json.dumps(value, ensure_ascii=False)}" for name, value in arguments.items())
         written.append(f"{function['name']}({', '.join(keywords)})")
     return f"{PYTHON_STYLE.opening}[{', '.join(written)}]{PYTHON_STYLE.closing}"
-
-
-class Splitter:
-    """`push` and `finish` yield ("thinking" or "content", text). What may yet be a call is held back."""
-
-    def __init__(self, style: Style | None, tool_names: set[str], thinks: bool, is_thinking: bool) -> None:
-        """`is_thinking` says that the prompt has already opened the thought."""
-        self._style, self._tool_names, self._held = style, tool_names, ""
-        self._state = "content" if not thinks else "thinking" if is_thinking else "opening"
-        self._has_spoken = False
-        self.calls: list[ToolCall] = []
-
-    def push(self, text: str) -> Iterator[tuple[str, str]]:
-        self._held += text
-        if self._state == "opening" and not THINK.startswith(start := self._held.lstrip()):
-            self._state = "thinking" if start.startswith(THINK) else "content"
-            self._held = start.removeprefix(THINK) if self._state == "thinking" else self._held
-        if self._state == "thinking":
-            yield from self._until(END_THINK, "thinking", "thought")
-        if self._state == "thought" and (rest := self._held.removeprefix(END_THINK).lstrip()):
-            self._state, self._held = "content", rest
-        if self._state == "content":
-            yield from self._content()
-
-    def finish(self) -> Iterator[tuple[str, str]]:
-        """Text that is not a well-formed call of an offered tool stays content."""
-        if self._state == "calls":
-            self._held = self._take_calls()
-        if self._state != "thought":
-            yield from self._release(len(self._held), "thinking" if self._state == "thinking" else "content")
-
-    def _content(self) -> Iterator[tuple[str, str]]:
-        if self._style and self._style.opening:
-            yield from self._until(self._style.opening, "content", "calls")
-        elif self._style and not self._has_spoken and self._held.lstrip()[:1] in ("", "{"):
-            self._state = "calls" if self._held.strip() else "content"
-        else:
-            self._has_spoken = True
-            yield from self._release(len(self._held), "content")
-
-    def _until(self, marker: str, channel: str, then: str) -> Iterator[tuple[str, str]]:
-        if (at := self._held.find(marker)) >= 0:
-            self._state = then
-        yield from self._release(at if at >= 0 else may_start(marker, self._held), channel)
-
-    def _release(self, count: int, channel: str) -> Iterator[tuple[str, str]]:
-        text, self._held = self._held[:count], self._held[count:]
-        if text:
-            yield channel, text
-
-    def _take_calls(self) -> str:
-        style, left = self._style, []
-        assert style is not None
-        for block in self._held.split(style.opening)[1:] if style.opening else [self._held]:
-            inside, _, after = block.partition(style.closing) if style.closing else (block, "", "")
-            calls = self._parsed(style, inside)
-            self.calls += calls
-            left.append(after.strip() if calls else style.opening + block)
-        return "".join(left)
-
-    def _parsed(self, style: Style, text: str) -> list[ToolCall]:
-        try:
-            calls = [ToolCall(name, plain_data(arguments, "a call")) for name, arguments in style.parse(text)]
-            json.dumps(calls, allow_nan=False)
-            is_sound = all(name in self._tool_names and type(arguments) is dict for name, arguments in calls)
-        except (ValueError, SyntaxError, LookupError, TypeError, AttributeError, RecursionError, MemoryError):
-            return []
-        except BankmlError:  # nested too deeply, or not JSON's data
-            return []
-        return calls if is_sound else []

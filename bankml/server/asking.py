@@ -1,0 +1,124 @@
+"""A request, whichever API it came through, and the prompts that it comes to."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from bankml.engine import Engine
+from bankml.engine.receipt import plain_request
+from bankml.errors import BankmlError
+from bankml.server.errors import RefusalError
+from bankml.server.shelf import Offered
+from bankml.text.checks import checked_ids
+from bankml.text.length import PromptTooLongError, refuse_far_too_long
+from bankml.text.messages import checked_messages, checked_tools, thought_of
+from bankml.text.splitter import END_THINK, THINK, Splitter
+from bankml.text.tool_calls import style_of
+from bankml.text.turns import can_think, ends_in_thought, is_continued
+
+Completion = str | list[int | str]  # text, or token ids among which there may be text
+_PROMPT_END_TOKENS = 8
+
+
+@dataclass(frozen=True)
+class Ask:
+    """With neither `messages` nor `prompts`, it only loads the model, or unloads it."""
+
+    model: Offered
+    messages: Any = None
+    prompts: tuple[Completion, ...] = ()
+    tools: Any = None
+    options: dict[str, Any] = field(default_factory=dict)  # of Engine.stream
+    variables: dict[str, Any] = field(default_factory=dict)  # for the template
+    thinks: bool | None = None  # True needs a template with thinking; None turns it on where there is one
+    separates_thinking: bool = True
+    earlier_ids: list[int] = field(default_factory=list)  # go before the messages
+    copies: int = 1  # replies to each prompt
+    echo: bool = False
+    most_calls: int | None = None
+    uses_cache: bool = True
+    context: int | None = None
+    keep_seconds: float = math.inf
+
+
+@dataclass(frozen=True)
+class Prompt:
+    ids: list[int]
+    request: Any  # for the receipt, as are `switches`
+    switches: dict[str, Any]
+    new_splitter: Callable[[], Splitter]
+    markers: tuple[str, ...]  # the control tokens that the splitter must be shown
+    echoed: tuple[str, str] = ("", "")  # content and thinking
+    added: int = 0  # tokens at the start that are not in the echoed text
+
+
+def prompts_of(engine: Engine, ask: Ask) -> Iterator[Prompt]:
+    context = min(engine.context, ask.context or engine.context)
+    makers = [partial(_completion, engine, ask, each) for each in ask.prompts] or [
+        partial(_chat, engine, ask)
+    ]
+    for make in makers:
+        if (tokens := len((prompt := make()).ids)) >= context:
+            message = f"the prompt has {tokens:,} tokens, and the context is {context:,}; nothing is cut"
+            field = "prompt" if ask.prompts else "messages"
+            raise RefusalError(400, message, "context_length_exceeded", field)
+        if not tokens:
+            raise RefusalError(400, "the prompt has no tokens", field="prompt")
+        yield prompt
+
+
+def _completion(engine: Engine, ask: Ask, given: Completion) -> Prompt:
+    tokenizer, parts = engine.tokenizer, [given] if isinstance(given, str) else given
+    if len(parts) > engine.context:
+        raise PromptTooLongError(engine.context)
+    refuse_far_too_long(tokenizer, (part for part in parts if isinstance(part, str)), engine.context)
+    own: list[int] = []
+    for part in parts:
+        own += tokenizer.encode(part, special=True) if isinstance(part, str) else [part]
+    ids = checked_ids(tokenizer.with_bos(own) if isinstance(parts[0], str) else own, tokenizer.size)
+    text = given if isinstance(given, str) else tokenizer.decode(own) if ask.echo else ""
+    thinks = bool(ask.thinks)
+    splitter = partial(Splitter, None, {}, thinks, _opens_thought(engine, ids))
+    request, echoed = given if isinstance(given, str) else ids, (text if ask.echo else "", "")
+    return Prompt(ids, request, {}, splitter, (THINK, END_THINK) * thinks, echoed, len(ids) - len(own))
+
+
+def _chat(engine: Engine, ask: Ask) -> Prompt:
+    tools = checked_tools(ask.tools)
+    source, schemas = engine._text.template.source(bool(tools)), dict(map(_schema, tools or ()))
+    if (style := style_of(source) if tools else None) is None and tools:
+        raise RefusalError(400, "this model's template takes no tools that bankml knows", field="tools")
+    if ask.thinks and not can_think(source):
+        raise RefusalError(400, "this model's template has no thinking", field="think")
+    thinks = can_think(source) and ask.thinks is not False
+    variables = ({"enable_thinking": True} if thinks else {}) | ask.variables
+    ids = engine._chat_ids(ask.messages, tools, False, variables)
+    switches = variables
+    if earlier := checked_ids(ask.earlier_ids, engine.tokenizer.size):
+        ids, switches = earlier + ids[engine.tokenizer.add_bos :], variables | {"context": earlier}
+    (last,), echoed = checked_messages(ask.messages[-1:]), ("", "")
+    is_thinking = _opens_thought(engine, ids)
+    if is_continued([last], variables.get("continue_final_message")):
+        is_thinking = is_thinking or ends_in_thought(last)
+        echoed = (last["content"], thought_of(last)) if ask.echo else echoed
+    separates = thinks and ask.separates_thinking
+    markers = (THINK, END_THINK) * separates + ((style.opening, style.closing) if style else ())
+    splitter = partial(Splitter, style, schemas, separates, is_thinking)
+    return Prompt(ids, plain_request(ask.messages, tools), switches, splitter, markers, echoed)
+
+
+def _opens_thought(engine: Engine, ids: list[int]) -> bool:
+    return engine.tokenizer.decode(ids[-_PROMPT_END_TOKENS:]).rstrip().endswith(THINK)
+
+
+def _schema(tool: dict[str, Any]) -> tuple[str, Any]:
+    function = tool.get("function")
+    if (tool.get("type") or "function") != "function" or not isinstance(function, dict):
+        raise RefusalError(400, "only tools of the type 'function' are implemented", field="tools")
+    if function.get("strict"):
+        raise RefusalError(400, "a tool's 'strict' is not implemented", field="tools")
+    if not isinstance(name := function.get("name"), str):
+        raise BankmlError("each tool's function needs a name")
+    return name, function.get("parameters")
