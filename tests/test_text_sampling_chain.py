@@ -1,12 +1,14 @@
 """The rarer sampler stages against llama.cpp's own, and a file's settings."""
 
 import ctypes
+import io
 
 import numpy as np
 import pytest
 
 import bankml
 from bankml import BankmlError
+from bankml.cli import main
 from bankml.gguf import resolve_source
 from bankml.reference.llama import LlamaCpp, LlamaSampler
 from bankml.text import Sampler, Sampling, Tokenizer
@@ -67,7 +69,7 @@ def their_draw(sampler, logits):
         {"xtc_probability": 0.5},
         {"dynatemp_range": 0.7, "dynatemp_exponent": 1.5},
         {"min_keep": 9, "min_p": 0.5},
-        {"mirostat": 1, "mirostat_tau": 3.0},
+        {"mirostat": 1, "mirostat_tau": 1.5},
         {"mirostat": 2, "mirostat_tau": 3.0, "temperature": 1.2},
         {"samplers": ["temperature", "min_p", "penalties"], "temperature": 2.0, "repeat_penalty": 1.2},
         {"samplers": ["min_p", "adaptive_p"], "adaptive_target": 0.2},
@@ -111,6 +113,14 @@ def test_a_setting_is_the_requests_then_the_files_then_the_constant(tmp_path):
             answer = post(server, route, body | {"messages": HELLO}).json()
             assert used.items() <= answer["receipt"]["settings"].items()
         assert post(server, "/api/show", {}).json()["parameters"].split()[:2] == ["top_k", "20"]
+
+
+def test_the_chat_command_takes_the_files_settings(tmp_path, monkeypatch, capsys):
+    greedy = with_settings(tmp_path, top_k=1)._file.path
+    monkeypatch.setattr("sys.stdin", io.StringIO("Hello\n"))
+    assert main(["chat", str(greedy), "--threads", "1", "--context", "128", "--max-tokens", "20"]) == 0
+    expected = bankml.load(TINY, threads=1, context=128).chat(HELLO, temperature=0, max_tokens=20)
+    assert capsys.readouterr().out == f"{expected.text}\n"
 
 
 def test_a_files_rarer_settings_count_and_a_bad_one_is_named(tmp_path):

@@ -31,9 +31,7 @@ router = APIRouter(prefix="/api")
 OLLAMA_VERSION = "0.12.11"
 _MAX_RIVALS = 20
 _EFFORTS = "low", "medium", "high", "max"
-_OFF: Off = dict.fromkeys(["format", "suffix", "template", "images"], ("", []))
-_OFF = {**_OFF, "_debug_render_only": (False,)}
-_OFF_OPTIONS: Off = {"grammar": ("",)}
+_OFF: Off = dict.fromkeys(["format", "suffix", "template", "images", "_debug_render_only"], ("", [], False))
 _UNIT_SECONDS = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h": 3600}
 _AMOUNT = rf"([0-9]+(?:\.[0-9]*)?|\.[0-9]+)({'|'.join(_UNIT_SECONDS)})"
 _FOR_EVER_SECONDS = 292 * 365 * 86400  # Go's longest duration, which is how Ollama shows it
@@ -149,7 +147,7 @@ def _ask(request: Request, fields: Fields) -> tuple[Ask, list[str]]:
         context=max(0, own.take("num_ctx", int, default=0)),
         keep_seconds=_keep_seconds(fields),
     )
-    return ask, own.rest(_OFF_OPTIONS)
+    return ask, own.rest({})
 
 
 def _keep_seconds(fields: Fields) -> float:

@@ -206,6 +206,7 @@ class Chain:
             exponent = _total(steps * np.log(best[:-1] / best[1:])) / _total(steps * steps)
             mass = (exponent - 1) * np.exp2(self._most_surprise) / (1 - self._size ** (1 - exponent))
             count = np.nan_to_num(mass ** (1 / exponent), nan=1)
+        # Past 2**31, llama.cpp's count overflows, and on x86 it keeps one token where it should keep all.
         left.keep(slice(max(1, int(min(count, self._size)))))
         shares = left.probabilities()
         drawn = self._twister.discrete(shares)

@@ -60,7 +60,7 @@ def _from_python(text: str, _: Schemas) -> list[ToolCall]:
     if len(text) > _MAX_PYTHON_CHARACTERS:
         raise ValueError("too long for Python's parser")
     body: Any = ast.parse(_STRING_OR_NAME.sub(valid, text).strip(), mode="eval").body
-    calls = body.elts if isinstance(body, ast.List) else [body]
+    calls: list[Any] = body.elts if isinstance(body, ast.List) else [body]
     if any(call.args for call in calls):
         raise ValueError("an argument has no name")
     return [
