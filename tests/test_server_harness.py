@@ -11,7 +11,6 @@ import pytest
 from huggingface_hub import snapshot_download
 
 import bankml
-from bankml.gguf.hub import CHECKPOINT_FILES
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not find_spec("lm_eval"), reason="needs lm-eval")]
 QUESTIONS = [
@@ -41,7 +40,8 @@ with open(out, "w") as file:
 
 def test_the_harness_scores_a_task_as_it_does_with_transformers(smollm2, tmp_path):
     path, data, out = smollm2("F16"), tmp_path / "quiz.jsonl", tmp_path / "scores.json"
-    folder = snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=CHECKPOINT_FILES)
+    files = ["config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors"]
+    folder = snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=files)
     rows = (dict(zip(("question", "choices", "answer"), row, strict=True)) for row in QUESTIONS)
     data.write_text("\n".join(map(json.dumps, rows)))
     task = {

@@ -41,6 +41,7 @@ class Ask:
     uses_cache: bool = True
     context: int | None = None
     keep_seconds: float = math.inf
+    ignored_options: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)

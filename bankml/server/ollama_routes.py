@@ -94,8 +94,7 @@ async def chat(request: Request) -> Response:
             raise fields.refusal("images", "is not implemented")
         # Ollama's clients leave out empty content, and its server takes a role in any case.
         message |= {"content": message.get("content") or "", "role": str(message.get("role")).lower()}
-    ask, ignored = _ask(request, fields)
-    ask = replace(ask, messages=messages or None, tools=fields.take("tools", list))
+    ask = replace(_ask(request, fields), messages=messages or None, tools=fields.take("tools", list))
 
     def said(piece: Piece, ending: Ending | None) -> Json:
         calls = [
@@ -105,13 +104,13 @@ async def chat(request: Request) -> Response:
         extras = _without_empty({"thinking": piece.thinking, "tool_calls": calls})
         return {"message": {"role": "assistant", "content": piece.content, **extras}}
 
-    return await _respond(request, fields, ask, ignored, said)
+    return await _respond(request, fields, ask, said)
 
 
 @router.post("/generate")
 async def generate(request: Request) -> Response:
     fields = await read_fields(request)
-    ask, ignored = _ask(request, fields)
+    ask = _ask(request, fields)
     prompt, system = fields.take("prompt", str), fields.take("system", str)
     earlier = fields.take("context", list, default=[])
     if raw := fields.take("raw", bool):
@@ -126,11 +125,10 @@ async def generate(request: Request) -> Response:
         context = ending.prompt + ending.reply.tokens if ending and ending.reply and not raw else None
         return {"response": piece.content} | _without_empty({"thinking": piece.thinking, "context": context})
 
-    return await _respond(request, fields, ask, ignored, said)
+    return await _respond(request, fields, ask, said)
 
 
-def _ask(request: Request, fields: Fields) -> tuple[Ask, list[str]]:
-    """With the options that were ignored."""
+def _ask(request: Request, fields: Fields) -> Ask:
     offered, think = request.app.state.shelf.find(fields.take("model", str)), fields.take("think", bool, str)
     if isinstance(think, str) and think not in _EFFORTS:
         raise fields.refusal("think", f"must be true, false or one of {', '.join(_EFFORTS)}")
@@ -147,7 +145,7 @@ def _ask(request: Request, fields: Fields) -> tuple[Ask, list[str]]:
         context=max(0, own.take("num_ctx", int, default=0)),
         keep_seconds=_keep_seconds(fields),
     )
-    return ask, own.rest({})
+    return replace(ask, ignored_options=own.rest({}))
 
 
 def _keep_seconds(fields: Fields) -> float:
@@ -162,14 +160,10 @@ def _keep_seconds(fields: Fields) -> float:
 
 
 async def _respond(
-    request: Request,
-    fields: Fields,
-    ask: Ask,
-    ignored: list[str],
-    said: Callable[[Piece, Ending | None], Json],
+    request: Request, fields: Fields, ask: Ask, said: Callable[[Piece, Ending | None], Json]
 ) -> Response:
     streaming, started = fields.take("stream", bool, default=True), time.perf_counter()
-    unused = _without_empty({"ignored_fields": fields.rest(_OFF) + ignored})
+    unused = _without_empty({"ignored_fields": fields.rest(_OFF) + ask.ignored_options})
     events = await begin(request, ask)
 
     def body(piece: Piece, ending: Ending | None) -> Json:
