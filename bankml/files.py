@@ -1,9 +1,10 @@
 """Where bankml keeps what it makes, and how it writes without losing anything."""
 
 import os
+import shutil
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -30,17 +31,36 @@ def read_text(path: Path, most_bytes: int) -> str:
 
 @contextmanager
 def atomic_write(path: Path) -> Iterator[BinaryIO]:
-    """`path` keeps its old content, or stays absent, unless the whole block succeeds."""
-    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
+    """`path` keeps its old content, or stays absent, unless the whole block succeeds.
+
+    A link is written through, and a file keeps its mode and owner. This does not ask whose file it is:
+    a path that a user chose goes through `bankml.outputs`.
+    """
+    target = Path(os.path.realpath(path))
+    partial = target.with_name(f".{uuid.uuid4().hex}.partial")
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        if (replacing := os.path.lexists(target)) and not target.is_file():
+            raise BankmlError(f"cannot write {path}: it is not a plain file")
         try:
-            with partial.open("xb") as file:
+            # Closed to others until it has the old file's mode, as a reader who got in early would stay in.
+            partial.touch(0o600 if replacing else 0o666, exist_ok=False)
+            with partial.open("wb") as file:
+                if replacing:
+                    _copy_access(target, partial)
                 yield file
                 file.flush()
                 os.fsync(file.fileno())
-            partial.replace(path)
+            partial.replace(target)
         finally:
             partial.unlink(missing_ok=True)
     except OSError as error:
         raise BankmlError(f"cannot write {path}: {error.strerror or error}") from error
+
+
+def _copy_access(old: Path, new: Path) -> None:
+    status = old.stat()
+    for owner, group in (-1, status.st_gid), (status.st_uid, -1):
+        with suppress(PermissionError):  # only root may give a file away
+            os.chown(new, owner, group)
+    shutil.copystat(old, new)  # with any access control list

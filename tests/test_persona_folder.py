@@ -84,7 +84,7 @@ def test_a_stored_receipt_still_verifies(persona):
         ("generations.jsonl", lambda a: a[1:], "does not start"),
         ("generations.jsonl", lambda a: a[:-1], "exchange 2 was added"),
         ("generations.jsonl", lambda a: [*a[:-1], b" " + a[-1]], "generation 3 was altered"),
-        ("generations.jsonl", lambda a: [*a, b'{"version": 2}\n'], "upgrade bankml"),
+        ("generations.jsonl", lambda a: [*a, b'{"version": 3}\n'], "upgrade bankml"),
         ("generations.jsonl", lambda a: [b"[" * 10**5 + b"\n"], "damaged"),
         ("generations.jsonl", lambda a: [], "missing or empty"),
     ],

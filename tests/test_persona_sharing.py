@@ -44,13 +44,14 @@ def rpc():
         yield url
 
 
-def test_a_private_publish_comes_back_byte_for_byte(persona, store, tmp_path):
+def test_a_publish_with_history_comes_back_byte_for_byte(persona, store, tmp_path):
     (persona.folder / "art").mkdir()
     (persona.folder / "art" / "Größe 100%.bin").write_bytes(bytes(range(256)))
     persona.commit()
     name = "'; DROP TABLE bankml_persona_files; --"
     assert (
-        main(["persona", "publish", str(persona.folder), "--private", "--name", name, "--store", store]) == 0
+        main(["persona", "publish", str(persona.folder), "--with-history", "--name", name, "--store", store])
+        == 0
     )
     roots = "--root", persona.root, "--history-root", persona.history_root
     assert main(["persona", "restore", name, str(tmp_path / "copy"), "--store", store, *roots]) == 0
@@ -65,7 +66,11 @@ def test_by_default_only_the_card_and_digests_go(persona, store, tmp_path):
     assert not any(b"three" in row.content for row in open_database(store).read(FILES.select()))
     copy = restore("Keeper", tmp_path / "copy", store)
     assert (copy.root, copy.verify().withheld) == (persona.root, ("history.jsonl", "script.jsonl"))
-    for attempt in lambda: copy.history, lambda: copy.note("x"), lambda: publish(copy, store, private=True):
+    for attempt in (
+        lambda: copy.history,
+        lambda: copy.note("x"),
+        lambda: publish(copy, store, with_history=True),
+    ):
         with pytest.raises(BankmlError, match=r"history\.jsonl"):
             attempt()
     assert Persona.create(tmp_path / "fresh", copy).card == persona.card
@@ -85,11 +90,11 @@ def test_a_name_only_moves_forward(persona, store, tmp_path):
 
 
 def test_a_publish_that_fails_leaves_the_last_one(persona, store, tmp_path, monkeypatch):
-    root = publish(persona, store, private=True)
+    root = publish(persona, store, with_history=True)
     persona.note("later")
     monkeypatch.setattr(publishing, "insert", lambda table: text("INSERT INTO nowhere VALUES (:name)"))
     with pytest.raises(BankmlError, match="cannot use the store"):
-        publish(persona, store, private=True)
+        publish(persona, store, with_history=True)
     assert restore("Keeper", tmp_path / "copy", store, root=root).verify()
 
 
@@ -105,7 +110,7 @@ def test_a_publish_that_fails_leaves_the_last_one(persona, store, tmp_path, monk
     ],
 )
 def test_a_tampered_store_writes_no_file(persona, store, tmp_path, change, cause):
-    publish(persona, store, private=True)
+    publish(persona, store, with_history=True)
     with open_database(store).writing() as connection:
         connection.execute(change.where(FILES.c.name == "history.jsonl"))
     before = set(tmp_path.rglob("*"))

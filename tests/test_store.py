@@ -139,7 +139,7 @@ def test_reading_makes_no_file_and_another_kind_of_file_is_left_alone(tmp_path):
     assert Store(tmp_path / "absent" / "runs.sqlite").summaries() == []
     assert not list(tmp_path.iterdir())
     (notes := tmp_path / "notes.txt").write_text("not a database\n" * 20)
-    for location, cause in (notes, "not a database"), (tmp_path, "unable to open"), (notes / "x", "exists"):
+    for location, cause in (notes, "not a database"), (tmp_path, "it is a folder"), (notes / "x", "exists"):
         with pytest.raises(BankmlError, match=cause):
             Store(location).add([run_of("a")])
     assert notes.read_text() == "not a database\n" * 20

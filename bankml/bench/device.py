@@ -12,12 +12,14 @@ from typing import Any, Literal
 
 from pydantic import TypeAdapter
 
+from bankml import outputs
 from bankml.bench import machine
 from bankml.bench.validity import request_disturbances
 from bankml.engine import Engine, Session
 from bankml.errors import BankmlError
-from bankml.files import atomic_write, read_text
+from bankml.files import read_text
 from bankml.matmul.catalogue import ladder
+from bankml.outputs import Kind, Output, json_kind, text_in
 from bankml.parsing import parse_versioned
 from bankml.scoring.texts import text_of
 from bankml.text.checks import is_integer
@@ -37,7 +39,15 @@ class Frozen:
     generated_ids: tuple[int, ...]
 
 
+def _holds_requests(path: Path) -> bool:
+    keys = {"version", "request", "warm_up", "generated_ids", "model_sha256"}
+    records = map(json.loads, text_in(path).splitlines())
+    return all(isinstance(record, dict) and record.keys() >= keys for record in records)
+
+
 _FROZEN = TypeAdapter(Frozen)
+FROZEN = json_kind("frozen record", "version", "model_sha256", "prompt_sha256", "generated_ids", more=False)
+REQUESTS = Kind("file of requests", _holds_requests)
 
 
 def read_frozen(path: Path) -> Frozen:
@@ -46,8 +56,7 @@ def read_frozen(path: Path) -> Frozen:
 
 def write_frozen(path: Path, record: dict[str, Any]) -> None:
     frozen = Frozen(1, record["model_sha256"], record["prompt_sha256"], tuple(record["generated_ids"]))
-    with atomic_write(path) as file:
-        file.write(_FROZEN.dump_json(frozen) + b"\n")
+    outputs.write({Output(path, FROZEN): _FROZEN.dump_json(frozen) + b"\n"})
 
 
 def prompt_ids(engine: Engine, length: int) -> list[int]:

@@ -2,17 +2,18 @@ import argparse
 import sys
 from pathlib import Path
 
+from bankml import outputs
 from bankml.bench.options import SECTIONS
-from bankml.bench.records import RunRecord
+from bankml.bench.records import RunRecord, to_json
 from bankml.bench.tuning import tune
 from bankml.cli import requests
 from bankml.cli.runs import add_store_argument
 from bankml.engine import load
 from bankml.errors import BankmlError
 from bankml.history.archive import save_measured
-from bankml.matmul.tuned import tuning_path
+from bankml.matmul.tuned import tuning_output, tuning_path
 from bankml.report.document import printable
-from bankml.report.run import benchmark, check_writable
+from bankml.report.run import PLAN_FILE, benchmark, export_run, report_outputs
 from bankml.store import Store
 
 
@@ -74,7 +75,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     requests.refuse_misplaced(arguments)
     folder = arguments.out.expanduser()
-    check_writable(folder)
+    # A report's own plan, run again just as it is, stays where it is.
+    rerun = arguments.plan and not (arguments.threads or arguments.kernels)
+    kept = [PLAN_FILE] if rerun and outputs.same_file(arguments.plan.expanduser(), folder / PLAN_FILE) else []
+    written = (
+        report_outputs(folder, kept).values() if arguments.jsonl is None else requests.written(arguments)
+    )
+    outputs.check(
+        [*written, *[tuning_output()] * arguments.tune], [arguments.source, arguments.plan, arguments.frozen]
+    )
     if arguments.tune:
         print(*tune(arguments.source, arguments.quick), printable(f"Saved in {tuning_path()}."), sep="\n")
     if arguments.jsonl is not None:
@@ -91,7 +100,7 @@ def run(arguments: argparse.Namespace) -> int:
         rounds=arguments.rounds,
         peers=arguments.peer,
     )
-    page = printable(str(result.export(folder)))
+    page = printable(str(export_run(result, folder, to_json(result.record), kept)))
     print(result.verdict, f"Wrote {page}, with report.md, run.json and CSV tables beside it.", sep="\n")
     if not arguments.no_store:
         _store(result.record, arguments.store, folder)

@@ -1,13 +1,18 @@
 """`bankml convert SOURCE OUT --format Q4_0`"""
 
 import argparse
+import os
 import sys
 from pathlib import Path
 
+from bankml import outputs
 from bankml.gguf import inspect
+from bankml.gguf.authorship import converted_kind
 from bankml.gguf.formats import FILE_TYPES
+from bankml.gguf.imported import find_imported
 from bankml.gguf.sources import DEFAULT_FORMAT, convert_source, locate_source
 from bankml.gguf.verify import quantisation_errors
+from bankml.outputs import Output
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -22,6 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    _check(arguments.source, arguments.out)
     progress = sys.stderr.isatty()
     for note in convert_source(arguments.source, arguments.out, arguments.format, progress):
         print(f"note: {note}", file=sys.stderr)
@@ -38,3 +44,11 @@ def run(arguments: argparse.Namespace) -> int:
             f"{worst.relative_rms:.2%} RMS, in {worst.tensor!r}"
         )
     return 0
+
+
+def _check(source: str, out: Path) -> None:
+    """Before anything is downloaded, so it looks only at what is here."""
+    path = Path(os.path.expanduser(source))  # noqa: PTH111 (pathlib's raises for an unknown user)
+    if not os.path.lexists(path) and (imported := find_imported(source)):
+        path = imported.path
+    outputs.check([Output(out, converted_kind(path))], inspect(path).paths)

@@ -3,10 +3,11 @@ import os
 import sys
 from pathlib import Path
 
+from bankml import outputs
 from bankml.gate.records import to_json
+from bankml.gate.result import gate_outputs
 from bankml.gate.runner import CHECKS, run_gate
 from bankml.report.document import printable
-from bankml.report.run import check_writable
 
 EXIT_MISS, EXIT_NOT_RUN = 4, 5
 
@@ -31,7 +32,7 @@ def run(arguments: argparse.Namespace) -> int:
     # Nothing here is timed, and on a busy machine ggml's spinning threads would stretch minutes to hours.
     os.environ.setdefault("OMP_WAIT_POLICY", "passive")
     if arguments.out:
-        check_writable(arguments.out.expanduser())
+        outputs.check(gate_outputs(arguments.out.expanduser()), [arguments.source])
     result = run_gate(arguments.source, arguments.threads, arguments.only)
     print(to_json(result.record).decode().rstrip() if arguments.json else result)
     if arguments.out:

@@ -24,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     action("list", _list, "list the imported models").add_argument("--json", action="store_true")
     verifier = action("verify", _verify, "hash models again; by default, all of them")
     verifier.add_argument("names", nargs="*", metavar="NAME")
-    remover = action("remove", _remove, "delete models; a file in Ollama's store stays")
+    remover = action("remove", _remove, "delete models; your own files, and Ollama's, stay")
     remover.add_argument("names", nargs="*", metavar="NAME")
     remover.add_argument("--unfinished", action="store_true", help="delete partial downloads")
     action("catalogue", _catalogue, "list the short names that `bankml pull` takes")
@@ -71,7 +71,12 @@ def _remove(arguments: argparse.Namespace) -> int:
         importing.remove_unfinished()
     elif not arguments.names:
         raise BankmlError("name a model to remove, or give --unfinished")
-    return _each(arguments.names, importing.remove)
+    return _each(arguments.names, _remove_one)
+
+
+def _remove_one(name: str) -> None:
+    for path in importing.remove(name):
+        print(f"Kept {str(path)!r}, which the model's record does not name.")
 
 
 def _catalogue(_: argparse.Namespace) -> int:

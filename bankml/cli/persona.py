@@ -10,13 +10,15 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+from bankml import outputs
 from bankml.cli.runs import add_store_argument
 from bankml.engine import load
-from bankml.files import atomic_write
+from bankml.outputs import Output, json_kind
 from bankml.report.document import printable
 
 EXIT_ALTERED = 4
 _ANY = "a persona's folder, or its JSON file"
+_SCORE = json_kind("score", "inquiries", "before_voice", "after_voice", "imprint_delta", "imprinted")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -56,7 +58,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     own.add_argument("--out", type=Path, metavar="FILE", help="write the whole report as JSON")
 
     own = action("publish", _publish, "copy it to a store", "folder")
-    own.add_argument("--private", action="store_true", help="send history, notes and other files too")
+    history = own.add_mutually_exclusive_group().add_argument
+    history("--with-history", action="store_true", help="send its history, notes and other files too")
+    history("--drop-history", action="store_true", help="delete those that an earlier publish sent")
     own.add_argument("--name", help="to publish under (default: the persona's)")
     add_store_argument(own)
     own = action(
@@ -147,19 +151,25 @@ def _author(api: Any, arguments: Namespace) -> None:
 
 
 def _score(api: Any, arguments: Namespace) -> None:
+    from bankml.persona.persona import files_of
+
+    written = [Output(arguments.out.expanduser(), _SCORE)] if arguments.out else []
+    outputs.check(written, [*files_of(arguments.persona), arguments.answers, *(arguments.probe or ())])
     if arguments.probe:
         report = api.probe(arguments.persona, *map(load, arguments.probe))
     else:
         report = api.score_file(arguments.persona, arguments.answers)
     print(report)
-    if arguments.out:
-        with atomic_write(arguments.out.expanduser()) as file:
-            file.write(json.dumps(asdict(report), ensure_ascii=False, indent=1).encode() + b"\n")
+    text = json.dumps(asdict(report), ensure_ascii=False, indent=1)
+    outputs.write({output: f"{text}\n".encode() for output in written})
 
 
 def _publish(api: Any, arguments: Namespace) -> None:
-    root = api.publish(arguments.folder, arguments.store, private=arguments.private, name=arguments.name)
-    print(f"Published {'with' if arguments.private else 'without'} its history and notes, at root {root}")
+    history = {name: getattr(arguments, name) for name in ("with_history", "drop_history")}
+    root = api.publish(arguments.folder, arguments.store, **history, name=arguments.name)
+    print(
+        f"Published {'with' if arguments.with_history else 'without'} its history and notes, at root {root}"
+    )
 
 
 def _restore(api: Any, arguments: Namespace) -> int:

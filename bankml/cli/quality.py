@@ -1,10 +1,11 @@
 import argparse
 from pathlib import Path
 
+from bankml import outputs
 from bankml.errors import BankmlError
-from bankml.files import atomic_write
+from bankml.outputs import Output
+from bankml.report.kinds import PLOT
 from bankml.report.quality import quality
-from bankml.report.run import check_writable
 from bankml.scoring.measure import DECODE, DEFAULT_WINDOW, PATHS
 
 
@@ -27,7 +28,7 @@ def run(arguments: argparse.Namespace) -> int:
     if plot:
         if plot.suffix.lower() != ".png" or DECODE not in paths:
             raise BankmlError("--plot needs the decode path, and a file name that ends in .png")
-        check_writable(plot.parent)
+        outputs.check([Output(plot, PLOT)], [arguments.text, arguments.reference, *arguments.candidates])
     result = quality(
         arguments.reference,
         arguments.candidates,
@@ -39,6 +40,5 @@ def run(arguments: argparse.Namespace) -> int:
     )
     print(result)
     if plot:
-        with atomic_write(plot) as file:
-            file.write(result.plot().png())
+        outputs.write({Output(plot, PLOT): result.plot().png()})
     return 0

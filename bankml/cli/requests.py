@@ -4,12 +4,12 @@ import argparse
 import json
 from pathlib import Path
 
+from bankml import outputs
 from bankml.bench import device
 from bankml.bench.options import options_of
 from bankml.engine import Engine, load
 from bankml.errors import BankmlError
-from bankml.files import atomic_write
-from bankml.report.run import check_writable
+from bankml.outputs import Output
 
 EXIT_WRONG_IDS = 4  # as the gate's miss
 _WARM_UPS, _SAMPLES = 1, 5
@@ -33,11 +33,17 @@ def refuse_misplaced(arguments: argparse.Namespace) -> None:
             raise BankmlError(f"--{name.replace('_', '-')} {verb} --jsonl")
 
 
-def run(arguments: argparse.Namespace) -> int:
+def written(arguments: argparse.Namespace) -> list[Output]:
+    """The records, and then any frozen one."""
     path = Path(arguments.jsonl or arguments.out / "requests.jsonl").expanduser()
     if path.suffix.lower() == ".gguf" or path.is_dir():
         raise BankmlError(f"--jsonl takes the name of a file to write, and {path} is a model or a folder")
-    check_writable(path.parent)
+    frozen = [Output(arguments.freeze.expanduser(), device.FROZEN)] if arguments.freeze else []
+    return [Output(path, device.REQUESTS), *frozen]
+
+
+def run(arguments: argparse.Namespace) -> int:
+    output = written(arguments)[0]
     options = options_of(None, arguments.quick, arguments.prompt, arguments.decode, None, None)
     frozen = arguments.frozen and device.read_frozen(arguments.frozen.expanduser())
     records = device.requests(
@@ -55,8 +61,7 @@ def run(arguments: argparse.Namespace) -> int:
             print(json.dumps(record), flush=True)
     finally:
         if done:  # an interrupt keeps the requests that had ended
-            with atomic_write(path) as file:
-                file.writelines(f"{json.dumps(record)}\n".encode() for record in done)
+            outputs.write({output: "".join(f"{json.dumps(record)}\n" for record in done).encode()})
     if arguments.freeze:
         device.write_frozen(arguments.freeze.expanduser(), done[0])
     return EXIT_WRONG_IDS if any(record["matches_frozen"] is False for record in done) else 0

@@ -9,13 +9,14 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from bankml import outputs
 from bankml.bench.records import RunRecord
 from bankml.errors import BankmlError
-from bankml.files import atomic_write
 from bankml.history.archive import find_documents, given_documents, listing
 from bankml.history.documents import Document
 from bankml.history.series import series_of
 from bankml.history.views import CASE_COLUMNS, to_text
+from bankml.outputs import Kind, Output, text_in
 from bankml.report.document import Block, Paragraph, printable
 from bankml.report.frames import table_of
 from bankml.store import Store
@@ -116,17 +117,24 @@ def _export(arguments: argparse.Namespace) -> None:
     if others:
         raise BankmlError(f"{arguments.id} holds several runs; import it, and export one by its id")
     folder = Path(arguments.out or f"bankml-report-{document.short_id}").expanduser()
-    print(printable(f"Wrote {_write(document, folder)}"))
+    print(printable(f"Wrote {_write(document, folder, arguments.id)}"))
 
 
-def _write(document: Document, folder: Path) -> Path:
-    if isinstance(document.content, RunRecord):
-        from bankml.report.run import RECORD_FILE, Run
-
-        written, source = Run(document.content).export(folder), folder / RECORD_FILE
-    else:
-        written = source = folder / "llama-bench.json"
+def _write(document: Document, folder: Path, source: str) -> Path:
     # As it was stored, with any fields that this bankml does not know, so that it keeps its id.
-    with atomic_write(source) as file:
-        file.write(f"{document.text}\n".encode())
-    return written
+    text = f"{document.text}\n".encode()
+    if isinstance(document.content, RunRecord):
+        from bankml.report.run import RECORD_FILE, Run, export_run, report_outputs
+
+        outputs.check(report_outputs(folder, [RECORD_FILE]).values(), [source])
+        return export_run(Run(document.content), folder, text)
+    output = Output(folder / "llama-bench.json", Kind("copy of llama-bench's results", _is_exported))
+    outputs.write({output: text}, [source])
+    return output.path
+
+
+def _is_exported(path: Path) -> bool:
+    """llama-bench's own JSON is indented."""
+    text = text_in(path)
+    compact = json.dumps(json.loads(text), separators=(",", ":"))
+    return text == f"{compact}\n" and text.startswith("[{") and '"samples_ns":' in text

@@ -5,16 +5,19 @@ import math
 import sys
 from pathlib import Path
 
+from bankml import outputs
 from bankml.cli.runs import add_store_argument
 from bankml.errors import BankmlError
-from bankml.files import atomic_write
 from bankml.history.sweep import Sweep, run_sweep, stored_runs
 from bankml.history.sweep_table import sweep_blocks, sweep_table
 from bankml.history.views import to_text
 from bankml.history.worklist import grid
+from bankml.outputs import Output, text_kind
 from bankml.report.document import printable
 from bankml.report.frames import to_csv
 from bankml.store import Store
+
+_TABLE = text_kind("sweep's table", r"host,model,.*,over_llama_cpp,.*,run\n", 1 << 16)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -42,13 +45,13 @@ def run(arguments: argparse.Namespace) -> int:
         raise BankmlError(f"--wait is a number of seconds, not {arguments.wait}")
     cells = grid(arguments.models, arguments.kernels, arguments.threads, arguments.depths, arguments.quick)
     sweep = Sweep(printable(arguments.name), cells, Store(arguments.store), arguments.every_host)
+    written = [Output(arguments.out.expanduser(), _TABLE)] if arguments.out else []
+    outputs.check(written, [sweep.store.name, *arguments.models])
     failures = run_sweep(sweep, arguments.redo_invalid, arguments.scheduler, arguments.wait, _tell)
     table, gaps = sweep_table(stored_runs(sweep))
     if not table.empty:
         print(to_text(sweep_blocks(table, gaps)))
-        if arguments.out:
-            with atomic_write(arguments.out.expanduser()) as file:
-                file.write(to_csv(table))
+        outputs.write(dict.fromkeys(written, to_csv(table)))
     if failures:
         raise BankmlError(f"{failures} of the cells failed; run the same command to try those again")
     return 0

@@ -7,8 +7,9 @@ from pathlib import Path
 
 import pandas as pd
 
-from bankml.files import atomic_write
+from bankml import outputs
 from bankml.gate.records import GateRecord, Row, read_record, to_json
+from bankml.outputs import Output, json_kind
 from bankml.report.document import (
     Block,
     Document,
@@ -21,9 +22,15 @@ from bankml.report.document import (
     to_html_fragment,
     to_markdown,
 )
+from bankml.report.kinds import PAGE, markdown_kind
 from bankml.report.provenance import machine_rows, software_rows
 
 RECORD_FILE = "gate.json"
+_KINDS = {
+    RECORD_FILE: json_kind("gate record", "version", "rows", "models", "machine", "software"),
+    "gate.html": PAGE,
+    "gate.md": markdown_kind("The gate"),
+}
 
 
 @dataclass(frozen=True, repr=False)
@@ -67,13 +74,8 @@ class GateResult:
         """Writes gate.json, gate.html and gate.md, and returns the page's path."""
         folder = Path(folder).expanduser()
         document = self._document(*_details(self.record), *_provenance(self.record))
-        for name, content in (
-            (RECORD_FILE, to_json(self.record)),
-            ("gate.html", to_html(document).encode()),
-            ("gate.md", to_markdown(document).encode()),
-        ):
-            with atomic_write(folder / name) as file:
-                file.write(content)
+        contents = to_json(self.record), to_html(document).encode(), to_markdown(document).encode()
+        outputs.write(dict(zip(gate_outputs(folder), contents, strict=True)))
         return folder / "gate.html"
 
     def __str__(self) -> str:
@@ -97,6 +99,10 @@ class GateResult:
         summary = Table(("Row", "Count", "Result", "Claim"), rows, (False, True, False, False))
         blocks = Paragraph(self.verdict, lead=True), *_notices(record), summary, *more
         return Document(f"The gate{subject}", blocks)
+
+
+def gate_outputs(folder: Path) -> list[Output]:
+    return [Output(folder / name, kind) for name, kind in _KINDS.items()]
 
 
 def _count(row: Row) -> str:

@@ -9,13 +9,25 @@ from typing import Literal
 import platformdirs
 from pydantic import TypeAdapter
 
+from bankml import outputs
 from bankml.errors import BankmlError
-from bankml.files import atomic_write, read_text
+from bankml.files import read_text
+from bankml.outputs import Kind, Output, text_in
 from bankml.parsing import parse_versioned
 
 RECORD_FILE = "model.json"
 _MAX_RECORD_BYTES = 2**20
 _NAME = re.compile(r"[a-z0-9][a-z0-9._-]{0,99}")
+_SHARD_NUMBER = re.compile(r"-\d{5}(?=-of-\d{5}\.gguf$)", re.IGNORECASE)
+_RECORD_START = '{\n  "version": 1,\n  "name": "'
+
+
+def _is_record(path: Path) -> bool:
+    """Even one that was cut short, so that a damaged model can be removed."""
+    return _RECORD_START.startswith(text_in(path, len(_RECORD_START))) or bool(_record_in(path.parent))
+
+
+RECORD = Kind("model record", _is_record)
 
 
 @dataclass(frozen=True)
@@ -63,13 +75,32 @@ def find_imported(name: str) -> ImportedModel | None:
         return None
     if not os.path.lexists(path := models_folder() / name / RECORD_FILE):
         return None
-    text = read_text(path, _MAX_RECORD_BYTES)
-    record = parse_versioned(ImportedModel, text, f"the record of {name!r}", "model record", newest=1)
+    record = _read_record(path)
     if record.name != name:
         raise BankmlError(f"the folder {name!r} holds the record of {record.name!r:.120}; rename it back")
     return record
 
 
 def write_record(folder: Path, record: ImportedModel) -> None:
-    with atomic_write(folder / RECORD_FILE) as file:
-        file.write(TypeAdapter(ImportedModel).dump_json(record, indent=2) + b"\n")
+    content = TypeAdapter(ImportedModel).dump_json(record, indent=2) + b"\n"
+    outputs.write({Output(folder / RECORD_FILE, RECORD): content})
+
+
+def own_files(folder: Path) -> list[Path]:
+    """The model's file or shards in a folder, as its record names them. Without a whole record, none."""
+    if not (record := _record_in(folder)):
+        return []
+    name = _SHARD_NUMBER.sub("-*", record.file)
+    return sorted(path for path in folder.iterdir() if _SHARD_NUMBER.sub("-*", path.name) == name)
+
+
+def _record_in(folder: Path) -> ImportedModel | None:
+    try:
+        return _read_record(folder / RECORD_FILE)
+    except BankmlError:
+        return None
+
+
+def _read_record(path: Path) -> ImportedModel:
+    text, origin = read_text(path, _MAX_RECORD_BYTES), f"the record of {path.parent.name!r}"
+    return parse_versioned(ImportedModel, text, origin, "model record", newest=1)

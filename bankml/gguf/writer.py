@@ -13,6 +13,7 @@ from tqdm.auto import tqdm
 
 from bankml.errors import BankmlError
 from bankml.files import atomic_write
+from bankml.gguf.authorship import marked
 from bankml.gguf.formats import Format, format_named
 from bankml.gguf.header import DEFAULT_ALIGNMENT, DTYPES, MAGIC, ValueType, aligned, parse_header
 from bankml.gguf.quants import Bytes, Floats, quantise
@@ -54,11 +55,14 @@ def write_gguf(
     value_types: Mapping[str, ValueType] | None = None,
     progress: bool = False,
 ) -> None:
-    """Values absent from `value_types` get the types that llama.cpp's own keys mostly have."""
+    """Values absent from `value_types` get the types that llama.cpp's own keys mostly have.
+
+    It replaces any file, as the cache needs. Pass a user's `path` to `outputs.check` first.
+    """
     alignment = metadata.get("general.alignment", DEFAULT_ALIGNMENT)
     if type(alignment) is not int or alignment < 1:
         raise BankmlError(f"general.alignment must be a power of two, not {alignment!r}")
-    header = _encode_header(metadata, value_types or {}, tensors, alignment)
+    header = _encode_header(marked(metadata), value_types or {}, tensors, alignment)
     parse_header(header)  # what the reader would refuse is never written
     total = sum(tensor.nbytes for tensor in tensors)
     with (

@@ -11,22 +11,27 @@ from pathlib import Path
 
 from filelock import FileLock
 
+from bankml import outputs
 from bankml.errors import BankmlError
 from bankml.gguf import inspect, open_model
 from bankml.gguf.convert import convert
 from bankml.gguf.hf_config import read_geometry
 from bankml.gguf.imported import (
+    RECORD,
+    RECORD_FILE,
     ImportedModel,
     checked_name,
     find_imported,
     imported_names,
     models_folder,
+    own_files,
     write_record,
 )
 from bankml.gguf.verify import quantisation_errors
 from bankml.hub.catalogue import CATALOGUE
 from bankml.hub.download import download, require_space
 from bankml.hub.offers import Offer, from_hugging_face, from_ollama, from_url, hub_address
+from bankml.outputs import NEW, Kind, Output
 
 _WORK = ".unfinished"  # no model can have this name
 
@@ -57,6 +62,8 @@ def pull(
     with _working() as work:
         if old := find_imported(name):
             return _already_there(old, offer, tell)
+        home = models_folder() / name
+        outputs.check(Output(home / file, NEW) for file in (*_file_names(offer), RECORD_FILE))
         tell(f"{offer.source}: the licence is {offer.licence or 'not stated'}")
         folder = work / "model"
         folder.mkdir()
@@ -77,7 +84,7 @@ def pull(
             imported=datetime.now(UTC).isoformat(timespec="seconds"),
         )
         write_record(folder, record)
-        folder.rename(models_folder() / name)
+        _move_in(folder, home)
         _forget_downloads(offer)
     return record
 
@@ -91,12 +98,19 @@ def verify(name: str) -> ImportedModel:
     return record
 
 
-def remove(name: str) -> None:
-    """A file in Ollama's store stays there."""
+def remove(name: str) -> list[Path]:
+    """Returns what else was in the model's folder, and stays there. A file in Ollama's store stays too."""
     if name.lower() not in imported_names():
         raise _unknown(name)
-    with _working() as work:
-        (models_folder() / name.lower()).rename(work / "removed")
+    with _working():
+        folder = models_folder() / name.lower()
+        files = own_files(folder)
+        model = Kind("model", files.__contains__)
+        # The record goes last, so that an interrupted removal can be run again.
+        outputs.remove([*(Output(path, model) for path in files), Output(folder / RECORD_FILE, RECORD)])
+        if not (left := sorted(folder.iterdir())) and not folder.is_symlink():
+            folder.rmdir()
+    return left
 
 
 def remove_unfinished() -> None:
@@ -146,6 +160,21 @@ def _working() -> Iterator[Path]:
         raise BankmlError(f"cannot write in {models_folder()}: {error.strerror or error}") from error
 
 
+def _file_names(offer: Offer) -> list[str]:
+    return [f"{offer.name}.gguf"] if offer.convert_to else [remote.name for remote in offer.files]
+
+
+def _move_in(folder: Path, home: Path) -> None:
+    """A folder that holds a user's files takes the model's one by one, and the record last."""
+    if not os.path.lexists(home):
+        folder.rename(home)
+        return
+    names = [*(path.name for path in own_files(folder)), RECORD_FILE]
+    outputs.check(Output(home / name, NEW) for name in names)
+    for name in names:
+        shutil.move(folder / name, home / name)
+
+
 def _partial(digest: str) -> Path:
     return models_folder() / _WORK / f"{digest}.partial"
 
@@ -168,7 +197,7 @@ def _fetched(offer: Offer, folder: Path, progress: bool, tell: Callable[[str], N
         os.link(partial, into / remote.name)
         if remote.name == "config.json":
             read_geometry(into / remote.name)
-    path = folder / (f"{offer.name}.gguf" if offer.convert_to else offer.files[0].name)
+    path = folder / _file_names(offer)[0]
     if offer.convert_to:
         for note in convert(into, path, offer.convert_to, offer.source.split("/")[1].split(":")[0], progress):
             tell(f"note: {note}")

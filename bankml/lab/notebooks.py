@@ -6,8 +6,10 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+from bankml import outputs
 from bankml.errors import BankmlError
-from bankml.files import atomic_write, read_text
+from bankml.files import read_text
+from bankml.outputs import NEW, Kind, Output, text_in
 
 MAX_NOTEBOOK_BYTES = 256 * 2**20
 COPIED, UNCHANGED, KEPT = "copied", "up to date", "kept, as it differs from the shipped one"
@@ -39,8 +41,7 @@ def copy_course(folder: Path) -> dict[str, str]:
             same = target.is_file() and os.access(target, os.R_OK) and target.read_bytes() == content
             outcomes[notebook.name] = UNCHANGED if same else KEPT
             continue
-        with atomic_write(target) as file:
-            file.write(content)
+        outputs.write({Output(target, NEW): content})
         outcomes[notebook.name] = COPIED
     return outcomes
 
@@ -51,6 +52,8 @@ def export_html(path: Path, out: Path, execute: bool = False) -> None:
 
     if out.suffix.lower() not in (".html", ".htm"):
         raise BankmlError(f"the page's name must end in .html, and {out} does not")
+    written = Output(out, Kind("notebook's page", _is_page))
+    outputs.check([written], [path])
     notebook = _read(path)
     if execute:
         _execute(notebook, path)
@@ -62,8 +65,13 @@ def export_html(path: Path, out: Path, execute: bool = False) -> None:
     page, _ = exporter.from_notebook_node(
         notebook, {"metadata": {"name": path.stem, "path": str(path.parent)}}
     )
-    with atomic_write(out) as file:
-        file.write(page.encode())
+    outputs.write({written: page.encode()}, [path])
+
+
+def _is_page(path: Path) -> bool:
+    """nbconvert's own page has scripts in its head."""
+    head, body, _ = text_in(path).partition('<body class="jp-Notebook"')
+    return bool(body) and "<script" not in head
 
 
 def _read(path: Path) -> Any:

@@ -10,9 +10,11 @@ from typing import Annotated, Literal
 from llvmlite.binding import get_host_cpu_name
 from pydantic import Field, TypeAdapter
 
+from bankml import outputs
 from bankml.errors import BankmlError
-from bankml.files import atomic_write, cache_folder, read_text
+from bankml.files import cache_folder, read_text
 from bankml.matmul.threads import resolve_threads
+from bankml.outputs import Output, json_kind
 from bankml.parsing import parse_versioned
 from bankml_kernels.cpu import target_features
 from bankml_kernels.pool import MAX_THREADS
@@ -38,6 +40,10 @@ def tuning_path() -> Path:
     return Path(os.environ.get("BANKML_TUNING") or cache_folder() / "tuning" / f"{_machine_name()}.json")
 
 
+def tuning_output() -> Output:
+    return Output(tuning_path(), json_kind("tuning file", "version", "formats", more=False))
+
+
 @cache
 def _machine_name() -> str:
     """Machines that share a home folder, and containers with other quotas, each have their own winners."""
@@ -58,5 +64,4 @@ def winners() -> dict[str, Winner]:
 def save_winners(found: dict[str, Winner]) -> None:
     """Those of other formats stay."""
     content = TypeAdapter(_Tuning).dump_json(_Tuning(1, winners() | found), indent=2)
-    with atomic_write(tuning_path()) as file:
-        file.write(content + b"\n")
+    outputs.write({tuning_output(): content + b"\n"})

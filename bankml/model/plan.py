@@ -7,11 +7,14 @@ from typing import Annotated, Literal
 
 from pydantic import Field, TypeAdapter
 
-from bankml.files import atomic_write, read_text
+from bankml import outputs
+from bankml.files import read_text
+from bankml.outputs import Output, json_kind
 from bankml.parsing import parse_versioned
 
 PLAN_VERSION = 1
 MAX_PLAN_BYTES = 16 * 2**20  # 512 layers take about 1 MiB
+_KIND = json_kind("plan", "version", "threads", "prefill_threads", "context", "options", "ops")
 
 Option = str | int | float | tuple[float, ...] | None
 _Count = Annotated[int, Field(ge=1)]
@@ -40,8 +43,7 @@ class Plan:
     ops: tuple[PlannedOp, ...]
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        with atomic_write(Path(path).expanduser()) as file:
-            file.write(_PLAN.dump_json(self, indent=1, exclude_defaults=True) + b"\n")
+        outputs.write({Output(Path(path).expanduser(), _KIND): to_json(self)})
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Plan":
@@ -53,3 +55,7 @@ class Plan:
 
 
 _PLAN = TypeAdapter(Plan)
+
+
+def to_json(plan: Plan) -> bytes:
+    return _PLAN.dump_json(plan, indent=1, exclude_defaults=True) + b"\n"

@@ -13,20 +13,26 @@ from bankml.parsing import parse_versioned
 from bankml.persona.card import Card, card_of, json_object
 from bankml.persona.records import (
     CARD,
-    FORMAT_VERSION,
+    EMPTY,
     GENERATIONS,
     HISTORY,
+    LOGS,
+    MANIFEST_VERSION,
     PUBLIC,
+    SALTS,
     SYSTEM,
     Manifest,
     canonical,
     digest_of,
     keccak256,
+    line_of,
     lines_of,
+    salted,
+    salted_files,
+    seal_of,
 )
 
 _MOST_LISTED = 10
-_EMPTY_ROOT = hashlib.sha256().hexdigest()
 
 
 @dataclass(frozen=True, repr=False)
@@ -51,13 +57,16 @@ class Audit:
         lines = lines_of(files.get(GENERATIONS, b""))
         self.roots, self.leaves = list(map(keccak256, lines)), lines_of(files.get(HISTORY, b""))
         self.manifests, self.tree = list[Manifest](), InmemoryTree("sha256")
-        self.edits, self.withheld = list[str](), list[str]()
-        logs = (name for name in (HISTORY, GENERATIONS) if files.get(name, b"")[-1:] not in b"\n")
+        self.edits, self.withheld, self.may_withhold = list[str](), list[str](), may_withhold
+        self._salts: dict[str | None, bytes] = {
+            seal_of(salt): salt for salt in lines_of(files.get(SALTS, b""))
+        }
+        logs = (name for name in LOGS if files.get(name, b"")[-1:] not in b"\n")
         self.damage = [f"{name} ends in an unfinished line" for name in logs]
         try:
             for number, line in enumerate(lines):
                 origin = f"generation {number} in {GENERATIONS}"
-                self.manifests.append(parse_versioned(Manifest, line, origin, "manifest", FORMAT_VERSION))
+                self.manifests.append(parse_versioned(Manifest, line, origin, "manifest", MANIFEST_VERSION))
         except BankmlError as error:
             self.damage.append(str(error))
             return
@@ -66,17 +75,20 @@ class Audit:
             return
         head = self.manifests[-1]
         self.withheld = [name for name in head.files if may_withhold and name not in (*files, *PUBLIC)]
-        self.damage += self._links() or [f"generation {len(lines) - 1} was altered"] * (
-            canonical(head) != lines[-1]
-        )
+        altered = line_of(head) != lines[-1] or (head.version > 1) != bool(head.seal)
+        self.damage += self._links() or [f"generation {head.generation} was altered"] * altered
         if HISTORY not in self.withheld:
             self.damage += self._history(files)
-        self.edits += self._files(files)
+        if problems := self._salt_problems():
+            self.damage += problems
+        else:
+            self.edits += self._files(files)
 
     def verification(self, root: str | None = None, history_root: str | None = None) -> Verification:
         problems = [*self.damage, *self.edits]
         if root is not None and self.roots[-1:] != [root := digest_of(root, "a root")]:
-            known = f"that of generation {self.roots.index(root)}" if root in self.roots else "unknown here"
+            numbers = {each: m.generation for each, m in zip(self.roots, self.manifests, strict=False)}
+            known = f"that of generation {numbers[root]}" if root in numbers else "unknown here"
             problems.append(f"the expected root is {known}, and not that of the newest generation")
         found = [manifest.history_root for manifest in self.manifests[-1:]]
         if history_root is not None and found != [digest_of(history_root, "a history's root")]:
@@ -85,19 +97,28 @@ class Audit:
 
     def _links(self) -> list[str]:
         first, problems = self.manifests[0], []
-        if (first.generation, first.parent, first.exchanges, first.newest_leaf) != (0, None, 0, None):
+        is_first = (first.generation, first.parent, first.exchanges, first.newest_leaf) == (0, None, 0, None)
+        if not (is_first or (self.may_withhold and first.seal)):  # a publish may leave out the earliest
             problems.append(f"{GENERATIONS} does not start with a first generation")
         for number, (old, new) in enumerate(pairwise(self.manifests)):
-            if (new.parent, new.generation) != (self.roots[number], old.generation + 1):
+            parent = parent_of(old, self.roots[number], self._salts.get(new.seal, b"") if new.seal else None)
+            if (new.parent, new.generation) != (parent, old.generation + 1):
                 problems.append(
-                    f"generation {number + 1} does not follow from {number}: one was altered or removed"
+                    f"generation {new.generation} does not follow from {old.generation}: "
+                    "one was altered or removed"
                 )
             elif new.exchanges != old.exchanges + 1 and _history_of(new) != _history_of(old):
-                problems.append(f"generation {number + 1} rewrites the history")
+                problems.append(f"generation {new.generation} rewrites the history")
         return problems[:_MOST_LISTED]
 
+    def _salt_problems(self) -> list[str]:
+        sealed = {manifest.seal: manifest.generation for manifest in self.manifests if manifest.seal}
+        if not self.may_withhold and (lost := [n for seal, n in sealed.items() if seal not in self._salts]):
+            return [f"{SALTS} lacks the salt of generation {_listed(lost)}"]
+        return [f"{SALTS} has a salt of no generation"] * bool(self._salts.keys() - sealed.keys())
+
     def _history(self, files: Mapping[str, bytes]) -> list[str]:
-        roots, hashes = [_EMPTY_ROOT], []
+        roots, hashes = [EMPTY], []
         for leaf in self.leaves:
             hashes.append(self.tree.get_leaf(self.tree.append_entry(leaf)).hex())
             roots.append(self.tree.get_root().hex())
@@ -112,14 +133,26 @@ class Audit:
 
     def _files(self, files: Mapping[str, bytes]) -> list[str]:
         head, problems = self.manifests[-1], []
-        for name in sorted((head.files.keys() | files.keys()) - {GENERATIONS, HISTORY, *self.withheld}):
+        digests = sha256s({name: content for name, content in files.items() if name not in LOGS})
+        if head.seal:
+            digests = salted_files(digests, self._salts.get(head.seal, b""))
+        for name in sorted((head.files.keys() | files.keys()) - {*LOGS, *self.withheld}):
             if name not in files or name not in head.files:
                 problems.append(f"{name} was {'added' if name in files else 'removed'}")
-            elif hashlib.sha256(files[name]).hexdigest() != head.files[name]:
+            elif digests[name] != head.files[name]:
                 problems.append(f"{name} was altered")
         if not problems and keccak256(canonical(card_in(files))) != head.card:
             problems.append(f"the card's hash is wrong in generation {head.generation}")
         return problems
+
+
+def parent_of(old: Manifest, root: str, salt: bytes | None) -> str:
+    """How the next generation names `old`. An unsalted root would confirm a guess at its notes."""
+    return root if old.seal or salt is None else salted(root, salt)
+
+
+def sha256s(files: Mapping[str, bytes]) -> dict[str, str]:
+    return {name: hashlib.sha256(content).hexdigest() for name, content in files.items()}
 
 
 def card_in(files: Mapping[str, bytes]) -> Card:

@@ -68,9 +68,8 @@ def listing(folder: Path) -> dict[str, tuple[int, int]]:
 
 def append(path: Path, after: int, line: bytes) -> None:
     """Whatever an interrupted write left beyond `after` goes first."""
-    with path.open("r+b") as log:
+    with path.open("ab") as log:
         log.truncate(after)
-        log.seek(after)
         log.write(line + b"\n")
         log.flush()
         os.fsync(log.fileno())

@@ -25,12 +25,12 @@ from bankml.persona.imprint import score
 from bankml.persona.minting import deploy, load_token, mint
 from bankml.persona.persona import Persona
 from bankml.persona.proofs import verify_proof
-from bankml.persona.records import CARD, GENERATIONS, HISTORY, NOTES, SYSTEM, lines_of
+from bankml.persona.records import CARD, GENERATIONS, HISTORY, NOTES, SALTS, SYSTEM, lines_of
 from bankml.persona.script import author
 from bankml.store.throwaway import cluster, find_programs
 
 _MODEL, _SECRET = "synthetic:tiny-llama:Q8_0", "the key is under the mat"
-_FILES = CARD, SYSTEM, NOTES, HISTORY, GENERATIONS
+_FILES = CARD, SYSTEM, NOTES, HISTORY, GENERATIONS, SALTS
 
 
 def persona_history(setup: Setup) -> Iterator[Tally]:
@@ -165,9 +165,12 @@ def _publishing(persona: Persona, store: str) -> Iterator[Outcome]:
         "nothing private is stored",
         not any(_SECRET.encode() in row.content for row in database.read(table.select())),
     )
-    public = publishing.restore("Gate", beside("public"), store, root=root).verify()
-    yield "what was withheld is named", bool(public) and set(public.withheld) == {HISTORY, NOTES}
-    publishing.publish(persona, store, private=True)
+    verified = not _refused("", publishing.restore, "Gate", beside("public"), store, root=root)
+    yield (
+        "what was withheld is named",
+        verified and Persona(beside("public")).verify().withheld == (HISTORY, NOTES),
+    )
+    publishing.publish(persona, store, with_history=True)
     restored = _read(publishing.restore("Gate", beside("whole"), store, root=root).folder)
     yield from ((f"the bytes of {name}", restored.get(name) == original[name]) for name in _FILES)
 
@@ -188,7 +191,7 @@ def _publishing(persona: Persona, store: str) -> Iterator[Outcome]:
         yield f"an altered {next(iter(change))} of {name}", refused(cause) and not beside("escaped").exists()
         with database.writing() as connection:
             connection.execute(table.delete())
-        publishing.publish(persona, store, private=True)
+        publishing.publish(persona, store, with_history=True)
 
 
 def _minting(persona: Persona, rpc: str) -> Iterator[Outcome]:

@@ -6,6 +6,7 @@ from typing import Any
 
 from bankml.errors import BankmlError
 from bankml.persona.chain import address_of, compiled, connected, minted_id
+from bankml.persona.disclosure import tells_secrets
 from bankml.persona.persona import Persona, opened
 from bankml.persona.publishing import published
 from bankml.store.location import Location
@@ -58,7 +59,13 @@ def mint(
 ) -> Planned:
     """Of the persona's newest generation. It is sent only to a devnet on loopback with chain id 31337."""
     _, audit = opened(persona)._contents()
-    hashes = bytes.fromhex(audit.roots[-1]), bytes.fromhex(audit.manifests[-1].card)
+    head = audit.manifests[-1]
+    if not (head.seal or head.exchanges) and tells_secrets(audit.manifests):  # an exchange is salted too
+        raise BankmlError(
+            "this folder's digests are not salted, so its root could confirm a guess at its notes. "
+            "Run `bankml persona commit` first"
+        )
+    hashes = bytes.fromhex(audit.roots[-1]), bytes.fromhex(head.card)
     with connected(rpc) as node:
         token, sender = node.token_contract(contract), node.sender(sender)
         call = token.functions.mint(sender if to is None else address_of(to, "the recipient"), *hashes)
@@ -82,11 +89,17 @@ def load_token(
         raise BankmlError("give either a persona's folder or a published name")
     if not (is_integer(token_id) and 0 < token_id < 2**256):
         raise BankmlError(f"a token's id is a whole number from 1, not {token_id!r}")
-    _, audit = opened(persona)._contents() if name is None else published(name, store)
+    held = [opened(persona)._contents()] if name is None else published(name, store)
     with connected(rpc) as node:
         token, token_id = node.token_contract(contract).functions, int(token_id)
         owner, root, card = (ask(token_id).call() for ask in (token.ownerOf, token.root_of, token.card_of))
+    audit = next((audit for _, audit in reversed(held) if root.hex() in audit.roots), held[-1][1])
     if root.hex() not in audit.roots:
+        if first := audit.manifests[0].generation:
+            raise BankmlError(
+                f"no generation from {first} on has the root of token {token_id}, and the earlier ones were "
+                "withheld. Check it against the persona's folder, or a publish with its history"
+            )
         raise BankmlError(f"token {token_id} is not of this persona: no generation has the root {root.hex()}")
     minted, newest = audit.manifests[audit.roots.index(root.hex())], audit.manifests[-1]
     if card.hex() != minted.card:

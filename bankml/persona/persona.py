@@ -20,7 +20,7 @@ from bankml.persona.card import MAX_CARD_BYTES, Card, card_of, json_object
 from bankml.persona.ledger import Ledger, audited, first_generation
 from bankml.persona.proofs import proof_of
 from bankml.persona.ranking import Hit, ranked
-from bankml.persona.records import CARD, GENERATIONS, HISTORY, NOTES, SYSTEM, Exchange, Manifest, canonical
+from bankml.persona.records import CARD, HISTORY, LOGS, NOTES, SYSTEM, Exchange, Manifest, canonical
 from bankml.persona.window import Window
 from bankml.text.checks import checked_text, is_integer
 
@@ -46,7 +46,7 @@ class Persona:
             raise BankmlError(f"the persona cannot be written as JSON: {error}") from error
         texts = {CARD: checked_text(text, "the persona"), SYSTEM: checked_text(system, "system")}
         files = {name: text.encode() for name, text in texts.items()} | {NOTES: b"", HISTORY: b""}
-        disk.write_new(Path(folder).expanduser().resolve(), files | {GENERATIONS: first_generation(files)})
+        disk.write_new(Path(folder).expanduser().resolve(), files | first_generation(files))
         return cls(folder)
 
     @property
@@ -98,7 +98,8 @@ class Persona:
     def commit(self) -> list[str]:
         """Makes a generation of the files that were edited by hand, if any were, and says what changed."""
         with self._open(writing=True, edited=True) as (ledger, lock):
-            if edits := list(ledger.audit.edits):
+            unsalted = not ledger.audit.manifests[-1].seal
+            if edits := [*ledger.audit.edits, *["its digests were salted"] * unsalted]:
                 ledger.add_generation(lock)
             return edits
 
@@ -176,6 +177,14 @@ def described_by(persona: "Described | Persona") -> Mapping[str, Any]:
 
 def card_from(persona: "Described | Persona") -> Card:
     return card_of(described_by(persona))
+
+
+def files_of(persona: "Described | Persona") -> list[Path]:
+    """What is read to know a persona, and so is never an output."""
+    if not isinstance(persona, Persona | str | os.PathLike):
+        return []
+    path = persona.folder if isinstance(persona, Persona) else Path(persona).expanduser()
+    return [path, *(path / name for name in (CARD, SYSTEM, NOTES, *LOGS))]
 
 
 def opened(persona: Any) -> Persona:

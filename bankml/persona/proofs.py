@@ -12,9 +12,9 @@ from pymerkle import InclusionProof, InmemoryTree, InvalidProof
 from bankml.errors import BankmlError
 from bankml.files import read_text
 from bankml.parsing import parse_json, parse_versioned
-from bankml.persona.records import FORMAT_VERSION, Count, Digest, Exchange, canonical, digest_of
+from bankml.persona.records import Count, Digest, Exchange, canonical, digest_of
 
-MAX_PROOF_BYTES = 64 << 20
+PROOF_VERSION, MAX_PROOF_BYTES = 1, 64 << 20
 
 
 @dataclass(frozen=True)
@@ -29,14 +29,14 @@ class _Proof:
 def proof_of(tree: InmemoryTree, leaf: bytes, number: int) -> dict[str, Any]:
     proof = tree.prove_inclusion(number + 1)
     path = tuple(digest.hex() for digest in proof.path[1:])
-    return dict(json.loads(canonical(_Proof(FORMAT_VERSION, json.loads(leaf), proof.size, path, proof.rule))))
+    return dict(json.loads(canonical(_Proof(PROOF_VERSION, json.loads(leaf), proof.size, path, proof.rule))))
 
 
 def verify_proof(proof: Mapping[str, Any] | str | os.PathLike[str], history_root: str) -> Exchange:
     """The exchange, if the proof or proof file puts it under a root that you trust. Otherwise it raises."""
     root = bytes.fromhex(digest_of(history_root, "a history's root"))
     text = canonical(dict(proof)) if isinstance(proof, Mapping) else read_text(Path(proof), MAX_PROOF_BYTES)
-    given = parse_versioned(_Proof, text, "this", "proof", FORMAT_VERSION)
+    given = parse_versioned(_Proof, text, "this", "proof", PROOF_VERSION)
     exchange = parse_json(Exchange, leaf := canonical(given.exchange), "this", "proof")
     path = [InmemoryTree("sha256").hash_buff(leaf), *map(bytes.fromhex, given.path)]
     try:

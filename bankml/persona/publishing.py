@@ -1,16 +1,32 @@
-"""Publishing a persona to a store, and restoring it. A name holds the newest generation sent to it."""
+"""Publishing a persona to a store, and restoring it.
 
+A name holds the newest generation sent to it. If that came without its history, it also keeps the last
+one that came with it: the backup.
+"""
+
+import logging
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from sqlalchemy import Column, LargeBinary, MetaData, Table, Text, delete, func, insert, select
+from sqlalchemy import Column, Connection, LargeBinary, MetaData, Table, Text, delete, func, insert, select
 
 from bankml.errors import BankmlError
+from bankml.parsing import parse_versioned
 from bankml.persona import folder as disk
 from bankml.persona.audit import Audit, card_in
-from bankml.persona.persona import Persona, opened
-from bankml.persona.records import GENERATIONS, PUBLIC
+from bankml.persona.disclosure import public_manifests, stands_in_for
+from bankml.persona.persona import Persona, files_of, opened
+from bankml.persona.records import (
+    GENERATIONS,
+    MANIFEST_VERSION,
+    PUBLIC,
+    SALTS,
+    Manifest,
+    keccak256,
+    line_of,
+    lines_of,
+)
 from bankml.store.connection import Database, version_table
 from bankml.store.location import Location
 
@@ -24,37 +40,53 @@ FILES = Table(
     Column("name", Text, primary_key=True),
     Column("content", LargeBinary, nullable=False),
 )
+_LATER = ".later/"  # starts the names of a publish that lies beside a backup; no persona's file is hidden
+_IS_LATER = FILES.c.name.startswith(_LATER)
+_log = logging.getLogger("bankml")
 
 
 def publish(
     persona: Persona | str | os.PathLike[str],
     store: Location = None,
     *,
-    private: bool = False,
+    with_history: bool = False,
+    drop_history: bool = False,
     name: str | None = None,
 ) -> str:
-    """Returns the root. History, notes and any other files go only if `private`; their digests always do."""
+    """Returns the root. History, notes and any other files go only `with_history`.
+
+    Those that went earlier stay in the store, unless `drop_history`.
+    """
+    if with_history and drop_history:
+        raise BankmlError("a publish can send the history or drop it, but not both")
     files, audit = opened(persona)._contents()
     name = _checked(card_in(files).name if name is None else name)
-    if private and audit.withheld:
+    if with_history and audit.withheld:
         raise BankmlError(f"this copy lacks {', '.join(audit.withheld)}, so it cannot publish them")
-    # An empty file says no more than its digest.
-    sent = {file: content for file, content in files.items() if private or file in PUBLIC or not content}
-    if sent.keys() != files.keys() or audit.withheld:
-        sent[disk.WITHHELD] = b""  # without it, a file that is missing was lost
+    sent = files if with_history else _public(files, audit)
+    if sent != files or audit.may_withhold:
+        sent = sent | {disk.WITHHELD: b""}  # without it, a file that is missing was lost
     database, own = open_database(store), FILES.c.persona == name
-    with database.writing() as connection:
-        stored = connection.scalar(select(FILES.c.content).where(own, FILES.c.name == GENERATIONS))
-        if not files[GENERATIONS].startswith(stored or b""):
+    with database.writing(files_of(persona)) as connection:
+        heads = _heads(connection, name)
+        if not all(_is_ancestor(head, audit) for head in heads.values()):
             raise BankmlError(
                 f"{name!r} in {database.name} is another persona, or has generations that this copy lacks. "
                 "Restore that one, or publish under another name"
             )
-        connection.execute(delete(FILES).where(own))
-        connection.execute(
-            insert(FILES), [{"persona": name, "name": f, "content": c} for f, c in sent.items()]
+        if beside := not (with_history or drop_history) and _has_backup(connection, name):
+            _log.warning("%r keeps its backup, with the history; --drop-history deletes that", name)
+            if keccak256(heads.get(GENERATIONS, b"")) == audit.roots[-1]:
+                return audit.roots[-1]
+        connection.execute(delete(FILES).where(own, *[_IS_LATER] * beside))
+        rows = [{"persona": name, "name": _LATER * beside + f, "content": c} for f, c in sent.items()]
+        connection.execute(insert(FILES), rows)
+    if (root := keccak256(lines_of(sent[GENERATIONS])[-1])) != audit.roots[-1]:
+        _log.warning(
+            "this folder's digests are not salted, so what was published has another root. "
+            "For one root in both, run `bankml persona commit`, and publish again"
         )
-    return audit.roots[-1]
+    return root
 
 
 def restore(
@@ -65,39 +97,87 @@ def restore(
     root: str | None = None,
     history_root: str | None = None,
 ) -> Persona:
-    """Into a new folder, and only after everything has been verified, against the roots too if given."""
-    files, audit = published(name, store, root, history_root)
-    disk.write_new(Path(folder).expanduser().resolve(), files, bool(audit.withheld))
+    """Into a new folder, and only after everything has been verified, against the roots too if given.
+
+    Of a backup and a later publish without history, it takes the backup, unless a root is only the other's.
+    """
+    held = published(name, store)
+    results = [audit.verification(root, history_root) for _, audit in held]
+    if not any(results):
+        raise _failure(name, store, results[0].problems)
+    files, audit = next(each for each, result in zip(held, results, strict=True) if result)
+    disk.write_new(Path(folder).expanduser().resolve(), files, audit.may_withhold)
+    if (newest := held[-1][1]) is not audit:
+        _log.warning(
+            "this is the backup, of generation %d. Generation %d was published without history, at root %s",
+            audit.manifests[-1].generation,
+            newest.manifests[-1].generation,
+            newest.roots[-1],
+        )
     return Persona(folder)
 
 
-def published(
-    name: str, store: Location, root: str | None = None, history_root: str | None = None
-) -> tuple[Mapping[str, bytes], Audit]:
+def published(name: str, store: Location) -> list[tuple[Mapping[str, bytes], Audit]]:
+    """What the name holds, verified: one publish, or a backup and then a later one."""
     database, own = open_database(store), FILES.c.persona == _checked(name)
-    for count, nbytes in database.read(
-        select(func.count(), func.sum(func.length(FILES.c.content))).where(own)
-    ):
-        disk.check_size(count, nbytes or 0)
+    sizes = select(func.count(), func.sum(func.length(FILES.c.content)))
+    for part in ~_IS_LATER, _IS_LATER:
+        for count, nbytes in database.read(sizes.where(own, part)):
+            disk.check_size(count, nbytes or 0)
     # One statement, so that a publish meanwhile cannot give half of each.
-    files = {row.name: row.content for row in database.read(select(FILES).where(own))}
-    if not files:
+    rows = database.read(select(FILES).where(own))
+    if not rows:
         known = database.read(select(FILES.c.persona).distinct().order_by(FILES.c.persona).limit(20))
         others = f"; it has {', '.join(repr(other) for (other,) in known)}" if known else ""
         raise BankmlError(f"there is no persona {name!r} in {database.name}{others}")
-    may_withhold = files.pop(disk.WITHHELD, None) is not None
-    for file, content in files.items():
-        disk.check_name(str(file))
+    parts: tuple[dict[str, bytes], ...] = {}, {}
+    for _, file, content in rows:
         if not isinstance(file, str) or not isinstance(content, bytes):  # SQLite stores anything anywhere
-            raise BankmlError(f"{name!r} in {database.name} fails verification: {file} was altered")
-    audit = Audit(files, may_withhold)
-    if not (result := audit.verification(root, history_root)):
-        raise BankmlError(f"{name!r} in {database.name} fails verification: {'; '.join(result.problems)}")
-    return files, audit
+            raise _failure(name, store, [f"{file!r} was altered"])
+        parts[file.startswith(_LATER)][file.removeprefix(_LATER)] = content
+    held: list[tuple[Mapping[str, bytes], Audit]] = []
+    for files in filter(None, parts):
+        may_withhold = files.pop(disk.WITHHELD, None) is not None
+        for file in files:
+            disk.check_name(file)
+        if not (result := (audit := Audit(files, may_withhold)).verification()):
+            raise _failure(name, store, result.problems)
+        held.append((files, audit))
+    return held
 
 
 def open_database(store: Location) -> Database:
     return Database(store, _VERSION, SCHEMA_VERSION)
+
+
+def _public(files: Mapping[str, bytes], audit: Audit) -> dict[str, bytes]:
+    """An empty file goes too, as its digest is not salted."""
+    sent = {name: content for name, content in files.items() if name in PUBLIC or not content}
+    sent.pop(SALTS, None)
+    return sent | {GENERATIONS: b"".join(line_of(each) + b"\n" for each in public_manifests(audit.manifests))}
+
+
+def _heads(connection: Connection, name: str) -> dict[str, bytes]:
+    """The newest line of each log of generations that the name holds."""
+    logs = FILES.c.persona == name, FILES.c.name.in_([GENERATIONS, _LATER + GENERATIONS])
+    rows = connection.execute(select(FILES).where(*logs))
+    return {row.name: line for row in rows for line in lines_of(row.content)[-1:]}
+
+
+def _is_ancestor(line: bytes, audit: Audit) -> bool:
+    if keccak256(line) in audit.roots:
+        return True
+    stored = parse_versioned(Manifest, line, "what the store holds", "manifest", MANIFEST_VERSION)
+    return any(stands_in_for(stored, own) for own in audit.manifests)
+
+
+def _has_backup(connection: Connection, name: str) -> bool:
+    private = ~_IS_LATER, FILES.c.name.not_in(PUBLIC), func.length(FILES.c.content) > 0
+    return bool(connection.scalar(select(func.count()).where(FILES.c.persona == name, *private)))
+
+
+def _failure(name: str, store: Location, problems: Sequence[str]) -> BankmlError:
+    return BankmlError(f"{name!r} in {open_database(store).name} fails verification: {'; '.join(problems)}")
 
 
 def _checked(name: str) -> str:

@@ -1,6 +1,10 @@
-"""What a persona's two logs hold. Each line is one record, as RFC 8785 canonical JSON."""
+"""What a persona's logs hold. Each line is a salt, or one record as RFC 8785 canonical JSON."""
 
+import hashlib
+import hmac
 import re
+import secrets
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Annotated, Any
 
@@ -10,7 +14,7 @@ from pydantic import Field
 
 from bankml.errors import BankmlError
 
-FORMAT_VERSION = 1
+MANIFEST_VERSION = 2
 CARD, SYSTEM, NOTES, HISTORY, GENERATIONS = (
     "persona.json",
     "system.md",
@@ -18,7 +22,9 @@ CARD, SYSTEM, NOTES, HISTORY, GENERATIONS = (
     "history.jsonl",
     "generations.jsonl",
 )
-PUBLIC = CARD, SYSTEM, GENERATIONS
+SALTS = "generations.salts"
+PUBLIC, LOGS = (CARD, SYSTEM, GENERATIONS), (SALTS, HISTORY, GENERATIONS)
+EMPTY = hashlib.sha256().hexdigest()
 
 Digest = Annotated[str, Field(pattern="^[0-9a-f]{64}$")]
 Count = Annotated[int, Field(ge=0, lt=2**53)]
@@ -45,10 +51,37 @@ class Manifest:
     generation: Count
     parent: Digest | None  # that manifest's root
     card: Digest  # keccak256
-    files: dict[str, Digest]  # sha256
+    files: dict[str, Digest]  # sha256, and then salted where `is_private`
     exchanges: Count
     history_root: Digest
     newest_leaf: Digest | None  # a generation adds one exchange at most, so together they list every leaf
+    seal: Digest | None = None  # the sha256 of this generation's salt; version 1 has no salts
+
+
+def line_of(manifest: Manifest) -> bytes:
+    return canonical({key: value for key, value in asdict(manifest).items() if key != "seal" or value})
+
+
+def new_salt() -> bytes:
+    """One for each generation, so that an earlier copy of the folder is no help in guessing later notes."""
+    return secrets.token_hex(16).encode()
+
+
+def seal_of(salt: bytes) -> str:
+    return hashlib.sha256(salt).hexdigest()
+
+
+def salted(digest: str, salt: bytes) -> str:
+    return hmac.new(salt, digest.encode(), "sha256").hexdigest()
+
+
+def is_private(name: str, digest: str) -> bool:
+    """Whether a file's plain digest would confirm a guess at it. Each exchange has a salt of its own."""
+    return name not in (*PUBLIC, HISTORY) and digest != EMPTY
+
+
+def salted_files(digests: Mapping[str, str], salt: bytes) -> dict[str, str]:
+    return {name: salted(each, salt) if is_private(name, each) else each for name, each in digests.items()}
 
 
 def canonical(record: Any) -> bytes:

@@ -2,14 +2,17 @@
 
 import json
 import os
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from bankml import outputs
 from bankml.errors import BankmlError
-from bankml.files import atomic_write
-from bankml.persona.persona import Described, Persona, card_from, opened
+from bankml.outputs import Kind, Output, text_in
+from bankml.persona.card import Card
+from bankml.persona.persona import Described, Persona, card_from, files_of, opened
 from bankml.persona.records import Exchange
 from bankml.persona.tables import cells_of, records_in
 from bankml.text.checks import checked_text
@@ -17,6 +20,12 @@ from bankml.text.checks import checked_text
 _COLUMNS = (
     ("user", "prompt", "question", "input", "human"),
     ("assistant", "response", "answer", "completion", "output", "reply"),
+)
+_VOICE = "Say something as "
+_TEXT = r'"(?:[^"\\]|\\.)*+"'
+_ROW = re.compile(
+    rf'{{"messages": \[{{"role": "system", "content": ({_TEXT})}}, {{"role": "user", "content": ({_TEXT})}}, '
+    rf'{{"role": "assistant", "content": {_TEXT}}}\]}}'
 )
 # mindXtrain's epochs and gradient accumulation, for scripts of up to so many rows.
 _SCHEDULE = {8: (24, 1), 32: (16, 1), 128: (8, 1), 512: (4, 2), float("inf"): (2, 4)}
@@ -45,10 +54,11 @@ def author(
     With `voice`, each voice example becomes a row too. The script is written to `out`, if that is given.
     """
     card = card_from(persona)
+    inputs = [*files_of(persona), exchanges if isinstance(exchanges, str | os.PathLike) else None]
     if exchanges is None:
         in_a_file = isinstance(persona, str | os.PathLike) and not Path(persona).expanduser().is_dir()
         exchanges = () if in_a_file or isinstance(persona, Mapping) else opened(persona).history
-    pairs = [*_pairs(exchanges), *((f"Say something as {card.name}.", said) for said in card.voice if voice)]
+    pairs = [*_pairs(exchanges), *((f"{_VOICE}{card.name}.", said) for said in card.voice if voice)]
     roles = "system", "user", "assistant"
     rows = (
         [
@@ -59,9 +69,21 @@ def author(
     )
     jsonl = "".join(json.dumps({"messages": row}, ensure_ascii=False) + "\n" for row in rows).encode()
     if out is not None:
-        with atomic_write(Path(out).expanduser()) as file:
-            file.write(jsonl)
+        kind = Kind("training script", lambda path: _is_script(path, card))
+        outputs.write({Output(Path(out).expanduser(), kind): jsonl}, inputs)
     return Script(jsonl, len(pairs), *next(plan for most, plan in _SCHEDULE.items() if len(pairs) <= most))
+
+
+def _is_script(path: Path, card: Card) -> bool:
+    """Others' training data has this form too, but neither this system prompt nor a last row for voice."""
+    prompts, voiced = set(), []
+    for line in text_in(path).removesuffix("\n").split("\n"):
+        if not (row := _ROW.fullmatch(line)):
+            return False
+        prompts.add(json.loads(row[1]))
+        voiced.append(json.loads(row[2]).startswith(_VOICE))
+    # Voice examples come last, so a row after them is someone's own.
+    return len(prompts) == 1 and voiced[-1] if any(voiced) else prompts == {card.system_prompt}
 
 
 def _pairs(exchanges: str | os.PathLike[str] | Iterable[Any]) -> Iterator[tuple[str, ...]]:

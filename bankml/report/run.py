@@ -1,24 +1,26 @@
 """`bankml.benchmark` and the Run that it returns."""
 
 import os
-import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import pandas as pd
 
+from bankml import outputs
 from bankml.bench.lineup import KernelChoice
 from bankml.bench.measure import Source, measure
 from bankml.bench.peers import PeerSpec
 from bankml.bench.progress import Listener
 from bankml.bench.records import RunRecord, read_record, to_json
 from bankml.errors import BankmlError
-from bankml.files import atomic_write
 from bankml.model.plan import Plan
+from bankml.model.plan import to_json as plan_json
+from bankml.outputs import Kind, Output, json_kind
 from bankml.report import budget, gpu, plots, sections, tables, verdict, whole_tables
 from bankml.report.document import printable, to_html, to_html_fragment, to_markdown
 from bankml.report.frames import to_csv
+from bankml.report.kinds import PAGE, RUN_TABLE, markdown_kind
 from bankml.report.wording import subject
 
 RECORD_FILE, PLAN_FILE = "run.json", "plan.json"
@@ -126,20 +128,7 @@ class Run:
 
     def export(self, folder: str | os.PathLike[str]) -> Path:
         """Writes run.json, report.html, report.md, the first plan and CSV tables; returns the page's path."""
-        folder = Path(folder).expanduser()
-        _write(folder / RECORD_FILE, to_json(self.record))  # first: the rest can be made again from it
-        (folder / PLAN_FILE).unlink(missing_ok=True)  # an earlier run's
-        for plan in list(self.plans.values())[:1]:
-            plan.save(folder / PLAN_FILE)
-        document = sections.full(self.record)
-        _write(folder / "report.html", to_html(document).encode())
-        _write(folder / "report.md", to_markdown(document).encode())
-        for name in TABLES:
-            # An empty table is written too, so that none is left over from an earlier run.
-            frame = self.table(name)
-            labelled = frame.assign(model=self.record.model.name, synthetic=self.record.model.synthetic)
-            _write(folder / f"{name}.csv", to_csv(labelled))
-        return folder / "report.html"
+        return export_run(self, Path(folder).expanduser(), to_json(self.record))
 
     def __repr__(self) -> str:
         return f"<Run of {printable(subject(self.record))}>"
@@ -191,15 +180,52 @@ def benchmark(
     )
 
 
-def check_writable(folder: Path) -> None:
-    """Raises now what `export` would raise after minutes of measuring, and leaves nothing behind."""
+def report_outputs(folder: Path, kept: Collection[str] = ()) -> dict[str, Output]:
+    """By file name. Those `kept` are inputs that already hold what would be written."""
+    kinds = {
+        RECORD_FILE: json_kind("run", "version", "model", "machine", "software", "races"),
+        PLAN_FILE: Kind("report's plan", lambda path: _is_plan_of(folder / RECORD_FILE, path)),
+        "report.html": PAGE,
+        "report.md": markdown_kind("bankml benchmark: "),
+        **{f"{name}.csv": RUN_TABLE for name in TABLES},
+    }
+    return {name: Output(folder / name, kind) for name, kind in kinds.items() if name not in kept}
+
+
+def export_run(run: Run, folder: Path, record_json: bytes, kept: Collection[str] = ()) -> Path:
+    """A run.json that holds this very run stays as it is, with any fields that this bankml does not know."""
+    record = run.record
+    files = report_outputs(folder, [*kept, *[RECORD_FILE] * _holds(folder / RECORD_FILE, record)])
+    outputs.check(files.values())
+
+    def write(contents: dict[str, bytes]) -> None:
+        outputs.write({files[name]: content for name, content in contents.items() if name in files})
+
+    plan = next(iter(run.plans.values()), None)
+    if plan is None and PLAN_FILE in files:
+        outputs.remove([files[PLAN_FILE]])  # an earlier run's
+    # First: the rest can be made again from the record.
+    write({RECORD_FILE: record_json} | ({PLAN_FILE: plan_json(plan)} if plan else {}))
+    document, model = sections.full(record), record.model
+    frames = {name: run.table(name).assign(model=model.name, synthetic=model.synthetic) for name in TABLES}
+    # An empty table is written too, so that none is left over from an earlier run.
+    write(
+        {"report.html": to_html(document).encode(), "report.md": to_markdown(document).encode()}
+        | {f"{name}.csv": to_csv(frame) for name, frame in frames.items()}
+    )
+    return folder / "report.html"
+
+
+def _holds(path: Path, record: RunRecord) -> bool:
     try:
-        existing = next(path for path in (folder, *folder.absolute().parents) if os.path.lexists(path))
-        tempfile.TemporaryFile(dir=existing).close()
-    except OSError as error:
-        raise BankmlError(f"cannot write to {folder}: {error.strerror}") from error
+        return path.is_file() and read_record(path) == record
+    except (BankmlError, OSError):
+        return False
 
 
-def _write(path: Path, content: bytes) -> None:
-    with atomic_write(path) as file:
-        file.write(content)
+def _is_plan_of(record: Path, plan: Path) -> bool:
+    """A plan that was saved by itself, or edited, is the user's."""
+    try:
+        return record.is_file() and Plan.load(plan) in dict(read_record(record).plans).values()
+    except BankmlError:
+        return False

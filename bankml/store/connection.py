@@ -21,11 +21,14 @@ from sqlalchemy import (
 )
 from sqlalchemy.exc import SQLAlchemyError
 
+from bankml import outputs
 from bankml.errors import BankmlError
+from bankml.outputs import Inputs, Kind, Output
 from bankml.store.location import Location, public_name, resolve_location, without_secrets
 
 LOCK_TIMEOUT_SECONDS = 60
 _WRITERS_LOCK = int.from_bytes(b"bankml")  # PostgreSQL's advisory locks are named by a number
+_VERSION_TABLES = {"bankml_schema", "bankml_persona_schema"}  # runs and personas may share a file
 
 
 def version_table(name: str, metadata: MetaData) -> Table:
@@ -56,13 +59,15 @@ class Database:
                 return connection.execute(query).all() if self._has_schema(connection) else []
 
     @contextmanager
-    def writing(self) -> Iterator[Connection]:
+    def writing(self, inputs: Inputs = ()) -> Iterator[Connection]:
         """Writers take turns from before they look at the schema, so that only one of them makes it."""
         with self._reporting():
             if self._file:
                 self._file.parent.mkdir(parents=True, exist_ok=True)
+                outputs.check([Output(self._file, Kind("store", self._is_store, in_place=True))], inputs)
             with self._engine.begin() as connection:
                 if self._file:
+                    connection.exec_driver_sql("PRAGMA secure_delete = ON")  # or deleted rows stay readable
                     connection.exec_driver_sql("BEGIN IMMEDIATE")
                 else:
                     # A server may default to a stricter level, which would hide the last writer's work.
@@ -73,6 +78,13 @@ class Database:
                     self._versions.metadata.create_all(connection, checkfirst=False)
                     connection.execute(insert(self._versions), {"version": self._version})
                 yield connection
+
+    def _is_store(self, file: Path) -> bool:
+        """Only SQLite may open the file: closing it here would drop the locks of other threads."""
+        with self._engine.connect() as connection:
+            tables = inspect(connection).get_table_names()
+        # SQLite takes a file of one byte for an empty database.
+        return not _VERSION_TABLES.isdisjoint(tables) if tables else file.stat().st_size > 1
 
     def _has_schema(self, connection: Connection) -> bool:
         if not inspect(connection).has_table(self._versions.name):
