@@ -317,6 +317,7 @@ def test_nothing_else_writes_without_the_rule():
             "gguf/convert",
             "gguf/synthetic",
             "gguf/sources",
+            "gguf/cache",
         ),  # the cache; `convert` checks first
         *("hub/download", "hub/importing", "persona/folder", "persona/ledger"),  # in their own folders
         # In temporary folders.
