@@ -4,20 +4,32 @@ Numba freezes a global when it first compiles a function, and may compile it aga
 types. A copy has globals of its own, so it is one version of the code for as long as it lives.
 """
 
+import ctypes
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import partial
-from types import CellType, FunctionType, ModuleType
+from functools import _lru_cache_wrapper, lru_cache, partial
+from types import CellType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
-from numba import njit
-from numba.core.registry import cpu_target
-from numba.extending import is_jitted, register_jitable
+from numba import guvectorize, njit, vectorize
+from numba.core.ccallback import CFunc
+from numba.core.errors import NumbaError
+from numba.extending import intrinsic, is_jitted, overload, register_jitable, typeof_impl
 
-from bankml.conformance.references import attribute_values, global_values, is_followed, is_shipped
+from bankml.conformance.definitions import Definition, Overload, definition_of, overloads_of
+from bankml.conformance.origins import KERNELS, is_followed, is_shipped, is_users, package_of
+from bankml.conformance.references import Names, cell_values, class_values, global_values
+from bankml.conformance.refusals import refusal_of, refuse_edited, refuse_imports
 from bankml.errors import BankmlError
 from bankml_kernels.jit import _OPTIONS as SHIPPED_OPTIONS
+
+_serials = itertools.count()
+
+
+class _RefusedError(BankmlError):
+    """Says what a value is. Whoever knows the value's name adds that."""
 
 
 @dataclass
@@ -31,34 +43,105 @@ class Copier:
     allocates: bool = False
     checked: bool = False
     shipped_too: bool = False
-    _copies: dict[Any, Any] = field(default_factory=dict)
+    _copies: dict[Any, tuple[Any, Any]] = field(default_factory=dict)  # by id and role: original and copy
+    _names: Names = field(default_factory=Names)
+    _declared: list[tuple[Any, Definition]] = field(default_factory=list)  # whose signatures are to compile
 
     def compiled(self, function: Any) -> Any:
-        """As a function that a Program can run."""
-        if is_jitted(function):
-            return self.copy(function)
-        options = self._options(self._registered_options(function) or {})
-        options.pop("forceinline", None)
-        return self._function(function, njit(nogil=True, no_cfunc_wrapper=True, **options), "entry")
+        """As a function that a Program can run. That fixes its types, so its own signatures are left out."""
+        if is_shipped(function) and is_jitted(function) and not self.shipped_too:
+            return function
+        if is_jitted(function) and (definition := definition_of(function)):
+            return self._finished(self._decorated(function, definition._replace(signatures=()), "entry"))
+        own = next((each.jit_options for each in overloads_of(function) or () if not each.chooser), {})
+        options = self._options(own) | {"nogil": True, "no_cfunc_wrapper": True}
+        for name in "forceinline", "nopython", "no_cpython_wrapper":
+            options.pop(name, None)
+        return self._finished(self._function(function, njit(**options), function, "entry"))
 
     def copy(self, value: Any, referrer: FunctionType | None = None) -> Any:
+        return self._finished(self._named("the kernel", {f"{value!r:.60}": value}, referrer).popitem()[1])
+
+    def _finished(self, twin: Any) -> Any:
+        """These steps need every function to have been met, and to have its globals."""
+        for module, name, referrer in self._names.new_attributes():
+            named = self._named(
+                referrer.__name__, {f"{module.__name__}.{name}": vars(module)[name]}, referrer
+            )
+            vars(self._copy(module, referrer))[name] = named.popitem()[1]
+        refuse_edited(self._names.extensions())
+        while self._declared:
+            _compile_signatures(*self._declared.pop(0))
+        return twin
+
+    def _named(self, user: str, values: dict[str, Any], referrer: FunctionType | None) -> dict[str, Any]:
+        copies = {}
+        for name, value in values.items():
+            try:
+                copies[name] = self._copy(value, referrer)
+            except _RefusedError as refusal:
+                raise BankmlError(f"{user} uses {name}: {refusal}") from None
+        return copies
+
+    def _copy(self, value: Any, referrer: FunctionType | None) -> Any:
         if isinstance(value, FunctionType | ModuleType) and referrer and not is_followed(value, referrer):
             return value
-        if isinstance(value, FunctionType) or is_jitted(value):
-            if is_shipped(value) and not self.shipped_too:
-                return value
-            return self._dispatcher(value) if is_jitted(value) else self._helper(value)
-        if isinstance(value, ModuleType) and referrer:
-            return self._module(value, referrer)
-        if isinstance(value, partial):
-            return partial(*self.copy((value.func, *value.args), referrer), **self.copy(value.keywords))
+        if (
+            (isinstance(value, FunctionType) or is_jitted(value))
+            and is_shipped(value)
+            and not self.shipped_too
+        ):
+            return value
+        if (id(value), None) in self._copies:
+            return self._copies[id(value), None][1]
+        if isinstance(value, FunctionType):
+            return self._helper(value)
+        if definition := definition_of(value):
+            return self._decorated(value, definition)
+        if isinstance(value, ModuleType):
+            return self._module(value, referrer) if referrer else value
+        if not (referrer and package_of(referrer) == KERNELS) and (refusal := refusal_of(value)):
+            raise _RefusedError(refusal)
+        return self._data(value, partial(self._copy, referrer=referrer))
+
+    def _data(self, value: Any, copy: Callable[[Any], Any]) -> Any:
+        """Anything else that could change. What may lead back to itself is kept before it is filled."""
+        if isinstance(value, np.ndarray | np.void):
+            return self._keep(value, value.copy("K"))
         if isinstance(value, tuple):
-            return getattr(value, "_make", tuple)(self.copy(member, referrer) for member in value)
+            return getattr(value, "_make", tuple)(map(copy, value))
         if type(value) is list:
-            return [self.copy(member, referrer) for member in value]
+            self._keep(value, twin := list[Any]()).extend(map(copy, value))
+            return twin
         if type(value) is dict:
-            return {key: self.copy(member, referrer) for key, member in value.items()}
-        return value.copy("K") if isinstance(value, np.ndarray) else value
+            self._keep(value, table := dict[Any, Any]()).update({k: copy(v) for k, v in value.items()})
+            return table
+        if type(value) in (set, bytearray):
+            return self._keep(value, value.copy())
+        if isinstance(value, type):
+            return self._class(value, copy) if _is_plain_class(value) else value
+        if type(value) is SimpleNamespace or _is_plain_class(type(value)):
+            kind = copy(type(value))
+            instance = self._keep(value, kind.__new__(kind))
+            vars(instance).update({name: copy(member) for name, member in vars(value).items()})
+            return instance
+        return _callable(value, copy)
+
+    def _class(self, kind: type, copy: Callable[[Any], Any]) -> Any:
+        twin = self._keep(kind, type(kind.__name__, copy(kind.__bases__), {"__module__": kind.__module__}))
+        members = {**vars(kind), **{name: copy(value) for name, value in class_values(kind).items()}}
+        for name in members.keys() - {"__dict__", "__weakref__"}:
+            setattr(twin, name, members[name])
+        return twin
+
+    def _module(self, module: ModuleType, referrer: FunctionType) -> Any:
+        self._names.add_module(module, referrer)
+        twin = self._keep(module, ModuleType(module.__name__))
+        vars(twin).update(vars(module))
+        return twin
+
+    def _keep(self, original: Any, twin: Any, role: str | None = None) -> Any:
+        return self._copies.setdefault((id(original), role), (original, twin))[1]
 
     def _options(self, own: dict[str, Any]) -> dict[str, Any]:
         options = dict(own or SHIPPED_OPTIONS | {"_nrt": self.allocates, "forceinline": True})
@@ -68,51 +151,118 @@ class Copier:
             options.pop("pipeline_class", None)
         return options
 
-    def _dispatcher(self, dispatcher: Any) -> Any:
-        if dispatcher.targetoptions.get("parallel"):
+    def _decorated(self, value: Any, definition: Definition, role: str | None = None) -> Any:
+        if definition.options.get("parallel"):
             raise BankmlError(
-                f"{dispatcher.__name__} is compiled with parallel=True. Leave that out: bankml divides the "
+                f"{value.__name__} is compiled with parallel=True. Leave that out: bankml divides the "
                 "rows among its own threads, and Numba's may abort the process when two of them enter"
             )
-        own = dispatcher.targetoptions | {"pipeline_class": dispatcher._compiler.pipeline_class}
-        own.pop("nopython", None)
-        decorate = njit(locals=dispatcher.locals, **self._options(own) | {"nogil": True})
-        return self._function(dispatcher.py_func, decorate, dispatcher)
+        options = (
+            definition.options if definition.decorator == "intrinsic" else self._options(definition.options)
+        )
+        twin = self._function(definition.function, partial(_decorate, definition, options), value, role)
+        if definition.signatures:
+            self._declared.append((twin, definition))
+        return twin
 
     def _helper(self, function: FunctionType) -> Any:
         """The result is still a Python function too, for a `pack` to call."""
-        own = self._registered_options(function)
-        if own is None:
+        overloads = overloads_of(function)
+        if overloads is None or (package_of(function) == KERNELS and any(each.chooser for each in overloads)):
             return function
-        return self._function(function, register_jitable(**self._options(own)), "helper")
+        twin = self._function(function, lambda twin: twin, function)
+        for chooser, own, options in overloads or [Overload(None, {}, {})]:
+            if chooser:
+                overload(twin, self._options(own), **options)(self._copy(chooser, None))
+            else:
+                register_jitable(**self._options(own), **options)(twin)
+        return twin
 
-    @staticmethod
-    def _registered_options(function: FunctionType) -> dict[str, Any] | None:
-        """Those given to `register_jitable`. None for an `overload`, whose Python body is not its code."""
-        cpu_target.typing_context.refresh()
-        known = cpu_target.typing_context._get_global_type(function)
-        if known is None:
-            return {}
-        template = known.templates[0]
-        implementation = getattr(template, "_overload_func", template)
-        return template._jit_options if implementation.__qualname__.startswith("register_jitable") else None
+    def _function(
+        self, function: FunctionType, decorate: Callable[..., Any], original: Any, role: str | None = None
+    ) -> Any:
+        if (id(original), role) in self._copies:
+            return self._copies[id(original), role][1]
+        if is_users(function):
+            refuse_imports(function)
+        self._names.add_function(function)
+        name, cells = function.__name__, tuple(CellType() for _ in function.__closure__ or ())
+        scope = {"__name__": function.__globals__.get("__name__", ""), "__builtins__": __builtins__}
+        twin = FunctionType(_distinct(function.__code__), scope, name, closure=cells)
+        twin.__annotations__ = function.__annotations__  # `overload` compares them
+        defaults = {"a default": (function.__defaults__, function.__kwdefaults__)}
+        twin.__defaults__, twin.__kwdefaults__ = self._named(name, defaults, function)["a default"]
+        # Kept before its references are followed, as they may lead back to it.
+        decorated = self._keep(original, decorate(twin), role)
+        scope.update(self._named(name, global_values(function), function))
+        for cell, value in zip(
+            cells, self._named(name, cell_values(function), function).values(), strict=True
+        ):
+            cell.cell_contents = value
+        return decorated
 
-    def _function(self, function: FunctionType, decorate: Callable[..., Any], role: Any) -> Any:
-        if (key := (function, role)) not in self._copies:
-            scope = {"__name__": function.__module__, "__builtins__": __builtins__}
-            cells = tuple(CellType() for _ in function.__closure__ or ())
-            twin = FunctionType(function.__code__, scope, function.__name__, closure=cells)
-            twin.__defaults__ = self.copy(function.__defaults__, function)
-            twin.__kwdefaults__ = self.copy(function.__kwdefaults__, function)
-            # Entered before its references are followed, as they may lead back to it.
-            self._copies[key] = decorate(twin)
-            scope.update(self.copy(global_values(function), function))
-            for cell, original in zip(cells, function.__closure__ or (), strict=True):
-                cell.cell_contents = self.copy(original.cell_contents, function)
-        return self._copies[key]
 
-    def _module(self, module: ModuleType, referrer: FunctionType) -> ModuleType:
-        if (key := (module, referrer)) not in self._copies:
-            twin = self._copies[key] = ModuleType(module.__name__)
-            vars(twin).update(vars(module) | self.copy(attribute_values(module, referrer), referrer))
-        return self._copies[key]
+def _decorate(definition: Definition, options: dict[str, Any], function: FunctionType) -> Any:
+    """Compiles nothing, as the function has no globals yet."""
+    options = dict(options)
+    match definition.decorator:
+        case "njit":
+            return njit(**options | {"nogil": True})(function)
+        case "vectorize":
+            return vectorize(**options)(function)
+        case "guvectorize":
+            return guvectorize(options.pop("signature"), **options)(function)
+        case "intrinsic":
+            return intrinsic(**options)(function)
+    (signature,) = definition.signatures
+    compiler = {name: options.pop(name) for name in ("locals", "pipeline_class") if name in options}
+    return CFunc(function, (signature.args, signature.return_type), options=options, **compiler)
+
+
+def _compile_signatures(twin: Any, definition: Definition) -> None:
+    try:
+        if isinstance(twin, CFunc):
+            twin.compile()
+            return
+        for signature in definition.signatures:
+            (twin.compile if is_jitted(twin) else twin.add)(signature)
+    except NumbaError as error:
+        raise BankmlError(f"{definition.function.__name__} does not compile: {error}") from error
+    twin.disable_compile()
+    if not is_jitted(twin):
+        twin.build_ufunc()
+
+
+def _callable(value: Any, copy: Callable[[Any], Any]) -> Any:
+    if isinstance(value, partial):
+        return partial(*copy((value.func, *value.args)), **copy(value.keywords))
+    if isinstance(value, MethodType) and is_users(value.__func__):
+        return MethodType(copy(value.__func__), copy(value.__self__))
+    if isinstance(value, staticmethod | classmethod):
+        return type(value)(copy(value.__func__))
+    if type(value) is property:
+        return property(*copy((value.fget, value.fset, value.fdel)))
+    if isinstance(value, _lru_cache_wrapper) and is_users(value.__wrapped__):
+        return lru_cache(**value.cache_parameters())(copy(value.__wrapped__))
+    if isinstance(value, ctypes._CFuncPtr):  # type: ignore[attr-defined]
+        twin: Any = ctypes.cast(value, type(value))
+        twin.argtypes, twin.restype = value.argtypes, value.restype
+        return twin
+    return value
+
+
+def _is_plain_class(kind: type) -> bool:
+    """Whether it is the user's throughout, and not one that Numba knows by its identity."""
+    bases = kind.__mro__[:-1]
+    return (
+        type(kind) is type
+        and bool(bases)
+        and all(is_users(base) and not {"__slots__", "__new__"} & vars(base).keys() for base in bases)
+        and not any(base in typeof_impl.registry or overloads_of(base) != [] for base in bases)
+    )
+
+
+def _distinct(code: CodeType) -> CodeType:
+    """Numba's `compile_internal` keeps what it compiled for any equal code, whatever its globals."""
+    constants = [_distinct(each) if isinstance(each, CodeType) else each for each in code.co_consts]
+    return code.replace(co_consts=(*constants, next(_serials)))
