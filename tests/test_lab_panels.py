@@ -10,6 +10,7 @@ import bankml
 from bankml import lab
 from bankml.lab import workbench
 from support.lab import VECTORS, Notebook, edited
+from support.panels import change, control, descendants, page
 
 pytestmark = pytest.mark.slow
 
@@ -22,47 +23,25 @@ def engine():
     return bankml.load(MODEL, threads=1, context=512)
 
 
-def descendants(widget):
-    yield widget
-    for child in getattr(widget, "children", ()):
-        yield from descendants(child)
-
-
-def control(panel, description):
-    return next(each for each in descendants(panel) if getattr(each, "description", None) == description)
-
-
-def page(panel):
-    html = "".join(each.value for each in descendants(panel) if isinstance(each, widgets.HTML))
-    return BeautifulSoup(html, "html.parser")
-
-
-def change(panel, description, value):
-    control(panel, description).value = value
-    panel.wait()
-    return page(panel)
-
-
 def test_the_workbench_measures_what_its_controls_say(engine):
     panel = lab.Workbench(engine, depth=0, namespace={})
     shown = change(panel, "attention", "reference")
     assert "With attention on reference instead of" in shown.text
     assert len(shown.find_all("img")) == 2
-    assert panel.run.depth["contender"].tolist() == ["custom", "fast", "llama.cpp"]
+    assert panel.run.depth["contender"].tolist() == ["attention reference", "fast", "llama.cpp"]
 
-    shown = change(panel, "depth", 4096)
-    assert "the model's context is 512" in shown.text
-    assert not shown.find("img")
-    assert panel.run is None
+    change(panel, "depth", 4096)  # more than the context holds
+    assert set(panel.run.token["depth"]) == {0, 508}
 
-    shown = change(panel, "model", "synthetic:tiny-qwen3:Q4_0")
-    assert "context is" not in shown.text
-    assert set(panel.run.token["depth"]) == {0, 4096}
+    change(panel, "model", "synthetic:tiny-qwen3:Q4_0")
+    assert control(panel, "depth").max == 8188
     assert "Q4_0" in panel.run.depth["kernels"].iloc[0]
     assert "attention reference" in panel.run.depth["kernels"].iloc[0]
 
     shown = change(panel, "model", "<b>nowhere</b>.gguf")
     assert "no such file or folder: '<b>nowhere</b>.gguf'" in shown.text
+    assert not shown.find("img")
+    assert panel.run is None
 
 
 def test_cancel_stops_a_measurement(engine, monkeypatch):

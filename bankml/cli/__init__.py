@@ -1,4 +1,7 @@
-"""The `bankml` command. Each subcommand is a module with `add_arguments(parser)` and `run(arguments)`."""
+"""The `bankml` command. Each subcommand is a module with `add_arguments(parser)` and `run(arguments)`.
+
+One that starts another program also has `split_arguments(words)`, which sets that program's options aside.
+"""
 
 import argparse
 import os
@@ -42,6 +45,9 @@ def main(argv: Sequence[str] | None = None) -> int:
             command = import_module(f"bankml.cli.{name}")
             command.add_arguments(subparser)
             subparser.set_defaults(run=command.run)
+            if hasattr(command, "split_arguments"):
+                words[1:], passed_on = command.split_arguments(words[1:])
+                subparser.set_defaults(passed_on=passed_on)
     arguments = parser.parse_args(words)
     try:
         return int(arguments.run(arguments))

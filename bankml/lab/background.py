@@ -8,6 +8,7 @@ from collections.abc import Callable
 import ipywidgets as widgets
 
 from bankml.errors import BankmlError
+from bankml.progress import bars_shown_by
 
 _TEXT_STYLE = "white-space:pre-wrap;overflow-wrap:anywhere;line-height:1.4"
 _ERROR_STYLE = "padding:.5em .9em;border-left:4px solid #c0392b;background:#fdecea;color:#1c2430"
@@ -24,6 +25,10 @@ def as_text(text: str, style: str = "") -> str:
     """HTML that shows `text` as it is. Dollars are kept apart, or the widget would typeset between them."""
     escaped = html.escape(text.encode(errors="replace").decode()).replace("$", "<span>$</span>")
     return f'<div class="tex2jax_ignore mathjax_ignore" style="{_TEXT_STYLE};{style}">{escaped}</div>'
+
+
+def as_warning(text: str) -> str:
+    return as_text(text, _ERROR_STYLE)
 
 
 class Background:
@@ -71,12 +76,14 @@ class Background:
         self.error.value, self.cancel_button.disabled = "", False
         try:
             checkpoint()
-            work(checkpoint)
+            # A bar from this thread would land under whichever cell ran last.
+            with bars_shown_by(lambda bar: self.say(bar) if bar else None):
+                work(checkpoint)
         except _CancelledError:
             self.say("Stopped.")
         except Exception as error:  # Jupyter would show it nowhere
             self.say("Failed.")
             text = str(error) if isinstance(error, BankmlError) else traceback.format_exc()
-            self.error.value = as_text(text, _ERROR_STYLE)
+            self.error.value = as_warning(text)
         finally:
             self.cancel_button.disabled = True

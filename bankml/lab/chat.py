@@ -9,10 +9,13 @@ from typing import Any
 
 import ipywidgets as widgets
 
-from bankml.engine import Engine, Reply, load
+from bankml.engine import Engine, Reply, Stream, load
 from bankml.engine.conversation import conversation_of
-from bankml.lab.background import Background, Checkpoint, as_text
-from bankml.lab.displays import named_with_code
+from bankml.engine.engine import _variables
+from bankml.engine.generation import Listener
+from bankml.engine.receipt import plain_request
+from bankml.lab.background import Background, Checkpoint, as_text, as_warning
+from bankml.lab.displays import fault_notices, named_with_code
 from bankml.lab.picker import Picker
 
 _REDRAW_SECONDS = 0.05  # Jupyter drops messages from a kernel that sends a thousand a second
@@ -43,7 +46,7 @@ class Chat(widgets.VBox):
         self.messages: list[dict[str, str]] = []
         self.replies: list[Reply] = []
 
-        self._background, self._picker = Background("Stop"), Picker(namespace, lambda: None)
+        self._background, self._picker = Background("Stop"), Picker(namespace)
         self._picker.show(self.engine)
         self._transcript = widgets.VBox()
         self._input = widgets.Text(placeholder="Your message", layout={"flex": "1"})
@@ -92,15 +95,17 @@ class Chat(widgets.VBox):
 
     def _answer(self, text: str, checkpoint: Checkpoint) -> None:
         """A turn that fails or is stopped stays on the page, but not in what the model is told."""
-        answer, note = widgets.HTML(), widgets.HTML()
-        self._transcript.children += widgets.HTML(as_text(text, _QUESTION)), answer, note
+        warning, answer, note = widgets.HTML(), widgets.HTML(), widgets.HTML()
+        self._transcript.children += widgets.HTML(as_text(text, _QUESTION)), warning, answer, note
         question = {"role": "user", "content": text}
         try:
             self._background.say("Preparing the kernels…")
             self.engine = self._picker.applied_to(self._loaded)
+            warning.value = "".join(as_warning(f"{n.title} {n.text}") for n in fault_notices(self.engine))
             reply = self._stream(
                 self._conversation.prompt(self.engine, text, self._options), answer, checkpoint
             )
+            checkpoint()
             self._conversation.add(text, reply)
         except BaseException:
             note.value = as_text("Unfinished, and left out of the conversation.", _NOTE)
@@ -113,9 +118,8 @@ class Chat(widgets.VBox):
     def _stream(self, messages: list[dict[str, str]], answer: widgets.HTML, checkpoint: Checkpoint) -> Reply:
         self._background.say("Reading the prompt…")
         said, drawn = "", 0.0
-        with closing(self.engine.stream(messages, **self._options)) as stream:
+        with closing(_stoppable(self.engine, messages, checkpoint, **self._options)) as stream:
             for piece in stream:
-                checkpoint()
                 said += piece
                 if time.monotonic() - drawn > _REDRAW_SECONDS:
                     answer.value, drawn = as_text(said, _ANSWER), time.monotonic()
@@ -125,11 +129,34 @@ class Chat(widgets.VBox):
 
     def _summary(self, reply: Reply) -> str:
         usage, sites = reply.usage, self.engine._model.kernels
-        rate = f" at {usage.tokens_per_second:.1f} tokens a second" if usage.tokens_per_second else ""
+        timed = not self.engine._model.faults
+        rate = (
+            f" at {usage.tokens_per_second:.1f} tokens a second" if timed and usage.tokens_per_second else ""
+        )
+        took = f" in {usage.prompt_seconds:.2f} s" if timed else ""
         kernels = dict.fromkeys(f"{site.kind} {named_with_code(kernel)}" for site, kernel in sites.items())
         ending = ", cut off" if reply.finish_reason == "length" else ""
         return (
             f"{usage.completion_tokens} tokens{rate}{ending}; prompt of "
-            f"{usage.prompt_tokens} ({usage.cached_tokens} cached) in {usage.prompt_seconds:.2f} s; "
+            f"{usage.prompt_tokens} ({usage.cached_tokens} cached){took}; "
             f"{', '.join(kernels)}"
         )
+
+
+def _stoppable(
+    engine: Engine,
+    messages: list[dict[str, str]],
+    checkpoint: Checkpoint,
+    *,
+    tools: Any = None,
+    special: bool = False,
+    enable_thinking: bool | None = None,
+    template_variables: Mapping[str, Any] | None = None,
+    **options: Any,
+) -> Stream:
+    """As `Engine.stream`, with a checkpoint before each batch of the prompt and after each token."""
+    variables = _variables(template_variables, enable_thinking)
+    ids = engine._chat_ids(messages, tools, special, variables)
+    switches = variables | ({"special": True} if special else {})
+    listener = Listener(lambda _: checkpoint())
+    return engine._generate(ids, options, plain_request(messages, tools), switches, listener)

@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING
 
 from bankml.conformance.draft import Draft, Version
+from bankml.conformance.result import kind_of
 from bankml.gpu.rungs import GpuKernel
 from bankml.report.document import Block, Document, Notice, Paragraph, Table, to_html_fragment
 from bankml.report.verdict import counted, size
@@ -23,18 +24,30 @@ def named_with_code(kernel: Kernel | OpKernel) -> str:
     return kernel.name
 
 
-def kernel_html(kernel: Kernel) -> str:
-    rows = [
-        ("Rows in a tile", str(kernel.tile_rows)),
-        ("Activations", kernel.activations.name),
-        ("Prompts", "its own matmul" if kernel.matmul else "a token at a time"),
+def fault_notices(engine: "Engine") -> list[Notice]:
+    return [
+        Notice(f"{name} gives wrong answers, so it gets no speed.", f"{failure}.", severe=True)
+        for name, failure in engine._model.faults.items()
+    ]
+
+
+def kernel_html(kernel: Kernel | OpKernel) -> str:
+    if isinstance(kernel, OpKernel):
+        rows = [("Threads", "its own plan divides the work" if kernel.plan else "each is given a slice")]
+    else:
+        rows = [
+            ("Rows in a tile", str(kernel.tile_rows)),
+            ("Activations", kernel.activations.name),
+            ("Prompts", "its own matmul" if kernel.matmul else "a token at a time"),
+        ]
+    rows += [
         ("Float order", _ORDERS.get(kernel.order, kernel.order)),
         ("Needs", ", ".join(sorted(kernel.features)) or "declares no CPU feature"),
     ]
     if isinstance(kernel, GpuKernel):
         share = "measured for each shape" if kernel.share is None else f"{kernel.share:.0%}"
         rows += ("GPU", f"{kernel.device.name} ({kernel.device.kind})"), ("Its share of the rows", share)
-    title = f"{kernel.format} kernel {named_with_code(kernel)}"
+    title = f"{kind_of(kernel)} kernel {named_with_code(kernel)}"
     return to_html_fragment(Document(title, [Table(("Property", "Value"), rows, (False, False))]))
 
 
@@ -53,6 +66,7 @@ def engine_html(engine: "Engine") -> str:
         for (kind, kernel), own in sorted(sites.items(), key=lambda item: not item[1][0].is_matmul)
     ]
     blocks: list[Block] = [
+        *fault_notices(engine),
         Paragraph(
             f"{counted(engine.threads, 'thread')} for decoding and {engine.prefill_threads} for prompts, "
             f"with a context of {counted(engine.context, 'token')}."

@@ -6,12 +6,13 @@ from typing import Any
 import ipywidgets as widgets
 from IPython import get_ipython
 
-from bankml.conformance.draft import as_draft
+from bankml.conformance.draft import Draft, Version, as_draft
 from bankml.conformance.references import digest
 from bankml.engine import Engine
 from bankml.errors import BankmlError
 from bankml.matmul.catalogue import ladder, opt_in_rungs
 from bankml.matmul.rungs import runs_here
+from bankml.model.binding import users_kernels
 from bankml_kernels.kernel import Kernel
 from bankml_kernels.ops import LADDERS, OpKernel
 
@@ -22,15 +23,21 @@ CONTROL = {"style": {"description_width": "9.5em"}, "layout": {"width": "22.5em"
 class Picker(widgets.Box):
     """A user's kernel is remembered by its variable, so running its cell again takes effect here too."""
 
-    def __init__(self, namespace: Mapping[str, Any] | None, on_change: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        namespace: Mapping[str, Any] | None,
+        on_change: Callable[[], None] = lambda: None,
+        after_cell: Callable[[], None] = lambda: None,
+    ) -> None:
         super().__init__(layout={"flex_flow": "row wrap"})
-        self._shell = get_ipython() if namespace is None else None
-        self._namespace = self._shell.user_ns if self._shell else {} if namespace is None else namespace
-        self._on_change, self._refreshing = on_change, False
+        self._shell = get_ipython()
+        self._namespace = getattr(self._shell, "user_ns", {}) if namespace is None else namespace
+        self._on_change, self._after_cell, self._refreshing = on_change, after_cell, False
         self.menus: dict[str, widgets.Dropdown] = {}
         self._applied: tuple[object, Engine] | None = None
+        self._codes: dict[tuple[str, str], object] = {}  # of the user's kernels in it, by kind and variable
         if self._shell:
-            self._shell.events.register("post_run_cell", self.refresh)
+            self._shell.events.register("post_run_cell", self._cell_ran)
 
     def show(self, engine: Engine) -> None:
         """Choices for formats and ops that the last model had too are kept."""
@@ -43,7 +50,7 @@ class Picker(widgets.Box):
         self.refresh()
         self.children = tuple(self.menus.values())
 
-    def refresh(self, _: object = None) -> None:
+    def refresh(self) -> None:
         self._refreshing = True
         try:
             for kind, menu in self.menus.items():
@@ -60,18 +67,39 @@ class Picker(widgets.Box):
 
     def applied_to(self, loaded: Engine) -> Engine:
         """The same engine as last time, with its packed weights and cached prompt, if nothing has changed."""
-        choices = {kind: self._choice(kind) for kind, menu in self.menus.items() if menu.value != AS_LOADED}
-        wanted = loaded, digest(choices)
+        chosen = {kind: menu.value for kind, menu in self.menus.items() if menu.value != AS_LOADED}
+        yours = [(kind, name.removeprefix(YOURS)) for kind, name in chosen.items() if name.startswith(YOURS)]
+        self._codes = {choice: self._code(*choice) for choice in yours}
+        choices = chosen | {kind: self._kernel(kind, name) for kind, name in yours}
+        wanted = loaded, chosen, self._codes
         if self._applied is None or self._applied[0] != wanted:
             self._applied = None  # frees its weights before the next are packed
             self._applied = wanted, loaded.with_kernels(choices) if choices else loaded
         return self._applied[1]
 
+    def edited(self) -> list[str]:
+        """The variables whose kernels are not what they were when the menus were last applied."""
+        return [name for (kind, name), code in self._codes.items() if self._code(kind, name) != code]
+
+    def left_behind(self) -> list[str]:
+        """The kernels of the last engine whose code the notebook no longer has."""
+        names = []
+        for version, sites in users_kernels(self._applied[1]._model.kernels if self._applied else {}).items():
+            namesakes = [k for k in self._variables(sites[0].kind).values() if k.name == version.name]
+            codes = [getattr(as_draft(kernel), "sha256", None) for kernel in namesakes]
+            if version.is_outdated or (codes and version.sha256 not in codes):
+                names.append(version.name)
+        return names
+
     def close(self) -> None:
         shell, self._shell = getattr(self, "_shell", None), None
         if shell:
-            shell.events.unregister("post_run_cell", self.refresh)
+            shell.events.unregister("post_run_cell", self._cell_ran)
         super().close()
+
+    def _cell_ran(self, _: object) -> None:
+        self.refresh()
+        self._after_cell()
 
     def _variables(self, kind: str) -> dict[str, Kernel | OpKernel]:
         return {
@@ -82,10 +110,11 @@ class Picker(widgets.Box):
             and (value.format.upper() if isinstance(value, Kernel) else value.op) == kind
         }
 
-    def _choice(self, kind: str) -> str | Kernel | OpKernel:
-        chosen: str = self.menus[kind].value
-        if not chosen.startswith(YOURS):
-            return chosen
-        if (kernel := self._variables(kind).get(name := chosen.removeprefix(YOURS))) is None:
+    def _code(self, kind: str, name: str) -> object:
+        kernel = self._variables(kind).get(name)
+        return (kernel.name, kernel.sha256) if isinstance(kernel, Draft | Version) else digest(kernel)
+
+    def _kernel(self, kind: str, name: str) -> Kernel | OpKernel:
+        if (kernel := self._variables(kind).get(name)) is None:
             raise BankmlError(f"{name} is no longer a {kind} kernel in this notebook; choose another")
-        return as_draft(kernel) if isinstance(kernel, Kernel) else kernel
+        return kernel

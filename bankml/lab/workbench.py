@@ -9,10 +9,10 @@ import ipywidgets as widgets
 from bankml.bench.records import OURS, TOKEN, RunRecord
 from bankml.bench.statistics import paired_ratio
 from bankml.engine import Engine, load
-from bankml.engine.engine import MAX_CONTEXT
 from bankml.gguf.synthetic import GEOMETRIES
-from bankml.lab.background import Background, Checkpoint
-from bankml.lab.displays import named_with_code
+from bankml.lab.background import Background, Checkpoint, as_warning
+from bankml.lab.displays import fault_notices, named_with_code
+from bankml.lab.labels import named_by_kernels
 from bankml.lab.picker import CONTROL, Picker
 from bankml.lab.pictures import decode_plot
 from bankml.matmul.threads import resolve_threads
@@ -21,6 +21,7 @@ from bankml.report.document import Block, Document, Folded, Paragraph, Picture, 
 from bankml.report.run import Run, benchmark
 from bankml.report.wording import against, subject
 
+_DECODED_TOKENS = 4  # the most that a measurement adds to its depth
 _SUGGESTED_MODELS = (
     *(f"HuggingFaceTB/SmolLM2-135M-Instruct:{format}" for format in ("Q4_0", "Q8_0")),
     *(
@@ -48,9 +49,11 @@ class Workbench(widgets.VBox):
     ) -> None:
         super().__init__()
         self._loaded = self.engine = model if isinstance(model, Engine) else load(model)
-        self._source = model.name if isinstance(model, Engine) else os.fspath(model)
+        self._source = os.fspath(model._file._absolute_paths[0] if isinstance(model, Engine) else model)
         self._given = {self._source: model} if isinstance(model, Engine) else {}
         self.run: Run | None = None
+        self._outcome = ""  # the status under which a result was shown
+        self._adjusting = False
 
         threads = self.engine.threads if threads is None else resolve_threads(threads)
         self._model = widgets.Combobox(
@@ -62,20 +65,26 @@ class Workbench(widgets.VBox):
         )
         most = max(threads, os.cpu_count() or 1)
         self._threads = widgets.BoundedIntText(threads, min=1, max=most, description="threads", **CONTROL)
-        self._depth = widgets.BoundedIntText(depth, max=MAX_CONTEXT, step=128, description="depth", **CONTROL)
-        self._background, self._picker = Background("Cancel"), Picker(namespace, self.measure)
+        self._depth = widgets.BoundedIntText(
+            depth, max=self._deepest(), step=128, description="depth", **CONTROL
+        )
+        self._background, self._picker = (
+            Background("Cancel"),
+            Picker(namespace, self.measure, self._mark_edits),
+        )
         self._picker.show(self.engine)
         self._background.say("Press Measure, or change a control.")
-        self._bar, self._result = widgets.FloatProgress(max=1), widgets.HTML()
+        self._bar, self._stale, self._result = widgets.FloatProgress(max=1), widgets.HTML(), widgets.HTML()
         button = widgets.Button(description="Measure", button_style="primary")
         button.on_click(lambda _: self.measure())
         for control in self._model, self._threads, self._depth:
-            control.observe(lambda _: self.measure(), "value")
+            control.observe(lambda _: self._adjusting or self.measure(), "value")
         self.children = (
             widgets.Box([self._model, self._threads, self._depth], layout={"flex_flow": "row wrap"}),
             self._picker,
             widgets.HBox([button, self._background.cancel_button, self._bar, self._background.status]),
             self._background.error,
+            self._stale,
             self._result,
         )
 
@@ -102,26 +111,55 @@ class Workbench(widgets.VBox):
             self._background.say(stage)
 
         # The last figures go now: they must never stand under controls that they were not measured with.
-        self.run, self._result.value = None, ""
+        self.run, self._outcome, self._stale.value, self._result.value = None, "", "", ""
         if (source := self._model.value.strip()) != self._source:
             follow("Loading the model", 0)
             self._loaded, self._source = self._given.get(source) or load(source), source
             self._picker.show(self._loaded)
+            self._adjusting = True
+            self._depth.max = self._deepest()
+            self._adjusting = False
         follow("Preparing the kernels", 0)
         engine = self._picker.applied_to(self._loaded)
-        run = benchmark(
+        if faults := fault_notices(engine):
+            self._show(Document(engine.name, faults), "Failed its check.")
+            return
+        # An engine that is wrong as loaded has no speed for the mended one to be compared with.
+        faults = fault_notices(self._loaded)
+        others = [] if engine is self._loaded or faults else [self._loaded]
+        measured = benchmark(
             engine,
             self._threads.value,
             quick=True,
-            kernels=None if engine is self._loaded else [self._loaded],
+            kernels=others or None,
             progress=follow,
             only=("token", "depth"),
             depth=(0, self._depth.value),
         )
-        blocks = list(_blocks(run.record, _changes(engine, self._loaded)))
+        record = named_by_kernels(measured.record, [engine, *others])
+        blocks = [*faults, *_blocks(record, _changes(engine, self._loaded))]
         checkpoint()
-        self.engine, self.run = engine, run
-        self._result.value = to_html_fragment(Document(subject(run.record), blocks))
+        self.engine, self.run = engine, Run(record)
+        self._show(Document(subject(record), blocks), "Done")
+
+    def _show(self, result: Document, outcome: str) -> None:
+        self._result.value, self._outcome = to_html_fragment(result), outcome
+        self._mark_edits()  # a cell may have run meanwhile
+
+    def _mark_edits(self) -> None:
+        if outcome := self._outcome:
+            edited, remedy = self._picker.edited(), "Press Measure"
+            if not edited:
+                edited, remedy = (
+                    self._picker.left_behind(),
+                    "The engine keeps its code, so pick it in the menu",
+                )
+            text = f"What is below is from before the edit to {' and '.join(edited)}. {remedy}."
+            self._stale.value = as_warning(text) if edited else ""
+            self._background.say("Stale" if edited else outcome)
+
+    def _deepest(self) -> int:
+        return max(0, self._loaded.context - _DECODED_TOKENS)
 
 
 def _changes(engine: Engine, loaded: Engine) -> list[str]:
@@ -137,7 +175,10 @@ def _changes(engine: Engine, loaded: Engine) -> list[str]:
 def _blocks(record: RunRecord, changes: list[str]) -> Iterator[Block]:
     cautions = list(verdict.cautions(record))
     yield from (*verdict.invalidity(record), *(notice for notice in cautions if notice.severe))
-    race = record.section(TOKEN)[-1]
+    if not (races := record.section(TOKEN)):
+        yield from (notice for notice in cautions if not notice.severe)
+        return
+    race = races[-1]
     if len(sides := race.with_role(OURS)) > 1 and not rates.on_software(record, *sides):
         ratio = paired_ratio(sides[1].pass_ns, sides[0].pass_ns)
         row = tables.ratio_columns("speedup", ratio) | {"rounds": len(sides[0].pass_ns)}

@@ -23,7 +23,6 @@ KERNELSPEC = {"name": "python3", "display_name": "Python 3", "language": "python
 def _server(home):
     token, runtime = secrets.token_hex(16), home / "runtime"
     settings = {
-        "ServerApp": {"ip": "127.0.0.1", "allow_root": True},
         "IdentityProvider": {"token": token},
         # These would ask other hosts for news, updates and extensions.
         "LabApp": {
@@ -37,6 +36,7 @@ def _server(home):
     folders = {"JUPYTER_CONFIG_DIR": home, "JUPYTER_RUNTIME_DIR": runtime, "JUPYTER_DATA_DIR": home / "data"}
     environment = os.environ | {name: str(path) for name, path in folders.items()}
     command = [Path(sys.executable).with_name("bankml"), "lab", home / "lab", "--no-browser", "--port", "0"]
+    command += "--ip", "127.0.0.1", "--allow-root"
     with subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL) as process:
         try:
             # It writes this page after the file that names its port.
