@@ -8,7 +8,7 @@ from IPython.core.events import EventManager, available_events
 import bankml
 from bankml import lab
 from bankml.engine.session import BATCH_TOKENS, Session
-from bankml.lab import displays, picker
+from bankml.lab import picker
 from support.lab import VECTORS, Notebook, edited
 from support.panels import change, control, page
 
@@ -127,5 +127,5 @@ def test_stop_is_heard_between_the_batches_of_a_prompt(engine, monkeypatch):
 def test_an_op_kernel_is_shown_as_a_matmul_kernel_is(engine):
     mine = Notebook("GAIN = 1", SWIGLU, 'mine = bankml.op("swiglu", name="<i>")(swiglu)')["mine"]
     named = f"&lt;i&gt; (code {mine.sha256[:12]})"
-    assert f"swiglu kernel {named}" in displays.kernel_html(mine)
+    assert f"swiglu kernel {named}" in mine._repr_html_()
     assert named in engine.with_kernels(mine)._repr_html_()

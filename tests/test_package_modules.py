@@ -7,7 +7,8 @@ SCRIPT = """
 import pkgutil, sys
 import bankml
 assert "numba" not in sys.modules
-assert callable(bankml.gguf.quantise) and callable(bankml.lab.displays.engine_html)
+assert callable(bankml.gguf.quantise)
+assert callable(bankml.reference.ggml.mul_mat)
 for module in pkgutil.iter_modules(bankml.__path__):
     if module.ispkg:
         assert getattr(bankml, module.name) is sys.modules[f"bankml.{module.name}"]
