@@ -25,7 +25,7 @@ def bars_shown_by(show: Show) -> Iterator[None]:
         _elsewhere.reset(token)
 
 
-class Bar(tqdm.std.tqdm):  # type: ignore[type-arg]
+class Bar(tqdm.std.tqdm):
     def __init__(self, *arguments: Any, **options: Any) -> None:
         if show := _elsewhere.get() or _cell_output():
             options |= {"file": _Line(show), "position": 0, "ascii": False}

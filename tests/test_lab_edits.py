@@ -148,7 +148,7 @@ def test_an_edit_to_what_python_code_reads_is_followed(cell, expression, edit):
         ("@numba.njit('i8(i1)')\ndef helper(x): return x", -56),
         ("@numba.njit('u1(i8)')\ndef helper(x): return x + 100", 44),
         ("@numba.njit(['f8(f4)', 'f8(i8)'])\ndef helper(x): return x // 3 + 0.5", 66.5),
-        ("@numba.njit('u1(i8)')\ndef helper(x): return x if x > 300 else helper(x + 60)", 64),
+        ("@numba.njit('i8(i8)')\ndef helper(x): return x if x > 300 else helper(x + 60)", 320),
         ("@numba.vectorize(['u1(i8)'])\ndef helper(x): return x + 100", 44),
         ("@numba.cfunc('u1(i8)')\ndef helper(x): return x + 100", 44),
         ("@numba.njit\ndef helper(x, by=np.uint8(2)): return x * by", 400),

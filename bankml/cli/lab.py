@@ -27,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def split_arguments(words: list[str]) -> tuple[list[str], list[str]]:
     """Ours, and JupyterLab's. argparse would take the value in `--ip 0.0.0.0` for the folder."""
-    ours, theirs, rest = [], [], iter(words)
+    ours, theirs, rest = list[str](), list[str](), iter(words)
     for word in rest:
         name, joined, _ = word.partition("=")
         if word == "--":

@@ -22,7 +22,7 @@ class Definition(NamedTuple):
     """`signatures` are the only ones that it may be called with. Without any, it is compiled as needed."""
 
     decorator: str
-    function: FunctionType
+    function: Any
     options: dict[str, Any]
     signatures: tuple[Any, ...] = ()
 
@@ -43,7 +43,7 @@ class Extension(NamedTuple):
 
     name: str
     target: Any
-    function: FunctionType
+    function: Any
 
 
 def definition_of(value: Any) -> Definition | None:
@@ -52,7 +52,7 @@ def definition_of(value: Any) -> Definition | None:
         options.pop("nopython", None)
         signatures = () if value._can_compile else tuple(value.nopython_signatures)
         return Definition("njit", value.py_func, options, signatures)
-    if isinstance(value, CFunc):
+    if issubclass(type(value), CFunc):
         options = value._compiler.targetoptions | _compiler_options(value._compiler)
         return Definition("cfunc", value._pyfunc, options, (value._sig,))
     if isinstance(value, DUFunc):
@@ -121,7 +121,7 @@ def _overload(template: Any) -> Overload:
 # Numba's registries only grow, so their lengths tell when these two must be made again.
 @lru_cache(maxsize=1)
 def _templates(length: int) -> dict[int, list[Any]]:
-    templates = defaultdict(list)
+    templates: dict[int, list[Any]] = defaultdict(list)
     for value, kind in typings.globals[:length]:
         templates[id(value)] += getattr(kind, "templates", [kind])
     return templates

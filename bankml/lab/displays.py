@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 from bankml.conformance.draft import Draft, Version
 from bankml.conformance.result import kind_of
 from bankml.gpu.rungs import GpuKernel
+from bankml.model.binding import users_kernels
 from bankml.report.document import Block, Document, Notice, Paragraph, Table, to_html_fragment
 from bankml.report.verdict import counted, size
 from bankml_kernels.kernel import GENERIC_ORDER, GGML_ORDER, Kernel
@@ -89,7 +90,7 @@ def engine_html(engine: "Engine") -> str:
             f"{kernel.name} has been edited since.",
             "This engine keeps the code that it was made with. Give the kernel to with_kernels again.",
         )
-        for _, kernel in sites
-        if isinstance(kernel, Version) and kernel.is_outdated
+        for kernel in users_kernels(model.kernels)
+        if kernel.is_outdated
     ]
     return to_html_fragment(Document(engine.name, blocks))

@@ -78,7 +78,7 @@ class Workbench(widgets.VBox):
         button = widgets.Button(description="Measure", button_style="primary")
         button.on_click(lambda _: self.measure())
         for control in self._model, self._threads, self._depth:
-            control.observe(lambda _: self._adjusting or self.measure(), "value")
+            control.observe(lambda _: None if self._adjusting else self.measure(), "value")
         self.children = (
             widgets.Box([self._model, self._threads, self._depth], layout={"flex_flow": "row wrap"}),
             self._picker,
