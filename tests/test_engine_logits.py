@@ -87,13 +87,10 @@ def test_a_prompt_of_several_batches_agrees_with_llama_cpp():
 @pytest.mark.parametrize(
     ("key", "value"),
     [
-        ("llama.attention.sliding_window", 128),
-        ("llama.attention.clamp_kqv", 8.0),
         ("llama.attention.causal", False),
         ("llama.expert_count", 8),
-        ("llama.logit_scale", 0.5),
-        ("llama.rope.scaling.type", "longrope"),
-        ("llama.rope.scaling.yarn_beta_fast", 16.0),
+        ("llama.nextn_predict_layers", 3),
+        ("llama.rope.scaling.type", "dynamic"),
         ("llama.rope.scaling.factor", 1e-40),
         ("llama.rope.scaling.original_context_length", "long"),
         ("llama.rope.dimension_count", 32),
@@ -101,7 +98,7 @@ def test_a_prompt_of_several_batches_agrees_with_llama_cpp():
         ("llama.attention.value_length", 32),
         ("llama.attention.layer_norm_rms_epsilon", float("nan")),
         ("llama.attention.layer_norm_rms_epsilon", None),
-        ("llama.feed_forward_length", [512, 512, 256]),
+        ("llama.attention.head_count_kv", [2, 0, 2]),
     ],
 )
 def test_a_header_key_that_would_change_the_arithmetic_is_refused_by_name(tmp_path, key, value):

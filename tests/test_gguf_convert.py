@@ -8,7 +8,7 @@ from safetensors.numpy import load_file, save_file
 
 from bankml import BankmlError
 from bankml.cli import main
-from bankml.gguf import hub, open_model, resolve_source, writer
+from bankml.gguf import open_model, resolve_source, writer
 from bankml.gguf.convert import convert
 from bankml.gguf.formats import FILE_TYPES
 from bankml.gguf.writer import pending_values, write_gguf
@@ -280,24 +280,6 @@ def test_a_folder_is_converted_once_and_again_when_it_changes(checkpoint, tmp_pa
         assert (
             open_model(resolve_source(source, progress=False)).tensors["output.weight"].format.name == format
         )
-
-
-def test_an_unsupported_repository_is_refused_before_its_weights_download(checkpoint, monkeypatch):
-    requests = []
-
-    def download(repository, allow_patterns, tqdm_class):
-        requests.append(allow_patterns)
-        if repository == "someone/absent":
-            raise ConnectionError("no\nroute")
-        return checkpoint
-
-    monkeypatch.setattr(hub, "snapshot_download", download)
-    edit_json(checkpoint / "config.json", model_type="gpt2")
-    with pytest.raises(BankmlError, match="model_type is 'gpt2'"):
-        resolve_source("someone/gpt2")
-    assert requests == [["config.json"]]
-    with pytest.raises(BankmlError, match=r"'someone/absent' is not a local path.*no route"):
-        resolve_source("someone/absent")
 
 
 @pytest.mark.parametrize("format", ["Q8_0", "Q4_0"])

@@ -151,7 +151,7 @@ def test_the_publishers_template_takes_a_system_prompt_and_tools(tmp_path):
     [
         ({"lfm2.shortconv.l_cache": 4}, {}, "l_cache' is 4"),
         ({"lfm2.shortconv.l_cache": None}, {}, "l_cache' is missing"),
-        ({"lfm2.attention.head_count_kv": [0, 0, 2, 4, 0]}, {}, "differs between layers"),
+        ({"lfm2.attention.head_count_kv": [0, 0, 2, 4, 0]}, {}, r"blk.3.attn_k.weight' is \(128, 256\)"),
         ({"lfm2.attention.sliding_window": 64}, {}, "sliding_window"),
         ({}, {"blk.0.shortconv.conv.weight": np.ones((256, 4))}, r"conv.weight' is \(256, 4\)"),
     ],

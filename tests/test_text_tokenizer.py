@@ -147,9 +147,7 @@ def test_one_long_word_takes_near_linear_time(unit):
 @pytest.mark.parametrize(
     ("metadata", "cause"),
     [
-        (byte_metadata(pre="tekken"), "'tekken' is not supported"),
-        (byte_metadata(pre="default"), "'default' is not supported"),
-        (vocabulary_metadata(model="gpt2"), "does not name its pre-tokenizer"),
+        (byte_metadata(pre="kimi-k2"), "'kimi-k2' is not supported"),
         (byte_metadata(model="bert"), "'bert' is not supported"),
         ({}, "no vocabulary"),
         ("model.gguf", "from_gguf"),

@@ -3,7 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,9 +12,10 @@ import numpy as np
 
 from bankml.errors import BankmlError
 from bankml.gguf.formats import FILE_TYPES, QUANTISATION_VERSION, Format, format_named, model_format_named
-from bankml.gguf.geometry import derived_tensors, geometry_metadata, is_kept_as_floats
+from bankml.gguf.geometry import Geometry, derived_tensors, geometry_metadata, is_kept_as_floats
 from bankml.gguf.header import ValueType
 from bankml.gguf.hf_config import read_geometry
+from bankml.gguf.hf_generation import SAMPLING_TYPES, sampling_metadata
 from bankml.gguf.hf_vocabulary import tokenizer_metadata
 from bankml.gguf.hf_weights import Weight, checkpoint_weights
 from bankml.gguf.quants import Bytes, Floats, can_dequantise, dequantise, quantise
@@ -31,8 +32,8 @@ _PROJECTION = re.compile(
 class _Plan:
     metadata: dict[str, Any]
     tensors: list[PendingTensor]
-    value_types: dict[str, ValueType] = field(default_factory=dict)
-    notes: list[str] = field(default_factory=list)
+    value_types: dict[str, ValueType]
+    notes: list[str]
 
 
 def convert(
@@ -50,23 +51,34 @@ def convert(
     return plan.notes
 
 
-def _plan_checkpoint(folder: Path, out: Path, target: Format, name: str | None) -> _Plan:
-    geometry = read_geometry(folder / "config.json")
-    _refuse_overwrite(out, [path for path in folder.iterdir() if path.suffix.lower() != ".gguf"])
-    weights = checkpoint_weights(folder, geometry)
+def check_settings(folder: Path) -> None:
+    """Raises whatever converting a checkpoint would, as far as that shows without its weights."""
+    _checkpoint_metadata(folder, read_geometry(folder / "config.json"), None)
+
+
+def _checkpoint_metadata(folder: Path, geometry: Geometry, name: str | None) -> dict[str, Any]:
     metadata = {
         **geometry_metadata(geometry),
         "general.name": name or folder.resolve().name,
+        **sampling_metadata(folder),
         **tokenizer_metadata(folder, geometry.vocabulary),
     }
     if geometry.architecture == "lfm2" and metadata["tokenizer.ggml.pre"] == "llama-bpe":
         metadata["tokenizer.ggml.pre"] = "lfm2"  # it splits alike; llama.cpp knows it by this name
+    return metadata
+
+
+def _plan_checkpoint(folder: Path, out: Path, target: Format, name: str | None) -> _Plan:
+    geometry = read_geometry(folder / "config.json")
+    _refuse_overwrite(out, [path for path in folder.iterdir() if path.suffix.lower() != ".gguf"])
+    weights = checkpoint_weights(folder, geometry)
+    metadata = _checkpoint_metadata(folder, geometry, name)
     tensors = [pending_values(*item) for item in derived_tensors(geometry).items()]
     for weight in weights:
         kept = is_kept_as_floats(weight.name, weight.shape)
         tensors.append(_quantised(weight, _F32 if kept else _fitting(target, weight.shape[-1])))
     matrices = [tensor for tensor in tensors if not is_kept_as_floats(tensor.name, tensor.shape)]
-    return _Plan(metadata, tensors, notes=_width_notes(matrices, target))
+    return _Plan(metadata, tensors, SAMPLING_TYPES, _width_notes(matrices, target))
 
 
 def _plan_gguf(path: Path, out: Path, target: Format) -> _Plan:

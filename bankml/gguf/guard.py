@@ -9,13 +9,15 @@ from pathlib import Path
 from typing import Any, Literal
 
 from bankml.errors import BankmlError
-from bankml.gguf.header import MalformedError, TensorEntry, TruncatedError
+from bankml.gguf.header import MalformedError, TensorEntry, TruncatedError, parse_header
 from bankml.gguf.hyperparameters import kv_bytes_per_token, size_faults
+from bankml.gguf.layout import layout_faults
 from bankml.gguf.shards import Shard, map_shards
 
 Verdict = Literal["play", "refuse", "need_more"]
 SYNTHETIC_KEY = "bankml.synthetic"
 MAX_REASONS = 10
+_FIRST_LOOK_BYTES = 1 << 20
 
 # The second generation, not a size such as 2B, 2.5B or 27B, nor a 2-bit format.
 _BONSAI_2 = re.compile(r"bonsai[\s_-]*v?2(?![0-9a-z]|\.\d+[bm]|[\s_-]bit)", re.IGNORECASE)
@@ -54,6 +56,35 @@ def admit(path: str | os.PathLike[str]) -> tuple[Inspection, list[Shard]]:
         state = "is incomplete" if inspection.verdict == "need_more" else "is refused"
         raise BankmlError(f"{path} {state}: {'; '.join(inspection.reasons)}")
     return inspection, shards
+
+
+class DownloadGuard:
+    """Judges a file by its header as that arrives, so that one which will be refused costs no gigabytes."""
+
+    def __init__(self, name: str, nbytes: int) -> None:
+        self._name, self._nbytes = name, nbytes
+        self._start, self._next_look = bytearray(), _FIRST_LOOK_BYTES
+        self.has_passed = False
+
+    def feed(self, chunk: bytes) -> None:
+        """Raises MalformedError."""
+        if self.has_passed:
+            return
+        self._start += chunk
+        if len(self._start) < self._next_look:
+            return
+        self._next_look = 2 * len(self._start)
+        try:
+            header = parse_header(bytes(self._start))
+        except TruncatedError:
+            return
+        except MalformedError as fault:
+            raise MalformedError(f"{self._name} is refused: {fault}") from None
+        names = [tensor.name for tensor in header.tensors]
+        reasons = [*_rotation_faults(header.metadata, Path(self._name)), *size_faults(header, names)]
+        if faults := [*layout_faults(header, self._nbytes), *map(MalformedError, reasons)]:
+            raise MalformedError(f"{self._name} is refused: {'; '.join(_judge(faults)[1])}")
+        self._start, self.has_passed = bytearray(), True
 
 
 def _examine(source: str | os.PathLike[str]) -> tuple[Inspection, list[Shard]]:

@@ -14,7 +14,7 @@ from bankml.gguf.hyperparameters import MAX_LAYERS
 MAX_VOCABULARY = 1 << 20
 _MAX_SIZE = (1 << 31) - 1
 
-_ARCHITECTURES = "llama", "qwen2", "qwen3", "lfm2"
+_ARCHITECTURES = {"llama": "llama", "mistral": "llama", "qwen2": "qwen2", "qwen3": "qwen3", "lfm2": "lfm2"}
 _LAYER_TYPES = "conv", "full_attention"
 # The first Llamas are older than these keys, and leave them out to mean full heads and this base.
 _FIRST_LLAMAS_BASE = 10000
@@ -36,6 +36,10 @@ def read_json(path: Path) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise BankmlError(f"{path} must hold a JSON object")
     return _without_nulls(content)
+
+
+def read_optional_json(path: Path) -> dict[str, Any]:
+    return read_json(path) if path.exists() else {}
 
 
 def read_geometry(path: Path) -> Geometry:
@@ -127,7 +131,7 @@ def _architecture(config: dict[str, Any]) -> str:
             f"model_type is {name!r:.60}; bankml converts {', '.join(_ARCHITECTURES)}. "
             "A GGUF file of any architecture can still be benchmarked"
         )
-    return name
+    return _ARCHITECTURES[name]
 
 
 def _refuse_other_arithmetic(config: dict[str, Any]) -> None:
@@ -136,6 +140,9 @@ def _refuse_other_arithmetic(config: dict[str, Any]) -> None:
         raise BankmlError("it has a quantization_config; convert the unquantised checkpoint")
     if _flag(config, "use_sliding_window"):
         raise BankmlError("use_sliding_window is set, and sliding-window attention is not supported")
+    has_window = config["model_type"] == "mistral" and "sliding_window" in config
+    if has_window and _size(config, "sliding_window") < _size(config, "max_position_embeddings"):
+        raise BankmlError("sliding_window is set, and sliding-window attention is not supported")
 
 
 def _biased(config: dict[str, Any], architecture: str) -> tuple[str, ...]:

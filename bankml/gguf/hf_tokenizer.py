@@ -8,10 +8,10 @@ from typing import Any
 
 from gguf.constants import TokenType
 from sentencepiece import SentencePieceProcessor
-from tokenizers import Tokenizer
+from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers
 
 from bankml.errors import BankmlError
-from bankml.gguf.hf_config import read_text
+from bankml.gguf.hf_config import read_json, read_text
 
 NEVER_MERGED = -1e9  # a SentencePiece score below every real one
 
@@ -24,6 +24,23 @@ def split_pattern(digits: str) -> str:
     )
 
 
+def _cased_pattern(digits: str, contraction: str = "") -> str:
+    upper, lower = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+    return (
+        rf"[^\r\n\p{{L}}\p{{N}}]?{upper}*{lower}+{contraction}|[^\r\n\p{{L}}\p{{N}}]?{upper}+{lower}*{contraction}|"
+        + digits
+        + r"| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+    )
+
+
+# Other spellings within those patterns, which cut any text at the same places. LFM2.5 has the first three.
+_SPELLINGS = {
+    r"'(?i:[sdmt]|ll|ve|re)|": r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|",
+    r"|\s*[\r\n]|": r"|\s*[\r\n]+|",
+    r"|\s+(?!\S)|\s|": r"|\s+(?!\S)|\s+|",
+    r"]?+\p{L}+|": r"]?\p{L}+|",
+    r"]++[\r\n]*|": r"]+[\r\n]*|",
+}
 # llama.cpp's name for each (steps that split the text, ignore_merges).
 _PRE_TOKENIZERS = {
     (("gpt-2 words", "bytes"), False): "gpt-2",
@@ -31,6 +48,8 @@ _PRE_TOKENIZERS = {
     ((split_pattern(r"\p{N}"), "bytes"), False): "qwen2",
     ((split_pattern(r"\p{N}{1,3}"), "bytes"), True): "llama-bpe",
     ((split_pattern(r"\p{N}{1,3}"), "bytes"), False): "dbrx",
+    ((_cased_pattern(r"\p{N}"), "bytes"), True): "tekken",
+    ((_cased_pattern(r"\p{N}{1,3}", r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?"), "bytes"), False): "gpt-4o",
 }
 _SPACE_MARK = {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}
 _SPACE_PREFIX = {"type": "Prepend", "prepend": "▁"}
@@ -50,14 +69,43 @@ class Vocabulary:
     roles: dict[str, int] = field(default_factory=dict)  # special ids that the tokenizer itself states
 
 
-def read_vocabulary(folder: Path) -> Vocabulary:
-    """Without the settings of tokenizer_config.json."""
-    described, trained = folder / "tokenizer.json", folder / "tokenizer.model"
-    if described.exists():
-        return _from_json(described)
-    if trained.exists():
+def read_vocabulary(folder: Path, settings: dict[str, Any]) -> Vocabulary:
+    """`settings` are tokenizer_config.json's. They only say how to read vocab.json, and are not applied."""
+    if (described := folder / "tokenizer.json").exists():
+        return _from_json(described, read_text(described))
+    if (trained := folder / "tokenizer.model").exists():
         return _from_sentencepiece(trained)
-    raise BankmlError(f"{folder} has neither {described.name} nor {trained.name}")
+    if (listed := folder / "vocab.json").exists():
+        return _from_json(listed, _assembled(listed, settings).to_str())
+    raise BankmlError(f"{folder} has no {described.name}, {trained.name} or {listed.name}")
+
+
+def _assembled(vocab: Path, settings: dict[str, Any]) -> Tokenizer:
+    """As transformers builds it from vocab.json and merges.txt, which leave the splitting to the class."""
+    is_qwen = read_json(vocab.with_name("config.json")).get("model_type") in ("qwen2", "qwen3")
+    kind = str(settings.get("tokenizer_class", "Qwen2Tokenizer" if is_qwen else "")).removesuffix("Fast")
+    if kind not in ("GPT2Tokenizer", "Qwen2Tokenizer"):
+        raise BankmlError(
+            f"{vocab} needs the tokenizer_class GPT2Tokenizer or Qwen2Tokenizer, not {kind!r:.60}"
+        )
+    ids, lines = read_json(vocab), read_text(vocab.with_name("merges.txt")).split("\n")
+    merges = [line.partition(" ")[::2] for line in lines if line and not line.startswith("#version")]
+    try:
+        tokenizer = Tokenizer(models.BPE(ids, merges))
+    except Exception as error:  # the library raises nothing narrower
+        raise BankmlError(f"{vocab} and merges.txt are not a valid tokenizer: {error}") from error
+    prefixed = settings.get("add_prefix_space") is True
+    steps: list[Any] = [
+        pre_tokenizers.ByteLevel(add_prefix_space=prefixed, use_regex=kind == "GPT2Tokenizer")
+    ]
+    if kind == "Qwen2Tokenizer":
+        tokenizer.normalizer = normalizers.NFC()
+        steps.insert(0, pre_tokenizers.Split(Regex(split_pattern(r"\p{N}")), "isolated"))
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(steps)
+    named = [settings.get(f"{role}_token") for role in ("bos", "eos", "unk", "pad")]
+    texts = [token.get("content") if isinstance(token, dict) else token for token in named]
+    tokenizer.add_special_tokens([text for text in texts if isinstance(text, str) and text in ids])
+    return tokenizer
 
 
 def added_token(text: str, special: bool, known: Token | None = None) -> Token:
@@ -69,8 +117,7 @@ def added_token(text: str, special: bool, known: Token | None = None) -> Token:
     return Token(text.replace("▁", " "), TokenType.USER_DEFINED)
 
 
-def _from_json(path: Path) -> Vocabulary:
-    text = read_text(path)
+def _from_json(path: Path, text: str) -> Vocabulary:
     try:
         tokenizer = Tokenizer.from_str(text)
         probe = tokenizer.encode("a")
@@ -110,8 +157,14 @@ def _splits(step: dict[str, Any]) -> tuple[str, ...]:
             return ("gpt-2 words", "bytes") if words else ("bytes",)
         case {"type": "Digits", "individual_digits": True}:
             return ("single digits",)
-        case {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}:
-            return (pattern,)
+        # The known patterns match all of a text, so keeping only their matches loses nothing.
+        case {"type": "Split", "pattern": {"Regex": pattern}, "behavior": behaviour, "invert": invert} if (
+            behaviour == "Isolated" or (behaviour == "Removed" and invert)
+        ):
+            pattern += "|"
+            for other, usual in _SPELLINGS.items():
+                pattern = pattern.replace(other, usual)
+            return (pattern[:-1],)
     return ("unknown",)
 
 

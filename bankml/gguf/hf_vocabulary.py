@@ -6,7 +6,8 @@ from typing import Any
 from gguf.constants import TokenType
 
 from bankml.errors import BankmlError
-from bankml.gguf.hf_config import read_json, read_text
+from bankml.gguf.hf_config import read_json, read_optional_json, read_text
+from bankml.gguf.hf_generation import end_ids
 from bankml.gguf.hf_tokenizer import Token, Vocabulary, added_token, read_vocabulary
 
 _ROLE_NAMES = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
@@ -14,24 +15,30 @@ _ROLE_NAMES = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
 
 def tokenizer_metadata(folder: Path, size: int) -> dict[str, Any]:
     """`size` is the embedding's row count, which checkpoints often round up past their last token."""
-    settings = _optional_json(folder / "special_tokens_map.json") | _optional_json(
+    settings = read_optional_json(folder / "special_tokens_map.json") | read_optional_json(
         folder / "tokenizer_config.json"
     )
-    vocabulary = read_vocabulary(folder)
+    vocabulary = read_vocabulary(folder, settings)
     tokens = _all_tokens(folder, vocabulary, settings, size)
     keys = _switches(vocabulary, settings)
     keys |= {"tokens": [token.text for token in tokens], "token_type": [int(token.kind) for token in tokens]}
     if keys["model"] == "llama":
         keys["scores"] = [token.score for token in tokens]
     keys |= _special_ids(folder, vocabulary, settings, keys["tokens"])
+    keys |= _other_ends(folder, keys.get("eos_token_id"), size)
     for role in ("bos", "eos"):
         if keys[f"add_{role}_token"] and f"{role}_token_id" not in keys:
             raise BankmlError(f"{folder}: add_{role}_token is set, but no {role}_token is named")
     return {f"tokenizer.ggml.{key}": value for key, value in keys.items()} | _chat_templates(folder, settings)
 
 
-def _optional_json(path: Path) -> dict[str, Any]:
-    return read_json(path) if path.exists() else {}
+def _other_ends(folder: Path, eos: int | None, size: int) -> dict[str, Any]:
+    """Ollama's key lists every id that ends a reply. llama.cpp has room for two more than EOS."""
+    others = [index for index in end_ids(folder, size) if index != eos]
+    if not others:
+        return {}
+    roles = dict(zip(("eot_token_id", "eom_token_id"), others, strict=False))
+    return {"eos_token_ids": others if eos is None else [eos, *others], **roles}
 
 
 def _all_tokens(folder: Path, vocabulary: Vocabulary, settings: dict[str, Any], size: int) -> list[Token]:
@@ -45,7 +52,7 @@ def _all_tokens(folder: Path, vocabulary: Vocabulary, settings: dict[str, Any], 
 
 def _later_tokens(folder: Path, settings: dict[str, Any]) -> list[tuple[int, str, bool]]:
     """(id, text, special) of tokens added after training. tokenizer.json lists its own."""
-    plain = {} if (folder / "tokenizer.json").exists() else _optional_json(folder / "added_tokens.json")
+    plain = {} if (folder / "tokenizer.json").exists() else read_optional_json(folder / "added_tokens.json")
     try:
         later = [(int(index), text, False) for text, index in plain.items()]
         for index, token in settings.get("added_tokens_decoder", {}).items():
@@ -69,7 +76,7 @@ def _switches(vocabulary: Vocabulary, settings: dict[str, Any]) -> dict[str, Any
 def _special_ids(
     folder: Path, vocabulary: Vocabulary, settings: dict[str, Any], texts: list[str]
 ) -> dict[str, int]:
-    config = read_json(folder / "config.json")
+    config = read_optional_json(folder / "generation_config.json") | read_json(folder / "config.json")
     ids = {}
     for role, name in _ROLE_NAMES.items():
         text = settings.get(f"{role}_token")

@@ -13,7 +13,7 @@ from safetensors import SafetensorError, safe_open
 
 from bankml.errors import BankmlError
 from bankml.gguf.geometry import Geometry, weight_shapes
-from bankml.gguf.hf_config import read_json
+from bankml.gguf.hf_files import weight_files
 from bankml.gguf.quants import Floats
 from bankml.gguf.writer import row_ranges
 
@@ -124,23 +124,9 @@ def _same_values(a: _Stored, b: _Stored) -> bool:
     return comparable and all(map(partial(np.array_equal, equal_nan=True), _pieces(a), _pieces(b)))
 
 
-def _files(folder: Path) -> list[Path]:
-    single, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
-    if single.exists():
-        return [single]
-    if not index.exists():
-        raise BankmlError(f"{folder} has neither {single.name} nor {index.name}; only safetensors are read")
-    weight_map = read_json(index).get("weight_map")
-    if not isinstance(weight_map, dict) or not all(
-        isinstance(name, str) and Path(name).name == name for name in weight_map.values()
-    ):
-        raise BankmlError(f"{index}: weight_map must map tensors to the names of files beside it")
-    return [folder / name for name in sorted({*weight_map.values()})]
-
-
 def _index(folder: Path) -> dict[str, _Stored]:
     stored: dict[str, _Stored] = {}
-    for path in _files(folder):
+    for path in weight_files(folder):
         with _opened(path) as file:
             for name in file.keys():  # noqa: SIM118 - not a mapping
                 if name in stored:

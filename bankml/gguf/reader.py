@@ -16,6 +16,7 @@ from bankml.errors import BankmlError
 from bankml.gguf.formats import FORMATS_BY_ID, Format
 from bankml.gguf.guard import admit
 from bankml.gguf.header import Buffer, TensorEntry, ValueType
+from bankml.gguf.ollama import corrected
 from bankml.gguf.quants import Bytes, Floats, dequantise
 from bankml.gguf.shards import Shard, Stamp, stamp_of
 
@@ -117,14 +118,18 @@ def open_model(path: str | os.PathLike[str]) -> ModelFile:
     inspection, shards = admit(path)
     if not inspection.tensors:
         raise BankmlError(f"{path} holds no tensors: it may be a vocabulary, but it is not a model")
+    header = corrected(shards[0].header, inspection.tensors)
+    homes = [shard for shard in shards for _ in shard.header.tensors]
     return ModelFile(
         paths=inspection.paths,
         name=inspection.name or shards[0].path.stem,
         architecture=inspection.architecture or "unknown",
         synthetic=inspection.synthetic,
-        metadata=shards[0].header.metadata,
-        value_types=shards[0].header.value_types,
-        tensors={entry.name: _tensor(shard, entry) for shard in shards for entry in shard.header.tensors},
+        metadata=header.metadata,
+        value_types=header.value_types,
+        tensors={
+            entry.name: _tensor(shard, entry) for shard, entry in zip(homes, header.tensors, strict=True)
+        },
         stamps=tuple(shard.stamp for shard in shards),
         _buffers=tuple(shard.buffer for shard in shards),
         _absolute_paths=tuple(path.absolute() for path in inspection.paths),
@@ -133,7 +138,8 @@ def open_model(path: str | os.PathLike[str]) -> ModelFile:
 
 def read_metadata(path: str | os.PathLike[str]) -> dict[str, Any]:
     """Also for a file that holds only a vocabulary."""
-    return admit(path)[1][0].header.metadata
+    inspection, shards = admit(path)
+    return corrected(shards[0].header, inspection.tensors).metadata
 
 
 def _tensor(shard: Shard, entry: TensorEntry) -> Tensor:

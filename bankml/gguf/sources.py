@@ -11,40 +11,40 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from bankml.errors import BankmlError
-from bankml.files import cache_folder
-from bankml.gguf.formats import model_format_named
+from bankml.gguf.cache import cached_path, remove_unheld
+from bankml.gguf.formats import FILE_TYPES, model_format_named
 from bankml.gguf.guard import admit, inspect
+from bankml.gguf.hf_files import files_read
 from bankml.gguf.imported import find_imported
 from bankml.gguf.synthetic import GENERATOR_VERSION, geometry_named, synthetic_format_named, write_synthetic
 
 DEFAULT_FORMAT = "Q8_0"
-CONVERTER_VERSION = 1  # raise it whenever the converted bytes change: cached files carry it in their names
+CONVERTER_VERSION = 2  # raise it whenever the converted bytes change: cached files carry it in their names
 
-_REPOSITORY = re.compile(r"\w[\w.-]{0,95}/\w[\w.-]{0,95}", re.ASCII)
+_ON_HUB = re.compile(
+    r"(?:(?:https://)?(?:hf|huggingface)\.co/)?(?P<repository>\w[\w.-]{0,95}/\w[\w.-]{0,95})(?::(?P<tag>.+))?",
+    re.ASCII,
+)
 _log = logging.getLogger("bankml")
 
 
 def resolve_source(source: str | os.PathLike[str], progress: bool = True) -> Path:
-    """A GGUF path, checkpoint folder or repository id, with an optional `:FORMAT`; or a synthetic model."""
+    """A GGUF path, checkpoint folder or repository id, with an optional `:FORMAT`; or a synthetic model.
+
+    After a repository of GGUF files, the suffix is a quantisation or a file's name.
+    """
     text = os.fspath(source)
     if _is_synthetic(text):
         return _synthetic(text, progress)
+    if on_hub := _on_hub(text):
+        return _from_hub(*on_hub, progress)
     place, format = _split_format(text)
     path = _local_path(place)
-    if path and not path.is_dir() and format is None:
+    if not path.is_dir() and format is None:
         return path
     format = format or DEFAULT_FORMAT
-    label = _readable(path.resolve().name if path else place)
-    family = f"{label}@{_digest([path.resolve() if path else place])}-{format}"
-    state = f"-{_fingerprint(path)}" if path else ""
-
-    def make(out: Path) -> None:
-        for note in convert_source(place, out, format, progress):
-            _log.warning("%s: %s", label, note)
-        for outdated in {*out.parent.glob(f"{family}-*.gguf")} - {out}:
-            outdated.unlink(missing_ok=True)
-
-    return _cached(f"{family}{state}-v{CONVERTER_VERSION}.gguf", make)
+    family = _family(path.resolve().name, path.resolve(), format)
+    return _converted(place, format, family, f"{family}-{_fingerprint(path)}", progress)
 
 
 def convert_source(source: str, out: Path, format: str, progress: bool = True) -> list[str]:
@@ -58,11 +58,64 @@ def convert_source(source: str, out: Path, format: str, progress: bool = True) -
 
 def locate_source(source: str, progress: bool = True) -> tuple[Path, str | None]:
     """A file or a checkpoint's folder, downloaded if need be, and then the name that its repository has."""
-    if path := _synthetic(source, progress) if _is_synthetic(source) else _local_path(source):
+    if _is_synthetic(source):
+        return _synthetic(source, progress), None
+    if not (on_hub := _on_hub(source)):
+        return _local_path(source), None
+    repository, tag = on_hub
+    if path := _published(repository, tag, progress):
         return path, None
+    if tag:
+        raise BankmlError(f"{repository} is a checkpoint, so leave out {':' + tag!r}")
     from bankml.gguf.hub import download_checkpoint
 
-    return download_checkpoint(source, progress), source.split("/")[1]
+    return download_checkpoint(repository, progress), repository.split("/")[1]
+
+
+def _on_hub(source: str) -> tuple[str, str | None] | None:
+    """A repository's id, and what follows its colon. A path that exists wins."""
+    parts = _ON_HUB.fullmatch(source)
+    if not parts or parts["repository"].endswith(".gguf") or _existing(source):
+        return None
+    return None if _existing(source[: parts.end("repository")]) else (parts["repository"], parts["tag"])
+
+
+def _from_hub(repository: str, tag: str | None, progress: bool) -> Path:
+    format = (tag or DEFAULT_FORMAT).upper()
+    family = _family(repository, repository, format)
+    is_converted = format in FILE_TYPES and _is_whole(cached_path(_file_name(family)))
+    if not is_converted and (path := _published(repository, tag, progress)):
+        return path
+    return _converted(repository, model_format_named(format).name, family, family, progress)
+
+
+def _published(repository: str, tag: str | None, progress: bool) -> Path | None:
+    """The repository's own GGUF file, fetched once. None if it is a checkpoint."""
+    folder = cached_path(f"{_readable(repository)}@{_digest([repository, tag and tag.lower()])}")
+    if path := next(filter(_is_whole, sorted(folder.glob("*.[gG][gG][uU][fF]"))), None):
+        return path
+    from bankml.gguf.hub import download_gguf
+
+    return download_gguf(repository, tag, folder, progress)
+
+
+def _family(name: str, origin: object, format: str) -> str:
+    """What the names of all conversions of one source to one format start with."""
+    return f"{_readable(name)}@{_digest([origin])}-{format}"
+
+
+def _file_name(stem: str) -> str:
+    return f"{stem}-v{CONVERTER_VERSION}.gguf"
+
+
+def _converted(source: str, format: str, family: str, stem: str, progress: bool) -> Path:
+    def make(out: Path) -> None:
+        for note in convert_source(source, out, format, progress):
+            _log.warning("%s: %s", family.partition("@")[0], note)
+
+    path = _cached(_file_name(stem), make)
+    remove_unheld({*path.parent.glob(f"{family}-*.gguf")} - {path})
+    return path
 
 
 def _is_synthetic(source: str) -> bool:
@@ -96,14 +149,11 @@ def _existing(place: str) -> Path | None:
     return Path(expanded) if os.path.exists(expanded) else None  # noqa: PTH110
 
 
-def _local_path(place: str) -> Path | None:
-    """None for a repository id."""
+def _local_path(place: str) -> Path:
     if path := _existing(place):
         return path
     if imported := find_imported(place):
         return imported.path
-    if _REPOSITORY.fullmatch(place) and not place.lower().endswith(".gguf"):
-        return None
     raise BankmlError(
         f"no such file or folder: {place!r}. A model is a GGUF file, a checkpoint's folder, "
         "a Hugging Face id such as owner/name, an imported model's name, or synthetic:NAME:FORMAT"
@@ -112,11 +162,7 @@ def _local_path(place: str) -> Path | None:
 
 def _fingerprint(path: Path) -> str:
     """Changes when any file that a conversion reads does."""
-    if path.is_dir():
-        found = [*path.glob("[!.]*"), *path.glob("additional_chat_templates/*")]
-        files = sorted(file for file in found if file.is_file() and file.suffix.lower() != ".gguf")
-    else:
-        files = list(admit(path)[0].paths)
+    files = files_read(path) if path.is_dir() else admit(path)[0].paths
     statuses = {file.name: file.stat() for file in files}
     return _digest(
         (name, status.st_size, status.st_mtime_ns, status.st_ctime_ns) for name, status in statuses.items()
@@ -131,8 +177,11 @@ def _readable(name: str) -> str:
     return re.sub(r"[^A-Za-z0-9._-]+", "_", name.rpartition("/")[2].removesuffix(".gguf"))[:80]
 
 
+def _is_whole(path: Path) -> bool:
+    return inspect(path).verdict == "play"
+
+
 def _cached(file_name: str, make: Callable[[Path], None]) -> Path:
-    path = cache_folder() / "models" / file_name
-    if inspect(path).verdict != "play":
+    if not _is_whole(path := cached_path(file_name)):
         make(path)
     return path

@@ -13,6 +13,8 @@ import requests
 from tqdm.auto import tqdm
 
 from bankml.errors import BankmlError
+from bankml.gguf.guard import DownloadGuard
+from bankml.gguf.header import MalformedError
 
 MAX_FRUITLESS_TRIES = 5  # in a row, that get no further than an earlier one did
 SPARE_BYTES = 256 * 2**20  # left free on the disk
@@ -49,7 +51,11 @@ def download(remote: Remote, partial: Path, progress: bool) -> None:
         return
     with tqdm(desc=remote.name, unit="B", unit_scale=True, leave=False, disable=not progress) as bar:
         while True:
-            resumed = _fetch(remote, partial, bar)
+            try:
+                resumed = _fetch(remote, partial, bar)
+            except MalformedError:
+                partial.unlink()
+                raise
             if (found := _digest(partial, remote)) == remote.digest:
                 return
             partial.write_bytes(b"")
@@ -104,10 +110,14 @@ def _save(response: requests.Response, remote: Remote, partial: Path, bar: tqdm)
     require_space(partial.parent, (size or 0) - partial.stat().st_size)
     bar.reset(size)
     bar.update(start)
+    is_judged = not start and remote.name.lower().endswith(".gguf")
+    guard = DownloadGuard(remote.name, size) if size and is_judged else None
     with partial.open("r+b") as file:
         file.truncate(file.seek(start))  # a server that ignores Range starts again from the beginning
         for count, chunk in enumerate(response.iter_content(_CHUNK_BYTES)):
             bar.update(file.write(chunk))
+            if guard:
+                guard.feed(chunk)
             if size and file.tell() > size:
                 return None
             if not size and count % 1024 == 0:

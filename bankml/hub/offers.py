@@ -4,8 +4,8 @@ import hashlib
 import json
 import os
 import re
+from contextlib import suppress
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath
 from typing import Any
 from urllib.parse import unquote, urlsplit
@@ -16,13 +16,12 @@ from huggingface_hub.utils import build_hf_headers
 
 from bankml.errors import BankmlError
 from bankml.gguf.formats import model_format_named
-from bankml.gguf.hub import CHECKPOINT_FILES
+from bankml.gguf.hf_files import checkpoint_paths, chosen_gguf, unsharded
 from bankml.gguf.imported import name_from
 from bankml.gguf.sources import DEFAULT_FORMAT
 from bankml.hub.download import Remote, public_url
 
 _SHA256 = re.compile(r"[0-9a-f]{64}")
-_SHARD = re.compile(r"-\d{5}-of-\d{5}(?=\.gguf$)", re.IGNORECASE)
 _PART = r"\w[\w.-]*"
 # As the Hub's snippets name a model, and as a browser shows a repository, a folder or a file.
 _HUB_ADDRESS = re.compile(
@@ -31,7 +30,9 @@ _HUB_ADDRESS = re.compile(
     re.ASCII | re.IGNORECASE,
 )
 _OLLAMA_LAYER = "application/vnd.ollama.image."
-_MAX_MANIFEST_BYTES, _SHOWN_FILES = 1 << 20, 30
+# The user's own, and that of the service which Ollama's installer sets up on Linux.
+_OLLAMA_STORES = "~/.ollama/models", "/usr/share/ollama/.ollama/models"
+_MAX_MANIFEST_BYTES = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -97,53 +98,23 @@ def from_hugging_face(source: str, revision: str | None) -> Offer:
         return Remote(name, url, digest, entry.size, build_hf_headers())
 
     about = info.sha, ", ".join(licence) if isinstance(licence, list) else licence
-    if paths := _chosen_gguf(repository, list(files), wanted):
+    if paths := chosen_gguf(repository, files, wanted):
         shards = tuple(remote(path, PurePosixPath(path).name) for path in paths)
-        return Offer(name_from(_SHARD.sub("", shards[0].name)), f"{repository}:{paths[0]}", *about, shards)
+        return Offer(name_from(unsharded(shards[0].name)), f"{repository}:{paths[0]}", *about, shards)
     format = model_format_named(wanted or DEFAULT_FORMAT).name
-    paths = [path for path in files if any(fnmatchcase(path, pattern) for pattern in CHECKPOINT_FILES)]
-    # The config comes first, so that a model which cannot be converted costs no gigabytes.
-    checkpoint = tuple(remote(path, path) for path in sorted(paths, key="config.json".__ne__))
+    checkpoint = tuple(remote(path, path) for path in checkpoint_paths(files))
     name = name_from(f"{repository.partition('/')[2]}-{format}")
     return Offer(name, f"{repository}:{format}", *about, checkpoint, format)
-
-
-def _chosen_gguf(repository: str, paths: list[str], wanted: str | None) -> list[str]:
-    """One file, or its shards in order. Empty if the checkpoint is to be converted instead."""
-    models: dict[str, list[str]] = {}
-    for path in sorted(paths):
-        if path.lower().endswith(".gguf") and "mmproj" not in path.lower():
-            models.setdefault(_SHARD.sub("", path), []).append(path)
-    plain = _SHARD.sub("", wanted or "").lower()
-    word = re.compile(rf"(?<![a-z0-9]){re.escape(plain)}(?![a-z0-9_])" if plain else "")
-    found = [name for name in models if name.lower() == plain] or [
-        n for n in models if word.search(n.lower())
-    ]
-    if len(found) == 1:
-        return models[found[0]]
-    is_checkpoint = "config.json" in paths and any(path.endswith(".safetensors") for path in paths)
-    if not found and is_checkpoint and not plain.endswith(".gguf"):
-        return []
-    listed = ", ".join(map(repr, (found or list(models))[:_SHOWN_FILES])) or "none"
-    problem = "several GGUF files" if found else "no GGUF file, and no checkpoint,"
-    raise BankmlError(f"{repository} has {problem} for {wanted or 'this'!r}; its choices are: {listed}")
 
 
 def from_ollama(reference: str) -> Offer:
     parts = re.fullmatch(rf"((?:{_PART}/){{0,2}}{_PART})(?::({_PART}))?", reference, re.ASCII)
     if not parts:
         raise BankmlError(f"{reference!r} is not an Ollama model's name, such as smollm2:135m")
-    store = Path(os.environ.get("OLLAMA_MODELS") or "~/.ollama/models").expanduser().absolute()
     place, tag = ["registry.ollama.ai", "library"][: 2 - parts[1].count("/")], parts[2] or "latest"
-    wanted = "/".join([*place, parts[1], tag]).lower()
-    manifests = store / "manifests"
-    found = [
-        path for path in manifests.glob("*/*/*/*") if path.relative_to(manifests).as_posix().lower() == wanted
-    ]
-    if not found:
-        raise BankmlError(f"there is no {parts[1]}:{tag} in {store}; OLLAMA_MODELS names another store")
+    store, manifest = _ollama_manifest("/".join([*place, parts[1], tag]), f"{parts[1]}:{tag}")
     try:
-        content = _start_of(found[0])
+        content = _start_of(manifest)
         blobs: dict[str, list[str]] = {}
         for layer in json.loads(content)["layers"]:
             if not _SHA256.fullmatch(digest := layer["digest"].removeprefix("sha256:")):
@@ -152,7 +123,7 @@ def from_ollama(reference: str) -> Offer:
         texts = (_start_of(store / f"blobs/sha256-{digest}") for digest in blobs.get("license", ()))
         licence = "; ".join(" ".join(text.decode(errors="replace").split())[:80] for text in texts)
     except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
-        raise BankmlError(f"cannot read Ollama's manifest {found[0]}: {error}") from error
+        raise BankmlError(f"cannot read Ollama's manifest {manifest}: {error}") from error
     if len(blobs.get("model", ())) != 1 or "adapter" in blobs:
         raise BankmlError(
             f"{reference} is not one GGUF file: it has the layers {', '.join(map(repr, blobs))}"
@@ -161,6 +132,21 @@ def from_ollama(reference: str) -> Offer:
     name, revision = name_from(source.rpartition("/")[2]), hashlib.sha256(content).hexdigest()
     return Offer(
         name, f"ollama:{source}", revision, licence or None, local=(store / f"blobs/sha256-{digest}", digest)
+    )
+
+
+def _ollama_manifest(wanted: str, label: str) -> tuple[Path, Path]:
+    """The first store that has the model, and its manifest there."""
+    places = [named] if (named := os.environ.get("OLLAMA_MODELS")) else _OLLAMA_STORES
+    stores = [Path(place).expanduser().absolute() for place in places]
+    for store in stores:
+        with suppress(PermissionError):
+            for path in store.glob("manifests/*/*/*/*"):
+                if "/".join(path.parts[-4:]).lower() == wanted.lower():
+                    return store, path
+    raise BankmlError(
+        f"there is no {label} that you may read in {' or '.join(map(str, stores))}; "
+        "OLLAMA_MODELS names another store"
     )
 
 

@@ -11,17 +11,19 @@ from bankml.gguf import Tensor
 from bankml.matmul.linear import PREPARE, Linear, Workspace, projection_steps
 from bankml.model.choice import Site
 from bankml.model.config import Config
+from bankml.model.scaling import scale_step
 from bankml_kernels import ops
 from bankml_kernels.memory import aligned_zeros
 from bankml_kernels.program import Step
 
-MATMUL, ADD = "matmul", "add"
+MATMUL, ADD, SCALE, COPY = "matmul", "add", "scale", "copy"
 
 
 @dataclass(frozen=True, eq=False)
 class Projection:
     site: Site
     tensor: Tensor
+    scale: np.float32 | None  # of the product, before the bias
     bias: np.ndarray | None
 
 
@@ -33,9 +35,9 @@ class Norm:
 
 @dataclass(frozen=True, eq=False)
 class Node:
-    """`op` is "matmul", "prepare" (of a matmul's input), "add", or an op that has kernels.
+    """`op` is "matmul", "prepare" (of a matmul's input), "add", "scale", "copy", or an op that has kernels.
 
-    `output` holds the node's result until a later node reuses the buffer. It is None for a preparation.
+    `output` holds the node's result until a later node reuses the buffer. A preparation or a copy has none.
     """
 
     name: str
@@ -80,6 +82,8 @@ class Graph:
             if own[0].label[0] == PREPARE:
                 self._record(f"{name}.input", PREPARE, layer.kernel.activations.name, [own.pop(0)])
             self._record(name, MATMUL, layer.kernel.name, own, out)
+            if projection.scale is not None:
+                self._record(f"{name}.scale", SCALE, SCALE, [scale_step(out, projection.scale, out)], out)
             if projection.bias is not None:
                 self.add(f"{name}.bias", out, projection.bias)
         return outs
@@ -91,6 +95,16 @@ class Graph:
         except (TypeError, ValueError) as error:
             raise BankmlError(f"{site.name}: {error}") from error
         return [out for group in groups for out in self.project(x, *(projections[at] for at in group))]
+
+    def split(self, x: np.ndarray, widths: Mapping[str, int]) -> list[np.ndarray]:
+        """The columns of `x`, each part in a buffer of its own: the ops take no strides."""
+        outs, start = [], 0
+        for name, width in widths.items():
+            out = self._buffer(name, (len(x), width))
+            self._record(name, COPY, COPY, [scale_step(x[:, start : start + width], np.float32(1), out)])
+            outs.append(out)
+            start += width
+        return outs
 
     def convolve(self, site: Site, bcx: np.ndarray, taps: np.ndarray, history: np.ndarray) -> np.ndarray:
         out = self._buffer(site.name, (len(bcx), taps.shape[1]))

@@ -6,7 +6,6 @@ from typing import Any, Protocol
 import numpy as np
 
 from bankml.model.choice import Site
-from bankml.model.config import Config
 from bankml.model.graph import Graph, Norm, Projection
 from bankml_kernels.memory import aligned_zeros
 from bankml_kernels.ops import KVCache, kv_cache
@@ -21,24 +20,40 @@ class Mixer(Protocol):
 
 
 @dataclass(frozen=True)
+class SeparateQKV:
+    sharing: Site
+    projections: tuple[Projection, ...]
+
+    def __call__(self, graph: Graph, x: np.ndarray) -> list[np.ndarray]:
+        return graph.project_each(self.sharing, x, *self.projections)
+
+
+@dataclass(frozen=True)
+class FusedQKV:
+    projection: Projection
+    rows: dict[str, int]  # of Q, K and V, by the names that they would have on their own
+
+    def __call__(self, graph: Graph, x: np.ndarray) -> list[np.ndarray]:
+        (qkv,) = graph.project(x, self.projection)
+        return graph.split(qkv, self.rows)
+
+
+@dataclass(frozen=True)
 class Attention:
-    config: Config
-    attn_q: Projection
-    attn_k: Projection
-    attn_v: Projection
+    kv_heads: int
+    head_size: int
+    qkv: SeparateQKV | FusedQKV
     attn_output: Projection
     attn_q_norm: Norm | None
     attn_k_norm: Norm | None
-    attn_qkv: Site
     rope: Site
     attention: Site
 
     def new_state(self, context: int) -> KVCache:
-        return kv_cache(self.config.kv_heads, self.config.head_size, context)
+        return kv_cache(self.kv_heads, self.head_size, context)
 
     def __call__(self, graph: Graph, x: np.ndarray, state: KVCache) -> np.ndarray:
-        projected = graph.project_each(self.attn_qkv, x, self.attn_q, self.attn_k, self.attn_v)
-        q, k, v = (array.reshape(len(x), -1, self.config.head_size) for array in projected)
+        q, k, v = (array.reshape(len(x), -1, self.head_size) for array in self.qkv(graph, x))
         if self.attn_q_norm and self.attn_k_norm:
             q, k = graph.norm(self.attn_q_norm, q), graph.norm(self.attn_k_norm, k)
         graph.rotate(self.rope, q, "q")

@@ -14,6 +14,7 @@ from typing import Any
 from bankml.engine import Engine, load
 from bankml.errors import BankmlError
 from bankml.gguf import ModelFile, open_model, resolve_source
+from bankml.gguf.cache import Hold
 from bankml.gguf.imported import checked_name, find_imported, imported_names, name_from
 from bankml.server.errors import RefusalError
 
@@ -50,6 +51,7 @@ class Shelf:
         self._given = model.with_kernels() if isinstance(model, Engine) else None
         engine = self._given or load(resolve_source(model), **loading)  # type: ignore[arg-type]
         file = engine._file
+        self._hold = Hold(file.path)  # the file is served for as long as this lives, loaded or not
         if file.has_changed() or (imported and file.sha256() != imported.sha256):
             raise BankmlError(f"{file.path} has changed since it was {'imported' if imported else 'loaded'}")
         self.first_name = checked_name(name or (imported.name if imported else name_from(engine.name)))

@@ -39,7 +39,7 @@ class Tokenizer:
             add_bos = True
         else:
             pre = pre_tokenizer_named(setting(metadata, "pre", ""))
-            vocabulary = read_vocabulary(metadata, default_bos=11, default_eos=11)
+            vocabulary = read_vocabulary(metadata, default_bos=pre.default_bos, default_eos=11)
             self._add_space = False
             self._model = bpe.byte_level_model(metadata, vocabulary, pre)
             add_bos = pre.add_bos

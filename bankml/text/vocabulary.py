@@ -86,6 +86,8 @@ def read_vocabulary(metadata: Mapping[str, Any], default_bos: int, default_eos: 
     ends = _mark_infill(metadata, ids, types) | _mark_ends(ids, types)
     ends |= {eos, _named_id(metadata, "eot", size), _named_id(metadata, "eom", size)}
     ends = _excuse_false_ends(ends, ids, types)
+    if "tokenizer.ggml.eos_token_ids" in metadata:  # Ollama's key, for a checkpoint that names several
+        ends |= {token for token in array(metadata, "eos_token_ids", int) if 0 <= token < size}
     return Vocabulary(texts, types, ids, bos, eos, frozenset(end for end in ends if end is not None))
 
 

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import threading
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
@@ -17,6 +17,11 @@ def sha256(content):
 
 
 class _Handler(BaseHTTPRequestHandler):
+    def do_HEAD(self):
+        content = self.server.files.get(unquote(urlsplit(self.path).path).split("/", 5)[-1])
+        about = {"X-Repo-Commit": COMMIT, "ETag": sha256(content or b"")}
+        self._send(404 if content is None else 200, content or b"", about, cut=0)
+
     def do_GET(self):
         source, path = self.server, unquote(urlsplit(self.path).path)
         if path.endswith("/auth-check"):
@@ -24,7 +29,8 @@ class _Handler(BaseHTTPRequestHandler):
         if path.startswith("/api/models/"):
             source.listed.append(path)
             return self._send(200, json.dumps(self._listing("/tree/" in path)).encode())
-        content = source.files.get(path.partition(f"/resolve/{COMMIT}/")[2] or path[1:])
+        content = source.files.get(name := path.partition(f"/resolve/{COMMIT}/")[2] or path[1:])
+        source.fetched.append(name)
         start = int(self.headers.get("Range", "bytes=0-")[6:-1])
         source.starts.append(start)
         fault = source.faults.pop(0) if source.faults else None
@@ -44,6 +50,7 @@ class _Handler(BaseHTTPRequestHandler):
                 "sha": COMMIT,
                 "cardData": {"license": "mit"},
                 "gated": self.server.gated,
+                "siblings": [{"rfilename": name} for name in self.server.files],
             }
         return [
             {"type": "file", "path": name, "size": len(content), "oid": "0" * 40}
@@ -56,7 +63,8 @@ class _Handler(BaseHTTPRequestHandler):
         for name, value in ((headers or {}) | {"Content-Length": len(body)}).items():
             self.send_header(name, value)
         self.end_headers()
-        self.wfile.write(body[:cut])
+        with suppress(ConnectionError):  # a client may have read all that it needs
+            self.wfile.write(body[:cut])
 
     def log_message(self, *_):
         pass
@@ -64,9 +72,12 @@ class _Handler(BaseHTTPRequestHandler):
 
 @contextmanager
 def file_source(files):
-    """Each download takes the next of `faults`, and adds the offset that it asked for to `starts`."""
+    """Each download takes the next of `faults`, and adds the offset that it asked for to `starts`.
+
+    `fetched` lists the names.
+    """
     with ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as source:
-        source.files, source.faults, source.starts = files, [], []
+        source.files, source.faults, source.starts, source.fetched = files, [], [], []
         source.gated, source.granted, source.listed = False, False, []
         source.url = f"http://127.0.0.1:{source.server_port}"
         threading.Thread(target=source.serve_forever, args=(0.01,)).start()
