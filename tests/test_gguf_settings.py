@@ -15,7 +15,6 @@ from bankml.gguf.writer import write_gguf
 from bankml.reference import transformers_model
 from bankml.reference.llama import LlamaCpp
 from bankml.text import Tokenizer
-from bankml.text.pretokenizers import PRE_TOKENIZERS
 from support.gguf_files import CORPUS, VOCABULARY, byte_level_tokenizer, edit_json, split_by, write_checkpoint
 from support.text import bpe_metadata, byte_metadata, write_vocabulary
 
@@ -94,7 +93,7 @@ def test_a_pre_tokenizer_matches_llama_cpp_on_many_texts(tmp_path, caplog, pre):
     assert ("does not name its pre-tokenizer" in caplog.text) == (pre is None)
 
 
-@pytest.mark.parametrize("pre", [name for name, rule in PRE_TOKENIZERS.items() if rule.default_bos < 0])
+@pytest.mark.parametrize("pre", ["chatglm-bpe", "glm4", "inkling2"])
 def test_some_pre_tokenizers_have_no_default_bos(tmp_path, pre):
     metadata = byte_metadata(["ab"], ["a b"], pre=pre)
     with LlamaCpp(write_vocabulary(tmp_path / "v.gguf", metadata), vocab_only=True) as llama:

@@ -1,8 +1,8 @@
 """Which files of a checkpoint or of a repository make up a model."""
 
+import fnmatch
 import re
 from collections.abc import Collection, Iterable
-from fnmatch import fnmatchcase
 from pathlib import Path
 
 from bankml.errors import BankmlError
@@ -24,6 +24,7 @@ SETTINGS_FILES = [
     "chat_template.jinja",
     "additional_chat_templates/*.jinja",
 ]
+_WEIGHT_PATTERNS = WEIGHTS, "model*-of-*.safetensors", "model*.safetensors"
 _SHARD = re.compile(r"-\d{5}-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
 _SHOWN_FILES = 30
 
@@ -54,8 +55,9 @@ def is_checkpoint(paths: Collection[str]) -> bool:
 
 def checkpoint_paths(paths: Collection[str]) -> list[str]:
     """Of a repository's listing: the config, the other settings, and then one copy of the weights."""
-    patterns = [*SETTINGS_FILES, WEIGHTS if WEIGHTS in paths else "model*-of-*.safetensors"]
-    return [path for pattern in patterns for path in sorted(paths) if fnmatchcase(path, pattern)]
+    copies = (fnmatch.filter(sorted(paths), pattern) for pattern in _WEIGHT_PATTERNS)
+    settings = [path for pattern in SETTINGS_FILES for path in fnmatch.filter(sorted(paths), pattern)]
+    return settings + next((copy for copy in copies if copy), [])
 
 
 def unsharded(path: str) -> str:
