@@ -1,6 +1,7 @@
 """A comparison names whatever else could have moved a time, in every form that it takes."""
 
 import json
+import re
 from dataclasses import fields, replace
 
 import pytest
@@ -8,6 +9,7 @@ from bs4 import BeautifulSoup
 
 import bankml
 from bankml import Run
+from bankml.bench.machine import describe_machine, describe_software
 from bankml.bench.records import Machine, Software, read_record, to_json
 from support.history import SAMPLES, command, noisy_run
 
@@ -49,6 +51,20 @@ def test_each_difference_of_software_is_named_in_every_form(form, capsys, tmp_pa
         assert f"{name} in A, and 9.9 in B" in text
     assert "the kernels' source hash is 111111111111 in A, and 222222222222 in B" in text
     assert "ggml's build is present in A, and not recorded in B" in text
+
+
+def test_a_new_run_records_what_tells_cpus_compilers_and_code_apart():
+    a = replace(noisy_run(0).record, machine=describe_machine(), software=describe_software(None))
+    a = replace(a, checks=(replace(a.checks[0], sha256="a" * 64),))
+    b = replace(
+        a,
+        machine=replace(a.machine, cpu_family="X", cpu_model="Y"),
+        software=replace(a.software, source_sha256="f" * 64, versions=a.software.versions | {"llvm": "1"}),
+        checks=(replace(a.checks[0], sha256="b" * 64),),
+    )
+    text = warned(Run(a), Run(b))
+    for name in ("CPU's family", "CPU's model", "LLVM", "bankml's source hash", "code of tuned for Q8_0"):
+        assert re.search(rf"{name} is [\da-fx.]+ in A", text)
 
 
 def test_the_plot_warns_too():

@@ -12,7 +12,7 @@ import pytest
 
 from bankml.bench import machine
 from bankml.gguf.imported import ImportedModel, models_folder, write_record
-from bankml.history import cell, sweep
+from bankml.history import sweep
 from bankml.history.cell import Outcome
 from bankml.history.documents import record_document
 from bankml.history.setups import setup_here
@@ -109,10 +109,10 @@ def rebuilt_ggml(patch):
 
 
 def edited_engine(patch):
-    copy = shutil.copytree(Path(cell.__file__).parents[1], "copy", ignore=shutil.ignore_patterns("*.pyc"))
+    copy = shutil.copytree(Path(machine.__file__).parents[1], "copy", ignore=shutil.ignore_patterns("*.pyc"))
     with Path(copy, "engine", "engine.py").open("a") as file:
         file.write("pass\n")
-    patch.setattr(cell, "__file__", f"{copy}/history/cell.py")
+    patch.setattr(machine, "__file__", f"{copy}/bench/machine.py")
 
 
 @pytest.mark.parametrize(

@@ -102,12 +102,12 @@ def test_an_unchecked_kernel_meets_the_guards_wherever_it_is_used():
 
 
 def test_rows_longer_than_any_case_are_guarded_when_they_come():
-    cell = edited(VECTORS, "prefetch(blocks, (row, 34 * block + 4096))", "scratch(i32x32, 400)[block, 0] = 1")
+    cell = edited(VECTORS, "prefetch(blocks, (row, 34 * block + 4096))", "scratch(i32x32, 896)[block, 0] = 1")
     mine = Notebook(cell)["mine"]
     assert bankml.check(mine).passed
-    bankml.Linear(some_blocks(blocks=400)[0], "Q8_0", mine)
-    with pytest.raises(bankml.BankmlError, match="12832 columns, 1 tokens: index 400 is outside"):
-        bankml.Linear(some_blocks(blocks=401)[0], "Q8_0", mine)
+    bankml.Linear(some_blocks(blocks=896)[0], "Q8_0", mine)
+    with pytest.raises(bankml.BankmlError, match="28704 columns, 1 tokens: index 896 is outside"):
+        bankml.Linear(some_blocks(blocks=897)[0], "Q8_0", mine)
 
 
 def test_guarding_works_while_other_threads_multiply():

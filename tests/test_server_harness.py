@@ -4,7 +4,6 @@ import json
 import os
 import subprocess
 import sys
-from importlib.util import find_spec
 
 import numpy as np
 import pytest
@@ -12,7 +11,8 @@ from huggingface_hub import snapshot_download
 
 import bankml
 
-pytestmark = [pytest.mark.slow, pytest.mark.skipif(not find_spec("lm_eval"), reason="needs lm-eval")]
+HARNESS = os.environ.get("BANKML_LM_EVAL_PYTHON")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(not HARNESS, reason="needs lm-eval; see .ci/run")]
 QUESTIONS = [
     ("What is the capital of France?", ["Berlin", "Paris", "Madrid"], 1),
     ("Which of these is a fruit?", ["An apple", "A hammer", "A cloud"], 0),
@@ -60,7 +60,7 @@ def test_the_harness_scores_a_task_as_it_does_with_transformers(smollm2, tmp_pat
         own = {"pretrained": folder, "dtype": "float32", "device": "cpu"}
         job = json.dumps([task, {"local-completions": served, "hf": own}, str(out)])
         offline = os.environ | {"HF_HUB_OFFLINE": "1", "NO_PROXY": "127.0.0.1", "OMP_NUM_THREADS": "1"}
-        subprocess.run([sys.executable, "-P", "-c", SCORE, job], env=offline, check=True, timeout=900)
+        subprocess.run([HARNESS, "-P", "-c", SCORE, job], env=offline, check=True, timeout=900)
     (accuracy, ours), (expected, theirs) = json.loads(out.read_text()).values()
     ours, theirs = np.array(ours, float), np.array(theirs, float)
     print(f"accuracy {accuracy:.3f} and {expected:.3f}; largest difference {np.abs(ours - theirs).max():.4f}")

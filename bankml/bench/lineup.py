@@ -84,7 +84,10 @@ def check(kernel: AnyKernel, matmuls: Iterable[Matmul] = ()) -> KernelCheck:
         if not isinstance(kernel, SharedKernel):
             raise
         return KernelCheck(kernel.format, kernel.name, False, (str(refusal),), 0)  # the CPU's can go on
-    return KernelCheck(kind_of(kernel), kernel.name, result.passed, result.failures, result.cases)
+    code = kernel.sha256 if isinstance(kernel, Version) else None
+    return KernelCheck(
+        kind_of(kernel), kernel.name, result.passed, result.failures, result.cases, sha256=code
+    )
 
 
 @lru_cache(maxsize=64)  # a widget measures the same kernels again and again

@@ -1,5 +1,6 @@
 """What the run was measured on, and what else was going on. Nothing here names a host, a user or a path."""
 
+import hashlib
 import importlib.metadata
 import math
 import os
@@ -12,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import psutil
+from llvmlite.binding import llvm_version_info
 
 from bankml.bench.records import Conditions, Machine, Software
 from bankml.gpu.link import worker_seconds
@@ -37,6 +39,8 @@ def describe_machine() -> Machine:
     quota, theirs = cgroups.cpu_quota(), llama_cpp_threads()
     return Machine(
         cpu=_search(Path("/proc/cpuinfo"), r"model name\s*: (.+)"),
+        cpu_family=_search(Path("/proc/cpuinfo"), r"(?m)^(?:cpu family|CPU implementer)\s*: (\S+)"),
+        cpu_model=_search(Path("/proc/cpuinfo"), r"(?m)^(?:model|CPU part)\s*: (\S+)"),
         system=f"{platform.system()} {platform.machine()}",
         logical_cpus=psutil.cpu_count(),
         physical_cores=psutil.cpu_count(logical=False),
@@ -54,10 +58,12 @@ def describe_machine() -> Machine:
 def describe_software(build: BuildInfo | None) -> Software:
     versions = {"bankml": __version__, "python": platform.python_version()}
     versions |= {name: importlib.metadata.version(name) for name in ("numpy", "numba", "llvmlite")}
+    versions["llvm"] = ".".join(map(str, llvm_version_info))
     if build:
         versions |= {"llama-cpp-python": build.version, "ggml": build.ggml_version}
     return Software(
         versions=versions,
+        source_sha256=bankml_sha256(),
         kernel_source_sha256=source_sha256(),
         target_features=tuple(sorted(target_features())),
         ggml_flags=build.flags if build else None,
@@ -65,6 +71,14 @@ def describe_software(build: BuildInfo | None) -> Software:
         libraries=build.libraries if build else {},
         custom_build=bool(build and build.custom),
     )
+
+
+def bankml_sha256() -> str:
+    """The engine and the timing loop move a result as much as the kernels do, and within one version."""
+    root, digest = Path(__file__).parents[1], hashlib.sha256()
+    for path in sorted(root.rglob("[!.]*.py")):
+        digest.update(path.relative_to(root).as_posix().encode() + b"\0" + path.read_bytes())
+    return digest.hexdigest()
 
 
 def last_level_bytes(machine: Machine) -> int:

@@ -37,6 +37,7 @@ from bankml_kernels.memory import huge_empty
 from bankml_kernels.ops import OpKernel
 
 PREFILL_TOKENS = 64  # from here, ggml's attention takes its form for prompts
+_TOKENS: dict[Section, int] = {DECODE: 1, PREFILL: PREFILL_TOKENS}
 _MOST_CACHES = 256
 # A pass of a small op repeats it on the same buffers, as a model does, until its launch is nothing beside it.
 _PASS_BYTES, _MOST_REPEATS = 1 << 24, 1024
@@ -89,7 +90,7 @@ class OpRecord:
 def planned_cases(op: str, shape: Shape, depth: int, host: Machine) -> list[OpCase]:
     """Attention's lone token walks one cache after another, as it does a model's layers."""
     cases, stream_bytes = [], machine.STREAM_FACTOR * machine.last_level_bytes(host)
-    for section, tokens in (DECODE, 1), (PREFILL, PREFILL_TOKENS):
+    for section, tokens in _TOKENS.items():
         call, copies, repeats = ordinary_call(op, shape, tokens, depth), 1, 1
         if not isinstance(call, Attention):
             repeats = min(_MOST_REPEATS, -(-_PASS_BYTES // call.nbytes))

@@ -3,10 +3,9 @@
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
-from tqdm.auto import tqdm
-
 from bankml.bench.options import FULL
 from bankml.bench.records import Section
+from bankml.progress import Bar
 
 Listener = Callable[[str, float], object]  # hears the stage and the share done; what it raises ends the run
 
@@ -38,7 +37,7 @@ class Progress:
 @contextmanager
 def following(progress: bool | Listener) -> Iterator[Progress]:
     shown = bool(progress) and not callable(progress)
-    with tqdm(total=1, disable=not shown, bar_format="{l_bar}{bar}| {elapsed}", leave=False) as bar:
+    with Bar(total=1, disable=not shown, bar_format="{l_bar}{bar}| {elapsed}", leave=False) as bar:
 
         def draw(stage: str, share: float) -> None:
             bar.n = share

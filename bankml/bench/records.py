@@ -111,6 +111,9 @@ class Machine:
     huge_pages: str | None
     cpu_quota: Real | None = None  # in CPUs, if a cgroup sets one
     llama_cpp_threads: Positive | None = None  # its own choice, if that leaves some cores out
+    # A virtual machine gives several generations the same name. On ARM, these are the implementer and part.
+    cpu_family: str | None = None
+    cpu_model: str | None = None
 
 
 @dataclass(frozen=True)
@@ -122,6 +125,7 @@ class Software:
     environment: dict[str, str]  # the variables that change either side's code or threads
     libraries: dict[str, str] = field(default_factory=dict)  # the sha256 of each llama.cpp file that ran
     custom_build: bool = False  # they are the user's, and not llama-cpp-python's own
+    source_sha256: str | None = None  # of bankml itself
 
 
 @dataclass(frozen=True)
@@ -145,6 +149,7 @@ class KernelCheck:
     failures: tuple[str, ...]
     cases: Count
     contenders: tuple[str, ...] = ()  # if it failed, those that use this kernel
+    sha256: str | None = None  # of a user's code, which keeps its name through edits
 
 
 @dataclass(frozen=True)

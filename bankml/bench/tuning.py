@@ -4,8 +4,6 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from tqdm.auto import tqdm
-
 from bankml.bench import lineup, machine
 from bankml.bench.contenders import Contender, our_contender
 from bankml.bench.heats import PREFILL_TOKENS
@@ -19,6 +17,7 @@ from bankml.gguf import open_model, resolve_source
 from bankml.matmul.catalogue import ladder
 from bankml.matmul.threads import resolve_threads, usable_cpus
 from bankml.matmul.tuned import Winner, save_winners
+from bankml.progress import Bar
 from bankml_kernels.kernel import Kernel
 from bankml_kernels.variants import variants
 
@@ -67,7 +66,7 @@ def tune(source: str | os.PathLike[str], quick: bool = False, progress: bool = T
             first_layers([j for j in jobs if j.matmul.format == format], nbytes, _MOST_WEIGHTS),
             course,
         )
-        for format in tqdm(tunable, "Tuning", disable=not progress, leave=False)
+        for format in Bar(tunable, "Tuning", disable=not progress, leave=False)
     ]
     if reasons := invalid_reasons(host, machine.describe_software(None), course.races):
         raise BankmlError(f"the tuning was disturbed, so nothing was saved: {reasons[0]}")

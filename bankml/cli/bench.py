@@ -9,6 +9,7 @@ from bankml.bench.tuning import tune
 from bankml.cli import requests
 from bankml.cli.runs import add_store_argument
 from bankml.engine import load
+from bankml.bench.validity import wrong_contenders
 from bankml.errors import BankmlError
 from bankml.history.archive import save_measured
 from bankml.matmul.tuned import tuning_output, tuning_path
@@ -104,7 +105,7 @@ def run(arguments: argparse.Namespace) -> int:
     print(result.verdict, f"Wrote {page}, with report.md, run.json and CSV tables beside it.", sep="\n")
     if not arguments.no_store:
         _store(result.record, arguments.store, folder)
-    return 0
+    return 1 if wrong_contenders(result.record) else 0
 
 
 def _store(record: RunRecord, location: str | None, folder: Path) -> None:

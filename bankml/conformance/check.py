@@ -54,7 +54,9 @@ def _check_case(kernel: Kernel, case: Case) -> Conformance:
     shares = error_shares(out, case.blocks, kernel.format, case.x, kernel.activations)
     problems += wrong_outputs(out, shares, ("token", "row"))
     if library.available() and can_multiply(kernel.format):
-        same_bits = out.view(np.uint32) == ggml.mul_mat(case.blocks, kernel.format, case.x).view(np.uint32)
+        theirs = ggml.mul_mat(case.blocks, kernel.format, case.x)
+        # Where ggml overflows an f16 of its own, it has no bits to match.
+        same_bits = (out.view(np.uint32) == theirs.view(np.uint32))[np.isfinite(theirs)]
     problems += false_order(same_bits) if kernel.order == GGML_ORDER else ()
     return judged(kernel, case.name, problems, shares, same_bits)
 

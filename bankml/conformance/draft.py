@@ -36,6 +36,7 @@ class Version:
     These are not fields, so a record that is made from it with `replace` starts afresh, and is guarded again.
     """
 
+    name: str
     sha256: str
     draft: "Draft"
     trials: Trials
@@ -89,7 +90,7 @@ class Draft:
         else:
             version = _as(OpVersion, trials.kernel)
         vars(version).update(sha256=sha256, draft=self, trials=trials)
-        return version  # type: ignore[no-any-return]
+        return version
 
     def _compiled(self, copier: Copier, function: Any) -> Any:
         if function is None or (self.in_python and not is_jitted(function)):
@@ -179,7 +180,7 @@ def check(kernel: Any, shapes: Collection[Shape] = ()) -> Conformance:
     kernel = as_draft(kernel)
     try:
         if isinstance(kernel, Draft):
-            return kernel.version(shapes).conformance  # type: ignore[no-any-return]
+            return kernel.version(shapes).conformance
         if isinstance(kernel, Version):
             kernel.trials.meet(shapes)
             return kernel.conformance
@@ -191,10 +192,10 @@ def check(kernel: Any, shapes: Collection[Shape] = ()) -> Conformance:
 @lru_cache(maxsize=64)  # so that a record is guarded once, however often it is swapped in
 def _draft_of(kernel: AnyKernel) -> Draft:
     if isinstance(kernel, OpKernel):
-        return _as(OpDraft, kernel, in_python=True)  # type: ignore[no-any-return]
+        return _as(OpDraft, kernel, in_python=True)
     # Python has no form for prompts unless it brings one, so a lone plain function is compiled.
     in_python = kernel.matmul is not None and not is_jitted(kernel.matvec)
-    return _as(MatmulDraft, kernel, format=format_named(kernel.format).name, in_python=in_python)  # type: ignore[no-any-return]
+    return _as(MatmulDraft, kernel, format=format_named(kernel.format).name, in_python=in_python)
 
 
 def _is_shipped(kernel: AnyKernel) -> bool:

@@ -75,7 +75,7 @@ def _norm_cases(rng: np.random.Generator, width: int) -> Iterator[NamedCall]:
         yield f"{rows} rows of {width}", _norm(rng, rows, width)
     call = _norm(rng, 6, width)
     call.x[0], call.x[1, 0], call.x[2, -1], call.x[3, width // 2] = 0, 3000, -3000, 80_000
-    call.x[4:] *= np.float32([[1e-3], [1e-6]])  # where epsilon matters, and where it is all there is
+    call.x[4:] *= np.array([[1e-3], [1e-6]], np.float32)  # where epsilon matters, and where it is all there is
     for epsilon in 1e-5, 1e-6:
         yield f"zeros, outliers and faint rows of {width}, epsilon {epsilon}", replace(call, epsilon=epsilon)
 
@@ -88,7 +88,7 @@ def _swiglu_cases(rng: np.random.Generator, width: int) -> Iterator[NamedCall]:
     for tokens in _batches(width):
         yield f"{tokens} tokens of {width}", _swiglu(rng, tokens, width)
     call = _swiglu(rng, 5, width)
-    call.gate[...] *= np.float32([[0], [1e-6], [5], [50], [5000]])  # exp overflows from 89
+    call.gate[...] *= np.array([[0], [1e-6], [5], [50], [5000]], np.float32)  # exp overflows from 89
     yield f"zero, faint and huge gates of {width}", call
 
 

@@ -9,8 +9,6 @@ from functools import cached_property, partial
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from tqdm.auto import tqdm
-
 from bankml.engine.generation import Listener, Reply, Stream, generate
 from bankml.engine.prompt_cache import PromptCache
 from bankml.engine.receipt import Provenance, plain_request
@@ -26,6 +24,7 @@ from bankml.model.choice import Choice, Request, overrides_of
 from bankml.model.decoder import Decoder, read_decoder
 from bankml.model.plan import Plan
 from bankml.model.planning import plan_of, planned_kernels
+from bankml.progress import Bar
 from bankml.text import ChatTemplate, Tokenizer
 from bankml.text.checks import checked_ids, checked_text, is_integer
 from bankml.text.length import refuse_far_too_long
@@ -125,7 +124,7 @@ class Engine:
         if slow := [kind for kind, names in self._kernel_names.items() if GENERIC in names]:
             logging.getLogger("bankml").warning("%s tensors run on the slow generic kernel", ", ".join(slow))
         # A kernel that does not compile should fail here, and not in the middle of a reply.
-        for tokens in tqdm(_WARM_UP_TOKENS, "compiling kernels", leave=False, delay=PROGRESS_DELAY_SECONDS):
+        for tokens in Bar(_WARM_UP_TOKENS, "compiling kernels", leave=False, delay=PROGRESS_DELAY_SECONDS):
             Pass(model, model.decoder.new_states(tokens), tokens, 1, threads.for_tokens(tokens))
 
     @property
@@ -190,10 +189,7 @@ class Engine:
         prompt_logprobs, logit_bias, ignore_eos and the fields of `bankml.text.Sampling`. Those default to the
         file's settings, and then to llama.cpp's.
         """
-        variables = _variables(template_variables, enable_thinking)
-        ids = self._chat_ids(messages, tools, special, variables)
-        switches = variables | ({"special": True} if special else {})
-        return self._generate(ids, options, plain_request(messages, tools), switches, Listener())
+        return self._stream(Listener(), messages, tools, special, enable_thinking, template_variables, **options)
 
     def complete(self, prompt: str | Iterable[int], *, special: bool = False, **options: Any) -> Reply:
         """Continues text, or token ids, with no chat template. Text gets a BOS if the model takes one."""
@@ -211,6 +207,22 @@ class Engine:
 
     def _repr_html_(self) -> str:
         return str(import_module("bankml.lab.displays").engine_html(self))
+
+    def _stream(
+        self,
+        listener: Listener,
+        /,
+        messages: Messages,
+        tools: Messages | None = None,
+        special: bool = False,
+        enable_thinking: bool | None = None,
+        template_variables: Mapping[str, Any] | None = None,
+        **options: Any,
+    ) -> Stream:
+        variables = _variables(template_variables, enable_thinking)
+        ids = self._chat_ids(messages, tools, special, variables)
+        switches = variables | ({"special": True} if special else {})
+        return self._generate(ids, options, plain_request(messages, tools), switches, listener)
 
     def _prompt_tokens(self, messages: Messages, options: Mapping[str, Any]) -> int:
         """That `stream` would feed with these options."""

@@ -6,8 +6,6 @@ import time
 from collections.abc import Iterable
 from datetime import UTC, datetime
 
-from tqdm.auto import tqdm
-
 from bankml import reference
 from bankml.bench.machine import describe_machine, describe_software
 from bankml.errors import BankmlError
@@ -29,6 +27,7 @@ from bankml.gate.result import GateResult
 from bankml.gguf import format_named, open_model, resolve_source
 from bankml.matmul.threads import resolve_threads
 from bankml.model.choice import Choice, Request, overrides_of
+from bankml.progress import Bar
 from bankml.reference.loading import INSTALL_COMMAND
 from bankml_kernels.ops import LADDERS
 
@@ -64,7 +63,7 @@ def run_gate(
     given = None if source is None else open_model(resolve_source(source, progress))
     setup, rows = Setup(given, threads, stand_ins, progress), []
     build = reference.build_info() if reference.available() else None
-    with tqdm(chosen, "gate", unit="row", leave=False, disable=None if progress else True) as bar:
+    with Bar(chosen, "gate", unit="row", leave=False, disable=None if progress else True) as bar:
         for check in bar:
             bar.set_postfix_str(check.name)
             rows.append(run_check(check, setup))

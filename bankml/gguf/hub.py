@@ -8,7 +8,6 @@ from pathlib import Path
 
 from huggingface_hub import HfApi, RepoFile, get_session, hf_hub_download, hf_hub_url, snapshot_download
 from huggingface_hub.utils import build_hf_headers
-from tqdm.auto import tqdm
 
 from bankml.errors import BankmlError
 from bankml.gguf.convert import check_settings
@@ -16,11 +15,12 @@ from bankml.gguf.formats import FILE_TYPES
 from bankml.gguf.guard import DownloadGuard
 from bankml.gguf.hf_config import read_geometry
 from bankml.gguf.hf_files import CONFIG, SETTINGS_FILES, WEIGHTS, chosen_gguf, is_checkpoint, weight_files
+from bankml.progress import Bar
 
 _TIMEOUT_SECONDS = 60
 
 
-class _Silent(tqdm):
+class _Silent(Bar):
     def __init__(self, *args: object, **options: object) -> None:
         super().__init__(*args, **options | {"disable": True})  # type: ignore[call-overload]
 

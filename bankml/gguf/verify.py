@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from tqdm.auto import tqdm
 
 from bankml.errors import BankmlError
 from bankml.gguf.convert import source_weights
@@ -13,6 +12,7 @@ from bankml.gguf.formats import FILE_TYPES
 from bankml.gguf.hf_weights import Weight
 from bankml.gguf.quants import dequantise, quantise
 from bankml.gguf.reader import Tensor, open_model
+from bankml.progress import Bar
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class TensorError:
 def quantisation_errors(source: Path, out: Path, progress: bool = False) -> list[TensorError]:
     """Raises if a tensor of `out` is neither its source's values nor what quantising those gives."""
     written, errors = open_model(out).tensors, []
-    for weight in tqdm(source_weights(source), "checking", unit="tensor", leave=False, disable=not progress):
+    for weight in Bar(source_weights(source), "checking", unit="tensor", leave=False, disable=not progress):
         if weight.name not in written or written[weight.name].shape != weight.shape:
             raise BankmlError(f"{out} has no tensor {weight.name!r} of shape {weight.shape}")
         errors.append(_compare(weight, written[weight.name], out))

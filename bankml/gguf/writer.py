@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 from gguf.constants import GGUFValueType
-from tqdm.auto import tqdm
 
 from bankml.errors import BankmlError
 from bankml.files import atomic_write
@@ -17,6 +16,7 @@ from bankml.gguf.authorship import marked
 from bankml.gguf.formats import Format, format_named
 from bankml.gguf.header import DEFAULT_ALIGNMENT, DTYPES, MAGIC, ValueType, aligned, parse_header
 from bankml.gguf.quants import Bytes, Floats, quantise
+from bankml.progress import Bar
 
 _VERSION = 3
 _PIECE_WEIGHTS = 1 << 22
@@ -67,7 +67,7 @@ def write_gguf(
     total = sum(tensor.nbytes for tensor in tensors)
     with (
         atomic_write(path) as file,
-        tqdm(
+        Bar(
             total=total, desc="Writing model", unit="B", unit_scale=True, leave=False, disable=not progress
         ) as bar,
     ):

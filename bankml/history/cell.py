@@ -4,7 +4,6 @@ A crash then costs only that cell, and no thread of a Dask worker runs inside th
 The heavy imports wait for the host's lock, because they would disturb whoever holds it.
 """
 
-import hashlib
 import json
 import os
 import signal
@@ -13,7 +12,6 @@ import sys
 import threading
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
-from pathlib import Path
 from typing import Literal
 
 from bankml.errors import BankmlError
@@ -55,13 +53,10 @@ class Outcome:
 
 
 def code_version() -> str:
+    from bankml.bench.machine import bankml_sha256
     from bankml_kernels.jit import source_sha256
 
-    # The engine and the timing loop move a result as much as the kernels do, and within one version.
-    root, digest = Path(__file__).parents[1], hashlib.sha256()
-    for path in sorted(root.rglob("[!.]*.py")):
-        digest.update(path.relative_to(root).as_posix().encode() + b"\0" + path.read_bytes())
-    return f"bankml {__version__} ({digest.hexdigest()[:12]}) with kernels {source_sha256()[:12]}"
+    return f"bankml {__version__} ({bankml_sha256()[:12]}) with kernels {source_sha256()[:12]}"
 
 
 def run_cell(key: str) -> Outcome:

@@ -18,7 +18,8 @@ MACHINES, MODELS, SOFTWARE, SETTINGS = "Machines", "Models", "Software", "Settin
 TOPICS = {MACHINES: "differ", MODELS: "differ", SOFTWARE: "differs", SETTINGS: "differ"}
 NOT_RECORDED = "not recorded"
 _PLAN, _GPU_SHARE = "the plan of", "the GPU's share of"
-WHERE_STATED = _PLAN, _GPU_SHARE  # these are of one contender, which the other side need not have
+_CODE = "the code of"
+WHERE_STATED = _PLAN, _GPU_SHARE, _CODE  # these are of one contender, which the other side need not have
 _HASH_DIGITS = 12
 
 _WORDS = {
@@ -74,6 +75,11 @@ def facts(document: Document) -> Facts:
         MODELS: {"the name": summary.model, "the sha256": content.model.sha256[:_HASH_DIGITS]},
         SOFTWARE: {
             **software_facts(content.software),
+            **{
+                f"{_CODE} {c.kernel} for {c.format}": c.sha256[:_HASH_DIGITS]
+                for c in content.checks
+                if c.sha256
+            },
             "the shaders' hash": gpu.shader_sha256[:_HASH_DIGITS] if gpu else None,
         },
         SETTINGS: {"the effort": "quick" if content.quick else "full", **_contender_facts(content)},

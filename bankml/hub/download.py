@@ -10,11 +10,11 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 import requests
-from tqdm.auto import tqdm
 
 from bankml.errors import BankmlError
 from bankml.gguf.guard import DownloadGuard
 from bankml.gguf.header import MalformedError
+from bankml.progress import Bar
 
 MAX_FRUITLESS_TRIES = 5  # in a row, that get no further than an earlier one did
 SPARE_BYTES = 256 * 2**20  # left free on the disk
@@ -49,7 +49,7 @@ def download(remote: Remote, partial: Path, progress: bool) -> None:
     partial.touch()
     if partial.stat().st_size and _digest(partial, remote) == remote.digest:
         return
-    with tqdm(desc=remote.name, unit="B", unit_scale=True, leave=False, disable=not progress) as bar:
+    with Bar(desc=remote.name, unit="B", unit_scale=True, leave=False, disable=not progress) as bar:
         while True:
             try:
                 resumed = _fetch(remote, partial, bar)
@@ -66,7 +66,7 @@ def download(remote: Remote, partial: Path, progress: bool) -> None:
                 )
 
 
-def _fetch(remote: Remote, partial: Path, bar: tqdm) -> bool:
+def _fetch(remote: Remote, partial: Path, bar: Bar) -> bool:
     """Returns whether the file had a beginning already."""
     furthest = start = partial.stat().st_size
     failures = 0
@@ -79,7 +79,7 @@ def _fetch(remote: Remote, partial: Path, bar: tqdm) -> bool:
     return start > 0
 
 
-def _try(remote: Remote, partial: Path, bar: tqdm) -> str | None:
+def _try(remote: Remote, partial: Path, bar: Bar) -> str | None:
     """None if it reached the end, or else what went wrong."""
     have = partial.stat().st_size
     headers = {**remote.headers, "Accept-Encoding": "identity"} | (
@@ -98,7 +98,7 @@ def _try(remote: Remote, partial: Path, bar: tqdm) -> str | None:
         return f"the connection failed ({type(error).__name__})"
 
 
-def _save(response: requests.Response, remote: Remote, partial: Path, bar: tqdm) -> str | None:
+def _save(response: requests.Response, remote: Remote, partial: Path, bar: Bar) -> str | None:
     start, total = 0, response.headers.get("Content-Length", "")
     if response.status_code == 206:
         part = re.fullmatch(r"bytes (\d{1,18})-\d+/(\d+|\*)", response.headers.get("Content-Range", ""))

@@ -118,7 +118,8 @@ class Chat(widgets.VBox):
     def _stream(self, messages: list[dict[str, str]], answer: widgets.HTML, checkpoint: Checkpoint) -> Reply:
         self._background.say("Reading the prompt…")
         said, drawn = "", 0.0
-        with closing(_stoppable(self.engine, messages, checkpoint, **self._options)) as stream:
+        listener = Listener(lambda _: checkpoint())  # before each batch of the prompt, and after each token
+        with closing(self.engine._stream(listener, messages, **self._options)) as stream:
             for piece in stream:
                 said += piece
                 if time.monotonic() - drawn > _REDRAW_SECONDS:
@@ -141,22 +142,3 @@ class Chat(widgets.VBox):
             f"{usage.prompt_tokens} ({usage.cached_tokens} cached){took}; "
             f"{', '.join(kernels)}"
         )
-
-
-def _stoppable(
-    engine: Engine,
-    messages: list[dict[str, str]],
-    checkpoint: Checkpoint,
-    *,
-    tools: Any = None,
-    special: bool = False,
-    enable_thinking: bool | None = None,
-    template_variables: Mapping[str, Any] | None = None,
-    **options: Any,
-) -> Stream:
-    """As `Engine.stream`, with a checkpoint before each batch of the prompt and after each token."""
-    variables = _variables(template_variables, enable_thinking)
-    ids = engine._chat_ids(messages, tools, special, variables)
-    switches = variables | ({"special": True} if special else {})
-    listener = Listener(lambda _: checkpoint())
-    return engine._generate(ids, options, plain_request(messages, tools), switches, listener)

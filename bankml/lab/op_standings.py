@@ -113,13 +113,14 @@ class OpStandings(Standings):
             yield Table(("Item", "Value"), [*rows, *software_rows(record.software)], (False, False))
 
     def _samples(self) -> pd.DataFrame:
-        return pd.DataFrame(
-            {"section": race.section, "tokens": race.tokens, "contender": entry.label, "role": entry.role}
-            | {"round": round_, "ms": seconds * 1e3}
-            for race in self.record.races
+        rows = [
+            (number, race.section, race.threads, race.tokens, race.calls, entry.label, entry.role, round_, ns)
+            for number, race in enumerate(self.record.races)
             for entry in race.entries
-            for round_, seconds in enumerate(call_seconds(race, entry))
-        )
+            for round_, ns in enumerate(entry.pass_ns)
+        ]
+        columns = ["race", "section", "threads", "tokens", "calls", "contender", "role", "round", "ns"]
+        return pd.DataFrame(rows, columns=columns)
 
     @property
     def _at_depth(self) -> str:

@@ -15,7 +15,9 @@ from bankml.bench.records import DECODE, GGML, PREFILL
 from bankml.bench.statistics import paired_ratio
 from bankml.conformance.result import kind_of
 from bankml.errors import BankmlError
-from bankml.files import atomic_write
+from bankml import outputs
+from bankml.outputs import Output
+from bankml.report.kinds import PAGE, RACE_MARKDOWN, RACE_SAMPLES
 from bankml.lab.displays import named_with_code
 from bankml.lab.entrants import Entrant
 from bankml.report import document, tables, verdict
@@ -77,13 +79,14 @@ class Standings(ABC):
     def export(self, folder: str | os.PathLike[str]) -> Path:
         """Writes race.md, race.html and every timed pass as samples.csv; returns the Markdown's path."""
         folder, report = Path(folder).expanduser(), self._document(with_provenance=True)
-        for name, content in {
-            "race.md": document.to_markdown(report).encode(),
-            "race.html": document.to_html(report).encode(),
-            "samples.csv": to_csv(self._samples() if self.record else pd.DataFrame()),
-        }.items():
-            with atomic_write(folder / name) as file:
-                file.write(content)
+        samples = self._samples() if self.record else pd.DataFrame()
+        outputs.write(
+            {
+                Output(folder / "race.md", RACE_MARKDOWN): document.to_markdown(report).encode(),
+                Output(folder / "race.html", PAGE): document.to_html(report).encode(),
+                Output(folder / "samples.csv", RACE_SAMPLES): to_csv(samples),
+            }
+        )
         return folder / "race.md"
 
     def __repr__(self) -> str:

@@ -3,11 +3,12 @@
 from importlib import import_module
 
 from bankml_kernels.kernel import Kernel
+from bankml_kernels.ops import OpKernel
 
 
-def _kernel_html(kernel: Kernel) -> str:
+def _kernel_html(kernel: Kernel | OpKernel) -> str:
     return str(import_module("bankml.lab.displays").kernel_html(kernel))
 
 
 # The kernels' package never imports bankml, so their rich display is attached from this side.
-Kernel._repr_html_ = _kernel_html  # type: ignore[attr-defined]
+Kernel._repr_html_ = OpKernel._repr_html_ = _kernel_html  # type: ignore[attr-defined]

@@ -7,15 +7,16 @@ from itertools import groupby
 from typing import Any
 
 import numpy as np
-from tqdm.auto import tqdm
 
 from bankml.conformance.draft import AnyKernel, Version
 from bankml.conformance.result import Shape
 from bankml.errors import BankmlError
 from bankml.matmul.linear import Linear, compile_steps
 from bankml.model.choice import Override, Site, apply_overrides, overridden
+from bankml.model.config import Config
 from bankml.model.decoder import Decoder
 from bankml.model.graph import Graph, Node
+from bankml.progress import Bar
 from bankml_kernels.ops.rope import EXACT_MULTIPLE
 
 PROGRESS_DELAY_SECONDS = 2
@@ -45,13 +46,15 @@ def users_kernels(kernels: Mapping[Site, AnyKernel]) -> dict[Any, list[Site]]:
 
 def shapes_at(decoder: Decoder, sites: Iterable[Site]) -> list[Shape]:
     """As the conformance check takes them."""
-    config, rope = decoder.config, decoder.config.rope
-    adjusted: dict[str, Callable[..., Shape]] = {
-        "attention": lambda *heads: (*heads, config.trained_context),
-        "rope": lambda head_size: (config.heads, head_size, rope.dims, rope.apart),
-        "convolution": lambda width, taps: (width,),
-    }
-    return [adjusted.get(site.kind, lambda *same: same)(*decoder.shapes[site]) for site in sites]
+    return [_checked_shape(decoder.config, site.kind, decoder.shapes[site]) for site in sites]
+
+
+def _checked_shape(config: Config, kind: str, shape: Shape) -> Shape:
+    if kind == "attention":
+        return *shape, config.trained_context
+    if kind == "rope":
+        return config.heads, *shape, config.rope.dims, config.rope.apart
+    return shape[:1] if kind == "convolution" else shape
 
 
 def bind(
@@ -78,9 +81,7 @@ def bind(
 
     with ThreadPoolExecutor(threads) as packers:
         packed = packers.map(pack, decoder.matrices)
-        bar = tqdm(
-            packed, "packing weights", len(decoder.matrices), leave=False, delay=PROGRESS_DELAY_SECONDS
-        )
+        bar = Bar(packed, "packing weights", len(decoder.matrices), leave=False, delay=PROGRESS_DELAY_SECONDS)
         return BoundModel(decoder, kernels, dict(zip(decoder.matrices, bar, strict=True)))
 
 

@@ -43,7 +43,7 @@ _METHOD = (
     "A contender has no speed if a kernel of its failed the conformance check, or if its results on this "
     "model are far from ggml's.",
     "Contenders and read patterns take turns in rotating order. Each ratio is the median over rounds of the "
-    "ratio within a round, with a bootstrap interval from 5 rounds on. The p95 is by nearest rank.",
+    "ratio within a round, with an order-statistic interval from 5 rounds on. The p95 is by nearest rank.",
     "On several threads, a pause lets one side's workers stop spinning before the next side's are woken, and "
     "both sides' workers are kept off the main thread's CPU.",
     "GB/s counts the weights' bytes in the file, and 1 GB is 10^9 bytes. The floor is the best read pattern "

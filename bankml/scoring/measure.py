@@ -6,11 +6,11 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 
 import numpy as np
-from tqdm.auto import tqdm
 
 from bankml.engine import Session
 from bankml.errors import BankmlError
 from bankml.matmul.threads import resolve_threads
+from bankml.progress import Bar
 from bankml.reference.llama import LlamaCpp
 from bankml.reference.threadpools import pause_threadpools
 from bankml.scoring.sides import Located, Side, SideChoice, locate, start
@@ -63,7 +63,7 @@ def measure(
         labels = _labels(given, sides)
         running = dict(zip(labels, sessions, strict=True))
         parts: dict[tuple[str, str], list[np.ndarray]] = {(n, path): [] for n in labels for path in paths}
-        for one in tqdm(ids, "scoring", unit="window", leave=False, disable=not progress):
+        for one in Bar(ids, "scoring", unit="window", leave=False, disable=not progress):
             for key, scores in _score_window(running, one.tolist(), paths):
                 parts[key].append(scores)
     return Scores(

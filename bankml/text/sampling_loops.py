@@ -3,9 +3,10 @@
 Jitting also reaches the C library's expf and logf, which llama.cpp calls; NumPy's differ in the last bit.
 """
 
-import numba
 import numpy as np
 from numpy.typing import NDArray
+
+from bankml_kernels.disk_cache import cached_njit
 
 Floats = NDArray[np.float32]
 
@@ -15,7 +16,7 @@ _COLUMNS = 1024
 _BLOCK = 64
 
 
-@numba.njit(f"intp[::1]({_ROW}, float32)", cache=True)
+@cached_njit(f"intp[::1]({_ROW}, float32)")
 def _not_below(values: Floats, bound: np.float32) -> NDArray[np.intp]:
     found = np.empty(values.size, np.intp)
     count = 0
@@ -44,7 +45,7 @@ def descending(values: Floats, count: int) -> Floats:
     return np.sort(values)[: -count - 1 : -1].copy()
 
 
-@numba.njit(f"float32({_ROW}, float32)", cache=True)
+@cached_njit(f"float32({_ROW}, float32)")
 def softmax_total(values: Floats, largest: np.float32) -> np.float32:
     total = np.float32(0)
     for value in values:
@@ -52,7 +53,7 @@ def softmax_total(values: Floats, largest: np.float32) -> np.float32:
     return total
 
 
-@numba.njit(f"intp({_ROW}, float32, float32)", cache=True)
+@cached_njit(f"intp({_ROW}, float32, float32)")
 def top_p_end(best: Floats, total: np.float32, top_p: np.float32) -> int:
     """The rank in `best`, descending, at which the probability reaches `top_p`, or else its length."""
     held = np.float32(0)
@@ -63,7 +64,7 @@ def top_p_end(best: Floats, total: np.float32, top_p: np.float32) -> int:
     return best.size
 
 
-@numba.njit(f"intp({_ROW}, float32, float32, float32, float64)", cache=True, error_model="numpy")
+@cached_njit(f"intp({_ROW}, float32, float32, float32, float64)", error_model="numpy")
 def draw(
     values: Floats, largest: np.float32, min_p: np.float32, temperature: np.float32, uniform: float
 ) -> int:

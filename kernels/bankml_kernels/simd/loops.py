@@ -26,7 +26,8 @@ def _iterates_unrolled(function: Any, block: Any) -> bool:
     for step in block.find_exprs("iternext"):
         iterator = guard(get_definition, function, step.value)
         source = guard(get_definition, function, getattr(iterator, "value", None))
-        callee = guard(get_definition, function, getattr(source, "func", None))
+        is_call = getattr(source, "op", None) == "call"  # other expressions raise KeyError for `func`
+        callee = guard(get_definition, function, source.func) if is_call else None
         return getattr(callee, "value", None) is unrolled
     return False
 
