@@ -12,7 +12,7 @@ import bankml
 from bankml.cli import main
 from bankml.gguf import resolve_source
 from bankml.reference.llama import LlamaCpp
-from bankml.scoring.intervals import mean_of, rate_of
+from bankml.scoring.intervals import mean_of, rate_of, skewed_mean_of
 from bankml.scoring.texts import SAMPLE, windows_of
 from support.engine import TINY, edited, python_swiglu
 from support.gguf_files import llama_logits
@@ -33,6 +33,12 @@ def coarse(tmp_path_factory):
     path = tmp_path_factory.mktemp("quality") / "coarse.gguf"
     assert main(["convert", TINY, str(path), "--format", "Q4_0"]) == 0
     return path
+
+
+@pytest.mark.parametrize(("sigma", "tokens"), [(1, 60), (1.5, 255), (2, 255), (2, 1020)])
+def test_the_interval_of_a_kl_divergence_covers_a_mean_that_few_tokens_make(sigma, tokens):
+    texts, mean = np.random.default_rng(0).lognormal(0, sigma, (1500, tokens)), np.exp(sigma**2 / 2)
+    assert 0.945 < np.mean([low < mean < high for _, low, high in map(skewed_mean_of, texts)]) < 0.99
 
 
 def test_intervals_cover_the_mean_of_correlated_scores_where_naive_ones_do_not():

@@ -115,6 +115,8 @@ class Peer:
     def _sample(self, model: Path, threads: int, test: _Test) -> Sample:
         # From the model's folder, because llama-bench splits a path at its commas.
         words = ["-m", model.name, "-t", threads, "-ngl", 0, "-o", "json", *test.words, *self.arguments]
+        if self._offers("-dev"):  # with no layer on it, a GPU would still take a prompt's matmuls
+            words += ["-dev", "none"]
         done = self._launch(list(map(str, words)), model.parent, MAX_LAUNCH_SECONDS)
         if done.returncode:
             lines = done.stderr.strip().splitlines() or ["nothing"]

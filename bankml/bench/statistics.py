@@ -39,7 +39,7 @@ def p95(samples: ArrayLike) -> float:
     return float(np.percentile(np.asarray(samples), 95, method="inverted_cdf"))
 
 
-def paired_ratio(baseline_seconds: ArrayLike, seconds: ArrayLike, seed: int = 0) -> Ratio:
+def paired_ratio(baseline_seconds: ArrayLike, seconds: ArrayLike) -> Ratio:
     """How many times as fast as the baseline. Sample `i` of each side comes from the same round."""
     return median_interval(np.asarray(baseline_seconds, np.float64) / np.asarray(seconds, np.float64))
 

@@ -6,10 +6,10 @@ from bankml import outputs
 from bankml.bench.options import SECTIONS
 from bankml.bench.records import RunRecord, to_json
 from bankml.bench.tuning import tune
+from bankml.bench.validity import wrong_contenders
 from bankml.cli import requests
 from bankml.cli.runs import add_store_argument
 from bankml.engine import load
-from bankml.bench.validity import wrong_contenders
 from bankml.errors import BankmlError
 from bankml.history.archive import save_measured
 from bankml.matmul.tuned import tuning_output, tuning_path

@@ -75,7 +75,9 @@ def _norm_cases(rng: np.random.Generator, width: int) -> Iterator[NamedCall]:
         yield f"{rows} rows of {width}", _norm(rng, rows, width)
     call = _norm(rng, 6, width)
     call.x[0], call.x[1, 0], call.x[2, -1], call.x[3, width // 2] = 0, 3000, -3000, 80_000
-    call.x[4:] *= np.array([[1e-3], [1e-6]], np.float32)  # where epsilon matters, and where it is all there is
+    call.x[4:] *= np.array(
+        [[1e-3], [1e-6]], np.float32
+    )  # where epsilon matters, and where it is all there is
     for epsilon in 1e-5, 1e-6:
         yield f"zeros, outliers and faint rows of {width}, epsilon {epsilon}", replace(call, epsilon=epsilon)
 

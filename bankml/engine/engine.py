@@ -84,7 +84,7 @@ def load(
     if context is not None and not (is_integer(context) and 1 <= context <= MAX_CONTEXT):
         raise BankmlError(f"context must be a whole number from 1 to {MAX_CONTEXT:,}, not {context!r}")
     file = open_model(resolve_source(source))
-    decoder = read_decoder(file)
+    decoder = read_decoder(file, context)
     counts = _thread_counts(decoder, *asked)
     context = int(context or min(decoder.config.trained_context, MAX_CONTEXT))
     planned = None if plan is None else planned_kernels(plan, decoder, overrides)
@@ -189,7 +189,9 @@ class Engine:
         prompt_logprobs, logit_bias, ignore_eos and the fields of `bankml.text.Sampling`. Those default to the
         file's settings, and then to llama.cpp's.
         """
-        return self._stream(Listener(), messages, tools, special, enable_thinking, template_variables, **options)
+        return self._stream(
+            Listener(), messages, tools, special, enable_thinking, template_variables, **options
+        )
 
     def complete(self, prompt: str | Iterable[int], *, special: bool = False, **options: Any) -> Reply:
         """Continues text, or token ids, with no chat template. Text gets a BOS if the model takes one."""

@@ -11,6 +11,7 @@ _CAPTURED = (
     "embd",
     "node_*",
     "[QKV]cur*",
+    "wqkv*",
     "kqv_*",
     "attn_out-*",
     "*_norm-*",
@@ -19,7 +20,13 @@ _CAPTURED = (
     "result_*",
     "model.*",
 )
-_UNWEIGHTED = {"kqv_out": "attention", "ffn_inp": "mixed", "ffn_swiglu": "swiglu", "l_out": "out"}
+_UNWEIGHTED = {
+    "wqkv_b": "attn_qkv.bias",
+    "kqv_out": "attention",
+    "ffn_inp": "mixed",
+    "ffn_swiglu": "swiglu",
+    "l_out": "out",
+}
 _ROTATED = {"Qcur": "rope_q", "Kcur": "rope_k"}
 _OUTSIDE_BLOCKS = {"embd": "token_embd", "model.embed_tokens": "token_embd", "result_output": "output"}
 
@@ -51,10 +58,12 @@ def _unnamed_in_lfm2(node: Node, layer: str) -> str | None:
 
 
 def _our_name(node: Node) -> str | None:
+    if node.op in ("MUL", "ADD") and node.sources[1].endswith((".scale", ".bias")):
+        return node.sources[1]
     if node.name in _OUTSIDE_BLOCKS:
         return _OUTSIDE_BLOCKS[node.name]
-    weights = [name for name in node.sources if name.endswith((".weight", ".bias"))]
-    if weights and node.op in ("MUL_MAT", "MUL", "ADD"):
+    weights = [name for name in node.sources if name.endswith(".weight")]
+    if weights and node.op in ("MUL_MAT", "MUL"):
         return weights[0].removesuffix(".weight")
     stem, _, layer = node.name.partition("-")
     kind = (_ROTATED if node.op == "ROPE" else _UNWEIGHTED).get(stem)

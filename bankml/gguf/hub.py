@@ -5,6 +5,7 @@ import hashlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from huggingface_hub import HfApi, RepoFile, get_session, hf_hub_download, hf_hub_url, snapshot_download
 from huggingface_hub.utils import build_hf_headers
@@ -22,7 +23,7 @@ _TIMEOUT_SECONDS = 60
 
 class _Silent(Bar):
     def __init__(self, *args: object, **options: object) -> None:
-        super().__init__(*args, **options | {"disable": True})  # type: ignore[call-overload]
+        super().__init__(*args, **options | {"disable": True})
 
 
 def download_checkpoint(repository: str, progress: bool) -> Path:
@@ -72,7 +73,7 @@ def _checked_file(
                 guard.feed(chunk)
                 if guard.has_passed:
                     break
-        bar = None if progress else _Silent
+        bar: Any = Bar if progress else _Silent
         path = Path(
             hf_hub_download(repository, file.path, revision=revision, local_dir=folder, tqdm_class=bar)
         )
@@ -87,7 +88,7 @@ def _checked_file(
 
 def _snapshot(repository: str, patterns: list[str], progress: bool) -> Path:
     with _fetching(repository):
-        bar = None if progress else _Silent
+        bar: Any = Bar if progress else _Silent
         return Path(snapshot_download(repository, allow_patterns=patterns, tqdm_class=bar))
 
 

@@ -14,7 +14,7 @@ from filelock import FileLock
 from bankml import outputs
 from bankml.errors import BankmlError
 from bankml.gguf import inspect, open_model
-from bankml.gguf.convert import convert
+from bankml.gguf.convert import check_settings, convert
 from bankml.gguf.hf_config import read_geometry
 from bankml.gguf.imported import (
     RECORD,
@@ -191,7 +191,12 @@ def _fetched(offer: Offer, folder: Path, progress: bool, tell: Callable[[str], N
     have = sum(partial.stat().st_size for partial in partials if partial.exists())
     require_space(folder, total * (2 if offer.convert_to else 1) - have)
     into = folder.with_name("checkpoint") if offer.convert_to else folder
+    first_weights = next(
+        (remote.name for remote in offer.files if remote.name.endswith(".safetensors")), None
+    )
     for remote, partial in zip(offer.files, partials, strict=True):
+        if remote.name == first_weights:
+            check_settings(into)
         download(remote, partial, progress)
         (into / remote.name).parent.mkdir(parents=True, exist_ok=True)
         os.link(partial, into / remote.name)

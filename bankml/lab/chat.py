@@ -9,11 +9,9 @@ from typing import Any
 
 import ipywidgets as widgets
 
-from bankml.engine import Engine, Reply, Stream, load
+from bankml.engine import Engine, Reply, load
 from bankml.engine.conversation import conversation_of
-from bankml.engine.engine import _variables
 from bankml.engine.generation import Listener
-from bankml.engine.receipt import plain_request
 from bankml.lab.background import Background, Checkpoint, as_text, as_warning
 from bankml.lab.displays import fault_notices, named_with_code
 from bankml.lab.picker import Picker

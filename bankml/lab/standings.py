@@ -11,19 +11,19 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from bankml import outputs
 from bankml.bench.records import DECODE, GGML, PREFILL
 from bankml.bench.statistics import paired_ratio
 from bankml.conformance.result import kind_of
 from bankml.errors import BankmlError
-from bankml import outputs
-from bankml.outputs import Output
-from bankml.report.kinds import PAGE, RACE_MARKDOWN, RACE_SAMPLES
 from bankml.lab.displays import named_with_code
 from bankml.lab.entrants import Entrant
+from bankml.outputs import Output
 from bankml.report import document, tables, verdict
 from bankml.report.canvas import Plot
 from bankml.report.document import Block, Document, Notice, Paragraph
 from bankml.report.frames import to_csv
+from bankml.report.kinds import PAGE, RACE_MARKDOWN, RACE_SAMPLES
 from bankml.report.wording import Row, against, counted, ratio_cell
 from bankml_kernels.kernel import Kernel
 from bankml_kernels.ops import OpKernel

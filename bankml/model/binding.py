@@ -1,6 +1,6 @@
 """A decoder with a kernel at every site and its weights packed for them, and the passes that run it."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import groupby
@@ -86,11 +86,11 @@ def bind(
 
 
 def _refuse_inexact_rope(decoder: Decoder, overrides: Sequence[Override]) -> None:
-    if (head_size := decoder.config.head_size) % EXACT_MULTIPLE:
+    if (dims := decoder.config.rope.dims) % EXACT_MULTIPLE:
         for site, choice in overridden(decoder.sites, overrides).items():
             if site.kind == "rope" and str(choice).lower() == "exact":
                 raise BankmlError(
-                    f"rope has no exact kernel for heads of {head_size}, only for multiples of "
+                    f"rope has no exact kernel for heads of {dims}, only for multiples of "
                     f"{EXACT_MULTIPLE}; use 'fast' or 'reference' for it"
                 )
 

@@ -23,7 +23,7 @@ from bankml.report.document import (
 from bankml.report.frames import figures
 from bankml.report.quality_plot import speed_against_quality
 from bankml.report.wording import counted
-from bankml.scoring.intervals import Estimate, geometric_mean_of, mean_of, rate_of
+from bankml.scoring.intervals import Estimate, geometric_mean_of, mean_of, rate_of, skewed_mean_of
 from bankml.scoring.measure import DECODE, DEFAULT_WINDOW, PATHS, Candidates, Scores, measure
 from bankml.scoring.sides import SideChoice
 from bankml.scoring.texts import Text
@@ -102,7 +102,7 @@ class Quality:
             return perplexity
         return perplexity | {
             "perplexity_ratio": geometric_mean_of(scores["surprise"] - reference["surprise"]),
-            "kl": mean_of(scores["kl"], least=0.0),
+            "kl": skewed_mean_of(scores["kl"]),
             "same_top": rate_of(scores["same_top"]),
         }
 

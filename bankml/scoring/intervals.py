@@ -20,10 +20,21 @@ class Estimate(NamedTuple):
     high: float
 
 
-def mean_of(scores: np.ndarray, least: float = -math.inf) -> Estimate:
+def mean_of(scores: np.ndarray) -> Estimate:
     means = [run.mean() for run in np.array_split(scores, RUNS)]
     mean, margin = float(scores.mean()), _STUDENT_T * float(np.std(means, ddof=1)) / math.sqrt(RUNS)
-    return Estimate(mean, max(least, mean - margin), mean + margin)
+    return Estimate(mean, mean - margin, mean + margin)
+
+
+def skewed_mean_of(scores: np.ndarray) -> Estimate:
+    """Of scores such as KL divergence, which are never negative and owe much of their mean to a few tokens.
+
+    A text without those tokens has both a low mean and a small spread, so the interval reaches further up.
+    By simulation, this much covers 95% of log-normal scores up to a sigma of 2, from 20 tokens on.
+    """
+    mean, low, high = mean_of(scores)
+    share = (high - mean) / mean if mean > 0 else 0.0
+    return Estimate(mean, max(0.0, low), mean * math.exp(share + 2 * share**2))
 
 
 def geometric_mean_of(logarithms: np.ndarray) -> Estimate:
