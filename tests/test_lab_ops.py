@@ -5,6 +5,7 @@ from dataclasses import replace
 import numba
 import numpy as np
 import pytest
+import requests
 
 import bankml
 from bankml import BankmlError, lab
@@ -207,3 +208,47 @@ def test_a_kernel_that_only_the_models_weights_show_to_be_wrong_fails_its_race()
     assert result.table.empty
     assert "mine fails its check, and gets no speed" in result.verdict
     assert "far from ggml's" in repr(bankml.check(mine))
+
+
+def test_the_very_call_that_is_raced_is_guarded_first():
+    wild = "    out[10**9 * (x.shape == (64, 2048)), 0] = 0\n    for row in"
+    mine = Notebook(edited(CELLS["norm"], "    for row in", wild))["mine"]
+    assert bankml.check(mine).passed
+    result = bankml.race(mine, quick=True, progress=False)
+    assert "the race's prefill input: index 1000000000 is outside" in result.verdict
+    assert not bankml.check(mine).passed
+
+
+def test_a_kernel_in_plain_python_is_frozen_too_and_can_record(engine):
+    notebook = Notebook(
+        "ONE, seen = 1, []",
+        "@numba.njit\ndef sigmoid(x):\n    return 1 / (ONE + np.exp(-x))",
+        "def f(gate, up, out):\n    seen.append(1)\n    out[:] = gate * sigmoid(gate) * up",
+    )
+    mine = bankml.OpKernel("mine", "swiglu", notebook["f"])
+    right = engine.with_kernels(mine)
+    before = logits(right)
+    notebook.run("ONE = 2; seen.clear()")
+    np.testing.assert_array_equal(logits(right), before)
+    assert notebook["seen"]
+    assert not bankml.check(mine).passed
+
+
+def test_a_wrong_engines_replies_have_no_times_in_python_or_served(engine):
+    wrong = engine.with_kernels(Notebook(edited(CELLS["swiglu"], "* up[token, i]", "* 0"))["mine"])
+    for each, timed in (engine, True), (wrong, False):
+        usage = each.complete([1, 2], max_tokens=3, ignore_eos=True).usage
+        assert [bool(usage.tokens_per_second), bool(usage.prompt_seconds)] == [timed, timed]
+    with bankml.serve(wrong, port=0) as server:
+        request = {"model": server.model, "prompt": "Hi", "stream": False, "options": {"num_predict": 2}}
+        answer = requests.post(f"{server.url}/api/generate", json=request, timeout=60).json()
+    assert answer["eval_count"] > 0
+    assert not {"eval_duration", "prompt_eval_duration"} & set(answer)
+    assert answer["receipt"]["usage"]["decode_seconds"] is None
+
+
+def test_an_unsafe_op_fails_the_gate():
+    result = bankml.run_gate(only="swiglu", kernels=Notebook(SWAPPED)["mine"], progress=False)
+    (row,) = result.record.rows
+    assert not row.not_run
+    assert "not safe to run" in row.tallies[0].first_miss

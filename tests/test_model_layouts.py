@@ -136,6 +136,10 @@ def test_the_context_chooses_longropes_factors(tmp_path):
     assert relative_rms(logits(path, context=257), long) < 0.01
     assert relative_rms(logits(path, context=None), long) < 0.01
     assert relative_rms(logits(path, context=256), short) < 0.01
+    run = bankml.benchmark(
+        path, only="end-to-end", kernels="fast", prompt=16, decode=1, rounds=1, progress=False
+    )
+    assert run.end_to_end["worst_difference"].max() < 0.05
 
 
 def test_ollamas_lfm2_runs_and_converts_to_llama_cpps_layout(tmp_path):

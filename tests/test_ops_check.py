@@ -69,6 +69,14 @@ FAULTS = {
         "it reads the last 4,096 cells": ("in range(cells)", "in range(max(0, cells - 4096), cells)"),
         "it counts cells in 16 bits": ("in range(cells)", "in range(np.uint16(cells))"),
         "it misses its own cell when deep": ("in range(cells)", "in range(cells - (cells > 20_000))"),
+        "a prompt sees 4,096 cells": (
+            "in range(cells)",
+            "in range(min(cells, 4096) if len(q) > 32 else cells)",
+        ),
+        "a deep cell has the first head's key": (
+            "key_at(cache, cell, head,",
+            "key_at(cache, cell, head * (cell < 8000),",
+        ),
         "it sees the next cell": ("places[row, 0] + 1", "places[row, 0] + 2"),
         "a batch is not causal": ("places[row, 0] + 1", "places[-1, 0] + 1"),
         "a long batch's tokens wrap": ("places[row, 0] + 1", "np.uint8(places[row, 0]) + 1"),

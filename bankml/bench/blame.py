@@ -6,6 +6,7 @@ from typing import Any
 
 from bankml.bench.lineup import Lineup, distinct_kernels
 from bankml.bench.records import WHOLE_MODEL, KernelCheck, Model, Race
+from bankml.conformance.draft import Version
 from bankml_kernels.kernel import Kernel
 
 
@@ -14,6 +15,9 @@ def blamed(
 ) -> list[KernelCheck]:
     """`checks` is by kernel. One that is far from ggml on a matmul of the model fails after all."""
     far, results = _far_kernels(lineups, races, model), []
+    for kernel, problem in far.items():
+        if isinstance(kernel, Version):
+            kernel.trials.condemn(problem)
     for kernel, check in checks.items():
         failures = (*check.failures, *([far[kernel]] if kernel in far else []))
         users = dict.fromkeys(side.label for side in lineups if kernel in distinct_kernels([side]))

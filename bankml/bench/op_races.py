@@ -41,7 +41,8 @@ _TOKENS: dict[Section, int] = {DECODE: 1, PREFILL: PREFILL_TOKENS}
 _MOST_CACHES = 256
 # A pass of a small op repeats it on the same buffers, as a model does, until its launch is nothing beside it.
 _PASS_BYTES, _MOST_REPEATS = 1 << 24, 1024
-_CALLS_A_TABLE = 64  # a token's rotations, which share one table of angles; ggml makes its own in each
+# A token's rotations share one table of angles, and ggml makes one in each. LFM2.5 has as few as these.
+_CALLS_A_TABLE = 16
 
 
 @dataclass(frozen=True)

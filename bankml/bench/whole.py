@@ -138,8 +138,9 @@ class WholeRaces:
 
     def _open_llama(self, stack: ExitStack) -> LlamaCpp | None:
         self._progress.stage(f"Loading {LLAMA_CPP}")
+        context = self._course.decoder.config.same_rope_context(self._course.cells)
         try:
-            return stack.enter_context(LlamaCpp(self._course.file.path, 1, self._course.cells))
+            return stack.enter_context(LlamaCpp(self._course.file.path, 1, context))
         except BankmlError:  # its message names the file's path
             self.skipped.append(Skipped(LLAMA_CPP, "it could not load this file"))
             return None

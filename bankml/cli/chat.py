@@ -119,9 +119,8 @@ def _request(choices: list[str]) -> dict[str, str]:
 
 def _summary(usage: Usage) -> str:
     rate = f" at {usage.tokens_per_second:.1f} a second" if usage.tokens_per_second else ""
-    prompt = (
-        f"prompt: {usage.prompt_tokens} tokens, {usage.cached_tokens} cached, {usage.prompt_seconds:.2f} s"
-    )
+    took = "" if usage.prompt_seconds is None else f", {usage.prompt_seconds:.2f} s"
+    prompt = f"prompt: {usage.prompt_tokens} tokens, {usage.cached_tokens} cached{took}"
     return f"{prompt}; reply: {usage.completion_tokens} tokens{rate}"
 
 

@@ -66,7 +66,13 @@ class Draft:
         with one_at_a_time:
             latest = vars(self).get("_latest")
             if latest is None or latest.is_outdated:
-                latest = vars(self)["_latest"] = self._build(shapes)
+                try:
+                    latest = self._build(shapes)
+                except KernelFaultError:
+                    if not shapes:
+                        raise
+                    latest = self._build(())  # and meets them again, so that it remembers the fault
+                vars(self)["_latest"] = latest
             latest.trials.meet(shapes)
             return latest
 
@@ -93,9 +99,9 @@ class Draft:
         return version
 
     def _compiled(self, copier: Copier, function: Any) -> Any:
-        if function is None or (self.in_python and not is_jitted(function)):
-            return function
-        return copier.compiled(function)
+        if self.in_python and not is_jitted(function):
+            return Copier(allocates=True, shares_data=True).copy(function)
+        return function and copier.compiled(function)
 
     def _snapshot(self, allocates: bool) -> AnyKernel:
         raise NotImplementedError

@@ -16,7 +16,7 @@ from bankml_kernels.ops.convolution import TAPS
 
 NamedCall = tuple[str, OpCall]
 
-MAX_CELLS = 1 << 17
+MAX_CELLS, _DEEPEST_PROMPT = 1 << 17, 4200
 _WIDTHS = (1,), (77,), (576,), (28672,)
 USUAL_SHAPES: dict[str, tuple[Shape, ...]] = {
     "norm": _WIDTHS,
@@ -24,7 +24,7 @@ USUAL_SHAPES: dict[str, tuple[Shape, ...]] = {
     "convolution": _WIDTHS,
     "rope": ((9, 64, 64, 1), (2, 128, 128, 64), (3, 40, 40, 1), (1, 40, 40, 20), (5, 80, 32, 16)),
     # The deepest is past what 16 bits count.
-    "attention": ((9, 3, 64, 4200), (4, 2, 128, 8200), (2, 2, 72, 66_000)),
+    "attention": ((9, 3, 64, 1100), (4, 2, 128, 8200), (2, 2, 72, 66_000)),
 }
 _BATCHES, _WHOLE_BATCH = (1, 2, 13, 67), 513
 _MOST_VALUES = 1 << 19  # in a batch, so that a wide one has fewer tokens
@@ -144,17 +144,16 @@ def _attention_cases(
         call = _attention(rng, tokens, 200, heads, kv_heads, head_size)
         yield named(replace(call, q=40 * call.q), "scores that overflow exp, ")
         yield named(replace(call, q=-np.abs(20 * call.q), k=np.abs(call.k)), "scores that underflow exp, ")
-    # The long ones keep one KV head, for the sake of time.
-    group, deepest = heads // kv_heads, min(deepest, MAX_CELLS)
-    for tokens, cells in (
-        (_WHOLE_BATCH, _WHOLE_BATCH + 7),
-        (64, min(deepest, 600)),
-        (3, deepest // 8),
-        (1, deepest),
+    # The long ones have few heads, for the sake of time.
+    group, deepest, pair = heads // kv_heads, min(deepest, MAX_CELLS), min(2, kv_heads)
+    for tokens, cells, few in (
+        (_WHOLE_BATCH, _WHOLE_BATCH + 7, (1, 1)),
+        (64, min(deepest, _DEEPEST_PROMPT), (1, 1)),
+        (13, deepest // 8, (1, 1)),
+        (2, deepest // 8, (pair * group, pair)),
+        (1, deepest, (group, 1)),
     ):
-        call = _attention(
-            rng, tokens, max(tokens, cells), 1 if tokens == _WHOLE_BATCH else group, 1, head_size
-        )
+        call = _attention(rng, tokens, max(tokens, cells), *few, head_size)
         call.v[[0, -1]] *= 1000  # among so many cells, a lost end would otherwise not show
         yield named(call)
 

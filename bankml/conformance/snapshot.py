@@ -37,12 +37,14 @@ class Copier:
     """Plain functions are compiled as shipped kernels are, unless `allocates`. Others keep their options.
 
     `checked` adds bounds checks, and `shipped_too` copies bankml's helpers so that they get them as well.
+    With `shares_data`, lists, arrays and objects are not copied, so that plain Python can record into them.
     Use it under Numba's compiler lock.
     """
 
     allocates: bool = False
     checked: bool = False
     shipped_too: bool = False
+    shares_data: bool = False
     _copies: dict[Any, tuple[Any, Any]] = field(default_factory=dict)  # by id and role: original and copy
     _names: Names = field(default_factory=Names)
     _declared: list[tuple[Any, Definition]] = field(default_factory=list)  # whose signatures are to compile
@@ -106,10 +108,12 @@ class Copier:
 
     def _data(self, value: Any, copy: Callable[[Any], Any]) -> Any:
         """Anything else that could change. What may lead back to itself is kept before it is filled."""
-        if isinstance(value, np.ndarray | np.void):
-            return self._keep(value, value.copy("K"))
         if isinstance(value, tuple):
             return getattr(value, "_make", tuple)(map(copy, value))
+        if self.shares_data:
+            return value
+        if isinstance(value, np.ndarray | np.void):
+            return self._keep(value, value.copy("K"))
         if type(value) is list:
             self._keep(value, twin := list[Any]()).extend(map(copy, value))
             return twin

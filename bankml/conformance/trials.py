@@ -2,12 +2,13 @@
 
 import logging
 import threading
-from collections.abc import Collection
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from bankml.conformance.check import check_on_any_cpu, model_cases
 from bankml.conformance.guards import guard, guard_op, usual_cases
-from bankml.conformance.op_cases import USUAL_SHAPES, op_cases
+from bankml.conformance.op_cases import USUAL_SHAPES, NamedCall, op_cases
 from bankml.conformance.op_check import SHARING, check_op
 from bankml.conformance.result import Conformance, Shape, failed
 from bankml.errors import KernelFaultError
@@ -55,13 +56,22 @@ class Trials:
             new, usual = {shape for shape in shapes if not self._covers(shape)}, not self.results
             if not (new or usual):
                 return
-            try:
+            with self._noting_a_fault():
                 _guard_shapes(self.kernel, new, usual)
-            except KernelFaultError as fault:
-                self.results.append(failed(self.kernel, fault.problem))
-                raise
             self.results.append(check_shapes(self.kernel, new, usual))
             self._met |= new
+
+    def meet_calls(self, calls: Sequence[NamedCall]) -> None:
+        """The same, for these very calls of an op."""
+        assert isinstance(self.kernel, OpKernel)
+        with one_at_a_time:
+            with self._noting_a_fault():
+                guard_op(self.kernel, calls)
+            self.results.append(check_op(self.kernel, calls))
+
+    def condemn(self, problem: str) -> None:
+        """For what a race finds on a model's own weights."""
+        self.results.append(failed(self.kernel, problem))
 
     def warn_if_wrong(self) -> None:
         """A wrong kernel may run, so that its effect can be studied, but never without a word."""
@@ -71,6 +81,14 @@ class Trials:
             logging.getLogger("bankml").warning(
                 "kernel %r gives wrong answers: %s", self.kernel.name, failures[0]
             )
+
+    @contextmanager
+    def _noting_a_fault(self) -> Iterator[None]:
+        try:
+            yield
+        except KernelFaultError as fault:
+            self.condemn(fault.problem)
+            raise
 
     def _covers(self, shape: Shape) -> bool:
         if isinstance(self.kernel, OpKernel):

@@ -260,5 +260,5 @@ class Engine:
                 f"{self.context - 1:,}, to leave room for a reply"
             )
         used = settings.recorded() | {"switches": plain_data(switches, "the template's variables")}
-        provenance = Provenance(self._file, self._kernel_names, request, used)
+        provenance = Provenance(self._file, self._kernel_names, request, used, bool(self._model.faults))
         return generate(self._cache, self.tokenizer, prompt, settings, provenance, listener)

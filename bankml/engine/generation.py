@@ -107,14 +107,13 @@ def generate(
                     yield said[-1]
                 if text.stopped:
                     break
+        # The first token is drawn from the prompt's logits, so its time is the prompt's.
+        times = (None, None) if provenance.is_wrong else (prompt_seconds + sum(seconds[:1]), sum(seconds[1:]))
         return Reply(
             text="".join(said),
             tokens=tokens,
             finish_reason="stop" if text.stopped else "length",
-            # The first token is drawn from the prompt's logits, so its time is the prompt's.
-            usage=Usage(
-                len(prompt), reused, len(tokens), prompt_seconds + sum(seconds[:1]), sum(seconds[1:])
-            ),
+            usage=Usage(len(prompt), reused, len(tokens), *times),
             seed=sampler.seed,
             logprobs=None if settings.logprobs is None else scores,
             _provenance=provenance,

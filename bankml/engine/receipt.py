@@ -19,18 +19,21 @@ from bankml.version import __version__
 
 @dataclass(frozen=True)
 class Usage:
-    """`cached_tokens` are those of `prompt_tokens` that were not computed again."""
+    """`cached_tokens` are those of `prompt_tokens` that were not computed again.
+
+    The times are None if a kernel that ran is known to give wrong answers.
+    """
 
     prompt_tokens: int
     cached_tokens: int
     completion_tokens: int
-    prompt_seconds: float
-    decode_seconds: float
+    prompt_seconds: float | None
+    decode_seconds: float | None
 
     @property
     def tokens_per_second(self) -> float | None:
         """Of decoding. The first token comes with the prompt, so a reply of one token has no rate."""
-        return (self.completion_tokens - 1) / self.decode_seconds if self.completion_tokens > 1 else None
+        return (self.completion_tokens - 1) / self.decode_seconds if self.decode_seconds else None
 
 
 @dataclass(frozen=True)
@@ -52,6 +55,7 @@ class Provenance:
     kernels: dict[str, list[str]]
     request: Any  # as `plain_request` gives it
     settings: dict[str, Any]
+    is_wrong: bool  # one of the kernels is
 
     def receipt(self, answer: str, usage: Usage, seed: int) -> Receipt:
         settings = json.loads(_canonical(self.settings | {"seed": seed}))

@@ -5,16 +5,18 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
 from bankml.engine import Engine, load
-from bankml.errors import BankmlError
+from bankml.errors import BankmlError, KernelFaultError
 from bankml.gate.records import Tally
 from bankml.gguf import ModelFile, open_model, resolve_source
 from bankml.gguf.geometry import is_kept_as_floats
 from bankml.model.choice import AnyKernel, Choice, Override, Site, apply_overrides
 from bankml.model.decoder import Decoder, read_decoder
+from bankml.reference.llama import LlamaCpp
 
 DEFAULT_SOURCE = "HuggingFaceTB/SmolLM2-135M-Instruct:Q8_0"
 SMALL_SOURCES = (
@@ -69,6 +71,8 @@ class Setup:
         site, choice = Site("the gate", kind), self.kernels.get(kind.lower(), self.kernels.get("*", "exact"))
         try:
             return apply_overrides([site], {}, [Override(kind, choice)])[site]
+        except KernelFaultError:
+            raise  # a miss, as nothing is lacking
         except BankmlError as error:
             raise NotRunError(str(error).removeprefix(f"{site.name}: ")) from error
 
@@ -106,6 +110,12 @@ def tally(subject: str, outcomes: Iterable[Outcome]) -> Tally:
 def decoder_of(file: ModelFile) -> Decoder:
     with needed():
         return read_decoder(file)
+
+
+def llama_beside(engine: Engine, cells: int, **options: Any) -> LlamaCpp:
+    """On the same file. Only a lone token's bits depend on threads, so it gets the count for decoding."""
+    context = engine._model.decoder.config.same_rope_context(cells)
+    return LlamaCpp(engine._file.path, engine.threads, context, **options)
 
 
 def formats_of(file: ModelFile) -> tuple[str, ...]:

@@ -8,7 +8,7 @@ from itertools import product
 import numpy as np
 
 from bankml.engine import Engine, Session
-from bankml.gate.checks import Check, Outcome, each_engine, needed
+from bankml.gate.checks import Check, Outcome, each_engine, llama_beside, needed
 from bankml.gate.texts import seeded_story
 from bankml.reference.llama import LlamaCpp, LlamaSampler
 from bankml.text import Sampling, Tokenizer
@@ -71,7 +71,7 @@ def _continue(side: Session | LlamaCpp, job: _Job) -> list[tuple[int, bytes]]:
 def _greedy(engine: Engine) -> Iterator[Outcome]:
     jobs, session = list(_jobs(engine)), engine.session()
     ours = [_continue(session, job) for job in jobs]
-    with LlamaCpp(engine._file.path, engine.threads, _CONTEXT) as llama:
+    with llama_beside(engine, _CONTEXT) as llama:
         for job, said in zip(jobs, ours, strict=True):
             wrong = [at for at, step in enumerate(_continue(llama, job)) if step != said[at]]
             yield f"{job.name}, from step {min(wrong, default=0)}", not wrong
@@ -92,7 +92,7 @@ def _draws(
 def _sampled(engine: Engine) -> Iterator[Outcome]:
     prompt, length = _story(engine, 1, 9), 4 if _is_large(engine) else 12
     ours = [engine.complete(prompt, max_tokens=length, **asdict(s)).tokens for s in _SAMPLINGS]
-    with LlamaCpp(engine._file.path, engine.threads, _CONTEXT) as llama:
+    with llama_beside(engine, _CONTEXT) as llama:
         logits = llama.feed(prompt)
         for sampling, tokens in zip(_SAMPLINGS, ours, strict=True):
             llama.rewind(len(prompt))

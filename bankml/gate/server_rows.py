@@ -10,9 +10,17 @@ import requests
 
 from bankml.engine import Engine
 from bankml.errors import BankmlError
-from bankml.gate.checks import DEFAULT_SOURCE, Check, NotRunError, Outcome, Setup, each_engine, needed
+from bankml.gate.checks import (
+    DEFAULT_SOURCE,
+    Check,
+    NotRunError,
+    Outcome,
+    Setup,
+    each_engine,
+    llama_beside,
+    needed,
+)
 from bankml.gate.records import Tally
-from bankml.reference.llama import LlamaCpp
 from bankml.reference.llama_server import find_llama_server, llama_server
 from bankml.server import serve
 from bankml.server.running import require_libraries
@@ -93,7 +101,7 @@ def _tokens(engine: Engine) -> Iterator[Outcome]:
     """llama.cpp keeps as much of each prompt as the server says that it did, so their batches are alike."""
     with _served(engine) as post:
         turns = _turns(post, _OPENAI)
-    with LlamaCpp(engine._file.path, engine.threads, 1024) as llama:
+    with llama_beside(engine, 1024) as llama:
         for turn in turns:
             with needed():
                 llama.rewind(kept := _cached(turn.body))

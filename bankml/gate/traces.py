@@ -3,6 +3,7 @@
 import numpy as np
 
 from bankml.engine import Engine
+from bankml.gate.checks import llama_beside
 from bankml.reference.llama import LlamaCpp
 from bankml.reference.llama_capture import Node
 
@@ -32,8 +33,7 @@ _OUTSIDE_BLOCKS = {"embd": "token_embd", "model.embed_tokens": "token_embd", "re
 
 
 def traced_llama(engine: Engine, context: int) -> LlamaCpp:
-    """On the same file. Only a lone token's bits depend on threads, so it gets the count for decoding."""
-    return LlamaCpp(engine._file.path, engine.threads, context, capture=_CAPTURED)
+    return llama_beside(engine, context, capture=_CAPTURED)
 
 
 def llama_tensors(llama: LlamaCpp) -> dict[str, np.ndarray]:

@@ -128,11 +128,8 @@ class Chat(widgets.VBox):
 
     def _summary(self, reply: Reply) -> str:
         usage, sites = reply.usage, self.engine._model.kernels
-        timed = not self.engine._model.faults
-        rate = (
-            f" at {usage.tokens_per_second:.1f} tokens a second" if timed and usage.tokens_per_second else ""
-        )
-        took = f" in {usage.prompt_seconds:.2f} s" if timed else ""
+        rate = f" at {usage.tokens_per_second:.1f} tokens a second" if usage.tokens_per_second else ""
+        took = "" if usage.prompt_seconds is None else f" in {usage.prompt_seconds:.2f} s"
         kernels = dict.fromkeys(f"{site.kind} {named_with_code(kernel)}" for site, kernel in sites.items())
         ending = ", cut off" if reply.finish_reason == "length" else ""
         return (

@@ -1,6 +1,7 @@
 """The kernels that a user enters in a race, each with what its check found."""
 
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -9,8 +10,10 @@ from bankml.bench.progress import Progress
 from bankml.bench.records import GGML
 from bankml.conformance import draft
 from bankml.conformance.draft import Draft, Version, as_draft
+from bankml.conformance.op_cases import NamedCall
+from bankml.conformance.op_check import check_op
 from bankml.conformance.result import Conformance, Shape, failed, kind_of, together
-from bankml.errors import BankmlError
+from bankml.errors import BankmlError, KernelFaultError
 
 MAX_KERNELS = 64
 _MEMORY_OVERHEAD = 1.1
@@ -27,11 +30,19 @@ class Entrant:
         """The version of the code that was checked and timed."""
         return self.check.kernel
 
-    def after(self, found: Conformance) -> "Entrant":
-        """With what the race itself found. A failure stays with that version of the code."""
-        if isinstance(self.kernel, Version) and not found.passed:
-            self.kernel.trials.results.append(found)
-        return replace(self, check=together(self.kernel, [self.check, found]))
+    def condemned(self, problem: str) -> "Entrant":
+        """By the race itself. That stays with this version of the code."""
+        if isinstance(self.kernel, Version):
+            self.kernel.trials.condemn(problem)
+        return replace(self, check=together(self.kernel, [self.check, failed(self.kernel, problem)]))
+
+    def after(self, calls: Sequence[NamedCall]) -> "Entrant":
+        """Guarded and checked on the very calls of an op that are to be timed."""
+        if not isinstance(self.kernel, Version):
+            return replace(self, check=together(self.kernel, [self.check, check_op(self.kernel, calls)]))
+        with suppress(KernelFaultError):  # its trials hold the fault
+            self.kernel.trials.meet_calls(calls)
+        return replace(self, check=self.kernel.conformance)
 
 
 def raced_kind(kernels: Sequence[Any]) -> str:

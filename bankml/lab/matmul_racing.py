@@ -15,7 +15,6 @@ from bankml.bench.progress import Progress
 from bankml.bench.records import LADDER, PREFILL, Matmul, Model, RunRecord
 from bankml.bench.validity import wrong_contenders
 from bankml.bench.workload import Job, first_layers, token_workload, total_bytes
-from bankml.conformance.result import failed
 from bankml.gguf import ModelFile, format_named
 from bankml.lab.entrants import Entrant, require_memory
 from bankml.lab.matmul_standings import MatmulStandings
@@ -49,9 +48,7 @@ def matmul_standings(
     record = _timed(entrants, file, threads, ladder, options, told)
     wrong = wrong_contenders(record) if record else {}
     entrants = tuple(
-        each.after(failed(each.kernel, wrong[each.label]))
-        if each.check.passed and each.label in wrong
-        else each
+        each.condemned(wrong[each.label]) if each.check.passed and each.label in wrong else each
         for each in entrants
     )
     return MatmulStandings(entrants, record if any(each.check.passed for each in entrants) else None)

@@ -13,7 +13,7 @@ from bankml.bench.options import Options
 from bankml.bench.progress import Progress
 from bankml.bench.records import DECODE
 from bankml.conformance.op_cases import MAX_CELLS
-from bankml.conformance.op_check import SHARING, check_op
+from bankml.conformance.op_check import SHARING
 from bankml.conformance.result import Shape
 from bankml.conformance.trials import check_shapes
 from bankml.errors import BankmlError
@@ -67,7 +67,7 @@ def op_standings(
     )
     cases = op_races.planned_cases(op, shape, depth, host)
     raced = [(f"the race's {case.section} input", case.call) for case in cases]
-    entrants = tuple(e.after(check_op(e.kernel, raced)) if e.check.passed else e for e in entrants)
+    entrants = tuple(e.after(raced) if e.check.passed else e for e in entrants)
     if not (ours := {entrant.label: entrant.kernel for entrant in entrants if entrant.check.passed}):
         return OpStandings(entrants, None)
 

@@ -10,7 +10,7 @@ from numba.extending import is_jitted
 
 from bankml.conformance.decorators import bare
 from bankml.conformance.draft import AnyKernel, as_draft
-from bankml.errors import BankmlError
+from bankml.errors import BankmlError, KernelFaultError
 from bankml.matmul import catalogue
 from bankml.matmul.rungs import SETS, pick_rung, runs_here
 from bankml_kernels.kernel import Kernel
@@ -117,5 +117,7 @@ def resolve_at(site: Site, choice: Any) -> AnyKernel:
         if not isinstance(choice, str) and getattr(choice, "op", None) != site.kind:
             raise BankmlError(f"{choice!r} is not a {site.kind} kernel")
         return pick_rung(site.kind, LADDERS[site.kind], choice)
+    except KernelFaultError:
+        raise
     except (BankmlError, ValueError) as error:
         raise BankmlError(f"{site.name}: {error}") from None

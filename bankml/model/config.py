@@ -36,7 +36,12 @@ class Config:
     norm_epsilon: float
     trained_context: int
     rope: Rope
+    has_long_factors: bool
     rope_tensors: tuple[str, ...]  # those that the file may have, and that `rope` accounts for
+
+    def same_rope_context(self, cells: int) -> int:
+        """A context of at least `cells` in which llama.cpp takes the LongRoPE factors that we did."""
+        return max(cells, self.rope.original_context + 1) if self.has_long_factors else cells
 
     @property
     def convolution_layers(self) -> frozenset[int]:
@@ -86,6 +91,7 @@ def read_config(file: ModelFile, context: int | None = None) -> Config:
         rope=replace(
             rope, frequency_factors=_frequency_factors(file, names[-1 if is_long else 0], rope.dims)
         ),
+        has_long_factors=is_long and names == _LONGROPE_FACTORS,
         rope_tensors=names,
     )
 

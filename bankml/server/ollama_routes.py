@@ -185,15 +185,16 @@ def _closing(ask: Ask, ending: Ending, seconds: float) -> Json:
     if ending.reply is None:
         return {"done_reason": "load" if ask.keep_seconds else "unload"}
     usage = ending.reply.usage
+    times = {"prompt_eval_duration": usage.prompt_seconds, "eval_duration": usage.decode_seconds}
     return {
         "done_reason": ending.reply.finish_reason,
         "total_duration": round(1e9 * seconds),
         "load_duration": round(1e9 * ending.load_seconds),
         "prompt_eval_count": usage.prompt_tokens,
         "prompt_eval_cached_count": usage.cached_tokens,
-        "prompt_eval_duration": round(1e9 * usage.prompt_seconds),
         "eval_count": usage.completion_tokens,
-        "eval_duration": max(1, round(1e9 * usage.decode_seconds)),  # clients divide by it
+        # Clients divide by these.
+        **{name: max(1, round(1e9 * taken)) for name, taken in times.items() if taken is not None},
         "receipt": ending.receipt,
     }
 
