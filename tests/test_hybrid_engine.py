@@ -164,5 +164,5 @@ def test_what_is_not_implemented_is_refused_by_name(tmp_path, metadata, tensors,
 def test_a_plan_for_sharing_must_cover_every_matmul(engine):
     with pytest.raises(bankml.BankmlError, match="each of 0 to 1 once"):
         engine.with_kernels(bankml.OpKernel("lossy", "parallel_linear", plan=lambda count: [[0]]))
-    with pytest.raises(bankml.BankmlError, match="needs a plan"):
-        engine.with_kernels(parallel_linear=lambda x: None)
+    with pytest.raises(bankml.BankmlError, match=r"parallel_linear kernel '<lambda>'.*not iterable"):
+        engine.with_kernels(parallel_linear=lambda count: None)

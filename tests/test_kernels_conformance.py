@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import bankml
+from bankml.conformance.check import check_on_any_cpu
 from bankml_kernels import q8_0
 from bankml_kernels.blocks import read_scale
 from bankml_kernels.kernel import GGML_ORDER
@@ -60,7 +61,7 @@ def depends_on_its_slice(blocks, x, out):
         (overflows_16_bits, "extreme codes against +127"),
         (flushes_subnormal_scales, "subnormal weight scales"),
         (is_slightly_off, "times the bound"),
-        (writes_past_the_end, "wrote outside its output"),
+        (writes_past_the_end, "leaves an array of 1 float32"),
         (depends_on_its_slice, "how rows are divided"),
     ],
 )
@@ -69,6 +70,11 @@ def test_a_broken_kernel_fails_with_its_symptom(function, complaint):
     assert not result.passed
     assert any(complaint in failure for failure in result.failures)
     assert "FAILS" in repr(result)
+
+
+def test_a_shipped_kernel_which_meets_no_guards_is_caught_writing_past_its_output():
+    result = check_on_any_cpu(replace(REFERENCE, matvec=numba.njit(writes_past_the_end)))
+    assert "wrote outside its output" in repr(result)
 
 
 def test_a_false_claim_to_ggmls_order_fails():

@@ -71,6 +71,15 @@ def race(out):
     standings().export(out)
 
 
+@cache
+def op_standings():
+    return bankml.race(bankml.ladder("norm")[-1], ladder=False, rounds=1, progress=False)
+
+
+def op_race(out):
+    op_standings().export(out)
+
+
 def failed_race(out):
     (entrant,) = standings().entrants
     wrong = replace(entrant, check=replace(entrant.check, failures=("It is wrong",)))
@@ -135,6 +144,7 @@ WRITERS = {
     "Plan.save": Writer(PLAN.save, "plan.json"),
     "Run.export": Writer(RUN.export, "out", REPORT),
     "Standings.export": Writer(race, "out", ("race.md", "race.html", "samples.csv")),
+    "Standings.export #op": Writer(op_race, "out", ("race.md", "race.html", "samples.csv")),
     "Standings.export #failed": Writer(failed_race, "out", ("race.md", "race.html", "samples.csv")),
     "bankml.persona.author": Writer(
         lambda out: author("keeper", "old.jsonl", out), "s.jsonl", reads=("old.jsonl", *PERSONA)
@@ -181,7 +191,7 @@ def work(tmp_path, monkeypatch):
     started = []
 
     def sweep(sweep, *_):
-        save_measured(sweep.store, made_up_whole_record(), "host", sweep.name, sweep.cells[0].key)
+        save_measured(sweep.store, made_up_whole_record(), "host", sweep.name, f"{sweep.cells[0].key} setup")
 
     for name, stand_in in {
         "cli.bench.benchmark": lambda *_, **__: RUN,
@@ -318,6 +328,7 @@ def test_nothing_else_writes_without_the_rule():
             "gguf/synthetic",
             "gguf/sources",
             "gguf/cache",
+            "gguf/hub",
         ),  # the cache; `convert` checks first
         *("hub/download", "hub/importing", "persona/folder", "persona/ledger"),  # in their own folders
         # In temporary folders.

@@ -266,6 +266,13 @@ def test_the_version_1_samples_open():
     assert (persona.card.name, persona.notes) == ("Keeper", "Oil is low.\n")
 
 
+def test_the_version_2_sample_opens():
+    persona = Persona(SAMPLES / "persona-v2")
+    assert persona.verify()
+    assert (len(persona.history), persona.notes.split()[-1]) == (2, "trimmed.")
+    assert (SAMPLES / "persona-v2/generations.salts").stat().st_size
+
+
 def test_the_core_never_imports_personas_and_names_the_extra():
     script = (
         "import sys, bankml, bankml.lab, bankml.cli.chat, bankml.cli.gate;"
