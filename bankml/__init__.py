@@ -1,5 +1,6 @@
 """A workbench for low-bit LLM inference on CPUs."""
 
+from bankml import hooks
 from bankml.lazy import exports
 from bankml.version import __version__ as __version__
 
@@ -31,5 +32,11 @@ _HOMES = {
     "verify_receipt": "bankml.engine.receipt",
     "Tokenizer": "bankml.text.tokenizer",
 }
+
+hooks.engine_html.register("bankml.lab.displays:engine_html")
+hooks.kernel_html.register("bankml.lab.displays:kernel_html")
+hooks.gpu_rungs.register("bankml.gpu.rungs:rungs")
+hooks.gpu_rung_named.register("bankml.gpu.rungs:named")
+hooks.persona_row.register("bankml.persona.gate_rows:row_named")
 
 __all__, __getattr__, __dir__ = exports(__name__, _HOMES)

@@ -2,8 +2,10 @@
 
 import csv
 import json
+import os
 import re
 import resource
+import signal
 import subprocess
 import sys
 import time
@@ -97,10 +99,17 @@ def test_a_kill_in_the_middle_of_a_write_leaves_whole_files(kind, sign, tmp_path
     command = [sys.executable, "-c", WRITER, kind, resolve_source(TINY), SAMPLES / "run-v1.json", tmp_path]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True) as writer:
         assert "done\n" in writer.stdout
-        deadline = time.monotonic() + 20
-        while not any(tmp_path.glob(sign)) and time.monotonic() < deadline:
-            pass
+        deadline = time.monotonic() + 60
+        # Frozen first, as a write that has been seen may end before a kill arrives.
+        while time.monotonic() < deadline:
+            if any(tmp_path.glob(sign)):
+                writer.send_signal(signal.SIGSTOP)
+                os.waitpid(writer.pid, os.WUNTRACED)
+                if any(tmp_path.glob(sign)):
+                    break
+                writer.send_signal(signal.SIGCONT)
         writer.kill()
+    assert any(tmp_path.glob(sign)), "no write was cut"
     if kind == "convert":
         assert guard.inspect(tmp_path / "model.gguf").verdict == "play"
     elif kind == "export":

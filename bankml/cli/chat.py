@@ -9,9 +9,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from bankml.engine import Engine, Usage, load
-from bankml.engine.conversation import Conversation, conversation_of
+from bankml.engine.conversation import Conversation
 from bankml.engine.settings import settings_of
 from bankml.errors import BankmlError
+from bankml.lab.conversations import conversation_of
 
 HELP = """\
 /kernels               show what runs where

@@ -1,12 +1,10 @@
 """What a chat remembers between turns."""
 
 from collections.abc import Mapping
-from importlib import import_module
 from typing import Any, Protocol
 
 from bankml.engine.engine import Engine
 from bankml.engine.generation import Reply
-from bankml.errors import BankmlError
 
 Message = dict[str, str]
 
@@ -34,12 +32,3 @@ class InMemory:
 
     def clear(self) -> None:
         self._turns.clear()
-
-
-def conversation_of(system: str | None, persona: Any) -> Conversation:
-    """Personas are an extra, which is imported only when one is given."""
-    if persona is None:
-        return InMemory(system)
-    if system:
-        raise BankmlError("a persona has its own system prompt, so give one or the other")
-    return import_module("bankml.persona.persona").window_of(persona)

@@ -6,9 +6,9 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
-from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from bankml import hooks
 from bankml.engine.generation import Listener, Reply, Stream, generate
 from bankml.engine.prompt_cache import PromptCache
 from bankml.engine.receipt import Provenance, plain_request
@@ -208,7 +208,7 @@ class Engine:
         return f"<Engine {self.name!r}: {kernels}; {self.threads} threads, context {self.context:,}>"
 
     def _repr_html_(self) -> str:
-        return str(import_module("bankml.lab.displays").engine_html(self))
+        return str(hooks.engine_html(self))
 
     def _stream(
         self,

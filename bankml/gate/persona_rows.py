@@ -2,16 +2,16 @@
 
 from collections.abc import Iterable
 from functools import partial
-from importlib import import_module
 
+from bankml import hooks
 from bankml.gate.checks import Check, Setup, needed
 from bankml.gate.records import Tally
 
 
 def _run(name: str, setup: Setup) -> Iterable[Tally]:
     with needed():
-        rows = import_module("bankml.persona.gate_rows")
-    return getattr(rows, name)(setup)
+        row = hooks.persona_row(name)
+    return row(setup)
 
 
 CHECKS = tuple(

@@ -10,9 +10,9 @@ from typing import Any
 import ipywidgets as widgets
 
 from bankml.engine import Engine, Reply, load
-from bankml.engine.conversation import conversation_of
 from bankml.engine.generation import Listener
 from bankml.lab.background import Background, Checkpoint, as_text, as_warning
+from bankml.lab.conversations import conversation_of
 from bankml.lab.displays import fault_notices, named_with_code
 from bankml.lab.picker import Picker
 

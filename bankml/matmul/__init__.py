@@ -1,13 +1,12 @@
 """Matmul kernels bound to weights: choosing one, checking its inputs, and running it."""
 
-from importlib import import_module
-
+from bankml import hooks
 from bankml_kernels.kernel import Kernel
 from bankml_kernels.ops import OpKernel
 
 
 def _kernel_html(kernel: Kernel | OpKernel) -> str:
-    return str(import_module("bankml.lab.displays").kernel_html(kernel))
+    return str(hooks.kernel_html(kernel))
 
 
 # The kernels' package never imports bankml, so their rich display is attached from this side.

@@ -1,8 +1,8 @@
 """Which kernels there are, and which of them a name means on this CPU."""
 
 from functools import cache
-from importlib import import_module
 
+from bankml import hooks
 from bankml.errors import BankmlError
 from bankml.gguf import can_dequantise, format_named
 from bankml.matmul.generic import generic_kernel
@@ -13,7 +13,6 @@ from bankml_kernels import dense, k_quants, legacy_quants, q1_0, q2_0, q4_0, q8_
 from bankml_kernels.kernel import Kernel
 from bankml_kernels.variants import variants
 
-_GPU_RUNGS = "bankml.gpu.rungs"  # an extra, which builds on this package
 _LADDERS = {module.LADDER[0].format: module.LADDER for module in (q1_0, q2_0, q4_0, q8_0)}
 # These build a ladder when it is first asked for.
 _FAMILIES = {
@@ -41,7 +40,7 @@ def ladder(format: str, gpu: bool = False) -> tuple[Kernel, ...]:
 
     With `gpu`, those that use this machine's GPU follow, and then those on a software renderer.
     """
-    on_gpus = import_module(_GPU_RUNGS).rungs(format_named(format).name) if gpu else ()
+    on_gpus = hooks.gpu_rungs(format_named(format).name) if gpu else ()
     return *filter(runs_here, all_rungs(format)), *on_gpus
 
 
@@ -69,7 +68,7 @@ def opt_in_rungs(format: str) -> tuple[Kernel, ...]:
 
 def _by_name(format: str, choice: str) -> Kernel:
     if GPU_NAME.fullmatch(choice.lower()):
-        return import_module(_GPU_RUNGS).named(format, choice.lower())
+        return hooks.gpu_rung_named(format, choice.lower())
     if choice.lower().startswith(w4a32.NAME) and opt_in_rungs(format):
         return pick_rung(format, w4a32.LADDER, "fast" if choice.lower() == w4a32.NAME else choice)
     variant = next((kernel for kernel in variants(format) if kernel.name == choice.lower()), choice)

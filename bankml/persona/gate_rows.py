@@ -228,3 +228,8 @@ def _minting(persona: Persona, rpc: str) -> Iterator[Outcome]:
         (persona.folder / name).write_bytes(_flipped(content, 5))
         yield f"an altered {name}", _refused(str(persona.folder), load_token, 1, rpc, contract, persona)
         (persona.folder / name).write_bytes(content)
+
+
+def row_named(name: str) -> Callable[[Setup], Iterator[Tally]]:
+    rows = persona_history, persona_postgres, persona_token, train_script, train_imprint
+    return next(row for row in rows if row.__name__ == name)
