@@ -252,3 +252,15 @@ def test_an_unsafe_op_fails_the_gate():
     (row,) = result.record.rows
     assert not row.not_run
     assert "not safe to run" in row.tallies[0].first_miss
+
+
+@pytest.mark.skipif(not can_count(), reason="instructions are counted on x86-64 Linux")
+def test_a_kernel_that_makes_arrays_is_counted_too():
+    cell = '@bankml.op("swiglu")\ndef mine(gate, up, out):\n    out[:] = gate / (1 + np.exp(-gate)) * up'
+    assert lab.assembly(Notebook(cell)["mine"]).instructions_per_block > 1
+
+
+def test_a_model_takes_prompts_out_to_its_context():
+    capped = "in range(min(cells, 5000) if places[row, 0] >= 32 else cells)"
+    mine = Notebook(edited(CELLS["attention"], "in range(cells)", capped))["mine"]
+    assert "64 tokens, 8192 cells" in repr(bankml.check(mine, TINY))

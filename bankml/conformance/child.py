@@ -62,9 +62,9 @@ class Child:
         self.leave("fault", problem)
 
     @contextmanager
-    def time_limit(self) -> Iterator[None]:
+    def time_limit(self, times: float = 1) -> Iterator[None]:
         """Counts CPU time, so that a busy machine does not trip it."""
-        signal.setitimer(signal.ITIMER_PROF, CPU_LIMIT_SECONDS)
+        signal.setitimer(signal.ITIMER_PROF, times * CPU_LIMIT_SECONDS)
         try:
             yield
         finally:

@@ -24,6 +24,7 @@ from bankml_kernels.ops import OpKernel
 
 _FENCE_BYTES = 16 << 20  # of address space only, so that a stride's worth of overshoot still lands in it
 _VOCABULARY_ROWS, _PROMPT_TOKENS = 1 << 18, 513
+_PRODUCTS_IN_TIME = 1e8  # a larger call of an op gets longer before it is taken to hang
 _PROT_NONE = 0
 _libc = ctypes.CDLL(None)
 
@@ -64,7 +65,7 @@ def _try_calls(kernel: OpKernel, tried: Iterable[NamedCall], child: Child) -> No
             child.stage("compiling")
             program = compile_steps([replace(s, function=_with_checks(copier, s.function)) for s in steps])
             child.stage(name)
-            with child.time_limit(), np.errstate(all="ignore"):
+            with child.time_limit(max(1, call.products / _PRODUCTS_IN_TIME)), np.errstate(all="ignore"):
                 program.run(1)
 
 

@@ -35,6 +35,11 @@ class BoundCall:
 class OpCall(ABC):
     axes: ClassVar[tuple[str, ...]] = "token", "column"  # of the outputs
 
+    @property
+    def products(self) -> int:
+        """Roughly how many a plain kernel makes."""
+        return self.nbytes
+
     @abstractmethod
     def bind(self, kernel: OpKernel, place: Place, threads: int) -> BoundCall:
         """On copies of the inputs, with outputs that start as NaN."""
@@ -212,6 +217,10 @@ class Attention(OpCall):
 
     def ggml_graph(self, threads: int) -> OpGraph:
         return ggml_ops.attention_graph(self.q, self.k, self.v, threads)
+
+    @property
+    def products(self) -> int:
+        return 2 * self.q.size * len(self.k)
 
     @property
     def nbytes(self) -> int:

@@ -1,7 +1,7 @@
 """Seeded inputs for the ops' check: ordinary ones, and the kinds that break kernels.
 
 A shape is (width,) for norm, SwiGLU and convolution; (heads, head size, rotated dimensions, distance within
-a pair) for RoPE; and (heads, KV heads, head size, the most cells) for attention.
+a pair) for RoPE; and (heads, KV heads, head size, the most cells) for attention, and perhaps the most for a long batch.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -16,7 +16,7 @@ from bankml_kernels.ops.convolution import TAPS
 
 NamedCall = tuple[str, OpCall]
 
-MAX_CELLS, _DEEPEST_PROMPT = 1 << 17, 4200
+MAX_CELLS = 1 << 17
 _WIDTHS = (1,), (77,), (576,), (28672,)
 USUAL_SHAPES: dict[str, tuple[Shape, ...]] = {
     "norm": _WIDTHS,
@@ -24,7 +24,7 @@ USUAL_SHAPES: dict[str, tuple[Shape, ...]] = {
     "convolution": _WIDTHS,
     "rope": ((9, 64, 64, 1), (2, 128, 128, 64), (3, 40, 40, 1), (1, 40, 40, 20), (5, 80, 32, 16)),
     # The deepest is past what 16 bits count.
-    "attention": ((9, 3, 64, 1100), (4, 2, 128, 8200), (2, 2, 72, 66_000)),
+    "attention": ((9, 3, 64, 1100), (4, 2, 128, 8200, 4200), (2, 2, 72, 66_000, 2100)),
 }
 _BATCHES, _WHOLE_BATCH = (1, 2, 13, 67), 513
 _MOST_VALUES = 1 << 19  # in a batch, so that a wide one has fewer tokens
@@ -132,7 +132,7 @@ def _attention(
 
 
 def _attention_cases(
-    rng: np.random.Generator, heads: int, kv_heads: int, head_size: int, deepest: int
+    rng: np.random.Generator, heads: int, kv_heads: int, head_size: int, deepest: int, prompt: int = 16_500
 ) -> Iterator[NamedCall]:
     def named(call: Attention, remark: str = "") -> NamedCall:
         (tokens, heads, _), (cells, kv_heads, _) = call.q.shape, call.k.shape
@@ -148,7 +148,7 @@ def _attention_cases(
     group, deepest, pair = heads // kv_heads, min(deepest, MAX_CELLS), min(2, kv_heads)
     for tokens, cells, few in (
         (_WHOLE_BATCH, _WHOLE_BATCH + 7, (1, 1)),
-        (64, min(deepest, _DEEPEST_PROMPT), (1, 1)),
+        (64, min(deepest, prompt), (1, 1)),
         (13, deepest // 8, (1, 1)),
         (2, deepest // 8, (pair * group, pair)),
         (1, deepest, (group, 1)),

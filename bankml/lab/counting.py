@@ -16,6 +16,7 @@ from bankml_kernels import program
 from bankml_kernels.program import Program, Step
 
 _BLOCK = re.compile(r"\.LBB(\d+_\d+):|# %bb\.\d+:|[^\s#.]\S*:")
+_STRING = re.compile(r"\t\.asci[iz]\b")  # in which a # starts no comment
 _INSTRUCTION = re.compile(r"\t[a-z{]")
 # These touch neither the flags nor the stack.
 _COUNT = "movabsq %rax, {0}; movabsq {1}, %rax; leaq 1(%rax), %rax; movabsq %rax, {1}; movabsq {0}, %rax"
@@ -40,7 +41,7 @@ def counted_lines(step: Step) -> list[Line]:
     found: list[tuple[str, int | None, str | None]] = []
     counter = loop = label = None
     for number, line in enumerate(source):
-        code, _, comment = line.partition("#")
+        code, _, comment = (line, "", "") if _STRING.match(line) else line.partition("#")
         if block := _BLOCK.match(line):
             counter, loop, label = None, None, block[1]
             if label:
