@@ -1,7 +1,8 @@
 """Seeded inputs for the ops' check: ordinary ones, and the kinds that break kernels.
 
 A shape is (width,) for norm, SwiGLU and convolution; (heads, head size, rotated dimensions, distance within
-a pair) for RoPE; and (heads, KV heads, head size, the most cells) for attention, and perhaps the most for a long batch.
+a pair) for RoPE; and (heads, KV heads, head size, the most cells) for attention, which may add a lower
+limit on the cells of a long batch.
 """
 
 from collections.abc import Callable, Iterable, Iterator

@@ -13,7 +13,7 @@ _OUTPUT = {"norm": -1, "rope": 0, "swiglu": -1, "convolution": -1}  # which argu
 
 def flip(values):
     """The last bit of one float32."""
-    values.view(np.uint32).flat[5] ^= 1
+    values.view(np.uint32).flat[5 % values.size] ^= 1
     return values
 
 
