@@ -122,7 +122,7 @@ def test_only_what_is_new_or_changed_is_measured(capsys, measured, monkeypatch, 
         (["--depths", -1], "a depth is"),
         (["--threads", 1, 2, "--depths", *range(5001)], "10,002 cells"),
         (["--wait", "nan"], "--wait"),
-        (["--store", "."], "cannot use the store"),
+        (["--store", "."], "it is a folder"),
         (["--scheduler", "nonsense://"], "cannot reach"),
     ],
 )
