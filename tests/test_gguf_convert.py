@@ -9,9 +9,9 @@ from safetensors.numpy import load_file, save_file
 from bankml import BankmlError
 from bankml.cli import main
 from bankml.gguf import open_model, resolve_source, writer
-from bankml.gguf.convert import convert
 from bankml.gguf.formats import FILE_TYPES
 from bankml.gguf.writer import pending_values, write_gguf
+from bankml.hub.convert import convert
 from bankml.reference import transformers_model
 from support.gguf_files import (
     VOCABULARY,

@@ -8,11 +8,12 @@ import psutil
 import pytest
 
 from bankml import BankmlError
+from bankml.architectures.qwen3 import QWEN3
 from bankml.gate.raw_gguf import F32, STRING, key, raw_gguf
 from bankml.gguf import format_named, open_model, read_metadata
-from bankml.gguf.convert import convert
-from bankml.gguf.synthetic_vocabulary import synthetic_vocabulary
 from bankml.gguf.writer import PendingTensor, pending_values, write_gguf
+from bankml.hub.convert import convert
+from bankml.hub.synthetic_vocabulary import synthetic_vocabulary
 from bankml.reference.llama import reads_header
 from support.gguf_files import write_shards
 
@@ -127,7 +128,7 @@ def test_blocks_are_a_lasting_read_only_view_whose_pages_can_be_dropped(tmp_path
 
 
 def test_a_large_vocabulary_reads_quickly_but_is_not_a_model(tmp_path):
-    path, metadata = tmp_path / "vocabulary.gguf", synthetic_vocabulary(151669, "qwen3")
+    path, metadata = tmp_path / "vocabulary.gguf", synthetic_vocabulary(151669, QWEN3)
     write_gguf(path, metadata, [])
     start = time.process_time()
     assert read_metadata(path) == metadata

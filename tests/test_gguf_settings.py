@@ -9,9 +9,9 @@ from tokenizers import Regex, pre_tokenizers
 from bankml import BankmlError
 from bankml.gate.texts import seeded_texts
 from bankml.gguf import open_model
-from bankml.gguf.convert import convert
-from bankml.gguf.hf_vocabulary import tokenizer_metadata
 from bankml.gguf.writer import write_gguf
+from bankml.hub.convert import convert
+from bankml.hub.hf_vocabulary import tokenizer_metadata
 from bankml.reference import transformers_model
 from bankml.reference.llama import LlamaCpp
 from bankml.text import Tokenizer

@@ -13,13 +13,13 @@ from tokenizers import normalizers
 
 import bankml
 from bankml import BankmlError
+from bankml.architectures.config import weight_shapes
+from bankml.architectures.llama import LLAMA
 from bankml.gate.raw_gguf import F32
-from bankml.gguf import open_model, resolve_source, sources
-from bankml.gguf.geometry import weight_shapes
-from bankml.gguf.hf_config import read_geometry
-from bankml.gguf.hf_weights import _checkpoint_name
-from bankml.gguf.imported import models_folder
-from bankml.hub import download, offers
+from bankml.gguf import open_model, resolve_source
+from bankml.hub import download, offers, sources
+from bankml.hub.hf_config import checkpoint_config
+from bankml.hub.imported import models_folder
 from support.engine import TINY, edited
 from support.gguf_files import VOCABULARY, byte_level_tokenizer, edit_json, write_shards
 from support.hub import file_source, sha256
@@ -62,9 +62,9 @@ def hub(tmp_path, monkeypatch):
 
 
 def write_weights(folder, seed=0):
-    shapes, rng = weight_shapes(read_geometry(folder / "config.json")), np.random.default_rng(seed)
+    shapes, rng = weight_shapes(checkpoint_config(folder / "config.json")), np.random.default_rng(seed)
     tensors = {
-        _checkpoint_name(name, "llama"): rng.random(shape, np.float32) - 0.5 for name, shape in shapes.items()
+        LLAMA.checkpoint_name(name): rng.random(shape, np.float32) - 0.5 for name, shape in shapes.items()
     }
     save_file(tensors, folder / "model.safetensors")
     return list(tensors)
@@ -115,7 +115,7 @@ def test_any_tag_or_file_name_is_a_source(hub, tiny, tag):
 
 
 def test_wrong_bytes_are_not_loaded_then_or_later(hub, tiny):
-    hub.files["N-Q4_K_M.gguf"], hub.faults = tiny.read_bytes(), [None, "wrong"]
+    hub.files["N-Q4_K_M.gguf"], hub.faults = tiny.read_bytes(), ["wrong end"]
     with pytest.raises(BankmlError, match="not the published"):
         loaded("owner/N-GGUF:Q4_K_M")
     assert loaded("owner/N-GGUF:Q4_K_M").read_bytes() == tiny.read_bytes()

@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 
 from bankml import BankmlError
+from bankml.architectures.config import weight_shapes
 from bankml.gguf import inspect, open_model, resolve_source
-from bankml.gguf.convert import convert
 from bankml.gguf.formats import FILE_TYPES
-from bankml.gguf.geometry import weight_shapes
-from bankml.gguf.synthetic import GENERATOR_VERSION, GEOMETRIES, write_synthetic
+from bankml.hub.convert import convert
+from bankml.hub.synthetic import CONFIGS, GENERATOR_VERSION, write_synthetic
 from support.gguf_files import llama, llama_logits
 
 TINY = ["tiny-qwen3", "tiny-qwen2", "tiny-llama"]
@@ -51,7 +51,7 @@ def test_weights_are_centred_and_keep_their_inputs_size(format):
 @pytest.mark.parametrize("name", TINY)
 def test_q4_k_m_is_the_mix_that_llama_cpp_makes(name, tmp_path, monkeypatch):
     # Enough layers for the first and last eighths, and for every third between them.
-    monkeypatch.setitem(GEOMETRIES, name, replace(GEOMETRIES[name], layers=12 if name == "tiny-qwen3" else 3))
+    monkeypatch.setitem(CONFIGS, name, replace(CONFIGS[name], layers=12 if name == "tiny-qwen3" else 3))
     for format in "F16", "Q4_K_M":
         write_synthetic(tmp_path / format, name, format)
     options = llama_cpp.llama_model_quantize_default_params()
@@ -77,7 +77,7 @@ def test_a_generator_version_and_a_seed_fix_the_bytes(tmp_path):
 
 
 def test_bonsai_8b_has_the_published_matmuls():
-    shapes = weight_shapes(GEOMETRIES["bonsai-8b"])
+    shapes = weight_shapes(CONFIGS["bonsai-8b"])
     matmuls = [shape for name, shape in shapes.items() if len(shape) == 2 and name != "token_embd.weight"]
     assert (len(matmuls), sum(map(prod, matmuls))) == (253, 7_567_003_648)
 

@@ -9,8 +9,8 @@ from gguf.constants import TokenType
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors
 
 from bankml import BankmlError
-from bankml.gguf.hf_vocabulary import tokenizer_metadata
 from bankml.gguf.writer import write_gguf
+from bankml.hub.hf_vocabulary import tokenizer_metadata
 from support.gguf_files import CORPUS, VOCABULARY, WORDS, byte_level_tokenizer, llama, split_by
 
 TEXTS = [*CORPUS[:2], "they'LL mill 2024 geese \N{SNOWMAN}", "walk  walked\n"]

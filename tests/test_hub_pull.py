@@ -13,8 +13,8 @@ import bankml
 from bankml import BankmlError
 from bankml.gate.raw_gguf import F32
 from bankml.gguf import open_model, resolve_source
-from bankml.gguf.imported import find_imported, imported_names, models_folder
-from bankml.hub import download, importing, offers
+from bankml.hub import download, hugging_face, importing
+from bankml.hub.imported import find_imported, imported_names, models_folder
 from support.gguf_files import write_shards
 from support.history import SAMPLES, command
 from support.hub import COMMIT, file_source, sha256
@@ -41,8 +41,8 @@ def source(content):
 
 @pytest.fixture
 def hub(source, monkeypatch):
-    monkeypatch.setattr(offers, "HfApi", partial(huggingface_hub.HfApi, endpoint=source.url))
-    monkeypatch.setattr(offers, "hf_hub_url", partial(huggingface_hub.hf_hub_url, endpoint=source.url))
+    monkeypatch.setattr(hugging_face, "HfApi", partial(huggingface_hub.HfApi, endpoint=source.url))
+    monkeypatch.setattr(hugging_face, "hf_hub_url", partial(huggingface_hub.hf_hub_url, endpoint=source.url))
     source.files.clear()
     return source
 

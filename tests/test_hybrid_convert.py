@@ -10,8 +10,8 @@ from safetensors.numpy import load_file, save_file
 import bankml
 from bankml import BankmlError, cli
 from bankml.gguf import open_model
-from bankml.gguf.convert import convert
-from bankml.gguf.verify import quantisation_errors
+from bankml.hub.convert import convert
+from bankml.hub.verify import quantisation_errors
 from bankml.reference import transformers_model
 from bankml.reference.llama import LlamaCpp
 from support.gguf_files import edit_json

@@ -5,7 +5,7 @@ import pytest
 
 import bankml
 from bankml.gguf import open_model, read_metadata, resolve_source
-from bankml.gguf.convert import convert
+from bankml.hub.convert import convert
 from bankml.reference.llama import LlamaCpp
 from support.engine import edited, random_ids, relative_rms
 from support.text import vocabulary_metadata, write_vocabulary

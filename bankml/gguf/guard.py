@@ -64,11 +64,11 @@ class DownloadGuard:
     def __init__(self, name: str, nbytes: int) -> None:
         self._name, self._nbytes = name, nbytes
         self._start, self._next_look = bytearray(), _FIRST_LOOK_BYTES
-        self.has_passed = False
+        self._has_passed = False
 
     def feed(self, chunk: bytes) -> None:
         """Raises MalformedError."""
-        if self.has_passed:
+        if self._has_passed:
             return
         self._start += chunk
         if len(self._start) < self._next_look:
@@ -84,7 +84,7 @@ class DownloadGuard:
         reasons = [*_rotation_faults(header.metadata, Path(self._name)), *size_faults(header, names)]
         if faults := [*layout_faults(header, self._nbytes), *map(MalformedError, reasons)]:
             raise MalformedError(f"{self._name} is refused: {'; '.join(_judge(faults)[1])}")
-        self._start, self.has_passed = bytearray(), True
+        self._start, self._has_passed = bytearray(), True
 
 
 def _examine(source: str | os.PathLike[str]) -> tuple[Inspection, list[Shard]]:

@@ -6,6 +6,7 @@ Only what is present is judged. The benchmark needs none of it, and the engine a
 from collections.abc import Iterator
 from typing import Any
 
+from bankml.architectures import ARCHITECTURES
 from bankml.gguf.header import Header, ValueType
 
 MAX_LAYERS = 512  # llama.cpp's own limit
@@ -14,7 +15,6 @@ _HEADS, _KV_HEADS = "attention.head_count", "attention.head_count_kv"
 _PER_LAYER = (_HEADS, _KV_HEADS, "feed_forward_length")
 _POSITIVE = ("block_count", "embedding_length")
 _WHOLE = (*_POSITIVE, *_PER_LAYER, "context_length", "attention.key_length", "attention.value_length")
-_ALWAYS_ATTEND = ("llama", "qwen2", "qwen3", "lfm2")
 
 
 def size_faults(header: Header, tensor_names: list[str]) -> list[str]:
@@ -23,7 +23,7 @@ def size_faults(header: Header, tensor_names: list[str]) -> list[str]:
         return [f"general.architecture must be a STRING, not {header.value_types['general.architecture']}"]
     sizes = _sizes(header.metadata)
     # Recurrent architectures rightly have no heads.
-    attends = architecture in _ALWAYS_ATTEND or any(".attn_q." in name for name in tensor_names)
+    attends = architecture in ARCHITECTURES or any(".attn_q." in name for name in tensor_names)
     faults = (
         list(_type_faults(header, architecture))
         or list(_range_faults(sizes))

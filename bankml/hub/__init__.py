@@ -1,1 +1,1 @@
-"""Importing models: from Hugging Face, a URL or an Ollama store."""
+"""Where models come from: Hugging Face, URLs, Ollama stores, conversion and synthesis."""

@@ -14,9 +14,11 @@ from filelock import FileLock
 from bankml import outputs
 from bankml.errors import BankmlError
 from bankml.gguf import inspect, open_model
-from bankml.gguf.convert import check_settings, convert
-from bankml.gguf.hf_config import read_geometry
-from bankml.gguf.imported import (
+from bankml.hub.catalogue import CATALOGUE
+from bankml.hub.convert import check_settings, convert
+from bankml.hub.download import download, require_space
+from bankml.hub.hf_config import checkpoint_config
+from bankml.hub.imported import (
     RECORD,
     RECORD_FILE,
     ImportedModel,
@@ -27,10 +29,8 @@ from bankml.gguf.imported import (
     own_files,
     write_record,
 )
-from bankml.gguf.verify import quantisation_errors
-from bankml.hub.catalogue import CATALOGUE
-from bankml.hub.download import download, require_space
 from bankml.hub.offers import Offer, from_hugging_face, from_ollama, from_url, hub_address
+from bankml.hub.verify import quantisation_errors
 from bankml.outputs import NEW, Kind, Output
 
 _WORK = ".unfinished"  # no model can have this name
@@ -201,7 +201,7 @@ def _fetched(offer: Offer, folder: Path, progress: bool, tell: Callable[[str], N
         (into / remote.name).parent.mkdir(parents=True, exist_ok=True)
         os.link(partial, into / remote.name)
         if remote.name == "config.json":
-            read_geometry(into / remote.name)
+            checkpoint_config(into / remote.name)
     path = folder / _file_names(offer)[0]
     if offer.convert_to:
         for note in convert(into, path, offer.convert_to, offer.source.split("/")[1].split(":")[0], progress):

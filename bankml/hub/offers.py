@@ -7,19 +7,15 @@ import re
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
-from typing import Any
 from urllib.parse import unquote, urlsplit
-
-from huggingface_hub import HfApi, hf_hub_url
-from huggingface_hub.errors import GatedRepoError
-from huggingface_hub.utils import build_hf_headers
 
 from bankml.errors import BankmlError
 from bankml.gguf.formats import model_format_named
-from bankml.gguf.hf_files import checkpoint_paths, chosen_gguf, unsharded
-from bankml.gguf.imported import name_from
-from bankml.gguf.sources import DEFAULT_FORMAT
 from bankml.hub.download import Remote, public_url
+from bankml.hub.hf_files import checkpoint_paths, chosen_gguf, unsharded
+from bankml.hub.hugging_face import list_repository
+from bankml.hub.imported import name_from
+from bankml.hub.sources import DEFAULT_FORMAT
 
 _SHA256 = re.compile(r"[0-9a-f]{64}")
 _PART = r"\w[\w.-]*"
@@ -74,35 +70,13 @@ def from_hugging_face(source: str, revision: str | None) -> Offer:
             "`bankml models catalogue`"
         )
     repository, wanted = parts.groups()
-    try:
-        info = HfApi().model_info(repository, revision=revision)
-        if info.gated:  # its files are listed for anyone, and refused only when they are fetched
-            HfApi().auth_check(repository)
-        entries: list[Any] = list(HfApi().list_repo_tree(repository, recursive=True, revision=info.sha))
-    except GatedRepoError as error:
-        raise BankmlError(
-            f"{repository} is gated: ask for access on its Hugging Face page, and then set HF_TOKEN"
-        ) from error
-    except Exception as error:  # the hub's client lets its transport's own errors through
-        cause = " ".join(str(error).split())
-        raise BankmlError(f"cannot list {repository!r} on Hugging Face: {cause:.400}") from error
-    files = {entry.path: entry for entry in entries if hasattr(entry, "blob_id")}
-    card: Any = info.card_data or {}
-    licence = card.get("license_name") or card.get("license")
-
-    def remote(path: str, name: str) -> Remote:
-        entry, url = files[path], hf_hub_url(repository, path, revision=info.sha)
-        digest = entry.lfs.sha256 if entry.lfs else entry.blob_id
-        if ".." in PurePosixPath(name).parts or not re.fullmatch(r"[0-9a-f]{40}|[0-9a-f]{64}", digest):
-            raise BankmlError(f"{repository} lists {path!r} with a name or a hash that cannot be used")
-        return Remote(name, url, digest, entry.size, build_hf_headers())
-
-    about = info.sha, ", ".join(licence) if isinstance(licence, list) else licence
-    if paths := chosen_gguf(repository, files, wanted):
-        shards = tuple(remote(path, PurePosixPath(path).name) for path in paths)
+    listing = list_repository(repository, revision)
+    about = listing.commit, listing.licence
+    if paths := chosen_gguf(repository, listing.files, wanted):
+        shards = tuple(listing.remote(path, PurePosixPath(path).name) for path in paths)
         return Offer(name_from(unsharded(shards[0].name)), f"{repository}:{paths[0]}", *about, shards)
     format = model_format_named(wanted or DEFAULT_FORMAT).name
-    checkpoint = tuple(remote(path, path) for path in checkpoint_paths(files))
+    checkpoint = tuple(listing.remote(path, path) for path in checkpoint_paths(listing.files))
     name = name_from(f"{repository.partition('/')[2]}-{format}")
     return Offer(name, f"{repository}:{format}", *about, checkpoint, format)
 

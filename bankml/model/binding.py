@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
+from bankml.architectures.config import Config
 from bankml.conformance.draft import AnyKernel, Version
 from bankml.conformance.result import Shape
 from bankml.errors import BankmlError
 from bankml.matmul.linear import Linear, compile_steps
 from bankml.model.choice import Override, Site, apply_overrides, overridden
-from bankml.model.config import Config
 from bankml.model.decoder import Decoder
 from bankml.model.graph import Graph, Node
 from bankml.progress import Bar

@@ -5,62 +5,34 @@ It reads the keys that llama.cpp's loader reads for the architecture, and like i
 
 import ctypes
 import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from bankml.architectures import ARCHITECTURES, Architecture
+from bankml.architectures.config import Config
 from bankml.errors import BankmlError
 from bankml.gguf import ModelFile
 from bankml.gguf.header import aligned
 from bankml_kernels.ops import Rope
 from bankml_kernels.ops.cache import MAX_HEAD_SIZE
-from bankml_kernels.ops.convolution import TAPS
 
-# llama.cpp's converter permutes Llama's Q and K, so that it rotates neighbours.
-_ROPE_PAIRINGS = {"llama": "adjacent", "qwen2": "halves", "qwen3": "halves", "lfm2": "halves"}
+EMBEDDINGS = "token_embd.weight"
 _FREQUENCY_FACTORS = ("rope_freqs.weight",)
 _LONGROPE_FACTORS = "rope_factors_short.weight", "rope_factors_long.weight"
 _CONTEXT_MULTIPLE = 256  # llama.cpp rounds a context up to this
 
 
-@dataclass(frozen=True)
-class Config:
-    architecture: str
-    layers: int
-    width: int
-    feed_forward: int
-    heads: int
-    layer_kv_heads: tuple[int, ...]  # zero where a convolution stands for attention
-    head_size: int
-    norm_epsilon: float
-    trained_context: int
-    rope: Rope
-    has_long_factors: bool
-    rope_tensors: tuple[str, ...]  # those that the file may have, and that `rope` accounts for
-
-    def same_rope_context(self, cells: int) -> int:
-        """A context of at least `cells` in which llama.cpp takes the LongRoPE factors that we did."""
-        return max(cells, self.rope.original_context + 1) if self.has_long_factors else cells
-
-    @property
-    def convolution_layers(self) -> frozenset[int]:
-        return frozenset(layer for layer, count in enumerate(self.layer_kv_heads) if not count)
-
-    @property
-    def normalises_heads(self) -> bool:
-        return self.architecture in ("qwen3", "lfm2")
-
-
 def read_config(file: ModelFile, context: int | None = None) -> Config:
     """`context`, by default the trained one, chooses between LongRoPE's two sets of factors."""
-    if file.architecture not in _ROPE_PAIRINGS:
+    if not (architecture := ARCHITECTURES.get(file.architecture)):
         raise BankmlError(
-            f"cannot run the architecture {file.architecture!r}, only {', '.join(_ROPE_PAIRINGS)}; "
+            f"cannot run the architecture {file.architecture!r}, only {', '.join(ARCHITECTURES)}; "
             "`bankml bench` can still measure its matmuls"
         )
     keys = _Keys(file)
-    _refuse_what_we_lack(keys, file.architecture)
+    _refuse_what_we_lack(keys, architecture)
     width, heads = keys.count("embedding_length"), keys.count("attention.head_count")
     head_size, trained = keys.count("attention.key_length", width // heads), keys.count("context_length")
     if keys.count("attention.value_length", head_size) != head_size:
@@ -71,29 +43,37 @@ def read_config(file: ModelFile, context: int | None = None) -> Config:
     if (layers := keys.count("block_count") - int(keys.number("nextn_predict_layers", 0))) < 1:
         raise keys.refusal("nextn_predict_layers", "leaves no layer to run")
     kv_heads = tuple(keys.per_layer("attention.head_count_kv", layers, heads))
-    if file.architecture != "lfm2" and not all(kv_heads):
-        raise keys.refusal("attention.head_count_kv", "is zero for a layer, which only LFM2 allows")
+    if not architecture.convolution_layers and not all(kv_heads):
+        raise keys.refusal("attention.head_count_kv", "is zero for a layer, which only a hybrid allows")
     if any(count and heads % count for count in kv_heads):
         raise keys.refusal("attention.head_count_kv", f"must divide the {heads} heads")
-    rope = _rope(keys, file.architecture, head_size, trained)
-    names = _LONGROPE_FACTORS if keys.take("rope.scaling.type", "") == "longrope" else _FREQUENCY_FACTORS
+    rope = _rope(keys, architecture, head_size, trained)
+    scaling = keys.take("rope.scaling.type", "linear")
+    factors = rope_tensors(scaling)
     is_long = aligned(context or trained, _CONTEXT_MULTIPLE) > rope.original_context
     return Config(
-        architecture=file.architecture,
+        architecture=architecture,
         layers=layers,
         width=width,
         feed_forward=keys.count("feed_forward_length"),
         heads=heads,
-        layer_kv_heads=kv_heads,
+        kv_heads=kv_heads,
         head_size=head_size,
+        vocabulary=file.tensors[EMBEDDINGS].rows if EMBEDDINGS in file.tensors else 0,
+        tied="output.weight" not in file.tensors,
         norm_epsilon=keys.number("attention.layer_norm_rms_epsilon"),
         trained_context=trained,
         rope=replace(
-            rope, frequency_factors=_frequency_factors(file, names[-1 if is_long else 0], rope.dims)
+            rope, frequency_factors=_frequency_factors(file, factors[-1 if is_long else 0], rope.dims)
         ),
-        has_long_factors=is_long and names == _LONGROPE_FACTORS,
-        rope_tensors=names,
+        has_long_factors=is_long and scaling == "longrope",
+        rope_scaling=scaling,
     )
+
+
+def rope_tensors(scaling: str) -> tuple[str, ...]:
+    """Those that a file may have, and that its `Rope` accounts for."""
+    return _LONGROPE_FACTORS if scaling == "longrope" else _FREQUENCY_FACTORS
 
 
 class _Keys:
@@ -130,24 +110,23 @@ class _Keys:
         return BankmlError(f"cannot run this model: the header key {self._prefix + name!r} {reason}")
 
 
-def _refuse_what_we_lack(keys: _Keys, architecture: str) -> None:
+def _refuse_what_we_lack(keys: _Keys, architecture: Architecture) -> None:
     if keys.number("expert_count", 0):
         raise keys.refusal("expert_count", "asks for a mixture of experts, which bankml does not implement")
     if not keys.take("attention.causal", True):
         raise keys.refusal("attention.causal", "is false, as in an encoder, and bankml runs only decoders")
-    if architecture == "lfm2":  # llama.cpp gives the others no window, whatever their headers say
-        if keys.number("attention.sliding_window", 0):
-            raise keys.refusal(
-                "attention.sliding_window", "asks for a window, which bankml does not implement"
-            )
-        if (taps := keys.count("shortconv.l_cache")) != TAPS:
-            raise keys.refusal("shortconv.l_cache", f"is {taps}, and bankml implements only {TAPS}")
+    for name, wish in architecture.refused_keys.items():
+        if keys.number(name, 0):
+            raise keys.refusal(name, f"asks for {wish}, which bankml does not implement")
+    for name, only in architecture.fixed_keys.items():
+        if (value := keys.count(name)) != only:
+            raise keys.refusal(name, f"is {value}, and bankml implements only {only}")
 
 
-def _rope(keys: _Keys, architecture: str, head_size: int, context: int) -> Rope:
+def _rope(keys: _Keys, architecture: Architecture, head_size: int, context: int) -> Rope:
     """In float32, step by step as llama.cpp does it, since the last bit of these reaches every logit."""
     dims = keys.count("rope.dimension_count", head_size)
-    if architecture != "lfm2" and dims != head_size:
+    if not architecture.partial_rope and dims != head_size:
         raise keys.refusal("rope.dimension_count", f"must equal the head size, {head_size}")
     if dims not in range(4, head_size + 1, 2):
         raise keys.refusal("rope.dimension_count", f"must be even and from 4 to the head size, {head_size}")
@@ -168,7 +147,7 @@ def _rope(keys: _Keys, architecture: str, head_size: int, context: int) -> Rope:
     return Rope(
         dims=dims,
         base=base,
-        pairing=_ROPE_PAIRINGS[architecture],
+        pairing=architecture.rope_pairing,
         frequency_scale=float(scale),
         ext_factor=float(scaling == "yarn"),
         attn_factor=float(magnitude),

@@ -5,17 +5,16 @@ from typing import Any
 
 import numpy as np
 
+from bankml.architectures.config import Config, weight_shapes
+from bankml.architectures.record import QKV
 from bankml.errors import BankmlError
 from bankml.gguf import ModelFile, Tensor, can_dequantise, dequantise
-from bankml.gguf.cache import Hold
-from bankml.gguf.geometry import QKV, last_norm
+from bankml.hub.cache import Hold
 from bankml.model.choice import Site
-from bankml.model.config import Config, read_config
+from bankml.model.config import EMBEDDINGS, read_config, rope_tensors
 from bankml.model.graph import Graph, Norm, Projection
 from bankml.model.layers import Attention, Block, FeedForward, FusedQKV, SeparateQKV, ShortConvolution
-from bankml_kernels.ops.convolution import TAPS
 
-_EMBEDDINGS = "token_embd.weight"
 # Heads for reranking and for embeddings. llama.cpp loads them, and leaves them out of the logits.
 _OTHER_HEADS = "cls.output.weight", "dense_2.weight", "dense_2.bias"
 
@@ -56,13 +55,12 @@ class Decoder:
 def read_decoder(file: ModelFile, context: int | None = None) -> Decoder:
     config = read_config(file, context)
     parts = _Parts(file, config)
-    vocabulary = file.tensors[_EMBEDDINGS].rows if _EMBEDDINGS in file.tensors else 0
-    token_embd = parts.tensor(_EMBEDDINGS, (vocabulary, config.width))
+    token_embd = parts.tensor(EMBEDDINGS)
     blocks = tuple(parts.block(layer) for layer in range(config.layers))
-    output_norm = parts.norm(last_norm(config.architecture), config.width)
-    tied = None if "output.weight" in file.tensors else token_embd
-    output = parts.projection("output", vocabulary, config.width, tied)
-    if strays := [name for name in parts.unused if name not in (*config.rope_tensors, *_OTHER_HEADS)]:
+    output_norm = parts.norm(config.architecture.last_norm)
+    output = parts.projection("output", token_embd if config.tied else None)
+    known = *rope_tensors(config.rope_scaling), *_OTHER_HEADS
+    if strays := [name for name in parts.unused if name not in known]:
         raise BankmlError(f"cannot run this model: bankml does not implement the tensor {strays[0]!r}")
     sites, hold = tuple(parts.shapes), Hold(file.path)
     return Decoder(config, token_embd, blocks, output_norm, output, sites, parts.shapes, parts.matrices, hold)
@@ -72,84 +70,84 @@ class _Parts:
     """Takes each tensor from the file once, checking its shape, since no kernel checks bounds."""
 
     def __init__(self, file: ModelFile, config: Config) -> None:
-        self._config = config
+        self._config, self._implied = config, weight_shapes(config)
         self.unused = dict(file.tensors)
         self.shapes: dict[Site, tuple[int, ...]] = {}
         self.matrices: dict[Site, Tensor] = {}
 
     def block(self, layer: int) -> Block:
         name, width, hidden = f"blk.{layer}", self._config.width, self._config.feed_forward
-        kv_heads = self._config.layer_kv_heads[layer]
         return Block(
             name=name,
-            attn_norm=self.norm(f"{name}.attn_norm", width),
-            mixer=self._attention(name, kv_heads) if kv_heads else self._convolution(name),
-            ffn_norm=self.norm(f"{name}.ffn_norm", width),
+            attn_norm=self.norm(f"{name}.attn_norm"),
+            mixer=self._attention(layer) if self._config.layer_kv_heads[layer] else self._convolution(name),
+            ffn_norm=self.norm(f"{name}.ffn_norm"),
             feed_forward=FeedForward(
                 ffn_gate_up=self._site(f"{name}.ffn_gate_up", "parallel_linear", 2 * hidden, width),
-                ffn_gate=self.projection(f"{name}.ffn_gate", hidden, width),
-                ffn_up=self.projection(f"{name}.ffn_up", hidden, width),
+                ffn_gate=self.projection(f"{name}.ffn_gate"),
+                ffn_up=self.projection(f"{name}.ffn_up"),
                 swiglu=self._site(f"{name}.swiglu", "swiglu", hidden),
-                ffn_down=self.projection(f"{name}.ffn_down", width, hidden),
+                ffn_down=self.projection(f"{name}.ffn_down"),
             ),
         )
 
-    def _attention(self, name: str, kv_heads: int) -> Attention:
-        config, width, head = self._config, self._config.width, self._config.head_size
+    def _attention(self, layer: int) -> Attention:
+        name, config, architecture = f"blk.{layer}", self._config, self._config.architecture
+        kv_heads, head = config.layer_kv_heads[layer], config.head_size
         for kind in "kv":  # for an 8-bit cache
             self._optional(f"{name}.attn_{kind}.{kind}_scale", 1)
         return Attention(
             kv_heads=kv_heads,
             head_size=head,
-            qkv=self._qkv(name, (config.heads * head, kv_heads * head, kv_heads * head)),
-            attn_q_norm=self.norm(f"{name}.attn_q_norm", head) if config.normalises_heads else None,
-            attn_k_norm=self.norm(f"{name}.attn_k_norm", head) if config.normalises_heads else None,
-            rope=self._site(f"{name}.rope", "rope", head),
+            qkv=self._qkv(name),
+            attn_q_norm=self.norm(f"{name}.attn_q_norm") if architecture.head_norms else None,
+            attn_k_norm=self.norm(f"{name}.attn_k_norm") if architecture.head_norms else None,
+            rope=self._site(f"{name}.rope", "rope", head) if architecture.has_rope(layer) else None,
             attention=self._site(f"{name}.attention", "attention", config.heads, kv_heads, head),
-            attn_output=self.projection(f"{name}.attn_output", width, config.heads * head),
+            attn_output=self.projection(f"{name}.attn_output"),
         )
 
-    def _qkv(self, name: str, rows: tuple[int, ...]) -> SeparateQKV | FusedQKV:
-        width, parts = (
-            self._config.width,
-            {f"{name}.{kind}": count for kind, count in zip(QKV, rows, strict=True)},
-        )
-        if f"{name}.attn_qkv.weight" not in self.unused:
-            site = self._site(f"{name}.attn_qkv", "parallel_linear", sum(rows), width)
-            return SeparateQKV(site, tuple(self.projection(*part, width) for part in parts.items()))
-        fused = self.projection(f"{name}.attn_qkv", sum(rows), width)
-        if fused.bias is None and any(f"{part}.bias" in self.unused for part in parts):
-            biases = [self.tensor(f"{part}.bias", (count,)).values() for part, count in parts.items()]
+    def _qkv(self, name: str) -> SeparateQKV | FusedQKV:
+        rows = {f"{name}.{kind}": self._implied[f"{name}.{kind}.weight"][0] for kind in QKV}
+        whole, shape = f"{name}.attn_qkv", (sum(rows.values()), self._config.width)
+        if f"{whole}.weight" not in self.unused:
+            return SeparateQKV(
+                self._site(whole, "parallel_linear", *shape), tuple(map(self.projection, rows))
+            )
+        fused = self.projection(whole, self.tensor(f"{whole}.weight", shape))
+        if fused.bias is None and any(f"{part}.bias" in self.unused for part in rows):
+            biases = [self.tensor(f"{part}.bias", (count,)).values() for part, count in rows.items()]
             fused = replace(fused, bias=np.concatenate(biases))
-        return FusedQKV(fused, parts)
+        return FusedQKV(fused, rows)
 
     def _convolution(self, name: str) -> ShortConvolution:
-        width = self._config.width
+        taps = f"{name}.shortconv.conv.weight"
         return ShortConvolution(
-            in_proj=self.projection(f"{name}.shortconv.in_proj", 3 * width, width),
-            conv=self._site(f"{name}.shortconv.conv", "convolution", width, TAPS),
-            taps=self.tensor(f"{name}.shortconv.conv.weight", (width, TAPS)).values().T.copy(),
-            out_proj=self.projection(f"{name}.shortconv.out_proj", width, width),
+            in_proj=self.projection(f"{name}.shortconv.in_proj"),
+            conv=self._site(f"{name}.shortconv.conv", "convolution", *self._implied[taps]),
+            taps=self.tensor(taps).values().T.copy(),
+            out_proj=self.projection(f"{name}.shortconv.out_proj"),
         )
 
-    def norm(self, name: str, width: int) -> Norm:
-        return Norm(self._site(name, "norm", width), self.tensor(f"{name}.weight", (width,)).values())
+    def norm(self, name: str) -> Norm:
+        tensor = self.tensor(f"{name}.weight")
+        return Norm(self._site(name, "norm", tensor.cols), tensor.values())
 
-    def projection(self, name: str, rows: int, cols: int, tied: Tensor | None = None) -> Projection:
-        tensor = tied or self.tensor(f"{name}.weight", (rows, cols))
-        scale, bias = self._optional(f"{name}.scale", 1), self._optional(f"{name}.bias", rows)
+    def projection(self, name: str, taken: Tensor | None = None) -> Projection:
+        tensor = taken or self.tensor(f"{name}.weight")
+        scale, bias = self._optional(f"{name}.scale", 1), self._optional(f"{name}.bias", tensor.rows)
         self._optional(f"{name}.input_scale", 1)  # for 4-bit activations, which ggml does not use on a CPU
-        site = self._site(f"{name}.weight", tensor.format.name, rows, cols)
+        site = self._site(f"{name}.weight", tensor.format.name, *tensor.shape)
         self.matrices[site] = tensor
         return Projection(site, tensor, None if scale is None else scale[0], bias)
 
     def _optional(self, name: str, length: int) -> np.ndarray | None:
         return self.tensor(name, (length,)).values() if name in self.unused else None
 
-    def tensor(self, name: str, shape: tuple[int, ...]) -> Tensor:
+    def tensor(self, name: str, shape: tuple[int, ...] | None = None) -> Tensor:
         if name not in self.unused:
             raise BankmlError(f"cannot run this model: the tensor {name!r} is missing")
-        tensor = self.unused.pop(name)
+        tensor, shape = self.unused.pop(name), shape or self._implied[name]
         if tensor.shape != shape:
             raise BankmlError(
                 f"cannot run this model: {name!r} is {tensor.shape}, and the header implies {shape}"

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from bankml.architectures.config import Config
 from bankml.errors import BankmlError
 from bankml.gguf import Tensor
 from bankml.matmul.linear import PREPARE, Linear, Workspace, projection_steps
 from bankml.model.choice import Site
-from bankml.model.config import Config
 from bankml.model.scaling import scale_step
 from bankml_kernels import ops
 from bankml_kernels.memory import aligned_zeros

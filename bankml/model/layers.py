@@ -46,7 +46,7 @@ class Attention:
     attn_output: Projection
     attn_q_norm: Norm | None
     attn_k_norm: Norm | None
-    rope: Site
+    rope: Site | None
     attention: Site
 
     def new_state(self, context: int) -> KVCache:
@@ -56,8 +56,9 @@ class Attention:
         q, k, v = (array.reshape(len(x), -1, self.head_size) for array in self.qkv(graph, x))
         if self.attn_q_norm and self.attn_k_norm:
             q, k = graph.norm(self.attn_q_norm, q), graph.norm(self.attn_k_norm, k)
-        graph.rotate(self.rope, q, "q")
-        graph.rotate(self.rope, k, "k")
+        if self.rope:
+            graph.rotate(self.rope, q, "q")
+            graph.rotate(self.rope, k, "k")
         (mixed,) = graph.project(graph.attend(self.attention, q, k, v, state), self.attn_output)
         return mixed
 

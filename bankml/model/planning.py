@@ -45,7 +45,7 @@ def planned_kernels(plan: Plan, decoder: Decoder, overrides: Sequence[Override])
 def _options(decoder: Decoder) -> dict[str, Option]:
     config = decoder.config
     rope = {f"rope.{name}": value for name, value in asdict(config.rope).items()}
-    return {"architecture": config.architecture, "norm_epsilon": config.norm_epsilon, **rope}
+    return {"architecture": config.architecture.name, "norm_epsilon": config.norm_epsilon, **rope}
 
 
 def _is_shipped(site: Site, kernel: AnyKernel) -> bool:

@@ -37,7 +37,10 @@ class _Handler(BaseHTTPRequestHandler):
         if content is None or isinstance(fault, int) or start >= len(content):
             return self._send(fault or (404 if content is None else 416), b"")
         start = 0 if "ignores Range" in (fault or "") else start
-        body = bytes(byte ^ 1 for byte in content[start:]) if "wrong" in (fault or "") else content[start:]
+        body = content[start:]
+        if "wrong" in (fault or ""):
+            kept = len(body) - 1 if "end" in fault else 0
+            body = body[:kept] + bytes(byte ^ 1 for byte in body[kept:])
         part = {"Content-Range": f"bytes {start}-{len(content) - 1}/{len(content)}"} if start else {}
         return self._send(
             206 if start else 200, body, part, len(content) // 4 if "cut" in (fault or "") else None

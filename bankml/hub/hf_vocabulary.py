@@ -6,9 +6,9 @@ from typing import Any
 from gguf.constants import TokenType
 
 from bankml.errors import BankmlError
-from bankml.gguf.hf_config import read_json, read_optional_json, read_text
-from bankml.gguf.hf_generation import end_ids
-from bankml.gguf.hf_tokenizer import Token, Vocabulary, added_token, read_vocabulary
+from bankml.hub.hf_config import read_json, read_optional_json, read_text
+from bankml.hub.hf_generation import end_ids
+from bankml.hub.hf_tokenizer import Token, Vocabulary, added_token, read_vocabulary
 
 _ROLE_NAMES = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
 

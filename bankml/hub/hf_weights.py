@@ -1,4 +1,4 @@
-"""Finds a checkpoint's safetensors, holds them against its geometry, and reads them in GGUF's layout."""
+"""Finds a checkpoint's safetensors, holds them against its config, and reads them in GGUF's layout."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -11,43 +11,13 @@ import ml_dtypes  # noqa: F401 - gives NumPy the bfloat16 that safetensors asks 
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
+from bankml.architectures.config import Config, weight_shapes
 from bankml.errors import BankmlError
-from bankml.gguf.geometry import Geometry, weight_shapes
-from bankml.gguf.hf_files import weight_files
 from bankml.gguf.quants import Floats
 from bankml.gguf.writer import row_ranges
+from bankml.hub.hf_files import weight_files
 
 _EMBEDDING, _OUTPUT = "model.embed_tokens.weight", "lm_head.weight"
-_MODULES = {
-    "token_embd": "model.embed_tokens",
-    "output_norm": "model.norm",
-    "output": "lm_head",
-    "attn_norm": "input_layernorm",
-    "attn_q": "self_attn.q_proj",
-    "attn_k": "self_attn.k_proj",
-    "attn_v": "self_attn.v_proj",
-    "attn_output": "self_attn.o_proj",
-    "attn_q_norm": "self_attn.q_norm",
-    "attn_k_norm": "self_attn.k_norm",
-    "ffn_norm": "post_attention_layernorm",
-    "ffn_gate": "mlp.gate_proj",
-    "ffn_up": "mlp.up_proj",
-    "ffn_down": "mlp.down_proj",
-}
-_LFM2_MODULES = _MODULES | {
-    "token_embd_norm": "model.embedding_norm",
-    "attn_norm": "operator_norm",
-    "attn_output": "self_attn.out_proj",
-    "attn_q_norm": "self_attn.q_layernorm",
-    "attn_k_norm": "self_attn.k_layernorm",
-    "in_proj": "conv.in_proj",
-    "conv": "conv.conv",
-    "out_proj": "conv.out_proj",
-    "ffn_norm": "ffn_norm",
-    "ffn_gate": "feed_forward.w1",
-    "ffn_up": "feed_forward.w3",
-    "ffn_down": "feed_forward.w2",
-}
 _FLOAT_TYPES = ("BF16", "F16", "F32", "F64")
 
 
@@ -69,18 +39,18 @@ class _Stored:
     dtype: str
 
 
-def checkpoint_weights(folder: Path, geometry: Geometry) -> list[Weight]:
+def checkpoint_weights(folder: Path, config: Config) -> list[Weight]:
     stored = _index(folder)
-    if geometry.tied:
+    if config.tied:
         _drop_tied_copy(stored)
-    shapes = weight_shapes(geometry)
-    labels = {name: _checkpoint_name(name, geometry.architecture) for name in shapes}
+    shapes = weight_shapes(config)
+    labels = {name: config.architecture.checkpoint_name(name) for name in shapes}
     _refuse_names(folder, "lacks", [label for label in labels.values() if label not in stored])
     _refuse_names(folder, "has the unexpected", sorted(stored.keys() - labels.values()))
-    return [_weight(name, shape, stored[labels[name]], geometry) for name, shape in shapes.items()]
+    return [_weight(name, shape, stored[labels[name]], config) for name, shape in shapes.items()]
 
 
-def _weight(name: str, shape: tuple[int, ...], stored: _Stored, geometry: Geometry) -> Weight:
+def _weight(name: str, shape: tuple[int, ...], stored: _Stored, config: Config) -> Weight:
     # torch gives a depthwise convolution an axis for its one input channel.
     wanted = (shape[0], 1, shape[1]) if name.endswith(".conv.weight") else shape
     if stored.shape != wanted:
@@ -89,15 +59,9 @@ def _weight(name: str, shape: tuple[int, ...], stored: _Stored, geometry: Geomet
         )
     if stored.dtype not in _FLOAT_TYPES:
         raise BankmlError(f"tensor {stored.name!r} is {stored.dtype}, not one of {', '.join(_FLOAT_TYPES)}")
-    if geometry.architecture == "llama" and name.split(".")[-2] in ("attn_q", "attn_k"):
-        return Weight(name, stored.name, shape, partial(_paired_pieces, stored, geometry.head_size))
+    if config.rope.pairing == "adjacent" and name.split(".")[-2] in ("attn_q", "attn_k"):
+        return Weight(name, stored.name, shape, partial(_paired_pieces, stored, config.head_size))
     return Weight(name, stored.name, shape, partial(_pieces, stored))
-
-
-def _checkpoint_name(name: str, architecture: str) -> str:
-    modules = _LFM2_MODULES if architecture == "lfm2" else _MODULES
-    *block, kind, suffix = name.split(".")
-    return (f"model.layers.{block[1]}." if block else "") + f"{modules[kind]}.{suffix}"
 
 
 def _refuse_names(folder: Path, verb: str, names: list[str]) -> None:
@@ -156,7 +120,7 @@ def _pieces(stored: _Stored, rows_multiple: int = 1) -> Iterator[Floats]:
 
 
 def _paired_pieces(stored: _Stored, head_size: int) -> Iterator[Floats]:
-    """transformers rotates row i of a head with row i + half; GGUF's Llama rotates neighbouring rows."""
+    """transformers rotates row i of a head with row i + half; llama.cpp may rotate neighbouring rows."""
     row_length = stored.shape[1] if len(stored.shape) == 2 else 1
     for piece in _pieces(stored, rows_multiple=head_size):
         yield piece.reshape(-1, 2, head_size // 2, row_length).swapaxes(1, 2).reshape(piece.shape)

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable
 from pathlib import Path
 
 from bankml.errors import BankmlError
-from bankml.gguf.hf_config import read_json
+from bankml.hub.hf_config import read_json
 
 CONFIG, WEIGHTS, INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
 # All that a conversion reads but the weights. They are small, and nearly every refusal follows from them.

@@ -7,11 +7,11 @@ from pathlib import Path
 import numpy as np
 
 from bankml.errors import BankmlError
-from bankml.gguf.convert import source_weights
 from bankml.gguf.formats import FILE_TYPES
-from bankml.gguf.hf_weights import Weight
 from bankml.gguf.quants import dequantise, quantise
 from bankml.gguf.reader import Tensor, open_model
+from bankml.hub.convert import source_weights
+from bankml.hub.hf_weights import Weight
 from bankml.progress import Bar
 
 

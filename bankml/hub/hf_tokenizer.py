@@ -10,8 +10,9 @@ from gguf.constants import TokenType
 from sentencepiece import SentencePieceProcessor
 from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers
 
+from bankml.architectures import MODEL_TYPES
 from bankml.errors import BankmlError
-from bankml.gguf.hf_config import read_json, read_text
+from bankml.hub.hf_config import read_json, read_text
 
 NEVER_MERGED = -1e9  # a SentencePiece score below every real one
 
@@ -82,8 +83,9 @@ def read_vocabulary(folder: Path, settings: dict[str, Any]) -> Vocabulary:
 
 def _assembled(vocab: Path, settings: dict[str, Any]) -> Tokenizer:
     """As transformers builds it from vocab.json and merges.txt, which leave the splitting to the class."""
-    is_qwen = read_json(vocab.with_name("config.json")).get("model_type") in ("qwen2", "qwen3")
-    kind = str(settings.get("tokenizer_class", "Qwen2Tokenizer" if is_qwen else "")).removesuffix("Fast")
+    architecture = MODEL_TYPES.get(str(read_json(vocab.with_name("config.json")).get("model_type")))
+    usual = architecture.tokenizer_class if architecture else ""
+    kind = str(settings.get("tokenizer_class", usual)).removesuffix("Fast")
     if kind not in ("GPT2Tokenizer", "Qwen2Tokenizer"):
         raise BankmlError(
             f"{vocab} needs the tokenizer_class GPT2Tokenizer or Qwen2Tokenizer, not {kind!r:.60}"

@@ -8,57 +8,64 @@ from pathlib import Path
 
 import numpy as np
 
-from bankml.errors import BankmlError
-from bankml.gguf.formats import FILE_TYPES, QUANTISATION_VERSION, Format, format_named
-from bankml.gguf.geometry import (
-    QKV,
-    Geometry,
-    Rope,
+from bankml.architectures.config import (
+    Config,
     derived_tensors,
-    geometry_metadata,
+    header_keys,
     is_kept_as_floats,
     weight_shapes,
+    with_llama3_scaling,
+    with_yarn,
 )
+from bankml.architectures.lfm2 import LFM2
+from bankml.architectures.llama import LLAMA
+from bankml.architectures.qwen2 import QWEN2
+from bankml.architectures.qwen3 import QWEN3
+from bankml.errors import BankmlError
+from bankml.gguf.formats import FILE_TYPES, QUANTISATION_VERSION, Format, format_named
 from bankml.gguf.guard import SYNTHETIC_KEY
-from bankml.gguf.mixes import Q4_K_M, Q4_K_M_FILE_TYPE, q4_k_m_format
 from bankml.gguf.quants import Bytes, Floats
-from bankml.gguf.synthetic_vocabulary import synthetic_vocabulary
 from bankml.gguf.writer import PendingTensor, pending_values, row_ranges, write_gguf
+from bankml.hub.mixes import Q4_K_M, Q4_K_M_FILE_TYPE, q4_k_m_format
+from bankml.hub.synthetic_vocabulary import synthetic_vocabulary
+from bankml_kernels.ops import Rope
 
 GENERATOR_VERSION = 1  # raise it whenever a seed's bytes change: cached files carry it in their names
 
 
-def _bonsai(layers: int, hidden: int, feed_forward: int, heads: int, context: int, tied: bool) -> Geometry:
-    rope = Rope(1e6, "yarn", factor=4.0, original_context=context // 4)
-    return Geometry("qwen3", layers, hidden, feed_forward, heads, 8, 128, 151669, context, rope, tied)
+def _bonsai(layers: int, width: int, feed_forward: int, heads: int, context: int, tied: bool) -> Config:
+    rope = with_yarn(Rope(128, 1e6, QWEN3.rope_pairing), 4.0, context // 4)
+    return Config(QWEN3, layers, width, feed_forward, heads, 8, 128, 151669, context, rope, tied, "yarn")
 
 
 # fmt: off
-GEOMETRIES = {
-    "bonsai-1.7b": _bonsai(layers=28, hidden=2048, feed_forward=6144, heads=16, context=32768, tied=True),
-    "bonsai-4b": _bonsai(layers=36, hidden=2560, feed_forward=9728, heads=32, context=32768, tied=True),
-    "bonsai-8b": _bonsai(layers=36, hidden=4096, feed_forward=12288, heads=32, context=65536, tied=False),
-    "lfm2.5-2.6b": Geometry(
-        "lfm2", layers=30, hidden=2048, feed_forward=10752, heads=32, kv_heads=8, head_size=64,
-        vocabulary=128000, context=128000, rope=Rope(1e7), tied=True, norm_epsilon=1e-5,
-        convolution_layers=frozenset(range(30)) - {2, 5, 9, 13, 17, 21, 24, 27},
+CONFIGS = {
+    "bonsai-1.7b": _bonsai(layers=28, width=2048, feed_forward=6144, heads=16, context=32768, tied=True),
+    "bonsai-4b": _bonsai(layers=36, width=2560, feed_forward=9728, heads=32, context=32768, tied=True),
+    "bonsai-8b": _bonsai(layers=36, width=4096, feed_forward=12288, heads=32, context=65536, tied=False),
+    "lfm2.5-2.6b": Config(
+        LFM2, layers=30, width=2048, feed_forward=10752, heads=32, head_size=64, vocabulary=128000,
+        trained_context=128000, rope=Rope(64, 1e7, LFM2.rope_pairing), tied=True, norm_epsilon=1e-5,
+        kv_heads=tuple(8 * (layer in (2, 5, 9, 13, 17, 21, 24, 27)) for layer in range(30)),
     ),
-    "tiny-lfm2": Geometry(
-        "lfm2", layers=5, hidden=256, feed_forward=512, heads=4, kv_heads=2, head_size=64, vocabulary=1024,
-        context=8192, rope=Rope(1e6), tied=True, norm_epsilon=1e-5, convolution_layers=frozenset({0, 1, 4}),
-    ),
-    "tiny-qwen3": Geometry(
-        "qwen3", layers=2, hidden=256, feed_forward=384, heads=4, kv_heads=2, head_size=128, vocabulary=1003,
-        context=8192, rope=Rope(1e6, "yarn", factor=4.0, original_context=2048), tied=False,
-    ),
-    "tiny-qwen2": Geometry(
-        "qwen2", layers=2, hidden=384, feed_forward=640, heads=6, kv_heads=2, head_size=64, vocabulary=1024,
-        context=4096, rope=Rope(1e6), tied=True, biased=QKV,
-    ),
-    "tiny-llama": Geometry(
-        "llama", layers=3, hidden=256, feed_forward=512, heads=4, kv_heads=2, head_size=64, vocabulary=1024,
-        context=8192, rope=Rope(5e5, "llama3", factor=8.0, original_context=1024), tied=False,
+    "tiny-lfm2": Config(
+        LFM2, layers=5, width=256, feed_forward=512, heads=4, kv_heads=(0, 0, 2, 2, 0), head_size=64,
+        vocabulary=1024, trained_context=8192, rope=Rope(64, 1e6, LFM2.rope_pairing), tied=True,
         norm_epsilon=1e-5,
+    ),
+    "tiny-qwen3": Config(
+        QWEN3, layers=2, width=256, feed_forward=384, heads=4, kv_heads=2, head_size=128, vocabulary=1003,
+        trained_context=8192, rope=with_yarn(Rope(128, 1e6, QWEN3.rope_pairing), 4.0, 2048), tied=False,
+        rope_scaling="yarn",
+    ),
+    "tiny-qwen2": Config(
+        QWEN2, layers=2, width=384, feed_forward=640, heads=6, kv_heads=2, head_size=64, vocabulary=1024,
+        trained_context=4096, rope=Rope(64, 1e6, QWEN2.rope_pairing), tied=True,
+    ),
+    "tiny-llama": Config(
+        LLAMA, layers=3, width=256, feed_forward=512, heads=4, kv_heads=2, head_size=64, vocabulary=1024,
+        trained_context=8192, rope=with_llama3_scaling(Rope(64, 5e5, LLAMA.rope_pairing), 8.0, 1024),
+        tied=False, norm_epsilon=1e-5,
     ),
 }
 # fmt: on
@@ -74,10 +81,10 @@ _TERNARY_RMS = math.sqrt(0.5)
 _LOW_BITS = np.uint64(0x5555_5555_5555_5555)
 
 
-def geometry_named(name: str) -> Geometry:
-    if name not in GEOMETRIES:
-        raise BankmlError(f"unknown synthetic model {name!r}; choose one of {', '.join(GEOMETRIES)}")
-    return GEOMETRIES[name]
+def config_named(name: str) -> Config:
+    if name not in CONFIGS:
+        raise BankmlError(f"unknown synthetic model {name!r}; choose one of {', '.join(CONFIGS)}")
+    return CONFIGS[name]
 
 
 def synthetic_format_named(name: str) -> str:
@@ -89,27 +96,27 @@ def synthetic_format_named(name: str) -> str:
 
 
 def write_synthetic(path: Path, name: str, format: str, seed: int = 0, progress: bool = False) -> None:
-    geometry, format = geometry_named(name), synthetic_format_named(format)
+    config, format = config_named(name), synthetic_format_named(format)
     # Real Bonsai is ternary. The tiny models use code 3 as well, so that tests meet it.
     ternary = format == "Q2_0" and name.startswith("bonsai")
-    tensors = [pending_values(*item) for item in derived_tensors(geometry).items()]
-    for tensor, shape in weight_shapes(geometry).items():
+    tensors = [pending_values(*item) for item in derived_tensors(config).items()]
+    for tensor, shape in weight_shapes(config).items():
         # Raw PCG64 output is the same in every NumPy release, which Generator's methods do not promise.
         bits = np.random.PCG64([seed, zlib.crc32(tensor.encode())])
         if is_kept_as_floats(tensor, shape):
-            values = _vector(bits, tensor, math.prod(shape), geometry)
+            values = _vector(bits, tensor, math.prod(shape), config)
             tensors.append(pending_values(tensor, values.reshape(shape)))
         else:
-            kind = q4_k_m_format(tensor, shape[1], geometry) if format == Q4_K_M else format_named(format)
+            kind = q4_k_m_format(tensor, shape[1], config) if format == Q4_K_M else format_named(format)
             pieces = partial(_matrix, bits, shape, kind, _matrix_rms(tensor, shape[1]), ternary)
             tensors.append(PendingTensor(tensor, kind, shape, pieces))
     metadata = {
-        **geometry_metadata(geometry),
+        **header_keys(config),
         "general.name": f"synthetic {name}",
         "general.file_type": _FILE_TYPES[format],
         "general.quantization_version": QUANTISATION_VERSION,
         SYNTHETIC_KEY: f"{name}:{format}:{seed}, generator {GENERATOR_VERSION}",
-        **synthetic_vocabulary(geometry.vocabulary, geometry.architecture),
+        **synthetic_vocabulary(config.vocabulary, config.architecture),
     }
     write_gguf(path, metadata, tensors, progress=progress)
 
@@ -123,14 +130,14 @@ def _matrix_rms(name: str, cols: int) -> float:
     return gains.get(kind, 1.0) / math.sqrt(cols)
 
 
-def _vector(bits: np.random.PCG64, name: str, length: int, geometry: Geometry) -> Floats:
+def _vector(bits: np.random.PCG64, name: str, length: int, config: Config) -> Floats:
     noise = (bits.random_raw(length) >> np.uint64(40)) / 2**23 - 1  # even in [-1, 1)
     if name.endswith((".bias", ".conv.weight")):
         return (0.5 * noise).astype(np.float32)
     weights = 1 + 0.25 * noise
     if name.endswith(("attn_q_norm.weight", "attn_k_norm.weight")):
         weights *= _QUERY_KEY_GAIN
-    if name == f"{geometry.last_norm}.weight" and geometry.tied:
+    if name == f"{config.architecture.last_norm}.weight" and config.tied:
         # Without mixed signs, a tied model's likeliest token would always be the one that it was just given.
         weights *= np.sign(noise) * _LOGIT_RMS / math.sqrt(length)
     return weights.astype(np.float32)

@@ -10,17 +10,18 @@ from typing import Any
 
 import numpy as np
 
+from bankml.architectures.config import Config, derived_tensors, header_keys, is_kept_as_floats
+from bankml.architectures.record import PRE_TOKENIZER_KEY
 from bankml.errors import BankmlError
 from bankml.gguf.formats import FILE_TYPES, QUANTISATION_VERSION, Format, format_named, model_format_named
-from bankml.gguf.geometry import Geometry, derived_tensors, geometry_metadata, is_kept_as_floats
 from bankml.gguf.header import ValueType
-from bankml.gguf.hf_config import read_geometry
-from bankml.gguf.hf_generation import SAMPLING_TYPES, sampling_metadata
-from bankml.gguf.hf_vocabulary import tokenizer_metadata
-from bankml.gguf.hf_weights import Weight, checkpoint_weights
 from bankml.gguf.quants import Bytes, Floats, can_dequantise, dequantise, quantise
 from bankml.gguf.reader import Tensor, open_model
 from bankml.gguf.writer import PendingTensor, pending_values, row_ranges, write_gguf
+from bankml.hub.hf_config import checkpoint_config
+from bankml.hub.hf_generation import SAMPLING_TYPES, sampling_metadata
+from bankml.hub.hf_vocabulary import tokenizer_metadata
+from bankml.hub.hf_weights import Weight, checkpoint_weights
 
 _F32 = format_named("F32")
 _PROJECTION = re.compile(
@@ -53,27 +54,26 @@ def convert(
 
 def check_settings(folder: Path) -> None:
     """Raises whatever converting a checkpoint would, as far as that shows without its weights."""
-    _checkpoint_metadata(folder, read_geometry(folder / "config.json"), None)
+    _checkpoint_metadata(folder, checkpoint_config(folder / "config.json"), None)
 
 
-def _checkpoint_metadata(folder: Path, geometry: Geometry, name: str | None) -> dict[str, Any]:
+def _checkpoint_metadata(folder: Path, config: Config, name: str | None) -> dict[str, Any]:
     metadata = {
-        **geometry_metadata(geometry),
+        **header_keys(config),
         "general.name": name or folder.resolve().name,
         **sampling_metadata(folder),
-        **tokenizer_metadata(folder, geometry.vocabulary),
+        **tokenizer_metadata(folder, config.vocabulary),
     }
-    if geometry.architecture == "lfm2" and metadata["tokenizer.ggml.pre"] == "llama-bpe":
-        metadata["tokenizer.ggml.pre"] = "lfm2"  # it splits alike; llama.cpp knows it by this name
-    return metadata
+    usual = metadata[PRE_TOKENIZER_KEY]
+    return metadata | {PRE_TOKENIZER_KEY: config.architecture.pre_tokenizer_names.get(usual, usual)}
 
 
 def _plan_checkpoint(folder: Path, out: Path, target: Format, name: str | None) -> _Plan:
-    geometry = read_geometry(folder / "config.json")
+    config = checkpoint_config(folder / "config.json")
     _refuse_overwrite(out, [path for path in folder.iterdir() if path.suffix.lower() != ".gguf"])
-    weights = checkpoint_weights(folder, geometry)
-    metadata = _checkpoint_metadata(folder, geometry, name)
-    tensors = [pending_values(*item) for item in derived_tensors(geometry).items()]
+    weights = checkpoint_weights(folder, config)
+    metadata = _checkpoint_metadata(folder, config, name)
+    tensors = [pending_values(*item) for item in derived_tensors(config).items()]
     for weight in weights:
         kept = is_kept_as_floats(weight.name, weight.shape)
         tensors.append(_quantised(weight, _F32 if kept else _fitting(target, weight.shape[-1])))
@@ -104,7 +104,7 @@ def _plan_gguf(path: Path, out: Path, target: Format) -> _Plan:
 def source_weights(source: Path) -> list[Weight]:
     """The values that a conversion starts from. A tensor that cannot be dequantised has none."""
     if source.is_dir():
-        return checkpoint_weights(source, read_geometry(source / "config.json"))
+        return checkpoint_weights(source, checkpoint_config(source / "config.json"))
     tensors = open_model(source).tensors.values()
     return [_as_weight(tensor) for tensor in tensors if can_dequantise(tensor.format.name)]
 

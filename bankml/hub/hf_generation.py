@@ -5,7 +5,7 @@ from typing import Any
 
 from bankml.errors import BankmlError
 from bankml.gguf.header import ValueType
-from bankml.gguf.hf_config import read_json, read_optional_json
+from bankml.hub.hf_config import read_json, read_optional_json
 
 _FILE = "generation_config.json"
 # The name under general.sampling and its type, as llama.cpp's converter has them. The later of two wins.

@@ -5,6 +5,8 @@ from typing import Any
 
 from gguf.constants import TokenType
 
+from bankml.architectures import Architecture
+
 _CHATML = (
     "{% for turn in messages %}"
     "{{ '<|im_start|>' ~ turn['role'] ~ '\\n' ~ turn['content'] ~ '<|im_end|>\\n' }}"
@@ -19,7 +21,7 @@ _MERGED_WORDS = ["user", "system", "assistant", "Hello"] + [
 _SYLLABLES = [consonant + vowel for consonant in "bdgklmnprsvz" for vowel in "aeiou"]
 
 
-def synthetic_vocabulary(size: int, architecture: str) -> dict[str, Any]:
+def synthetic_vocabulary(size: int, architecture: Architecture) -> dict[str, Any]:
     """The tokenizer keys. Invented words fill the size: a model can say them, but no merge leads to them."""
     merges = dict.fromkeys((word[:end], word[end]) for word in _MERGED_WORDS for end in range(1, len(word)))
     tokens = _byte_symbols() + [left + right for left, right in merges]
@@ -29,14 +31,14 @@ def synthetic_vocabulary(size: int, architecture: str) -> dict[str, Any]:
     tokens += _CONTROL
     return {
         "tokenizer.ggml.model": "gpt2",
-        "tokenizer.ggml.pre": {"llama": "llama-bpe", "lfm2": "lfm2"}.get(architecture, "qwen2"),
+        "tokenizer.ggml.pre": architecture.pre_tokenizer,
         "tokenizer.ggml.tokens": tokens,
         "tokenizer.ggml.token_type": types,
         "tokenizer.ggml.merges": [" ".join(pair) for pair in merges],
         "tokenizer.ggml.bos_token_id": tokens.index("<|begin_of_text|>"),
         "tokenizer.ggml.eos_token_id": tokens.index("<|im_end|>"),
         "tokenizer.ggml.padding_token_id": tokens.index("<|endoftext|>"),
-        "tokenizer.ggml.add_bos_token": architecture in ("llama", "lfm2"),
+        "tokenizer.ggml.add_bos_token": architecture.adds_bos,
         "tokenizer.chat_template": _CHATML,
     }
 

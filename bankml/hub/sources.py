@@ -11,12 +11,12 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from bankml.errors import BankmlError
-from bankml.gguf.cache import cached_path, remove_unheld
 from bankml.gguf.formats import FILE_TYPES, model_format_named
 from bankml.gguf.guard import admit, inspect
-from bankml.gguf.hf_files import files_read
-from bankml.gguf.imported import find_imported
-from bankml.gguf.synthetic import GENERATOR_VERSION, geometry_named, synthetic_format_named, write_synthetic
+from bankml.hub.cache import cached_path, remove_unheld
+from bankml.hub.hf_files import files_read
+from bankml.hub.imported import find_imported
+from bankml.hub.synthetic import GENERATOR_VERSION, config_named, synthetic_format_named, write_synthetic
 
 DEFAULT_FORMAT = "Q8_0"
 CONVERTER_VERSION = 2  # raise it whenever the converted bytes change: cached files carry it in their names
@@ -49,7 +49,7 @@ def resolve_source(source: str | os.PathLike[str], progress: bool = True) -> Pat
 
 def convert_source(source: str, out: Path, format: str, progress: bool = True) -> list[str]:
     """Writes `source` to `out`, and returns what the user should be told."""
-    from bankml.gguf.convert import convert
+    from bankml.hub.convert import convert
 
     model_format_named(format)
     path, name = locate_source(source, progress)
@@ -67,7 +67,7 @@ def locate_source(source: str, progress: bool = True) -> tuple[Path, str | None]
         return path, None
     if tag:
         raise BankmlError(f"{repository} is a checkpoint, so leave out {':' + tag!r}")
-    from bankml.gguf.hub import download_checkpoint
+    from bankml.hub.hugging_face import download_checkpoint
 
     return download_checkpoint(repository, progress), repository.split("/")[1]
 
@@ -94,7 +94,7 @@ def _published(repository: str, tag: str | None, progress: bool) -> Path | None:
     folder = cached_path(f"{_readable(repository)}@{_digest([repository, tag and tag.lower()])}")
     if path := next(filter(_is_whole, sorted(folder.glob("*.[gG][gG][uU][fF]"))), None):
         return path
-    from bankml.gguf.hub import download_gguf
+    from bankml.hub.hugging_face import download_gguf
 
     return download_gguf(repository, tag, folder, progress)
 
@@ -130,7 +130,7 @@ def _synthetic(source: str, progress: bool) -> Path:
             "up to 20 digits; an example is synthetic:bonsai-8b:Q1_0"
         )
     name, format, seed = parts[1], synthetic_format_named(parts[2]), int(parts[3] or 0)
-    geometry_named(name)
+    config_named(name)
     file_name = f"synthetic-{name}-{format}-seed{seed}-v{GENERATOR_VERSION}.gguf"
     return _cached(file_name, lambda path: write_synthetic(path, name, format, seed, progress))
 

@@ -1,0 +1,78 @@
+"""How an architecture differs from the plain decoder: RMS norms, grouped-query attention, RoPE and SwiGLU.
+
+The guard reads these records, and must not wait for Numba. So only `config.py` imports the kernels.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from bankml.architectures.settings import Settings
+
+Shapes = Mapping[str, tuple[int, ...]]
+
+QKV = ("attn_q", "attn_k", "attn_v")
+PRE_TOKENIZER_KEY = "tokenizer.ggml.pre"
+# What a checkpoint calls each of GGUF's tensors. Those of a block follow "model.layers.N.".
+CHECKPOINT_NAMES = {
+    "token_embd": "model.embed_tokens",
+    "output_norm": "model.norm",
+    "output": "lm_head",
+    "attn_norm": "input_layernorm",
+    "attn_q": "self_attn.q_proj",
+    "attn_k": "self_attn.k_proj",
+    "attn_v": "self_attn.v_proj",
+    "attn_output": "self_attn.o_proj",
+    "attn_q_norm": "self_attn.q_norm",
+    "attn_k_norm": "self_attn.k_norm",
+    "ffn_norm": "post_attention_layernorm",
+    "ffn_gate": "mlp.gate_proj",
+    "ffn_up": "mlp.up_proj",
+    "ffn_down": "mlp.down_proj",
+}
+
+
+class Corrections(NamedTuple):
+    keys: Mapping[str, int | str] = {}
+    tensor_names: Mapping[str, str] = {}
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Architecture:
+    name: str  # GGUF's `general.architecture`, and a checkpoint's `model_type`
+
+    # A block
+    rope_pairing: str  # where it is "adjacent", converting permutes the rows of Q and K
+    has_rope: Callable[[int], bool] = lambda layer: True
+    partial_rope: bool = False  # may rotate only the start of each head
+    head_norms: bool = False  # on Q and K, before RoPE
+    biased: tuple[str, ...] = ()  # the projections that always have a bias
+    last_norm: str = "output_norm"
+    # For a hybrid: which of a checkpoint's layers are convolutions. A header gives those no KV heads.
+    convolution_layers: Callable[[Settings, int], frozenset[int]] | None = None
+
+    # The header. These keys follow the architecture's name and a dot.
+    fixed_keys: Mapping[str, int] = field(default_factory=dict)  # written, and the only value that runs
+    refused_keys: Mapping[str, str] = field(default_factory=dict)  # and what each asks for, unless it is 0
+    # What Ollama's loader changes in a file with this metadata and these tensors.
+    ollama_corrections: Callable[[Mapping[str, Any], Shapes], Corrections] = lambda *file: Corrections()
+
+    # A checkpoint
+    other_model_types: tuple[str, ...] = ()
+    checkpoint_names: Mapping[str, str] = field(default_factory=CHECKPOINT_NAMES.copy)
+    # Gives config.json under Llama's names, and refuses what llama.cpp would compute differently.
+    usual_settings: Callable[[Settings], Settings] = lambda settings: settings
+    default_rope_base: float | None = None
+    rope_types: tuple[str, ...] = ("default", "linear", "yarn")
+    free_head_size: bool = False  # the heads together need not be as wide as the model
+    optional_biases: bool = False  # `attention_bias` and `mlp_bias`
+    tokenizer_class: str = ""  # where tokenizer_config.json names none
+    pre_tokenizer_names: Mapping[str, str] = field(default_factory=dict)  # llama.cpp's, for the usual one
+
+    # A synthetic model's vocabulary
+    pre_tokenizer: str = "llama-bpe"
+    adds_bos: bool = False
+
+    def checkpoint_name(self, tensor: str) -> str:
+        *block, kind, suffix = tensor.split(".")
+        return (f"model.layers.{block[1]}." if block else "") + f"{self.checkpoint_names[kind]}.{suffix}"

@@ -1,0 +1,178 @@
+"""Reads a Hugging Face config.json. What GGUF and llama.cpp cannot express is refused, never approximated."""
+
+import json
+import math
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from bankml import files
+from bankml.architectures import MODEL_TYPES, Architecture
+from bankml.architectures.config import Config, with_llama3_scaling, with_yarn
+from bankml.architectures.record import QKV
+from bankml.architectures.settings import Settings, flag, positive, require, size
+from bankml.errors import BankmlError
+from bankml.gguf.header import MAX_HEADER_BYTES
+from bankml.gguf.hyperparameters import MAX_LAYERS
+from bankml_kernels.ops import Rope
+
+MAX_VOCABULARY = 1 << 20
+_MAX_HEAD_SIZE = 1 << 16
+
+# Settings that change the arithmetic, with the only value that llama.cpp computes.
+_FIXED = {"hidden_act": "silu", "partial_rotary_factor": 1, "rope_interleaved": False}
+_FIXED_YARN = {"beta_fast": 32, "beta_slow": 1, "truncate": True, "mscale_all_dim": 0}
+
+
+def read_text(path: Path) -> str:
+    return files.read_text(path, MAX_HEADER_BYTES)
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """The file's object without its null members, which transformers treats as absent."""
+    try:
+        content = json.loads(read_text(path))
+    except (ValueError, RecursionError) as error:
+        raise BankmlError(f"{path} is not valid JSON: {error}") from error
+    if not isinstance(content, dict):
+        raise BankmlError(f"{path} must hold a JSON object")
+    return _without_nulls(content)
+
+
+def read_optional_json(path: Path) -> dict[str, Any]:
+    return read_json(path) if path.exists() else {}
+
+
+def checkpoint_config(path: Path) -> Config:
+    settings = read_json(path)
+    try:
+        return _config(settings)
+    except BankmlError as error:
+        raise BankmlError(f"{path}: {error}") from None
+
+
+def _config(settings: Settings) -> Config:
+    architecture = _architecture(settings)
+    _refuse_other_arithmetic(settings)
+    settings = architecture.usual_settings(settings)
+    width, heads = size(settings, "hidden_size"), size(settings, "num_attention_heads")
+    head_size = _head_size(settings, architecture, width, heads)
+    layers = size(settings, "num_hidden_layers", limit=MAX_LAYERS)
+    rope, rope_scaling = _rope(settings, architecture, head_size)
+    return Config(
+        architecture=architecture,
+        layers=layers,
+        width=width,
+        feed_forward=size(settings, "intermediate_size"),
+        heads=heads,
+        kv_heads=_kv_heads(settings, architecture, heads, layers),
+        head_size=head_size,
+        vocabulary=size(settings, "vocab_size", limit=MAX_VOCABULARY),
+        trained_context=size(settings, "max_position_embeddings"),
+        rope=rope,
+        tied=flag(settings, "tie_word_embeddings"),
+        rope_scaling=rope_scaling,
+        norm_epsilon=positive(settings, "rms_norm_eps"),
+        biased=_biased(settings, architecture),
+    )
+
+
+def _architecture(settings: Settings) -> Architecture:
+    name = settings.get("model_type")
+    if not isinstance(name, str) or name not in MODEL_TYPES:
+        raise BankmlError(
+            f"model_type is {name!r:.60}; bankml converts {', '.join(MODEL_TYPES)}. "
+            "A GGUF file of any architecture can still be benchmarked"
+        )
+    return MODEL_TYPES[name]
+
+
+def _refuse_other_arithmetic(settings: Settings) -> None:
+    require(settings, _FIXED)
+    if "quantization_config" in settings:
+        raise BankmlError("it has a quantization_config; convert the unquantised checkpoint")
+    if flag(settings, "use_sliding_window"):
+        raise BankmlError("use_sliding_window is set, and sliding-window attention is not supported")
+
+
+def _head_size(settings: Settings, architecture: Architecture, width: int, heads: int) -> int:
+    if "head_dim" not in settings and width % heads:
+        raise BankmlError(f"num_attention_heads is {heads}, which does not divide hidden_size, {width}")
+    head_size = size(settings, "head_dim", default=width // heads, limit=_MAX_HEAD_SIZE)
+    if head_size % 2 or head_size < 4:
+        raise BankmlError(f"head_dim is {head_size}, but RoPE needs an even size from 4")
+    if not architecture.free_head_size and heads * head_size != width:
+        raise BankmlError(f"head_dim is {head_size}, but GGUF needs hidden_size over the heads here")
+    return head_size
+
+
+def _kv_heads(
+    settings: Settings, architecture: Architecture, heads: int, layers: int
+) -> int | tuple[int, ...]:
+    kv_heads = size(settings, "num_key_value_heads")
+    if heads % kv_heads:
+        raise BankmlError(f"num_key_value_heads is {kv_heads}, which does not divide the {heads} heads")
+    if not architecture.convolution_layers:
+        return kv_heads
+    convolutions = architecture.convolution_layers(settings, layers)
+    return tuple(0 if layer in convolutions else kv_heads for layer in range(layers))
+
+
+def _biased(settings: Settings, architecture: Architecture) -> tuple[str, ...]:
+    if architecture.biased:  # transformers then reads neither setting
+        return ()
+    attention = (*QKV, "attn_output") if flag(settings, "attention_bias") else ()
+    feed_forward = ("ffn_gate", "ffn_up", "ffn_down") if flag(settings, "mlp_bias") else ()
+    if not architecture.optional_biases and attention + feed_forward:
+        raise BankmlError(
+            f"attention_bias or mlp_bias is set, but GGUF's {architecture.name} has no such biases"
+        )
+    return attention + feed_forward
+
+
+def _rope(settings: Settings, architecture: Architecture, head_size: int) -> tuple[Rope, str]:
+    """With GGUF's name for its scaling.
+
+    transformers 4 writes `rope_scaling` and `rope_theta`; 5 gathers both in `rope_parameters`.
+    """
+    sections = [settings.get(key, {}) for key in ("rope_parameters", "rope_scaling")]
+    if not all(isinstance(section, dict) for section in sections):
+        raise BankmlError("rope_parameters and rope_scaling must be JSON objects")
+    # Model cards tell people to add `rope_scaling` for a long context, and transformers lets it win.
+    settings = settings | _without_nulls(sections[1] or sections[0])
+    if any(isinstance(value, dict) for value in (sections[1] or sections[0]).values()):
+        raise BankmlError("rope_parameters differ by layer type, which is not supported")
+    require(settings, _FIXED)
+    base = positive(settings, "rope_theta", sections[0].get("rope_theta", architecture.default_rope_base))
+    rope = Rope(head_size, base, architecture.rope_pairing)
+    kind = settings.get("rope_type", settings.get("type", "default"))
+    if kind not in architecture.rope_types:
+        raise BankmlError(f"rope_type {kind!r:.60} is not supported for {architecture.name}")
+    if kind == "linear":
+        return replace(rope, frequency_scale=1 / positive(settings, "factor")), kind
+    if kind == "yarn":
+        return _yarn(settings, rope), kind
+    return _llama3(settings, rope) if kind == "llama3" else rope, "none"
+
+
+def _yarn(settings: Settings, rope: Rope) -> Rope:
+    require(settings, _FIXED_YARN)
+    context = size(settings, "max_position_embeddings")
+    original = size(settings, "original_max_position_embeddings", default=context)
+    factor = positive(settings, "factor", default=context / original)
+    if factor < 1:
+        raise BankmlError(f"YaRN's factor is {factor}, but must be at least 1")
+    implied = 1 + 0.1 * math.log(factor)
+    return with_yarn(rope, factor, original, positive(settings, "attention_factor", implied) / implied)
+
+
+def _llama3(settings: Settings, rope: Rope) -> Rope:
+    low, high = positive(settings, "low_freq_factor"), positive(settings, "high_freq_factor")
+    if low >= high:
+        raise BankmlError(f"low_freq_factor is {low}, but must be below high_freq_factor, {high}")
+    original = size(settings, "original_max_position_embeddings")
+    return with_llama3_scaling(rope, positive(settings, "factor"), original, low, high)
+
+
+def _without_nulls(section: Settings) -> Settings:
+    return {key: value for key, value in section.items() if value is not None}
