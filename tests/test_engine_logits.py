@@ -7,7 +7,7 @@ import pytest
 
 import bankml
 from bankml.gguf import open_model, resolve_source
-from bankml.gguf.hub import download_checkpoint
+from bankml.hub.hugging_face import download_checkpoint
 from bankml.reference import transformers_model
 from bankml.reference.llama import LlamaCpp
 from support.engine import TINY, edited, random_ids, relative_rms

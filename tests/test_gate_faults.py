@@ -8,9 +8,10 @@ import numpy as np
 import pytest
 
 import bankml
+from bankml.architectures.lfm2 import LFM2
 from bankml.engine import engine, generation, session
 from bankml.gate import gpu_rows, hybrid_rows, tensor_rows
-from bankml.gguf import dequantise, guard, hf_weights
+from bankml.gguf import dequantise, guard
 from bankml.gpu.resident import ResidentRows
 from bankml.model import decoder, graph
 from bankml.persona import audit, chain, imprint, ledger, publishing, script
@@ -103,8 +104,8 @@ def test_one_bit_of_the_convolution():
 
 
 def test_a_converter_that_mistakes_gate_for_up(monkeypatch):
-    monkeypatch.setitem(hf_weights._LFM2_MODULES, "ffn_gate", "feed_forward.w3")
-    monkeypatch.setitem(hf_weights._LFM2_MODULES, "ffn_up", "feed_forward.w1")
+    monkeypatch.setitem(LFM2.checkpoint_names, "ffn_gate", "feed_forward.w3")
+    monkeypatch.setitem(LFM2.checkpoint_names, "ffn_up", "feed_forward.w1")
     of_llama_cpp, of_transformers = assert_caught("lfm2 checkpoint").tallies
     assert (of_llama_cpp.passed, of_transformers.passed) == (of_llama_cpp.total, 0)
 

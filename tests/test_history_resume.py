@@ -11,12 +11,12 @@ import numpy as np
 import pytest
 
 from bankml.bench import machine
-from bankml.gguf.imported import ImportedModel, models_folder, write_record
 from bankml.history import sweep
 from bankml.history.cell import Outcome
 from bankml.history.documents import record_document
 from bankml.history.setups import setup_here
 from bankml.history.worklist import Worklist, grid
+from bankml.hub.imported import ImportedModel, models_folder, write_record
 from bankml.matmul.tuned import Winner, save_winners
 from support.history import command, noisy_run
 

@@ -18,7 +18,7 @@ import bankml
 from bankml import BankmlError, GateResult, Plan, Run, outputs
 from bankml.gate.result import gate_outputs
 from bankml.gguf import open_model, resolve_source
-from bankml.gguf.imported import imported_names, models_folder
+from bankml.hub.imported import imported_names, models_folder
 from bankml.persona import author
 from bankml.report.frames import to_csv
 from bankml.report.run import TABLES, report_outputs

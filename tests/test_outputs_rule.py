@@ -20,8 +20,8 @@ from bankml import BankmlError, GateResult, Plan, Run
 from bankml.bench.records import to_json
 from bankml.cli import main
 from bankml.gguf import resolve_source
-from bankml.gguf.sources import convert_source
 from bankml.history.archive import save_measured
+from bankml.hub.sources import convert_source
 from bankml.matmul.tuned import Winner, save_winners
 from bankml.persona import Persona, author, publish, restore
 from bankml.report.canvas import Plot
@@ -324,10 +324,10 @@ def test_nothing_else_writes_without_the_rule():
         *("files", "outputs"),
         *(
             "gguf/writer",
-            "gguf/convert",
-            "gguf/synthetic",
-            "gguf/sources",
-            "gguf/cache",
+            "hub/convert",
+            "hub/synthetic",
+            "hub/sources",
+            "hub/cache",
             "gguf/hub",
         ),  # the cache; `convert` checks first
         *("hub/download", "hub/importing", "persona/folder", "persona/ledger"),  # in their own folders

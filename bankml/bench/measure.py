@@ -32,7 +32,8 @@ from bankml.conformance.result import kind_of
 from bankml.engine import Engine
 from bankml.engine.engine import MAX_CONTEXT
 from bankml.errors import BankmlError
-from bankml.gguf import ModelFile, open_model, resolve_source
+from bankml.gguf import ModelFile, open_model
+from bankml.hub.sources import resolve_source
 from bankml.matmul.threads import Threads, resolve_threads
 from bankml.model.decoder import read_decoder
 from bankml.reference.library import BuildInfo

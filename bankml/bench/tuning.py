@@ -13,7 +13,8 @@ from bankml.bench.statistics import ROUND_COUNTS, Ratio, paired_ratio
 from bankml.bench.validity import invalid_reasons
 from bankml.bench.workload import Job, first_layers, formats_by_bytes, token_workload
 from bankml.errors import BankmlError
-from bankml.gguf import open_model, resolve_source
+from bankml.gguf import open_model
+from bankml.hub.sources import resolve_source
 from bankml.matmul.catalogue import ladder
 from bankml.matmul.threads import resolve_threads, usable_cpus
 from bankml.matmul.tuned import Winner, save_winners

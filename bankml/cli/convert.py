@@ -7,11 +7,11 @@ from pathlib import Path
 
 from bankml import outputs
 from bankml.gguf import inspect
-from bankml.gguf.authorship import converted_kind
 from bankml.gguf.formats import FILE_TYPES
-from bankml.gguf.imported import find_imported
-from bankml.gguf.sources import DEFAULT_FORMAT, convert_source, locate_source
-from bankml.gguf.verify import quantisation_errors
+from bankml.hub.imported import find_imported
+from bankml.hub.replacing import converted_kind
+from bankml.hub.sources import DEFAULT_FORMAT, convert_source, locate_source
+from bankml.hub.verify import quantisation_errors
 from bankml.outputs import Output
 
 

@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterable
 from dataclasses import asdict
 
 from bankml.errors import BankmlError
-from bankml.gguf.imported import ImportedModel, find_imported, imported_names
 from bankml.hub import importing
 from bankml.hub.catalogue import CATALOGUE
+from bankml.hub.imported import ImportedModel, find_imported, imported_names
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

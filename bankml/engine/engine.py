@@ -15,7 +15,8 @@ from bankml.engine.receipt import Provenance, plain_request
 from bankml.engine.session import Session
 from bankml.engine.settings import settings_of
 from bankml.errors import BankmlError
-from bankml.gguf import ModelFile, open_model, resolve_source
+from bankml.gguf import ModelFile, open_model
+from bankml.hub.sources import resolve_source
 from bankml.matmul.generic import GENERIC
 from bankml.matmul.threads import Threads, resolve_threads
 from bankml.matmul.tuned import winners

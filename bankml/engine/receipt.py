@@ -10,7 +10,8 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 
 from bankml.errors import BankmlError
-from bankml.gguf import ModelFile, open_model, resolve_source
+from bankml.gguf import ModelFile, open_model
+from bankml.hub.sources import resolve_source
 from bankml.parsing import first_problem
 from bankml.text.checks import checked_text
 from bankml.text.messages import checked_messages, checked_tools, thought_of

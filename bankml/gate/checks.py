@@ -9,11 +9,12 @@ from typing import Any
 
 import numpy as np
 
+from bankml.architectures.config import is_kept_as_floats
 from bankml.engine import Engine, load
 from bankml.errors import BankmlError, KernelFaultError
 from bankml.gate.records import Tally
-from bankml.gguf import ModelFile, open_model, resolve_source
-from bankml.gguf.geometry import is_kept_as_floats
+from bankml.gguf import ModelFile, open_model
+from bankml.hub.sources import resolve_source
 from bankml.model.choice import AnyKernel, Choice, Override, Site, apply_overrides
 from bankml.model.decoder import Decoder, read_decoder
 from bankml.reference.llama import LlamaCpp

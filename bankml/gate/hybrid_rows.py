@@ -15,7 +15,7 @@ from bankml.gate.bits import same_bits, same_rows
 from bankml.gate.checks import Check, NotRunError, Outcome, Setup, each_engine, tally
 from bankml.gate.op_calls import convolution, normal
 from bankml.gate.records import Tally
-from bankml.gguf.convert import convert
+from bankml.hub.convert import convert
 from bankml.matmul.catalogue import opt_in_rungs
 from bankml.model.plan import Plan
 from bankml.reference import ggml_ops, transformers_model

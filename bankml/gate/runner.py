@@ -24,7 +24,8 @@ from bankml.gate import (
 from bankml.gate.checks import DEFAULT_SOURCE, SMALL_SOURCES, Check, NotRunError, Setup, formats_of
 from bankml.gate.records import GatedModel, GateRecord, Row, Tally
 from bankml.gate.result import GateResult
-from bankml.gguf import format_named, open_model, resolve_source
+from bankml.gguf import format_named, open_model
+from bankml.hub.sources import resolve_source
 from bankml.matmul.threads import resolve_threads
 from bankml.model.choice import Choice, Request, overrides_of
 from bankml.progress import Bar

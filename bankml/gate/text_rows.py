@@ -8,15 +8,17 @@ from typing import Any
 
 import numpy as np
 
+from bankml.architectures.config import Config, header_keys, weight_shapes
+from bankml.architectures.llama import LLAMA
 from bankml.gate.checks import Check, NotRunError, Outcome, Setup, needed, tally
 from bankml.gate.records import Tally
 from bankml.gate.texts import seeded_conversations, seeded_texts
 from bankml.gguf import ModelFile
-from bankml.gguf.geometry import Geometry, Rope, geometry_metadata, weight_shapes
 from bankml.gguf.writer import pending_values, write_gguf
 from bankml.reference.llama import LlamaCpp
 from bankml.reference.llama_server import LlamaServer, find_llama_server, llama_server
 from bankml.text import ChatTemplate, Tokenizer
+from bankml_kernels.ops import Rope
 
 _TEXTS, _CONVERSATIONS = 4258, 317
 _TEMPLATE_KEY = "tokenizer.chat_template"
@@ -46,11 +48,11 @@ def _tokenizer(setup: Setup) -> Iterator[Tally]:
 
 def _write_carrier(path: Path, file: ModelFile, vocabulary: int) -> None:
     """The file's vocabulary on one empty layer, which any llama-server loads, and loads at once."""
-    geometry = Geometry("llama", 1, 32, 32, 1, 1, 32, vocabulary, 4096, Rope(1e4), tied=True)
+    config = Config(LLAMA, 1, 32, 32, 1, 1, 32, vocabulary, 4096, Rope(32), tied=True)
     metadata = {key: value for key, value in file.metadata.items() if key.startswith("tokenizer.")}
-    tensors = [pending_values(name, np.zeros(s, np.float32)) for name, s in weight_shapes(geometry).items()]
+    tensors = [pending_values(name, np.zeros(s, np.float32)) for name, s in weight_shapes(config).items()]
     types = {key: file.value_types[key] for key in metadata}
-    write_gguf(path, geometry_metadata(geometry) | metadata, tensors, types)
+    write_gguf(path, header_keys(config) | metadata, tensors, types)
 
 
 def _rendered(metadata: dict[str, Any], tokenizer: Tokenizer, server: LlamaServer) -> Iterator[Outcome]:

@@ -7,9 +7,10 @@ from functools import cache
 from pathlib import Path
 
 from bankml.errors import BankmlError
-from bankml.gguf import inspect, resolve_source
-from bankml.gguf.imported import find_imported
+from bankml.gguf import inspect
 from bankml.gguf.shards import Stamp, stamp_of
+from bankml.hub.imported import find_imported
+from bankml.hub.sources import resolve_source
 
 _UNREADABLE = "unreadable"  # its cells then fail, and say why
 

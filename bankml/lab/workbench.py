@@ -9,7 +9,7 @@ import ipywidgets as widgets
 from bankml.bench.records import OURS, TOKEN, RunRecord
 from bankml.bench.statistics import paired_ratio
 from bankml.engine import Engine, load
-from bankml.gguf.synthetic import GEOMETRIES
+from bankml.hub.synthetic import CONFIGS
 from bankml.lab.background import Background, Checkpoint, as_warning
 from bankml.lab.displays import fault_notices, named_with_code
 from bankml.lab.labels import named_by_kernels
@@ -24,12 +24,7 @@ from bankml.report.wording import against, subject
 _DECODED_TOKENS = 4  # the most that a measurement adds to its depth
 _SUGGESTED_MODELS = (
     *(f"HuggingFaceTB/SmolLM2-135M-Instruct:{format}" for format in ("Q4_0", "Q8_0")),
-    *(
-        f"synthetic:{name}:{format}"
-        for name in GEOMETRIES
-        if "tiny" not in name
-        for format in ("Q1_0", "Q2_0")
-    ),
+    *(f"synthetic:{name}:{format}" for name in CONFIGS if "tiny" not in name for format in ("Q1_0", "Q2_0")),
 )
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 from tokenizers import Regex, Tokenizer, models, pre_tokenizers
 
-from bankml.gguf.hf_tokenizer import split_pattern
+from bankml.hub.hf_tokenizer import split_pattern
 
 _SPECIAL = "<|pad|>", "<|startoftext|>", "<|im_end|>"
 

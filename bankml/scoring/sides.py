@@ -8,7 +8,8 @@ from pathlib import Path
 
 from bankml.engine import Engine, Session, load
 from bankml.errors import BankmlError
-from bankml.gguf import ModelFile, open_model, resolve_source
+from bankml.gguf import ModelFile, open_model
+from bankml.hub.sources import resolve_source
 from bankml.matmul.rungs import SETS
 from bankml.matmul.threads import resolve_threads
 from bankml.reference import library

@@ -13,9 +13,10 @@ from typing import Any
 
 from bankml.engine import Engine, load
 from bankml.errors import BankmlError
-from bankml.gguf import ModelFile, open_model, resolve_source
-from bankml.gguf.cache import Hold
-from bankml.gguf.imported import checked_name, find_imported, imported_names, name_from
+from bankml.gguf import ModelFile, open_model
+from bankml.hub.cache import Hold
+from bankml.hub.imported import checked_name, find_imported, imported_names, name_from
+from bankml.hub.sources import resolve_source
 from bankml.server.errors import RefusalError
 
 _log = logging.getLogger("bankml")
