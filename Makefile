@@ -3,8 +3,11 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 # llama.cpp's multimodal tools are not needed, and take minutes to build.
 export CMAKE_ARGS ?= -DLLAVA_BUILD=OFF
-# A cached wheel may have been built for another CPU, and would then be a slow baseline, or crash.
-INSTALL := $(BIN)/pip install --no-cache-dir
+# pip keeps a wheel by its version alone. One from another CPU would be a slow baseline, or crash, so each
+# CPU, compiler and set of options has a cache of its own.
+BUILD := $(shell (grep -m1 -E '^(flags|Features)' /proc/cpuinfo; grep -m1 '^model' /proc/cpuinfo; \
+    $(CXX) --version; echo '$(CMAKE_ARGS)') | sha256sum | cut -c1-16)
+INSTALL := $(BIN)/pip install --cache-dir $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/bankml/pip/$(BUILD)
 MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 
 # Each kind of CPU has its own reports.
@@ -16,8 +19,9 @@ TABLE = $(REPORTS)/end-to-end
 FORMATS := q1_0 q2_0 q4_0 q8_0 q4_k_m
 WHOLE := --kernels fast --threads 2 --rounds 5 --only end-to-end token
 
-# These tests time nothing, and mostly compile on one core, so they run side by side.
-UNTIMED := test_kernels_ or test_ops_ or test_gguf_ or test_text_ or test_stress or test_persona_
+# These tests time something, or need ggml's threads at their defaults. The rest run side by side.
+TIMED := test_bench_ or test_history_ or test_lab_ or test_report_ or test_gpu_reports or test_reference_ \
+    or test_quality or ipynb
 
 .PHONY: report table matmuls test quick lint lab notebooks
 
@@ -51,8 +55,8 @@ matmuls: $(VENV)/.ggml
 	done
 
 test: lint
-	OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 --dist worksteal -k "$(UNTIMED)" tests
-	$(BIN)/pytest --nbval -k "not ($(UNTIMED))"
+	OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 --dist worksteal -k "not ($(TIMED))" tests
+	$(BIN)/pytest --nbval -k "$(TIMED)"
 
 quick: $(VENV)/.all
 	$(BIN)/pytest -q -m "not slow" tests
