@@ -74,10 +74,15 @@ def test_no_step_is_counted_twice_and_preparation_is_charged(folder):
             assert np.min(entry.matmul_ns + entry.preparation_ns) > 0
 
 
-def test_the_ladder_has_every_rung_and_the_historical_loop(folder):
+def test_the_ladder_has_every_rung_and_ggml(folder):
     rows = Run.load(folder).ladder.set_index("contender")
-    assert list(rows.index) == [rung.name for rung in ladder("Q2_0")] + ["ggml", "old ggml (historical)"]
-    assert rows.loc["old ggml (historical)", "worst_difference"] < 1e-4
+    assert list(rows.index) == [rung.name for rung in ladder("Q2_0")] + ["ggml"]
+
+
+def test_a_stored_run_keeps_its_historical_row(tmp_path):
+    run = Run.load(Path(__file__).with_name("samples") / "run-v1.json")
+    assert run.ladder.set_index("contender").loc["old ggml (historical)", "worst_difference"] < 1e-4
+    assert "The historical row is" in run.export(tmp_path).read_text()
 
 
 def test_a_tiny_synthetic_model_is_flagged_as_both(folder):

@@ -9,7 +9,6 @@ import pytest
 from bankml import BankmlError
 from bankml.reference import ggml, library
 from bankml.reference.ggml_graph import Graph, Weights
-from bankml.reference.ggml_native import scalar_matvec
 
 rng = np.random.default_rng(0)
 
@@ -54,11 +53,6 @@ def test_products_match_float64(format, rows, tokens, threads):
     expected = activations @ ggml.dequantise(blocks, format).T
     np.testing.assert_allclose(ggml.mul_mat(blocks, format, x, threads), expected, atol=1e-4)
     np.testing.assert_allclose(ggml.generic_dot(blocks, format, x), expected, atol=1e-4)
-
-
-def test_the_timed_scalar_loop_is_the_generic_dot():
-    blocks, x = low_bit_blocks(9, 4), rng.standard_normal(256).astype(np.float32)
-    np.testing.assert_array_equal(scalar_matvec(blocks, "Q2_0", x), ggml.generic_dot(blocks, "Q2_0", x))
 
 
 def test_q4_0_is_repacked_when_its_rows_allow_and_quietly(capfd):

@@ -1,20 +1,17 @@
-"""What our kernels are raced against: ggml, its old scalar loop, and plain reads of memory."""
+"""What our kernels are raced against: ggml, and plain reads of memory."""
 
 from collections.abc import Callable, Sequence
-from functools import cache, partial
+from functools import cache
 
 import numpy as np
 
 from bankml.bench.contenders import Contender, activations, names_by_kind, wake_our_threads
-from bankml.bench.records import FLOOR, GGML, HISTORICAL
+from bankml.bench.records import FLOOR, GGML
 from bankml.bench.workload import Job, sharing_an_input, total_bytes
 from bankml.reference.ggml_graph import Graph, Weights
-from bankml.reference.ggml_native import scalar_matvec
 from bankml_kernels.memory import huge_empty
 from bankml_kernels.program import Program
 from bankml_kernels.streams import READ_PATTERNS, read_step
-
-HISTORICAL_FORMAT, HISTORICAL_LABEL = "Q2_0", "old ggml (historical)"
 
 
 def floor_contenders(nbytes: int) -> list[Contender]:
@@ -45,30 +42,6 @@ def ggml_contender(jobs: Sequence[Job], tokens: int, repeats: int = 1) -> Conten
         output=graph.output,
         split=lambda timing: (timing.node_seconds, None),
         native_seconds=lambda timing: timing.seconds,
-    )
-
-
-def historical_contender(jobs: Sequence[Job], repeats: int = 1) -> Contender:
-    """One token on one thread. A Python call for each matrix is nothing beside so slow a loop."""
-    products = []
-    outputs: list[np.ndarray] = []
-    for job in jobs:
-        blocks = huge_empty(job.blocks.shape)
-        blocks[:] = job.blocks
-        products.append(partial(scalar_matvec, blocks, job.matmul.format, activations(job, 1)))
-
-    def run(threads: int) -> None:
-        outputs[:] = [product() for product in products * repeats]
-
-    return Contender(
-        label=HISTORICAL_LABEL,
-        role=HISTORICAL,
-        kernels={HISTORICAL_FORMAT: "scalar loop"},
-        bytes_read=total_bytes(jobs) * repeats,
-        run=run,
-        wake=lambda threads: None,
-        repeats=repeats,
-        output=lambda place: outputs[place][np.newaxis],
     )
 
 

@@ -68,7 +68,7 @@ def _cached_slice(jobs: Sequence[Job], format: str, threads: int, host: records.
 
 def copies_bytes(heat: Heat, with_ggml: bool) -> int:
     ours = [job for side in heat.lineups for job in heat.jobs if not uses_generic(side, job)]
-    return total_bytes(ours) + with_ggml * (2 if heat.section == LADDER else 1) * total_bytes(heat.jobs)
+    return total_bytes(ours) + with_ggml * total_bytes(heat.jobs)
 
 
 def run_heat(
@@ -119,6 +119,4 @@ def _contenders(
     sides = [our_contender(side, jobs, tokens, repeats, effort.generic_weights, threads) for side in lineups]
     if with_ggml:
         sides.append(baselines.ggml_contender(jobs, tokens, repeats))
-        if heat.section == LADDER and jobs[0].matmul.format == baselines.HISTORICAL_FORMAT:
-            sides.append(baselines.historical_contender(jobs, repeats))
     return sides

@@ -22,7 +22,7 @@ MAX_LOGIT_DIFFERENCE = 1.5
 Role = Literal["ours", "ggml", "historical", "floor", "peer"]
 OURS: Final = "ours"
 GGML: Final = "ggml"  # the baseline: ggml's matmuls, or llama.cpp on a whole model
-HISTORICAL: Final = "historical"
+HISTORICAL: Final = "historical"  # ggml's old scalar loop, which only stored runs have
 FLOOR: Final = "floor"
 PEER: Final = "peer"  # a llama-bench program
 

@@ -1,15 +1,11 @@
-"""The two pieces of the baseline that must run without Python between ggml's calls."""
+"""Stamps the time between a ggml graph's nodes, without Python."""
 
 import time
 from functools import cache
 from typing import Any
 
 import numba
-import numpy as np
 from numba import types
-
-from bankml.reference.ggml import activation_format, generic_dot_function, quantise_activations
-from bankml.reference.ggml_types import checked_activations, checked_matrix
 
 CLOCK = time.CLOCK_MONOTONIC
 _TIMESPEC_BYTES = 16
@@ -27,18 +23,3 @@ def stamp_callback() -> Any:
         return 0
 
     return stamp
-
-
-@numba.njit(nogil=True)
-def _dot_rows(dot: Any, cols: int, blocks: np.ndarray, quantised: np.ndarray, out: np.ndarray) -> None:
-    for row in range(len(blocks)):
-        dot(cols, out[row:].ctypes.data, 0, blocks[row].ctypes.data, 0, quantised.ctypes.data, 0, 1)
-
-
-def scalar_matvec(blocks: np.ndarray, format: str, x: np.ndarray) -> np.ndarray:
-    """`generic_dot` for one token on one thread, fast enough to time: (rows,) from (cols,)."""
-    matrix = checked_matrix(blocks, format)
-    quantised = quantise_activations(checked_activations(x, matrix.cols)[0], activation_format(format))
-    out = np.empty(matrix.rows, np.float32)
-    _dot_rows(generic_dot_function(format), matrix.cols, matrix.blocks, quantised, out)
-    return out
