@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from bankml.bench.lineup import Lineup
-from bankml.bench.records import OURS, Role
+from bankml.bench.records import KERNEL_SEPARATOR, OURS, Role
 from bankml.bench.workload import Job, sharing_an_input
 from bankml.matmul.generic import GENERIC
 from bankml.matmul.linear import MULTIPLY, PREPARE, Linear, Workspace, compile_steps, projection_steps
@@ -53,7 +53,7 @@ def names_by_kind(pairs: Iterable[tuple[str, str]]) -> dict[str, str]:
     names: dict[str, list[str]] = {}
     for kind, name in dict.fromkeys(pairs):
         names.setdefault(kind, []).append(name)
-    return {kind: " and ".join(each) for kind, each in names.items()}
+    return {kind: KERNEL_SEPARATOR.join(each) for kind, each in names.items()}
 
 
 def uses_generic(lineup: Lineup, job: Job) -> bool:

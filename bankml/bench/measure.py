@@ -210,7 +210,7 @@ def _course(
     try:
         decoder = engine._model.decoder if engine else read_decoder(file)
     except BankmlError as refusal:
-        return None, [Skipped(asked, str(refusal).partition("; `bankml bench`")[0])]
+        return None, [Skipped(asked, refusal.args[0])]  # the cause, without advice to run a benchmark
     slow = [job for job in jobs if any(uses_generic(side, job) for side in chosen)]
     if _weights(slow) > MAX_GENERIC_WEIGHTS:
         formats = ", ".join(formats_by_bytes(slow))

@@ -4,12 +4,12 @@ from collections.abc import Iterator
 
 import pandas as pd
 
-from bankml.bench.records import DECODE, GGML, LADDER, OURS, PREFILL, RunRecord
+from bankml.bench.records import DECODE, GGML, HISTORICAL, LADDER, OURS, PREFILL, RunRecord
 from bankml.report import budget, gpu, plots, tables, verdict, whole_sections
 from bankml.report.document import Block, Bullets, Document, Folded, Heading, Paragraph, Picture, Table
 from bankml.report.frames import figures, table_of
 from bankml.report.provenance import provenance
-from bankml.report.rates import NEAR_FLOOR
+from bankml.report.rates import COMPUTE_BOUND, MEMORY_BOUND, NEAR_FLOOR
 from bankml.report.wording import Row, counted, ratio_cell, size, subject, times
 
 _THREADS = {"threads": ("Threads", "{}")}
@@ -122,7 +122,7 @@ def _result_texts(row: Row) -> dict[str, str | None]:
 
 
 def _bound_by(rows: pd.DataFrame) -> pd.Series:
-    return rows["bound"].map(lambda bound: bound.removesuffix("-bound"), na_action="ignore")
+    return rows["bound"].map({MEMORY_BOUND: "memory", COMPUTE_BOUND: "compute"})
 
 
 def _extent(record: RunRecord, rows: pd.DataFrame) -> str:
@@ -192,17 +192,17 @@ def _budget(record: RunRecord) -> Iterator[Block]:
         "of the pass and interruptions, and noise can make it negative."
     )
     headline = record.section(DECODE)[-1].with_role(OURS, GGML)[0].label
-    folded = []
+    folded_kinds, folded_layers = [], []
     for (threads, contender), rows in kinds.groupby(["threads", "contender"], sort=False):
         title = f"{contender}, {counted(int(str(threads)), 'thread')}"
         if contender == headline:
             yield from (Heading(title, 3), _budget_table(rows, "kind"))
         else:
-            folded.append(Folded(f"By kind: {title}", [_budget_table(rows, "kind")]))
+            folded_kinds.append(Folded(f"By kind: {title}", [_budget_table(rows, "kind")]))
         if contender in (headline, GGML):
             own = layers[(layers["threads"] == threads) & (layers["contender"] == contender)]
-            folded.append(Folded(f"By layer: {title}", [_budget_table(own, "layer")]))
-    yield from sorted(folded, key=lambda block: block.title.startswith("By layer"))
+            folded_layers.append(Folded(f"By layer: {title}", [_budget_table(own, "layer")]))
+    yield from (*folded_kinds, *folded_layers)
 
 
 def _ladder(record: RunRecord) -> Iterator[Block]:
@@ -212,7 +212,7 @@ def _ladder(record: RunRecord) -> Iterator[Block]:
     format = record.model.matmuls[record.section(LADDER)[0].matmuls[0]].format
     yield Heading(f"The {format} ladder")
     text = f"Every kernel that this machine runs, on one thread, through {_extent(record, rows)}."
-    if (rows["role"] == "historical").any():
+    if (rows["role"] == HISTORICAL).any():
         text += (
             " The historical row is the scalar loop that ggml ran on x86 until llama-cpp-python 0.3.36. "
             "Large speed-ups were once claimed against it; it is not today's baseline."

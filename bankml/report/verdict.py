@@ -186,9 +186,7 @@ def _beaten_floor(record: RunRecord) -> Iterator[Notice]:
 
 def _generic(record: RunRecord) -> Iterator[Notice]:
     entries = [entry for race in record.rated_races for entry in race.with_role(OURS)]
-    formats = dict.fromkeys(
-        f for entry in entries for f, kernel in entry.kernels.items() if GENERIC in kernel.split(" and ")
-    )
+    formats = dict.fromkeys(format for entry in entries for format in entry.formats_on(GENERIC))
     if formats:
         text = f"bankml has no tuned kernel for {', '.join(formats)}, which ran on its slow generic kernel."
         if any(entry.timed_rows for entry in entries):

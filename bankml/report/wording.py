@@ -21,8 +21,8 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
-def times(ratio: float) -> str:
-    return f"{ratio:.2f}x" if ratio >= 0.1 else f"{ratio:.2g}x"
+def times(ratio: float, sign: str = "x") -> str:
+    return f"{ratio:.2f}{sign}" if ratio >= 0.1 else f"{ratio:.2g}{sign}"
 
 
 def subject(record: RunRecord) -> str:
@@ -74,5 +74,5 @@ def ratio_cell(row: Row, ratio: str = "speedup") -> str | None:
     median, low, high = (row[ratio + end] for end in ("", "_low", "_high"))
     if pd.isna(low):
         return None if pd.isna(median) else f"{times(median)} ({TOO_FEW_ROUNDS})"
-    ends = " to ".join(times(end).removesuffix("x") for end in (low, high))
+    ends = " to ".join(times(end, "") for end in (low, high))
     return f"{'no difference' if low <= 1 <= high else times(median)} ({ends})"
