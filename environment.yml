@@ -11,6 +11,7 @@ dependencies:
   - numba>=0.68,<0.69
   - numpy>=2.1
   - pandas>=2.2
+  - scipy>=1.15
   - tokenizers>=0.21,<1
   - pytest
   - nbval

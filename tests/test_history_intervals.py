@@ -6,7 +6,7 @@ from itertools import combinations
 import numpy as np
 import pytest
 
-from bankml.history.intervals import pairs_outside, ratio_of_runs, ratio_of_samples, t_quantile
+from bankml.bench.statistics import pairs_outside, ratio_of_runs, ratio_of_samples, t_quantile
 
 TRIALS = 1500
 

@@ -9,10 +9,10 @@ import torch
 from bs4 import BeautifulSoup
 
 import bankml
+from bankml.bench.statistics import mean_of, rate_of, skewed_mean_of
 from bankml.cli import main
 from bankml.gguf import resolve_source
 from bankml.reference.llama import LlamaCpp
-from bankml.scoring.intervals import mean_of, rate_of, skewed_mean_of
 from bankml.scoring.texts import SAMPLE, windows_of
 from support.engine import TINY, edited, python_swiglu
 from support.gguf_files import llama_logits

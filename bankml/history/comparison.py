@@ -10,12 +10,12 @@ import numpy as np
 import pandas as pd
 
 from bankml.bench.records import FLOOR, GGML, LADDER, OURS
+from bankml.bench.statistics import ratio_of_runs, ratio_of_samples
 from bankml.errors import BankmlError
 from bankml.history import views
 from bankml.history.archive import find_documents
 from bankml.history.differences import differences
 from bankml.history.documents import Document
-from bankml.history.intervals import ratio_of_runs, ratio_of_samples
 from bankml.history.series import Case, Series, series_of, wrong_in
 from bankml.report.document import Block, printable, to_html_fragment
 from bankml.store.location import Location

@@ -7,10 +7,9 @@ import numpy as np
 import pandas as pd
 
 from bankml.bench.records import FLOOR, OURS, RunRecord
-from bankml.bench.statistics import Ratio, paired_ratio
+from bankml.bench.statistics import Ratio, paired_ratio, ratio_of_samples
 from bankml.history.cell import Cell
 from bankml.history.documents import Document
-from bankml.history.intervals import ratio_of_samples
 from bankml.history.series import Series, series_of, wrong_in
 from bankml.history.views import CASE_COLUMNS, interval
 from bankml.report.document import Block, Notice, Paragraph

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from bankml.bench.statistics import Estimate, geometric_mean_of, mean_of, rate_of, skewed_mean_of
 from bankml.errors import BankmlError
 from bankml.report.canvas import Plot
 from bankml.report.document import (
@@ -23,7 +24,6 @@ from bankml.report.document import (
 from bankml.report.frames import figures
 from bankml.report.quality_plot import speed_against_quality
 from bankml.report.wording import counted
-from bankml.scoring.intervals import Estimate, geometric_mean_of, mean_of, rate_of, skewed_mean_of
 from bankml.scoring.measure import DECODE, DEFAULT_WINDOW, PATHS, Candidates, Scores, measure
 from bankml.scoring.sides import SideChoice
 from bankml.scoring.texts import Text
