@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 from bankml.bench.options import MAX_ROUNDS
-from bankml.bench.statistics import ROUND_COUNTS, paired_ratio
+from bankml.bench.statistics import paired_ratio
+from bankml.timing import ROUND_COUNTS
 
 
 def coverage(rounds, low_rank, high_rank):

@@ -12,7 +12,7 @@ import bankml
 from bankml import BankmlError, cli
 from bankml.bench import machine, peers
 from bankml.bench.peer_turns import PeerTurns
-from bankml.bench.peers import Sample, peers_of
+from bankml.bench.peers import PeerSample, peers_of
 from bankml.bench.records import to_json
 
 TINY = "synthetic:tiny-qwen3:Q8_0"
@@ -121,7 +121,7 @@ def test_a_peer_that_misbehaves_gets_no_speed(tmp_path, fault, message):
 def test_a_peer_with_ik_llama_cpps_fields_is_read_and_its_gpu_build_is_named(tmp_path):
     fields = "result |= dict(n_prompt=8, samples_ts=[2000], test='tg4@pp8', cuda=True, blas=False)"
     (peer,) = peers_of(fork(tmp_path, fault=fields), ())
-    assert peer.decode(tmp_path / "m.gguf", 1, 4, 8) == Sample(2_000_000, 8, "abc (CUDA)")
+    assert peer.decode(tmp_path / "m.gguf", 1, 4, 8) == PeerSample(2_000_000, 8, "abc (CUDA)")
 
 
 def test_a_peer_that_hangs_is_stopped(tmp_path, monkeypatch):
@@ -131,7 +131,7 @@ def test_a_peer_that_hangs_is_stopped(tmp_path, monkeypatch):
 
 
 def test_a_slow_peer_stops_before_the_race_does(tmp_path):
-    turns = PeerTurns(peers_of(fork(tmp_path), ()), lambda peer: Sample(5, 8, "abc"), lambda seconds: 3)
+    turns = PeerTurns(peers_of(fork(tmp_path), ()), lambda peer: PeerSample(5, 8, "abc"), lambda seconds: 3)
     for _ in range(9):
         turns.take()
     assert [entry.pass_ns for entry in turns.entries(1, 8)] == [(5, 5, 5)]

@@ -11,7 +11,7 @@ import pytest
 
 import bankml
 from bankml import BankmlError, Run, cli, reference
-from bankml.bench import heats, lineup, machine, measure, options
+from bankml.bench import kernel_sets, machine, matmuls, measure, options
 from bankml.bench.workload import token_workload, total_bytes
 from bankml.gguf import open_model, resolve_source
 from bankml.matmul.catalogue import ladder, resolve_kernel
@@ -142,18 +142,18 @@ def test_an_unknown_architecture_with_mixed_and_untuned_types(monkeypatch, tmp_p
 def test_subsets_are_streamed_but_bounded():
     _, jobs = token_workload(open_model(resolve_source(TINY)))
     host = replace(machine.describe_machine(), last_level_bytes=1000)
-    sides = lineup.lineups("fast", ["Q2_0"])
+    sides = kernel_sets.resolve_sets("fast", ["Q2_0"])
     sizes = {
-        heat.section: total_bytes(heat.jobs)
-        for heat in heats.plan(jobs, sides, sides, [1], host, options.Options())
+        group.section: total_bytes(group.jobs)
+        for group in matmuls.plan(jobs, sides, sides, [1], host, options.Options())
     }
     assert 4000 <= sizes["prefill"] == sizes["ladder"] < sizes["decode"] == total_bytes(jobs)
 
 
 def test_a_model_larger_than_the_cache_is_streamed_and_the_cache_emptied_each_round(monkeypatch):
-    host, evictions, evict = replace(machine.describe_machine(), last_level_bytes=1000), [], heats._evict
+    host, evictions, evict = replace(machine.describe_machine(), last_level_bytes=1000), [], matmuls._evict
     monkeypatch.setattr(machine, "describe_machine", lambda: host)
-    monkeypatch.setattr(heats, "_evict", lambda *arguments: evictions.append(evict(*arguments)))
+    monkeypatch.setattr(matmuls, "_evict", lambda *arguments: evictions.append(evict(*arguments)))
     run = quick(kernels="fast")
     streamed = [race for race in run.record.races if not race.in_cache]
     assert [race.section for race in streamed] == ["decode", "prefill", "ladder"]

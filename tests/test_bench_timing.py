@@ -9,12 +9,13 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from bankml.bench import machine, timing
+from bankml import timing
+from bankml.bench import machine
 from bankml.bench.races import agreement
 from bankml.bench.records import Agreement, Conditions
-from bankml.bench.statistics import ROUND_COUNTS, p95, paired_ratio
-from bankml.bench.timing import Runner, interleave, round_count, workers_apart
+from bankml.bench.statistics import p95, paired_ratio
 from bankml.bench.validity import invalid_reasons
+from bankml.timing import ROUND_COUNTS, Contender, interleave, round_count, workers_apart
 from support.bench import made_up_record
 
 
@@ -35,20 +36,20 @@ def test_pairing_finds_a_small_slowdown_under_large_drift():
 
 def test_the_order_rotates_and_the_first_round_is_not_kept():
     calls = []
-    runners = [Runner(lambda name=name: calls.append(name) or len(calls), lambda: None) for name in "abc"]
-    laps = interleave(runners, budget_seconds=0, pause_seconds=0)
+    contenders = [Contender(name, lambda _, name=name: calls.append(name) or len(calls)) for name in "abc"]
+    samples = interleave(contenders, 1, budget_seconds=0, pause_seconds=0)
     assert "".join(calls) == "abc" + "abcbcacab" * 2
-    assert [lap.result for lap in laps[0]] == [4, 9, 11, 13, 18, 20]
+    assert [sample.result for sample in samples[0]] == [4, 9, 11, 13, 18, 20]
 
 
 @pytest.mark.parametrize(("warmed", "first"), [(False, [3, 4]), (True, [1, 2])])
-def test_a_long_first_round_is_kept_if_the_runners_were_warm(monkeypatch, warmed, first):
+def test_a_long_first_round_is_kept_if_the_contenders_were_warm(monkeypatch, warmed, first):
     monkeypatch.setattr(timing, "_LONG_ROUND_SECONDS", 0)
     calls, heard = [], []
-    runners = [Runner(lambda: calls.append(0) or len(calls), lambda: None)] * 2
-    laps = interleave(runners, 0, 0, heard.append, counts=(3,), warmed=warmed)
-    assert [own[0].result for own in laps] == first
-    assert len(laps[0]) == len(laps[1]) == len(heard) == 3
+    contenders = [Contender("a", lambda _: calls.append(0) or len(calls))] * 2
+    samples = interleave(contenders, 1, 0, 0, heard.append, counts=(3,), warmed=warmed)
+    assert [own[0].result for own in samples] == first
+    assert len(samples[0]) == len(samples[1]) == len(heard) == 3
 
 
 @pytest.mark.parametrize(("seconds", "rounds"), [(0.1, 25), (2, 9), (10, 6), (24, 5), (50, 2), (500, 1)])
@@ -64,15 +65,17 @@ def test_too_few_rounds_get_no_interval():
 
 
 def test_a_larger_budget_buys_more_rounds():
-    (laps,) = interleave([Runner(lambda: None, lambda: None)], budget_seconds=1e4, pause_seconds=0)
-    assert len(laps) == ROUND_COUNTS[-1]
+    (samples,) = interleave([Contender("a", lambda _: None)], 1, budget_seconds=1e4, pause_seconds=0)
+    assert len(samples) == ROUND_COUNTS[-1]
 
 
 def test_the_pause_and_the_warm_up_happen_but_are_not_timed():
     start = time.perf_counter()
-    (laps,) = interleave([Runner(lambda: None, lambda: time.sleep(0.01))], 0, pause_seconds=0.01)
+    (samples,) = interleave(
+        [Contender("a", lambda _: None, lambda _: time.sleep(0.01))], 1, 0, pause_seconds=0.01
+    )
     assert time.perf_counter() - start > 7 * 0.02
-    assert np.median([lap.ns for lap in laps]) < 5e6
+    assert np.median([sample.ns for sample in samples]) < 5e6
 
 
 def test_workers_are_kept_off_our_cpu_and_let_back_even_after_an_interrupt():

@@ -9,7 +9,7 @@ import pytest
 
 import bankml
 from bankml import BankmlError, reference
-from bankml.bench import machine, measure, sides, whole
+from bankml.bench import machine, measure, whole, whole_contenders, whole_run
 from bankml.bench.options import lengths_of, options_of
 from bankml.bench.validity import wrong_contenders
 from bankml.engine import Session
@@ -120,10 +120,10 @@ def test_both_sides_are_fed_the_same_tokens_at_the_same_positions(engine, monkey
 
 def test_both_sides_attend_to_all_of_a_synthetic_cache(engine, monkeypatch):
     """With one value everywhere, the layouts do not matter, and so the logits must agree."""
-    monkeypatch.setattr(sides, "_noise", lambda: np.float16([0.25]).view(np.uint16))
-    ours, logits = sides.our_side("ours", engine._model, 301, Threads(1, 1), []), {}
+    monkeypatch.setattr(whole_contenders, "_noise", lambda: np.float16([0.25]).view(np.uint16))
+    ours, logits = whole_contenders.our_model("ours", engine._model, 301, Threads(1, 1), []), {}
     with LlamaCpp(engine._file.path, context=301) as llama:
-        for side in ours, sides.llama_side(llama, Threads(1, 1)):
+        for side in ours, whole_contenders.llama_model(llama, Threads(1, 1)):
             for depth in 300, 2:
                 side.fill(depth)
                 logits[side.label, depth] = side.session.feed([7])
@@ -146,7 +146,7 @@ def test_an_engine_is_measured_with_its_own_kernels_and_threads(engine):
 
 def test_the_token_alone_needs_no_llama_cpp_and_leaves_the_engine_as_it_was(engine, monkeypatch, tmp_path):
     before = engine.complete([1, 2, 3], max_tokens=4, temperature=0).tokens
-    monkeypatch.setattr(whole, "LlamaCpp", None)
+    monkeypatch.setattr(whole_run, "LlamaCpp", None)
     run = bench(engine, "Token", depth=100)
     assert [(race.section, race.depth) for race in run.record.races] == [("token", 100)]
     assert "whole token" in run.plot().axes[0].get_title(loc="left")
@@ -180,7 +180,7 @@ def test_a_listener_follows_progress_and_cancels_by_raising(engine, monkeypatch)
         opened.append(weakref.ref(llama := LlamaCpp(*arguments)))
         return llama
 
-    monkeypatch.setattr(whole, "LlamaCpp", remembered)
+    monkeypatch.setattr(whole_run, "LlamaCpp", remembered)
     with pytest.raises(InterruptedError):
         bench(engine, "depth", depth=8, progress=cancel)
     gc.collect()
@@ -188,7 +188,7 @@ def test_a_listener_follows_progress_and_cancels_by_raising(engine, monkeypatch)
 
 
 def test_whole_models_are_freed_before_the_matmuls_are_copied(monkeypatch):
-    models, bound_models, alive = [], whole.bound_models, []
+    models, bound_models, alive = [], whole_run.bound_models, []
 
     def remembered(*arguments):
         bound = bound_models(*arguments)
@@ -200,7 +200,7 @@ def test_whole_models_are_freed_before_the_matmuls_are_copied(monkeypatch):
             alive.extend(model() is not None for model in models)
             raise InterruptedError
 
-    monkeypatch.setattr(whole, "bound_models", remembered)
+    monkeypatch.setattr(whole_run, "bound_models", remembered)
     with pytest.raises(InterruptedError):
         bench(TINY, None, threads=1, prompt=4, decode=1, depth=2, rounds=1, progress=listen)
     assert set(alive) == {False}

@@ -11,7 +11,7 @@ import pytest
 
 import bankml
 from bankml import Run
-from bankml.bench import lineup, machine, measure, validity
+from bankml.bench import baselines, kernel_sets, machine, measure, validity
 from bankml.bench.records import Agreement, KernelCheck, parse_record, to_json
 from bankml.engine import Session
 from bankml.matmul.catalogue import resolve_kernel
@@ -28,7 +28,7 @@ WITHOUT_SPEEDS = "bits", "checks"
 @pytest.fixture(autouse=True)
 def small_floor(monkeypatch):
     """Reading the real one would take most of these tests' time."""
-    monkeypatch.setattr(measure, "MIN_FLOOR_BYTES", 2**20)
+    monkeypatch.setattr(baselines, "MIN_FLOOR_BYTES", 2**20)
     monkeypatch.setattr(machine, "last_level_bytes", lambda host: 2**21)
 
 
@@ -126,7 +126,7 @@ def lazy():
 @pytest.mark.slow
 def test_a_kernel_that_slips_through_its_check_fails_on_the_model(lazy, monkeypatch):
     """It has the name of a rung that is right, which keeps its speed."""
-    monkeypatch.setattr(lineup, "check", lambda k, *_, **__: KernelCheck(k.format, k.name, True, (), 1))
+    monkeypatch.setattr(kernel_sets, "check", lambda k, *_, **__: KernelCheck(k.format, k.name, True, (), 1))
     run = bench(TINY, ["token", "matmuls", "ladder"], kernels=[lazy, "fast"])
     assert "reference" not in rated(run)
     assert {"fast", "reference (2)"} <= rated(run)

@@ -1,17 +1,27 @@
 """What our kernels are raced against: ggml, and plain reads of memory."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache
 
 import numpy as np
 
-from bankml.bench.contenders import Contender, activations, names_by_kind, wake_our_threads
-from bankml.bench.records import FLOOR, GGML
+from bankml.bench import machine
+from bankml.bench.contenders import activations, names_by_kind, wake_our_threads
+from bankml.bench.records import FLOOR, GGML, Machine
 from bankml.bench.workload import Job, sharing_an_input, total_bytes
 from bankml.reference.ggml_graph import Graph, Weights
+from bankml.reference.threadpools import pause_threadpools, threadpool
+from bankml.timing import Contender, workers_apart
 from bankml_kernels.memory import huge_empty
 from bankml_kernels.program import Program
 from bankml_kernels.streams import READ_PATTERNS, read_step
+
+MIN_FLOOR_BYTES = 256 * 2**20
+
+
+def floor_bytes(host: Machine) -> int:
+    return max(MIN_FLOOR_BYTES, 2 * machine.STREAM_FACTOR * machine.last_level_bytes(host))
 
 
 def floor_contenders(nbytes: int) -> list[Contender]:
@@ -22,7 +32,9 @@ def floor_contenders(nbytes: int) -> list[Contender]:
         part[:] = np.arange(start, start + len(part))
     programs = {pattern: Program([read_step(pattern, data)]) for pattern in READ_PATTERNS}
     return [
-        Contender(pattern, FLOOR, {}, nbytes, program.run, wake_our_threads, native_seconds=np.sum)
+        Contender(
+            pattern, program.run, wake_our_threads, native_seconds=np.sum, role=FLOOR, bytes_read=nbytes
+        )
         for pattern, program in programs.items()
     ]
 
@@ -37,7 +49,8 @@ def ggml_contender(jobs: Sequence[Job], tokens: int, repeats: int = 1) -> Conten
         kernels=names_by_kind(zip((job.matmul.format for job in jobs), weights.placements, strict=True)),
         bytes_read=total_bytes(jobs) * repeats,
         run=graph.run_timed,
-        wake=ggml_waker(),
+        warm_up=ggml_waker(),
+        turn=ggml_turn,
         repeats=repeats,
         output=graph.output,
         split=lambda timing: (timing.node_seconds, None),
@@ -49,3 +62,14 @@ def ggml_contender(jobs: Sequence[Job], tokens: int, repeats: int = 1) -> Conten
 def ggml_waker() -> Callable[[int], object]:
     x = np.zeros((1, 32), np.float32)
     return Graph(Weights([(np.zeros((64, x.nbytes), np.uint8), "F32")]), [x]).run
+
+
+@contextmanager
+def ggml_turn(threads: int) -> Iterator[None]:
+    """ggml's workers have CPUs of their own during its turn, and leave them to the next side after it."""
+    threadpool(threads)  # workers that started any later would inherit this thread's one CPU
+    try:
+        with workers_apart(threads):
+            yield
+    finally:
+        pause_threadpools()

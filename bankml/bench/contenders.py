@@ -1,40 +1,21 @@
-"""One side of a race, ready to run, and how bankml's own kernels become one."""
+"""bankml's own matmul kernels as a contender."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
 from functools import cache, partial
-from typing import Any
 
 import numpy as np
 
-from bankml.bench.lineup import Lineup
-from bankml.bench.records import KERNEL_SEPARATOR, OURS, Role
+from bankml.bench.kernel_sets import KernelSet
+from bankml.bench.records import KERNEL_SEPARATOR
 from bankml.bench.workload import Job, sharing_an_input
 from bankml.matmul.generic import GENERIC
 from bankml.matmul.linear import MULTIPLY, PREPARE, Linear, Workspace, compile_steps, projection_steps
 from bankml.matmul.offload import SharedKernel
+from bankml.timing import Contender
 from bankml_kernels.memory import aligned_zeros, huge_empty
 from bankml_kernels.program import Program, Step
 from bankml_kernels.streams import READ_PATTERNS, read_step
-
-
-@dataclass(frozen=True)
-class Contender:
-    label: str
-    role: Role
-    kernels: dict[str, str]
-    bytes_read: int
-    run: Callable[[int], Any]  # one pass on this many threads
-    wake: Callable[[int], object]  # gets the threads spinning, as they are between two real tokens
-    repeats: int = 1
-    output: Callable[[int], np.ndarray] | None = None  # of the matmul at this place: float32 (tokens, rows)
-    # From what `run` returned: each matmul's seconds, and its share of a preparation if that is timed apart.
-    split: Callable[[Any], tuple[np.ndarray, np.ndarray | None]] | None = None
-    # From the same: the pass without the Python around it, which only our own kernels are charged for.
-    native_seconds: Callable[[Any], float] | None = None
-    timed_rows: tuple[int, ...] = ()
-    gpu_shares: tuple[float, ...] = ()
 
 
 def gpu_shares(layers: Sequence[Linear]) -> tuple[float, ...]:
@@ -56,25 +37,30 @@ def names_by_kind(pairs: Iterable[tuple[str, str]]) -> dict[str, str]:
     return {kind: KERNEL_SEPARATOR.join(each) for kind, each in names.items()}
 
 
-def uses_generic(lineup: Lineup, job: Job) -> bool:
-    return lineup.kernel_for(job.matmul).name == GENERIC
+def uses_generic(kernel_set: KernelSet, job: Job) -> bool:
+    return kernel_set.kernel_for(job.matmul).name == GENERIC
 
 
 def our_contender(
-    lineup: Lineup, jobs: Sequence[Job], tokens: int, repeats: int, generic_weights: int, threads: int = 1
+    kernel_set: KernelSet,
+    jobs: Sequence[Job],
+    tokens: int,
+    repeats: int,
+    generic_weights: int,
+    threads: int = 1,
 ) -> Contender:
     """One Program of every matmul, in which those that share an input share its preparation.
 
     `threads` is what a split kernel measures its shares against.
     """
-    timed = _sampled(lineup, jobs, generic_weights) if repeats == 1 else jobs
-    repeats = 1 if any(uses_generic(lineup, job) for job in jobs) else repeats
+    timed = _sampled(kernel_set, jobs, generic_weights) if repeats == 1 else jobs
+    repeats = 1 if any(uses_generic(kernel_set, job) for job in jobs) else repeats
     workspace: Workspace = {}
     groups: list[list[Linear]] = []
     outs: list[np.ndarray] = []
     steps: list[Step] = []
     for group in sharing_an_input(timed):
-        layers = [Linear(j.blocks, j.matmul.format, lineup.kernel_for(j.matmul), threads) for j in group]
+        layers = [Linear(j.blocks, j.matmul.format, kernel_set.kernel_for(j.matmul), threads) for j in group]
         own = [huge_empty((tokens, layer.rows), np.float32) for layer in layers]
         steps += projection_steps(layers * repeats, activations(group[0], tokens), own * repeats, workspace)
         groups.append(layers)
@@ -83,12 +69,11 @@ def our_contender(
         out.fill(np.nan)
     rows = tuple(job.matmul.rows for job in timed)
     return Contender(
-        label=lineup.label,
-        role=OURS,
-        kernels=names_by_kind((job.matmul.format, lineup.kernel_for(job.matmul).name) for job in jobs),
+        label=kernel_set.label,
+        kernels=names_by_kind((job.matmul.format, kernel_set.kernel_for(job.matmul).name) for job in jobs),
         bytes_read=repeats * sum(layer.nbytes for layers in groups for layer in layers),
         run=compile_steps(steps).run,
-        wake=wake_our_threads,
+        warm_up=wake_our_threads,
         repeats=repeats,
         output=outs.__getitem__,
         split=partial(_by_matmul, groups, steps),
@@ -109,11 +94,13 @@ def _by_matmul(
     return np.array(products), np.repeat(shares, [len(layers) for layers in groups])
 
 
-def _sampled(lineup: Lineup, jobs: Sequence[Job], generic_weights: int) -> Sequence[Job]:
+def _sampled(kernel_set: KernelSet, jobs: Sequence[Job], generic_weights: int) -> Sequence[Job]:
     """The generic kernel would take minutes over a large model, so it gets the same share of each matrix."""
-    slow = sum(job.matmul.rows * job.matmul.cols for job in jobs if uses_generic(lineup, job))
+    slow = sum(job.matmul.rows * job.matmul.cols for job in jobs if uses_generic(kernel_set, job))
     return [
-        job.first_rows(-(-job.matmul.rows * generic_weights // slow)) if uses_generic(lineup, job) else job
+        job.first_rows(-(-job.matmul.rows * generic_weights // slow))
+        if uses_generic(kernel_set, job)
+        else job
         for job in jobs
     ]
 

@@ -4,12 +4,10 @@ from collections.abc import Iterable, Sequence
 from functools import partial
 
 from bankml.bench.contenders import activations
-from bankml.bench.lineup import Lineup, distinct_kernels
+from bankml.bench.kernel_sets import KernelSet, distinct_kernels
 from bankml.bench.options import Options
 from bankml.bench.progress import Progress
 from bankml.bench.records import Gpu, GpuStream
-from bankml.bench.statistics import ROUND_COUNTS
-from bankml.bench.timing import Runner, interleave
 from bankml.bench.workload import Job, first_layers, total_bytes
 from bankml.errors import BankmlError
 from bankml.gpu import layout, rungs
@@ -17,6 +15,7 @@ from bankml.gpu.connection import Connection, Matrix
 from bankml.gpu.device import Device, can_offer, candidates
 from bankml.gpu.shaders import shader_sha256
 from bankml.matmul.linear import compile_steps
+from bankml.timing import Contender, interleave
 from bankml_kernels.activations import Biased
 from bankml_kernels.kernel import GGML_ORDER
 
@@ -25,39 +24,40 @@ _SOFTWARE_BYTES = 4 << 20  # its figures mean nothing, so they need not take min
 _BUDGET_SECONDS = 4
 
 
-def device_of(lineups: Sequence[Lineup]) -> Device | None:
-    devices = {kernel.device for kernel in _on_gpus(distinct_kernels(lineups))}
+def device_of(kernel_sets: Sequence[KernelSet]) -> Device | None:
+    devices = {kernel.device for kernel in _on_gpus(distinct_kernels(kernel_sets))}
     if len(devices) > 1:
         raise BankmlError(f"a run measures one GPU, and these kernels use {len(devices)}; race them apart")
     return next(iter(devices), None)
 
 
-def ladder_lineups(format: str, chosen: Sequence[Lineup]) -> list[Lineup]:
+def ladder_sets(format: str, chosen: Sequence[KernelSet]) -> list[KernelSet]:
     """On the device that the contenders use, or else on the best real GPU."""
     if format not in layout.FORMATS or not can_offer():
         return []
     device = device_of(chosen) or next(iter(candidates(software=False)), None)
-    return [Lineup(rung.name, {format: rung}) for rung in rungs.rungs_on(device, format)] if device else []
+    return [KernelSet(rung.name, {format: rung}) for rung in rungs.rungs_on(device, format)] if device else []
 
 
 def measure_gpu(
-    lineups: Sequence[Lineup], jobs: Sequence[Job], options: Options, told: Progress
+    kernel_sets: Sequence[KernelSet], jobs: Sequence[Job], options: Options, told: Progress
 ) -> Gpu | None:
     """Read patterns and shaders take turns. A shader has every row here, whatever its share in the races."""
-    if (device := device_of(lineups)) is None:
+    if (device := device_of(kernel_sets)) is None:
         return None
     told.stage(f"Timing {device.name}")
     nbytes = _SOFTWARE_BYTES if device.software else STREAMED_BYTES
     connection = device._connection()
     reads = connection.read_patterns(nbytes)
     passes = [partial(connection.run, [job]) for job in reads.values()]
-    shaders = {(k.format, k.order == GGML_ORDER): None for k in _on_gpus(distinct_kernels(lineups))}
+    shaders = {(k.format, k.order == GGML_ORDER): None for k in _on_gpus(distinct_kernels(kernel_sets))}
     streamed = {f: first_layers([j for j in jobs if j.matmul.format == f], nbytes, 2**62) for f, _ in shaders}
     for format, exact in shaders:
         passes += _passes(device._admitted(layout.FORMATS[format], exact), streamed[format], exact)
-    counts = (options.rounds,) if options.rounds else ROUND_COUNTS
-    laps = interleave([Runner(run, lambda: None) for run in passes], _BUDGET_SECONDS, 0, counts=counts)
-    samples = (tuple(lap.ns for lap in own) for own in laps)
+    timed = interleave(
+        [_contender(device, run) for run in passes], 1, _BUDGET_SECONDS, counts=options.round_counts()
+    )
+    samples = (tuple(sample.ns for sample in own) for own in timed)
     read_ns = {pattern: next(samples) for pattern in reads}
     streams = tuple(
         GpuStream(f, "exact" if exact else "fast", len(streamed[f]), total_bytes(streamed[f]), *both)
@@ -65,6 +65,11 @@ def measure_gpu(
     )
     identity = device.name, device.driver, device.kind, device.software, device.fused_fma
     return Gpu(*identity, shader_sha256(), nbytes, read_ns, streams)
+
+
+def _contender(device: Device, run: partial[None]) -> Contender:
+    """Its warm-up only keeps this core awake."""
+    return Contender(device.name, lambda threads: run(), lambda threads: None)
 
 
 def _on_gpus(kernels: Iterable[object]) -> list[rungs.GpuKernel]:

@@ -10,7 +10,7 @@ import numpy as np
 
 from bankml.bench.races import agreement
 from bankml.bench.records import Agreement, Section
-from bankml.bench.sides import Side
+from bankml.bench.whole_contenders import ModelContender
 from bankml.engine import Session
 from bankml.reference.llama import LlamaCpp
 
@@ -46,7 +46,9 @@ def error(logits: np.ndarray, expected: np.ndarray) -> float:
     return float(np.std(logits.astype(np.float64) - expected) / (np.std(expected, dtype=np.float64) or 1))
 
 
-def judged(work: Work, sides: Sequence[Side], logits: Sequence[np.ndarray]) -> dict[str, Agreement | str]:
+def judged(
+    work: Work, sides: Sequence[ModelContender], logits: Sequence[np.ndarray]
+) -> dict[str, Agreement | str]:
     """By label, the agreement with the last side, llama.cpp, or why the comparison says nothing.
 
     `logits` are what `work` gave each side. Any that are far off are tried again on other tokens, which
@@ -71,7 +73,7 @@ def judged(work: Work, sides: Sequence[Side], logits: Sequence[np.ndarray]) -> d
 
 
 def _retried(
-    work: Work, suspects: Sequence[Side], errors: dict[str, float], llama: Side
+    work: Work, suspects: Sequence[ModelContender], errors: dict[str, float], llama: ModelContender
 ) -> tuple[dict[str, float], float]:
     """Each suspect's median error, and the most that llama.cpp differed from itself."""
     trials, spread = {side.label: [errors[side.label]] for side in suspects}, 0.0

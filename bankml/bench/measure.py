@@ -7,10 +7,10 @@ from dataclasses import replace
 from datetime import UTC, datetime
 
 from bankml import reference
-from bankml.bench import baselines, gpu, heats, lineup, machine, records, whole
+from bankml.bench import baselines, gpu, kernel_sets, machine, matmuls, records, whole
 from bankml.bench.blame import blamed
 from bankml.bench.contenders import uses_generic
-from bankml.bench.lineup import KernelChoice, Lineup
+from bankml.bench.kernel_sets import KernelChoice, KernelSet
 from bankml.bench.options import (
     END_TO_END,
     LADDER,
@@ -24,8 +24,9 @@ from bankml.bench.options import (
 from bankml.bench.peers import PeerSpec, peers_of
 from bankml.bench.progress import Listener, Progress, following
 from bankml.bench.records import KernelCheck, Race, RunRecord, Skipped
-from bankml.bench.sides import LLAMA_CPP
 from bankml.bench.validity import failure_of, invalid_reasons
+from bankml.bench.whole_contenders import LLAMA_CPP
+from bankml.bench.whole_run import run_whole_model
 from bankml.bench.workload import Job, formats_by_bytes, token_workload, total_bytes
 from bankml.conformance.draft import AnyKernel
 from bankml.conformance.result import kind_of
@@ -35,10 +36,10 @@ from bankml.errors import BankmlError
 from bankml.gguf import ModelFile, open_model, resolve_source
 from bankml.matmul.threads import Threads, resolve_threads
 from bankml.model.decoder import read_decoder
+from bankml.model.plan import Plan
 from bankml.reference.library import BuildInfo
 
 Source = str | os.PathLike[str] | Engine
-MIN_FLOOR_BYTES = 256 * 2**20
 MAX_GENERIC_WEIGHTS = 2**26  # in a whole model; the generic kernel takes about a second a token for these
 _OVERHEAD = 1.1  # repacked weights are padded, and outputs and packing need room too
 
@@ -67,13 +68,13 @@ def measure(
     file = _opened(source, progress is True)
     start, host = time.perf_counter(), machine.describe_machine()
     model, jobs = token_workload(file)
-    chosen = _lineups(kernels, jobs, file, engine)
-    rungs = lineup.ladder_lineups(formats_by_bytes(jobs)) if LADDER in options.sections else []
+    chosen = _kernel_sets(kernels, jobs, file, engine)
+    rungs = kernel_sets.ladder_sets(formats_by_bytes(jobs)) if LADDER in options.sections else []
     gpu.device_of(chosen)  # refuses two before anything is timed
-    rungs += gpu.ladder_lineups(next(iter(rungs[0].kernels)), chosen) if rungs else []
+    rungs += gpu.ladder_sets(next(iter(rungs[0].kernels)), chosen) if rungs else []
     rungs = [_labelled_apart(rung, chosen) for rung in rungs]
     cache_bytes = machine.last_level_bytes(host)
-    floor_bytes = max(MIN_FLOOR_BYTES, 2 * machine.STREAM_FACTOR * cache_bytes)
+    floor_bytes = baselines.floor_bytes(host)
     pairs = _whole_model_threads(counts, threads is not None, engine)
     swept = pairs[-1:]
     # Efficiency cores hold llama.cpp back, so a race on all cores alone would flatter us.
@@ -81,37 +82,37 @@ def measure(
         counts = sorted({*counts, min(theirs, counts[-1])})
         if theirs < min(pairs[0].decode, pairs[0].prefill):
             pairs = swept = [Threads(theirs, theirs), *pairs]
-    course, skipped = _course(file, jobs, chosen, engine, pairs, swept, options, cache_bytes)
+    config, skipped = _config(file, jobs, chosen, engine, pairs, swept, options, cache_bytes)
     if LADDER in options.sections and not rungs:
         skipped.append(Skipped(LADDER, "none of the model's formats has a tuned kernel"))
 
-    def needed_bytes(sides: Sequence[Lineup]) -> float:
-        planned = heats.plan(jobs, sides, rungs, counts, host, options)
-        copies = [heats.copies_bytes(heat, bool(build)) for heat in planned]
-        copies += [whole.copies_bytes(course, sides, bool(build))] if course else []
+    def needed_bytes(sides: Sequence[KernelSet]) -> float:
+        planned = matmuls.plan(jobs, sides, rungs, counts, host, options)
+        copies = [matmuls.copies_bytes(group, bool(build)) for group in planned]
+        copies += [whole.copies_bytes(config, sides, bool(build))] if config else []
         return floor_bytes + _OVERHEAD * max(copies, default=0)
 
     fitting = _fitting(chosen, needed_bytes, may_drop=kernels is None)
     skipped += [
         Skipped(side.label, "its copy of the weights does not fit") for side in chosen[len(fitting) :]
     ]
-    races, plans = list[Race](), {}
+    races, plans = list[Race](), dict[str, Plan]()
     with following(progress) as told:
         entered = [*fitting, *rungs]
         checks = _checked(entered, model, told)
-        chosen, rungs = lineup.passing(fitting, checks), lineup.passing(rungs, checks)
-        planned = list(heats.plan(jobs, chosen, rungs, counts, host, options))
-        matmul_races = [heat.section for heat in planned for _ in heat.thread_counts]
-        told.expect([*(course.sections if course and chosen else ()), *matmul_races])
+        chosen, rungs = kernel_sets.passing(fitting, checks), kernel_sets.passing(rungs, checks)
+        planned = list(matmuls.plan(jobs, chosen, rungs, counts, host, options))
+        matmul_races = [group.section for group in planned for _ in group.thread_counts]
+        told.expect([*(config.sections if config and chosen else ()), *matmul_races])
         floor = baselines.floor_contenders(floor_bytes)
-        if course and chosen:
+        if config and chosen:
             rivals = peers_of(peers, [LLAMA_CPP, *(side.label for side in chosen)])
-            runner = whole.WholeRaces(course, floor, rivals, told)
-            races += runner.run(chosen, bool(build))
-            skipped, plans = skipped + runner.skipped, runner.plans
-        for heat in planned:
-            races += heats.run_heat(
-                heat, floor, host, options, total_bytes(jobs) <= cache_bytes, bool(build), told
+            shared = whole.WholeRaces(config, floor, rivals, told)
+            races, plans = run_whole_model(shared, chosen, bool(build))
+            skipped += shared.skipped
+        for group in planned:
+            races += matmuls.run_group(
+                group, floor, host, options, total_bytes(jobs) <= cache_bytes, bool(build), told
             )
         if not races:
             failed = [failure_of(check) for check in checks.values() if not check.passed]
@@ -167,24 +168,24 @@ def _opened(source: Source, progress: bool) -> ModelFile:
     return open_model(resolve_source(source, progress))
 
 
-def _lineups(
+def _kernel_sets(
     kernels: KernelChoice | Sequence[KernelChoice] | None,
     jobs: Sequence[Job],
     file: ModelFile,
     engine: Engine | None,
-) -> list[Lineup]:
+) -> list[KernelSet]:
     for choice in kernels if isinstance(kernels, Sequence) else [kernels]:
         if isinstance(choice, Engine) and choice._file.sha256() != file.sha256():
             raise BankmlError(
                 f"the engine of {choice.name!r} in kernels runs another file than {file.name!r}"
             )
-    return lineup.lineups(kernels, formats_by_bytes(jobs), engine)
+    return kernel_sets.resolve_sets(kernels, formats_by_bytes(jobs), engine)
 
 
-def _labelled_apart(rung: Lineup, chosen: Sequence[Lineup]) -> Lineup:
+def _labelled_apart(rung: KernelSet, chosen: Sequence[KernelSet]) -> KernelSet:
     """A label stands for the same code in every section, or a wrong contender would take a rung with it."""
     others = [side.label for side in chosen if not rung.kernels.items() <= side.kernels.items()]
-    return replace(rung, label=lineup.unused_label(rung.label, others))
+    return replace(rung, label=kernel_sets.unused_label(rung.label, others))
 
 
 def _whole_model_threads(counts: Sequence[int], asked: bool, engine: Engine | None) -> list[Threads]:
@@ -194,16 +195,16 @@ def _whole_model_threads(counts: Sequence[int], asked: bool, engine: Engine | No
     return [Threads(count, count) for count in (counts if asked else counts[-1:])]
 
 
-def _course(
+def _config(
     file: ModelFile,
     jobs: Sequence[Job],
-    chosen: Sequence[Lineup],
+    chosen: Sequence[KernelSet],
     engine: Engine | None,
     threads: Sequence[Threads],
     swept: Sequence[Threads],
     options: Options,
     cache_bytes: int,
-) -> tuple[whole.Course | None, list[Skipped]]:
+) -> tuple[whole.Config | None, list[Skipped]]:
     """The whole-model races, or why there are none."""
     if not (asked := ", ".join(name for name in options.sections if name in NEED_THE_ENGINE)):
         return None, []
@@ -219,7 +220,7 @@ def _course(
         ]
     context = engine.context if engine else min(decoder.config.trained_context, MAX_CONTEXT)
     lengths = lengths_of(options, _weights(jobs), context)
-    return whole.Course(file, decoder, jobs, lengths, threads, options, cache_bytes, context, swept), []
+    return whole.Config(file, decoder, jobs, lengths, threads, options, cache_bytes, context, swept), []
 
 
 def _weights(jobs: Sequence[Job]) -> int:
@@ -227,8 +228,8 @@ def _weights(jobs: Sequence[Job]) -> int:
 
 
 def _fitting(
-    chosen: list[Lineup], needed_bytes: Callable[[Sequence[Lineup]], float], may_drop: bool
-) -> list[Lineup]:
+    chosen: list[KernelSet], needed_bytes: Callable[[Sequence[KernelSet]], float], may_drop: bool
+) -> list[KernelSet]:
     available = machine.available_memory_bytes()
     for sides in (chosen, chosen[:1]) if may_drop else (chosen,):
         if (needed := needed_bytes(sides)) <= available:
@@ -241,10 +242,10 @@ def _fitting(
 
 
 def _checked(
-    lineups: Sequence[Lineup], model: records.Model, progress: Progress
+    entered: Sequence[KernelSet], model: records.Model, progress: Progress
 ) -> dict[AnyKernel, KernelCheck]:
     checks = {}
-    for kernel in lineup.distinct_kernels(lineups):
+    for kernel in kernel_sets.distinct_kernels(entered):
         progress.stage(f"Checking {kind_of(kernel)} {kernel.name}")
-        checks[kernel] = lineup.check(kernel, model.matmuls)
+        checks[kernel] = kernel_sets.check(kernel, model.matmuls)
     return checks

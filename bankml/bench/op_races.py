@@ -2,36 +2,22 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 
 import numpy as np
 
 from bankml.bench import baselines, machine
-from bankml.bench.contenders import Contender, wake_our_threads
-from bankml.bench.measure import MIN_FLOOR_BYTES
+from bankml.bench.contenders import wake_our_threads
 from bankml.bench.options import Options
 from bankml.bench.progress import Progress, on_threads
-from bankml.bench.races import runner_of
-from bankml.bench.records import (
-    DECODE,
-    FLOOR,
-    GGML,
-    OURS,
-    PREFILL,
-    Conditions,
-    Entry,
-    Machine,
-    Section,
-    Software,
-)
-from bankml.bench.statistics import ROUND_COUNTS
-from bankml.bench.timing import PAUSE_SECONDS, interleave
+from bankml.bench.races import entry_of, in_cache
+from bankml.bench.records import DECODE, FLOOR, GGML, PREFILL, Conditions, Entry, Machine, Section, Software
 from bankml.conformance.op_calls import Attention, OpCall, Rotation
 from bankml.conformance.op_cases import ordinary_call
 from bankml.conformance.result import Shape
 from bankml.matmul.linear import compile_steps
 from bankml.reference import library
 from bankml.reference.ggml_pass import OpPass
+from bankml.timing import PAUSE_SECONDS, Contender, interleave
 from bankml_kernels import ops
 from bankml_kernels.memory import huge_empty
 from bankml_kernels.ops import OpKernel
@@ -102,10 +88,6 @@ def planned_cases(op: str, shape: Shape, depth: int, host: Machine) -> list[OpCa
     return cases
 
 
-def floor_bytes(host: Machine) -> int:
-    return max(MIN_FLOOR_BYTES, 2 * machine.STREAM_FACTOR * machine.last_level_bytes(host))
-
-
 def run_op_race(
     case: OpCase,
     kernels: Mapping[str, OpKernel],
@@ -118,23 +100,14 @@ def run_op_race(
     told.stage(f"Preparing {op} for {case.section}")
     contenders = [_ours(label, kernel, case, threads) for label, kernel in kernels.items()]
     contenders += _ggml(op, case, threads)
-    contenders += baselines.floor_contenders(floor_bytes(host)) if case.streamed else []
-    runners = [
-        runner_of(
-            each, threads, partial(each.wake if case.streamed or case.repeats == 1 else each.run, threads)
-        )
-        for each in contenders
-    ]
+    contenders += baselines.floor_contenders(baselines.floor_bytes(host)) if case.streamed else []
+    if case.repeats > 1 and not case.streamed:
+        contenders = [in_cache(each) for each in contenders]
     advance = told.race(f"Timing {op} for {case.section} {on_threads(threads)}", case.section)
     budget, pause = options.effort.budget_seconds[case.section], PAUSE_SECONDS * (threads > 1)
     watched = machine.watch()
-    laps = interleave(
-        runners, budget, pause, advance, counts=(options.rounds,) if options.rounds else ROUND_COUNTS
-    )
-    entries = (
-        Entry(each.label, each.role, each.kernels, each.bytes_read, tuple(lap.ns for lap in own))
-        for each, own in zip(contenders, laps, strict=True)
-    )
+    samples = interleave(contenders, threads, budget, pause, advance, counts=options.round_counts())
+    entries = map(entry_of, contenders, samples)
     return OpRace(case.section, threads, case.tokens, case.calls, case.call.nbytes, tuple(entries), watched())
 
 
@@ -163,8 +136,8 @@ def _ours(label: str, kernel: OpKernel, case: OpCase, threads: int) -> Contender
             call.rope, np.array([call.position]), ops.rope_table(call.rope, case.tokens)
         )
         steps += [table] * -(-case.calls // _CALLS_A_TABLE)
-    run = compile_steps(steps).run
-    return Contender(label, OURS, {kernel.op: kernel.name}, case.calls * call.nbytes, run, wake_our_threads)
+    run, nbytes = compile_steps(steps).run, case.calls * call.nbytes
+    return Contender(label, run, wake_our_threads, kernels={kernel.op: kernel.name}, bytes_read=nbytes)
 
 
 def _ggml(op: str, case: OpCase, threads: int) -> Sequence[Contender]:
@@ -172,4 +145,5 @@ def _ggml(op: str, case: OpCase, threads: int) -> Sequence[Contender]:
     if not (made := [graph for graph in graphs if graph]):
         return []
     run, nbytes = OpPass(made, case.repeats, threads).run, case.calls * case.call.nbytes
-    return [Contender(GGML, GGML, {op: GGML}, nbytes, lambda _: run(), baselines.ggml_waker())]
+    wake, turn = baselines.ggml_waker(), baselines.ggml_turn
+    return [Contender(GGML, lambda _: run(), wake, turn, role=GGML, kernels={op: GGML}, bytes_read=nbytes)]

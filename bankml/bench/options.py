@@ -16,6 +16,7 @@ from bankml.bench.records import (
 )
 from bankml.errors import BankmlError
 from bankml.text.checks import is_integer
+from bankml.timing import ROUND_COUNTS
 
 END_TO_END, MATMULS = "end-to-end", "matmuls"
 NEED_THE_ENGINE = END_TO_END, TOKEN, DEPTH
@@ -73,6 +74,9 @@ class Options:
     @property
     def effort(self) -> Effort:
         return QUICK if self.quick else FULL
+
+    def round_counts(self, usual: Sequence[int] = ROUND_COUNTS) -> Sequence[int]:
+        return (self.rounds,) if self.rounds else usual
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Iterator, Sequence
 
-from bankml.bench.peers import Peer, Sample
+from bankml.bench.peers import Peer, PeerSample
 from bankml.bench.records import PEER, Entry
 from bankml.errors import BankmlError
 
@@ -12,11 +12,11 @@ class PeerTurns:
     """Each turn is a launch that loads the model. That is slow, so a peer may stop before the race does."""
 
     def __init__(
-        self, peers: Sequence[Peer], launch: Callable[[Peer], Sample], turns_for: Callable[[float], int]
+        self, peers: Sequence[Peer], launch: Callable[[Peer], PeerSample], turns_for: Callable[[float], int]
     ) -> None:
         """`turns_for` says how many turns a peer gets, from the seconds that its first one took."""
         self._launch, self._turns_for = launch, turns_for
-        self._samples: dict[Peer, list[Sample]] = {peer: [] for peer in peers}
+        self._samples: dict[Peer, list[PeerSample]] = {peer: [] for peer in peers}
         self._turns = dict.fromkeys(peers, 1)
         self.failures: dict[Peer, str] = {}
 

@@ -15,7 +15,7 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from bankml.bench.lineup import unused_label
+from bankml.bench.kernel_sets import unused_label
 from bankml.bench.records import Positive
 from bankml.errors import BankmlError
 
@@ -76,7 +76,7 @@ class _Test:
 
 
 @dataclass(frozen=True)
-class Sample:
+class PeerSample:
     ns: int
     depth: int  # at which it really started
     build: str
@@ -88,12 +88,12 @@ class Peer:
     program: Path
     arguments: tuple[str, ...]
 
-    def prefill(self, model: Path, threads: int, tokens: int) -> Sample:
+    def prefill(self, model: Path, threads: int, tokens: int) -> PeerSample:
         """The second of two prompts, as some forks warm up on one token only."""
         cold = ["--no-warmup"] * self._offers("--no-warmup")
         return self._sample(model, threads, _Test(["-p", tokens, "-n", 0, "-r", 2, *cold], n_prompt=tokens))
 
-    def decode(self, model: Path, threads: int, tokens: int, depth: int) -> Sample:
+    def decode(self, model: Path, threads: int, tokens: int, depth: int) -> PeerSample:
         if self._offers("--n-depth"):
             test = _Test(["-p", 0, "-n", tokens, "-d", depth, "-r", 1], n_gen=tokens, n_depth=depth)
         elif self._offers("-gp"):
@@ -112,7 +112,7 @@ class Peer:
         shown = self._launch(["--help"], None, _MAX_HELP_SECONDS)
         return set(re.findall(r"(?<!\S)--?[\w-]+", shown.stdout + shown.stderr))
 
-    def _sample(self, model: Path, threads: int, test: _Test) -> Sample:
+    def _sample(self, model: Path, threads: int, test: _Test) -> PeerSample:
         # From the model's folder, because llama-bench splits a path at its commas.
         words = ["-m", model.name, "-t", threads, "-ngl", 0, "-o", "json", *test.words, *self.arguments]
         if self._offers("-dev"):  # with no layer on it, a GPU would still take a prompt's matmuls
@@ -126,7 +126,7 @@ class Peer:
         test.check(result, threads)
         backends = [f"({result.backend_names})"] * bool(result.backend_names)
         build = [result.build_commit, *backends, *self.arguments]
-        return Sample(result.samples_ns[-1], test.depth, self._pathless(" ".join(build)))
+        return PeerSample(result.samples_ns[-1], test.depth, self._pathless(" ".join(build)))
 
     def _launch(self, words: list[str], cwd: Path | None, seconds: float) -> subprocess.CompletedProcess[str]:
         try:

@@ -1,23 +1,20 @@
 """Runs contenders against each other and records the samples."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from bankml.bench import machine
-from bankml.bench.contenders import Contender
 from bankml.bench.records import DECODE, FLOOR, GGML, MAX_DIFFERENCE, PREFILL, Agreement, Entry, Race, Section
-from bankml.bench.timing import PAUSE_SECONDS, Lap, Runner, interleave, workers_apart
 from bankml.bench.workload import Job, total_bytes
 from bankml.reference.ggml import dequantise
-from bankml.reference.threadpools import pause_threadpools, threadpool
+from bankml.reference.threadpools import pause_threadpools
+from bankml.timing import PAUSE_SECONDS, Contender, Sample, interleave
 
 
 @dataclass(frozen=True)
-class Field:
+class Case:
     """The contenders of one race, and what they multiply."""
 
     section: Section
@@ -28,59 +25,56 @@ class Field:
 
 
 def run_races(
-    fields: Sequence[Field],
+    cases: Sequence[Case],
     threads: int,
     budget_seconds: float,
     counts: Sequence[int],
     before_round: Callable[[float], None],
 ) -> list[Race]:
     """All in the same rounds, so that their figures can be set against each other."""
-    runners = [_runner(contender, field, threads) for field in fields for contender in field.contenders]
-    for field in fields:
-        for contender in field.contenders:
-            contender.wake(threads)
+    for case in cases:
+        for contender in case.contenders:
+            if contender.warm_up:
+                contender.warm_up(threads)
+    contenders = [in_cache(each) if case.in_cache else each for case in cases for each in case.contenders]
     pause_threadpools()
     watched = machine.watch()
     pause = PAUSE_SECONDS if threads > 1 else 0
-    laps = iter(interleave(runners, budget_seconds, pause, before_round, counts=counts))
+    samples = iter(interleave(contenders, threads, budget_seconds, pause, before_round, counts=counts))
     conditions = watched()
     return [
         Race(
-            section=field.section,
+            section=case.section,
             threads=threads,
-            tokens=field.tokens,
-            matmuls=tuple(job.index for job in field.jobs),
-            nbytes=total_bytes(field.jobs),
-            blocks=sum(job.matmul.blocks for job in field.jobs),
-            in_cache=field.in_cache,
-            entries=tuple(_entry(contender, field, next(laps)) for contender in field.contenders),
+            tokens=case.tokens,
+            matmuls=tuple(job.index for job in case.jobs),
+            nbytes=total_bytes(case.jobs),
+            blocks=sum(job.matmul.blocks for job in case.jobs),
+            in_cache=case.in_cache,
+            entries=tuple(_matmul_entry(contender, case, next(samples)) for contender in case.contenders),
             conditions=conditions,
         )
-        for field in fields
-        if field.contenders
+        for case in cases
+        if case.contenders
     ]
 
 
-def _runner(contender: Contender, field: Field, threads: int) -> Runner:
-    """In cache, untimed passes come before each timed one. Otherwise only the side's threads are woken."""
-    warm_up = contender.run if field.in_cache and contender.role != FLOOR else contender.wake
-    return runner_of(contender, threads, partial(warm_up, threads))
+def in_cache(contender: Contender) -> Contender:
+    """Untimed passes come before each timed one, and do more than wake its threads."""
+    return contender if contender.role == FLOOR else replace(contender, warm_up=contender.run)
 
 
-def runner_of(contender: Contender, threads: int, warm_up: Callable[[], object]) -> Runner:
-    setting = partial(ggml_turn, threads) if contender.role == GGML else nullcontext
-    return Runner(partial(contender.run, threads), warm_up, setting)
-
-
-@contextmanager
-def ggml_turn(threads: int) -> Iterator[None]:
-    """ggml's workers have CPUs of their own during its turn, and leave them to the next side after it."""
-    threadpool(threads)  # workers that started any later would inherit this thread's one CPU
-    try:
-        with workers_apart(threads):
-            yield
-    finally:
-        pause_threadpools()
+def entry_of(contender: Contender, samples: Sequence[Sample]) -> Entry:
+    return Entry(
+        label=contender.label,
+        role=contender.role,
+        kernels=contender.kernels,
+        bytes_read=contender.bytes_read,
+        pass_ns=tuple(sample.ns for sample in samples),
+        repeats=contender.repeats,
+        timed_rows=contender.timed_rows,
+        gpu_shares=contender.gpu_shares,
+    )
 
 
 def agreement(outputs: np.ndarray, expected: np.ndarray) -> Agreement:
@@ -95,17 +89,17 @@ def agreement(outputs: np.ndarray, expected: np.ndarray) -> Agreement:
     return Agreement(int(same_bits.sum()), same_bits.size, worst)
 
 
-def _agreements(contender: Contender, field: Field) -> tuple[Agreement, ...]:
-    baseline = next((other for other in field.contenders if other.role == GGML), None)
+def _agreements(contender: Contender, case: Case) -> tuple[Agreement, ...]:
+    baseline = next((other for other in case.contenders if other.role == GGML), None)
     if baseline is None or contender is baseline or not (contender.output and baseline.output):
         return ()
-    pairs = ((contender.output(place), baseline.output(place)) for place in range(len(field.jobs)))
+    pairs = ((contender.output(place), baseline.output(place)) for place in range(len(case.jobs)))
     each = tuple(
-        _of_matmul(job, field.section, ours, theirs[:, : ours.shape[1]])
-        for job, (ours, theirs) in zip(field.jobs, pairs, strict=True)
+        _of_matmul(job, case.section, ours, theirs[:, : ours.shape[1]])
+        for job, (ours, theirs) in zip(case.jobs, pairs, strict=True)
     )
-    far = any(one.is_far(field.section) for one in each)
-    return each if field.section in (DECODE, PREFILL) else (_merged(each).judged(field.section, far),)
+    far = any(one.is_far(case.section) for one in each)
+    return each if case.section in (DECODE, PREFILL) else (_merged(each).judged(case.section, far),)
 
 
 def _of_matmul(job: Job, section: Section, ours: np.ndarray, theirs: np.ndarray) -> Agreement:
@@ -128,26 +122,15 @@ def _merged(each: Sequence[Agreement]) -> Agreement:
     return Agreement(sum(a.exact_rows for a in each), sum(a.compared_rows for a in each), worst)
 
 
-def _entry(contender: Contender, field: Field, laps: list[Lap]) -> Entry:
-    keep_steps = field.section == DECODE or contender.timed_rows
-    steps = [contender.split(lap.result) for lap in laps] if contender.split and keep_steps else []
-    return Entry(
-        label=contender.label,
-        role=contender.role,
-        kernels=contender.kernels,
-        bytes_read=contender.bytes_read,
-        pass_ns=tuple(pass_ns(contender, lap) for lap in laps),
-        repeats=contender.repeats,
+def _matmul_entry(contender: Contender, case: Case, samples: list[Sample]) -> Entry:
+    keep_steps = case.section == DECODE or contender.timed_rows
+    steps = [contender.split(sample.result) for sample in samples] if contender.split and keep_steps else []
+    return replace(
+        entry_of(contender, samples),
         matmul_ns=tuple(nanoseconds(matmuls) for matmuls, _ in steps),
         preparation_ns=tuple(nanoseconds(preparation) for _, preparation in steps if preparation is not None),
-        timed_rows=contender.timed_rows,
-        agreement=_agreements(contender, field),
-        gpu_shares=contender.gpu_shares,
+        agreement=_agreements(contender, case),
     )
-
-
-def pass_ns(contender: Contender, lap: Lap) -> int:
-    return max(1, round(contender.native_seconds(lap.result) * 1e9)) if contender.native_seconds else lap.ns
 
 
 def nanoseconds(seconds: np.ndarray) -> tuple[int, ...]:

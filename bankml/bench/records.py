@@ -11,6 +11,7 @@ from bankml.errors import BankmlError
 from bankml.files import read_text
 from bankml.model.plan import Plan
 from bankml.parsing import parse_versioned
+from bankml.timing import Role
 
 RUN_VERSION = 1
 MAX_RUN_BYTES = 256 * 2**20  # an 8B model at two thread counts takes under 1 MiB
@@ -19,7 +20,6 @@ MAX_DIFFERENCE = 0.25
 # Of the RMS logit. Roundings compound through the layers. bench.logits looks closer, and may overrule this.
 MAX_LOGIT_DIFFERENCE = 1.5
 
-Role = Literal["ours", "ggml", "historical", "floor", "peer"]
 OURS: Final = "ours"
 GGML: Final = "ggml"  # the baseline: ggml's matmuls, or llama.cpp on a whole model
 HISTORICAL: Final = "historical"  # ggml's old scalar loop, which only stored runs have

@@ -15,8 +15,6 @@ from numpy.typing import ArrayLike
 
 CONFIDENCE = 0.95
 MIN_SAMPLES = 5  # for an interval
-# From six rounds on, an interval assumes nothing of the shape of the noise.
-ROUND_COUNTS = (6, 9, 15, 25)
 TOO_FEW_ROUNDS = "too few rounds"
 # Five samples all fall on a given side of the median 1 time in 32, so their range covers only 93.75%.
 # With a single peak, the density falls away on one side. There, adding w of the range's width rescues all

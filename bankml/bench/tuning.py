@@ -4,12 +4,12 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from bankml.bench import lineup, machine
-from bankml.bench.contenders import Contender, our_contender
-from bankml.bench.heats import PREFILL_TOKENS
-from bankml.bench.races import Field, run_races
+from bankml.bench import kernel_sets, machine
+from bankml.bench.contenders import our_contender, wake_our_threads
+from bankml.bench.matmuls import PREFILL_TOKENS
+from bankml.bench.races import Case, run_races
 from bankml.bench.records import DECODE, PREFILL, Race, Section
-from bankml.bench.statistics import ROUND_COUNTS, Ratio, paired_ratio
+from bankml.bench.statistics import Ratio, paired_ratio
 from bankml.bench.validity import invalid_reasons
 from bankml.bench.workload import Job, first_layers, formats_by_bytes, token_workload
 from bankml.errors import BankmlError
@@ -18,6 +18,7 @@ from bankml.matmul.catalogue import ladder
 from bankml.matmul.threads import resolve_threads, usable_cpus
 from bankml.matmul.tuned import Winner, save_winners
 from bankml.progress import Bar
+from bankml.timing import ROUND_COUNTS, Contender
 from bankml_kernels.kernel import Kernel
 from bankml_kernels.variants import variants
 
@@ -55,7 +56,7 @@ class Finding:
 def tune(source: str | os.PathLike[str], quick: bool = False, progress: bool = True) -> list[Finding]:
     """One finding for each of the model's formats that has a tuned kernel. A disturbed run saves nothing."""
     _, jobs = token_workload(open_model(resolve_source(source, progress)))
-    host, course = machine.describe_machine(), _Course(0 if quick else _RACE_SECONDS, [])
+    host, tuner = machine.describe_machine(), _Tuner(0 if quick else _RACE_SECONDS, [])
     nbytes = machine.STREAM_FACTOR * machine.last_level_bytes(host)
     tunable = [format for format in formats_by_bytes(jobs) if ladder(format)[-1].features]
     if not tunable:
@@ -64,11 +65,11 @@ def tune(source: str | os.PathLike[str], quick: bool = False, progress: bool = T
         _tune(
             format,
             first_layers([j for j in jobs if j.matmul.format == format], nbytes, _MOST_WEIGHTS),
-            course,
+            tuner,
         )
         for format in Bar(tunable, "Tuning", disable=not progress, leave=False)
     ]
-    if reasons := invalid_reasons(host, machine.describe_software(None), course.races):
+    if reasons := invalid_reasons(host, machine.describe_software(None), tuner.races):
         raise BankmlError(f"the tuning was disturbed, so nothing was saved: {reasons[0]}")
     save_winners({finding.format: finding.winner for finding in findings})
     return findings
@@ -85,7 +86,7 @@ def best(decode: Sequence[Ratio], prefill: Sequence[Ratio]) -> int:
 
 
 @dataclass(frozen=True)
-class _Course:
+class _Tuner:
     seconds: float
     races: list[Race]
 
@@ -93,25 +94,25 @@ class _Course:
         self, section: Section, jobs: Sequence[Job], sides: Sequence[Contender], threads: int
     ) -> list[Ratio]:
         """Of each side to the first. Their copies of the weights push each other out of the cache."""
-        field = Field(section, jobs, _TOKENS[section], False, sides)
-        (race,) = run_races([field], threads, self.seconds, ROUND_COUNTS, lambda share_done: None)
+        case = Case(section, jobs, _TOKENS[section], False, sides)
+        (race,) = run_races([case], threads, self.seconds, ROUND_COUNTS, lambda share_done: None)
         self.races.append(race)
         return [paired_ratio(race.entries[0].pass_ns, entry.pass_ns) for entry in race.entries]
 
 
-def _tune(format: str, jobs: Sequence[Job], course: _Course) -> Finding:
+def _tune(format: str, jobs: Sequence[Job], tuner: _Tuner) -> Finding:
     default, cores = ladder(format)[-1], resolve_threads(None)
     rungs = [rung for rung in reversed(ladder(format)) if rung.features]
     candidates = [*rungs, *(kernel for kernel in variants(format) if kernel.features == default.features)]
-    passed = [kernel for kernel in candidates if lineup.check(kernel).passed]
+    passed = [kernel for kernel in candidates if kernel_sets.check(kernel).passed]
     if default not in passed:
         raise BankmlError(f"{format} kernel {default.name!r} fails its check, so nothing is tuned against it")
     decode, prefill = (
-        course.ratios(section, jobs, [_side(kernel, jobs, section) for kernel in passed], cores)
+        tuner.ratios(section, jobs, [_contender(kernel, jobs, section) for kernel in passed], cores)
         for section in _TOKENS
     )
     place = best(decode, prefill)
-    counts = (_best_threads(passed[place], jobs, section, cores, course) for section in _TOKENS)
+    counts = (_best_threads(passed[place], jobs, section, cores, tuner) for section in _TOKENS)
     return Finding(
         format=format,
         winner=Winner(passed[place].name, *counts),
@@ -123,16 +124,18 @@ def _tune(format: str, jobs: Sequence[Job], course: _Course) -> Finding:
     )
 
 
-def _best_threads(kernel: Kernel, jobs: Sequence[Job], section: Section, cores: int, course: _Course) -> int:
+def _best_threads(kernel: Kernel, jobs: Sequence[Job], section: Section, cores: int, tuner: _Tuner) -> int:
     counts = list(dict.fromkeys([cores, usable_cpus(), *(max(1, cores * part // 4) for part in (3, 2, 1))]))
-    sides = [_on_threads(_side(kernel, jobs, section), count) for count in counts]
-    ratios = course.ratios(section, jobs, sides, max(counts))
+    sides = [_on_threads(_contender(kernel, jobs, section), count) for count in counts]
+    ratios = tuner.ratios(section, jobs, sides, max(counts))
     return counts[best(ratios, ratios)]
 
 
-def _side(kernel: Kernel, jobs: Sequence[Job], section: Section) -> Contender:
-    return our_contender(lineup.Lineup(kernel.name, {kernel.format: kernel}), jobs, _TOKENS[section], 1, 0)
+def _contender(kernel: Kernel, jobs: Sequence[Job], section: Section) -> Contender:
+    return our_contender(
+        kernel_sets.KernelSet(kernel.name, {kernel.format: kernel}), jobs, _TOKENS[section], 1, 0
+    )
 
 
 def _on_threads(side: Contender, count: int) -> Contender:
-    return replace(side, run=lambda _: side.run(count), wake=lambda _: side.wake(count))
+    return replace(side, run=lambda _: side.run(count), warm_up=lambda _: wake_our_threads(count))

@@ -1,11 +1,11 @@
 """Finds by measurement how many of a matrix's rows a GPU should take."""
 
-import time
 from collections.abc import Callable, Iterable
 
 import numpy as np
 
 from bankml.matmul.linear import Linear, Workspace, compile_steps, projection_steps
+from bankml.timing import Contender, take_sample
 from bankml_kernels.kernel import Kernel
 from bankml_kernels.memory import aligned_zeros
 
@@ -41,11 +41,6 @@ def token_timer(blocks: np.ndarray, kernel: Kernel, threads: int) -> Timer:
     program = compile_steps(
         [step for layer in layers for step in projection_steps([layer], x, [out], workspace)]
     )
-
-    def seconds() -> float:
-        start = time.perf_counter()
-        program.run(threads)
-        return time.perf_counter() - start
-
-    seconds()
-    return seconds
+    contender = Contender(kernel.name, program.run)
+    program.run(threads)
+    return lambda: take_sample(contender, threads).ns * 1e-9

@@ -8,15 +8,15 @@ from dataclasses import replace
 import numpy as np
 
 from bankml import reference
-from bankml.bench import baselines, gpu, heats, lineup, machine, measure
-from bankml.bench.lineup import Lineup
+from bankml.bench import baselines, gpu, kernel_sets, machine, matmuls, measure
+from bankml.bench.kernel_sets import KernelSet
 from bankml.bench.options import Options
 from bankml.bench.progress import Progress
 from bankml.bench.records import LADDER, PREFILL, Matmul, Model, RunRecord
 from bankml.bench.validity import wrong_contenders
 from bankml.bench.workload import Job, first_layers, token_workload, total_bytes
 from bankml.gguf import ModelFile, format_named
-from bankml.lab.entrants import Entrant, require_memory
+from bankml.lab.candidates import Candidate, require_memory
 from bankml.lab.matmul_standings import MatmulStandings
 from bankml.matmul.catalogue import ladder as runnable_rungs
 from bankml.matmul.conformance_cases import random_blocks
@@ -37,7 +37,7 @@ _PREFILL_SHARE = 8  # a prompt is bound by arithmetic, so it needs only a part o
 
 
 def matmul_standings(
-    entrants: Sequence[Entrant],
+    candidates: Sequence[Candidate],
     file: ModelFile | None,
     threads: int,
     ladder: bool,
@@ -45,17 +45,17 @@ def matmul_standings(
     told: Progress,
 ) -> MatmulStandings:
     """A kernel that turns out to be far from ggml on these weights fails, as if its check had found that."""
-    record = _timed(entrants, file, threads, ladder, options, told)
+    record = _timed(candidates, file, threads, ladder, options, told)
     wrong = wrong_contenders(record) if record else {}
-    entrants = tuple(
+    candidates = tuple(
         each.condemned(wrong[each.label]) if each.check.passed and each.label in wrong else each
-        for each in entrants
+        for each in candidates
     )
-    return MatmulStandings(entrants, record if any(each.check.passed for each in entrants) else None)
+    return MatmulStandings(candidates, record if any(each.check.passed for each in candidates) else None)
 
 
 def _timed(
-    entrants: Sequence[Entrant],
+    candidates: Sequence[Candidate],
     file: ModelFile | None,
     threads: int,
     ladder: bool,
@@ -63,11 +63,11 @@ def _timed(
     told: Progress,
 ) -> RunRecord | None:
     """None if no kernel passed its check."""
-    ours = [Lineup(e.label, {e.kernel.format: e.kernel}) for e in entrants if e.check.passed]
+    ours = [KernelSet(e.label, {e.kernel.format: e.kernel}) for e in candidates if e.check.passed]
     if not ours:
         return None
     gpu.device_of(ours)  # refuses two before anything is timed
-    start, host, format = time.perf_counter(), machine.describe_machine(), entrants[0].kernel.format
+    start, host, format = time.perf_counter(), machine.describe_machine(), candidates[0].kernel.format
     build = reference.build_info() if reference.available() else None
     cache_bytes = machine.last_level_bytes(host)
     streamed_bytes = machine.STREAM_FACTOR * cache_bytes
@@ -77,22 +77,24 @@ def _timed(
     told.stage("Checking the ladder")
     labels, rungs = {side.label for side in ours}, runnable_rungs(format)
     checks = {
-        rung: lineup.check(rung, model.matmuls)
+        rung: kernel_sets.check(rung, model.matmuls)
         for rung in rungs[0 if ladder else -1 :]
         if rung.name not in labels
     }
-    shipped = lineup.passing([Lineup(rung.name, {format: rung}) for rung in checks], checks)
-    planned = [heats.Heat(LADDER, jobs, [*ours, *shipped], [threads])]
+    shipped = kernel_sets.passing([KernelSet(rung.name, {format: rung}) for rung in checks], checks)
+    planned = [matmuls.RaceGroup(LADDER, jobs, [*ours, *shipped], [threads])]
     if batched := [side for side in ours if side.kernels[format].matmul]:
         few = first_layers(jobs, streamed_bytes, options.effort.subset_weights // _PREFILL_SHARE)
-        planned.append(heats.Heat(PREFILL, few, [*batched, *shipped[-1:]], [threads]))
+        planned.append(matmuls.RaceGroup(PREFILL, few, [*batched, *shipped[-1:]], [threads]))
 
-    floor_bytes = max(measure.MIN_FLOOR_BYTES, 2 * streamed_bytes)
-    require_memory(floor_bytes + heats.copies_bytes(planned[0], bool(build)))
-    told.expect(heat.section for heat in planned)
+    floor_bytes = baselines.floor_bytes(host)
+    require_memory(floor_bytes + matmuls.copies_bytes(planned[0], bool(build)))
+    told.expect(group.section for group in planned)
     floor, fits_cache = baselines.floor_contenders(floor_bytes), total_bytes(every) <= cache_bytes
     races = [
-        r for h in planned for r in heats.run_heat(h, floor, host, options, fits_cache, bool(build), told)
+        race
+        for group in planned
+        for race in matmuls.run_group(group, floor, host, options, fits_cache, bool(build), told)
     ]
     device = gpu.measure_gpu(ours, jobs, options, told)
     return measure.record_of(start, model, host, build, options, checks.values(), races, device)
@@ -119,5 +121,5 @@ def _synthetic(format: str, nbytes: int) -> tuple[Model, list[Job]]:
             place = f"blk.{layer}.{kind}.weight", kind, layer, format
             matmul = Matmul(*place, rows, cols, blocks.nbytes, count, len(_LAYER) * layer + source)
             jobs.append(Job(len(jobs), matmul, blocks))
-    sha256, matmuls = hashlib.sha256(pool.tobytes()).hexdigest(), tuple(job.matmul for job in jobs)
-    return Model("synthetic layers of Bonsai-1.7B", "qwen3", True, sha256, format, matmuls, (), ()), jobs
+    sha256, every = hashlib.sha256(pool.tobytes()).hexdigest(), tuple(job.matmul for job in jobs)
+    return Model("synthetic layers of Bonsai-1.7B", "qwen3", True, sha256, format, every, (), ()), jobs

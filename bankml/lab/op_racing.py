@@ -6,7 +6,7 @@ from dataclasses import replace
 from datetime import UTC, datetime
 
 from bankml import reference
-from bankml.bench import machine, op_races, validity
+from bankml.bench import baselines, machine, op_races, validity
 from bankml.bench.checking import model_shapes
 from bankml.bench.op_races import PREFILL_TOKENS, OpRecord
 from bankml.bench.options import Options
@@ -18,7 +18,7 @@ from bankml.conformance.result import Shape
 from bankml.conformance.trials import check_shapes
 from bankml.errors import BankmlError
 from bankml.gguf import ModelFile
-from bankml.lab.entrants import Entrant, require_memory
+from bankml.lab.candidates import Candidate, require_memory
 from bankml.lab.op_standings import OpStandings
 from bankml.model.choice import ladder as runnable_rungs
 from bankml.text.checks import is_integer
@@ -51,7 +51,7 @@ def raced_shapes(op: str, file: ModelFile | None = None, depth: int | None = Non
 
 
 def op_standings(
-    entrants: Sequence[Entrant],
+    candidates: Sequence[Candidate],
     file: ModelFile | None,
     shape: Shape,
     depth: int | None,
@@ -61,15 +61,17 @@ def op_standings(
     told: Progress,
 ) -> OpStandings:
     op, host, depth = (
-        entrants[0].kernel.op,
+        candidates[0].kernel.op,
         machine.describe_machine(),
         DEFAULT_DEPTH if depth is None else depth,
     )
     cases = op_races.planned_cases(op, shape, depth, host)
     raced = [(f"the race's {case.section} input", case.call) for case in cases]
-    entrants = tuple(e.after(raced) if e.check.passed else e for e in entrants)
-    if not (ours := {entrant.label: entrant.kernel for entrant in entrants if entrant.check.passed}):
-        return OpStandings(entrants, None)
+    candidates = tuple(e.after(raced) if e.check.passed else e for e in candidates)
+    if not (
+        ours := {candidate.label: candidate.kernel for candidate in candidates if candidate.check.passed}
+    ):
+        return OpStandings(candidates, None)
 
     told.stage("Checking the ladder")
     rungs = [rung for rung in runnable_rungs(op)[0 if ladder else -1 :] if rung.name not in ours]
@@ -77,7 +79,7 @@ def op_standings(
         if not (result := check_shapes(rung, [shape], usual=False)).passed:
             raise BankmlError(f"one of bankml's own kernels is wrong here, so it is no baseline: {result!r}")
     copies = (len(ours) + len(rungs) + 2) * max(case.copies * case.call.nbytes for case in cases)
-    require_memory(op_races.floor_bytes(host) + copies)
+    require_memory(baselines.floor_bytes(host) + copies)
     told.expect(case.section for case in cases)
     races = [
         op_races.run_op_race(
@@ -104,4 +106,4 @@ def op_standings(
         races=tuple(races),
     )
     reasons = validity.invalid_reasons(host, record.software, races)
-    return OpStandings(entrants, replace(record, invalid_reasons=(*record.invalid_reasons, *reasons)))
+    return OpStandings(candidates, replace(record, invalid_reasons=(*record.invalid_reasons, *reasons)))

@@ -9,7 +9,7 @@ from bankml.bench.options import Options, options_of
 from bankml.bench.progress import Listener, following
 from bankml.conformance.draft import AnyKernel
 from bankml.errors import BankmlError
-from bankml.lab.entrants import checked_entrants, raced_kind
+from bankml.lab.candidates import checked_candidates, raced_kind
 from bankml.lab.matmul_racing import SYNTHETIC_SHAPES, matmul_standings
 from bankml.lab.op_racing import op_standings, raced_shapes
 from bankml.lab.standings import Standings
@@ -55,9 +55,9 @@ def run_race(
     with following(progress) as told:
         if kind in LADDERS:
             shapes = raced_shapes(kind, file, depth)
-            entrants = checked_entrants(kernels, shapes, told, swept)
-            return op_standings(entrants, file, shapes[0], depth, threads, ladder, options, told)
-        entrants = checked_entrants(
+            candidates = checked_candidates(kernels, shapes, told, swept)
+            return op_standings(candidates, file, shapes[0], depth, threads, ladder, options, told)
+        candidates = checked_candidates(
             kernels, model_shapes(file, kind) if file else SYNTHETIC_SHAPES, told, swept
         )
-        return matmul_standings(entrants, file, threads, ladder, options, told)
+        return matmul_standings(candidates, file, threads, ladder, options, told)

@@ -16,8 +16,8 @@ from bankml.bench.records import DECODE, GGML, PREFILL
 from bankml.bench.statistics import paired_ratio
 from bankml.conformance.result import kind_of
 from bankml.errors import BankmlError
+from bankml.lab.candidates import Candidate
 from bankml.lab.displays import named_with_code
-from bankml.lab.entrants import Entrant
 from bankml.outputs import Output
 from bankml.report import document, tables, verdict
 from bankml.report.canvas import Plot
@@ -40,13 +40,13 @@ RIVAL_COLUMNS = {
 class Standings(ABC):
     """`record` holds the raw samples. It is None if no kernel passed its check."""
 
-    entrants: tuple[Entrant, ...]
+    candidates: tuple[Candidate, ...]
     record: Any
 
     @property
     def passed(self) -> bool:
         """Whether every kernel that was entered is right."""
-        return all(entrant.check.passed for entrant in self.entrants)
+        return all(candidate.check.passed for candidate in self.candidates)
 
     @property
     def table(self) -> pd.DataFrame:
@@ -126,18 +126,18 @@ class Standings(ABC):
             self._leads(), columns=["tokens", "contender", "rival", *tables.ratio_columns("lead", None)]
         )
         rows = self._measured().merge(leads, how="left", on=["tokens", "contender"])
-        parameters = {entrant.label: entrant.parameters for entrant in self.entrants}
+        parameters = {candidate.label: candidate.parameters for candidate in self.candidates}
         swept = pd.DataFrame([parameters.get(label, {}) for label in rows["contender"]])
         clashes = {name: f"{name}_parameter" for name in swept if name in rows}
         return swept.rename(columns=clashes).join(rows)
 
     @property
-    def _by_label(self) -> dict[str, Entrant]:
-        return {entrant.label: entrant for entrant in self.entrants}
+    def _by_label(self) -> dict[str, Candidate]:
+        return {candidate.label: candidate for candidate in self.candidates}
 
     @property
     def _is_sweep(self) -> bool:
-        return bool(self.entrants[0].parameters)
+        return bool(self.candidates[0].parameters)
 
     def _leads(self) -> Iterator[dict[str, Any]]:
         for tokens, seconds in self._seconds():
@@ -156,19 +156,19 @@ class Standings(ABC):
         return own.sort_values("ms").to_dict("records")
 
     def _document(self, with_provenance: bool) -> Document:
-        what = counted(len(self.entrants), "variant") if self._is_sweep else ", ".join(self._by_label)
+        what = counted(len(self.candidates), "variant") if self._is_sweep else ", ".join(self._by_label)
         blocks = [*self._opening(), *(self._details(with_provenance) if self.record else ())]
-        return Document(f"{kind_of(self.entrants[0].kernel)}: {what}", blocks)
+        return Document(f"{kind_of(self.candidates[0].kernel)}: {what}", blocks)
 
     def _opening(self) -> Iterator[Notice | Paragraph]:
         yield from verdict.invalidity(self.record) if self.record else ()
-        for entrant in self.entrants:
-            if not entrant.check.passed:
-                first, *others = entrant.check.failures
+        for candidate in self.candidates:
+            if not candidate.check.passed:
+                first, *others = candidate.check.failures
                 problem = " ".join(first.split())[:_FAILURE_LENGTH]
                 more = f" It has {counted(len(others), 'more failure')}." * bool(others)
                 yield Notice(
-                    f"{entrant.label} fails its check, and gets no speed.", f"{problem}.{more}", True
+                    f"{candidate.label} fails its check, and gets no speed.", f"{problem}.{more}", True
                 )
         if self.record:
             decode, prefill = self._own_rows(DECODE), {r["contender"]: r for r in self._own_rows(PREFILL)}
@@ -181,7 +181,7 @@ class Standings(ABC):
     def _passes(self, row: Row, unit: str) -> str:
         check = self._by_label[row["contender"]].check
         bits: str = "" if pd.isna(row["exact_rows"]) else f", and has ggml's bits on {_exact(row)} {unit}"
-        name = named_with_code(check.kernel).replace(check.kernel.name, row["contender"], 1)
+        name = named_with_code(check.kernel, row["contender"])
         return f"{name} passes {counted(check.cases, 'case')}{bits}."
 
     def _ties(self, fastest_first: list[str]) -> Iterator[Paragraph]:

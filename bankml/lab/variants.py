@@ -11,7 +11,7 @@ from bankml.bench.options import options_of
 from bankml.bench.progress import Listener
 from bankml.conformance.draft import AnyKernel
 from bankml.errors import BankmlError
-from bankml.lab.entrants import MAX_KERNELS
+from bankml.lab.candidates import MAX_KERNELS
 from bankml.lab.racing import run_race
 from bankml.lab.standings import Standings
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import pandas as pd
 
 from bankml import outputs
-from bankml.bench.lineup import KernelChoice
+from bankml.bench.kernel_sets import KernelChoice
 from bankml.bench.measure import Source, measure
 from bankml.bench.peers import PeerSpec
 from bankml.bench.progress import Listener

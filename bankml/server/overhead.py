@@ -1,8 +1,7 @@
 """What serving costs: the same reply from the engine and through a streamed request, in paired rounds."""
 
 import json
-import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -12,6 +11,7 @@ from bankml.bench.statistics import paired_ratio
 from bankml.engine import Engine
 from bankml.errors import BankmlError
 from bankml.server.running import serve
+from bankml.timing import Contender, interleave
 
 ROUNDS, TOKENS = 25, 96
 _MESSAGES = [{"role": "user", "content": "Tell a long story about a lighthouse keeper and her cat."}]
@@ -30,16 +30,17 @@ def overhead(engine: Engine, rounds: int = ROUNDS) -> str:
                 if line.startswith(b"data: {"):
                     yield json.loads(line[6:])["choices"][0]["delta"].get("content", "")
 
-        sides = {"engine": lambda: engine.stream(_MESSAGES, **options), "served": served}
-        seconds: dict[str, list[float]] = {name: [] for name in sides}
-        for round_ in range(1 + rounds):
-            for name in sorted(sides, reverse=round_ % 2 == 1):
-                started, text = time.perf_counter(), "".join(sides[name]())
-                seconds[name] += [time.perf_counter() - started] if round_ else []
-                if text != expected.text:
-                    raise BankmlError(f"the {name} reply changed, so the two sides did different work")
-    ratio, tokens = paired_ratio(seconds["engine"], seconds["served"]), len(expected.tokens)
-    own, through = (tokens / np.median(seconds[name]) for name in sides)
+        def contender(label: str, stream: Callable[[], Iterable[str]]) -> Contender:
+            return Contender(label, lambda threads: "".join(stream()))
+
+        sides = contender("served", served), contender("engine", lambda: engine.stream(_MESSAGES, **options))
+        samples = interleave(sides, engine.threads, counts=(rounds,))
+    for side, taken in zip(sides, samples, strict=True):
+        if any(sample.result != expected.text for sample in taken):
+            raise BankmlError(f"the {side.label} reply changed, so the two sides did different work")
+    served_ns, engine_ns = ([sample.ns for sample in taken] for taken in samples)
+    ratio, tokens = paired_ratio(engine_ns, served_ns), len(expected.tokens)
+    own, through = (1e9 * tokens / np.median(ns) for ns in (engine_ns, served_ns))
     return (
         f"{engine!r}\n{tokens} tokens, {rounds} paired rounds: {own:.1f} tokens a second from the engine, "
         f"and {through:.1f} served. Served over engine: {ratio.median:.3f} (95% interval {ratio.low:.3f} to "

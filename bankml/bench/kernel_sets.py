@@ -26,7 +26,7 @@ CUSTOM = "custom"  # labels an engine whose kernels are no named set
 
 
 @dataclass(frozen=True)
-class Lineup:
+class KernelSet:
     label: str
     kernels: dict[str, Kernel]  # by format
     ops: dict[str, OpKernel] = field(default_factory=dict)
@@ -38,13 +38,13 @@ class Lineup:
         return self.tensors.get(matmul.name, self.kernels[matmul.format])
 
 
-def lineups(
+def resolve_sets(
     choices: KernelChoice | Sequence[KernelChoice] | None,
     formats: Sequence[str],
     engine: Engine | None = None,
-) -> list[Lineup]:
+) -> list[KernelSet]:
     """`formats` starts with the model's main one. Formats and ops that a choice does not cover run "fast"."""
-    chosen: dict[str, Lineup] = {}
+    chosen: dict[str, KernelSet] = {}
     for choice in ([engine] if engine else []) + _listed(choices, formats, bool(engine)):
         side = _of_engine(choice, formats) if isinstance(choice, Engine) else _of_choice(choice, formats)
         label = unused_label(side.label, (*chosen, GGML))
@@ -56,22 +56,22 @@ def unused_label(name: str, taken: Collection[str]) -> str:
     return next(label for label in _labels(name) if label not in taken)
 
 
-def ladder_lineups(formats: Sequence[str]) -> list[Lineup]:
+def ladder_sets(formats: Sequence[str]) -> list[KernelSet]:
     """Every rung for the first of `formats` that has a ladder."""
     for format in formats:
         if resolve_kernel(format, "fast").name != GENERIC:
-            return [Lineup(rung.name, {format: rung}) for rung in ladder(format)]
+            return [KernelSet(rung.name, {format: rung}) for rung in ladder(format)]
     return []
 
 
-def distinct_kernels(lineups: Sequence[Lineup]) -> list[AnyKernel]:
+def distinct_kernels(kernel_sets: Sequence[KernelSet]) -> list[AnyKernel]:
     """Every matmul kernel, and the ops' that a user wrote. The gate holds bankml's own ops to ggml."""
-    matmuls = (kernel for side in lineups for kernel in (side.tensors or side.kernels).values())
-    users = (kernel for side in lineups if side.bound for kernel in users_kernels(side.bound.kernels))
+    matmuls = (kernel for side in kernel_sets for kernel in (side.tensors or side.kernels).values())
+    users = (kernel for side in kernel_sets if side.bound for kernel in users_kernels(side.bound.kernels))
     return list(dict.fromkeys([*matmuls, *users]))
 
 
-def uses_gpu(side: Lineup) -> bool:
+def uses_gpu(side: KernelSet) -> bool:
     return any(isinstance(kernel, SharedKernel) for kernel in distinct_kernels([side]))
 
 
@@ -95,8 +95,8 @@ def _check_shipped(kernel: Kernel, shapes: frozenset[Shape]) -> Conformance:
     return draft.check(kernel, shapes)
 
 
-def passing(lineups: Sequence[Lineup], checks: Mapping[Any, KernelCheck]) -> list[Lineup]:
-    return [side for side in lineups if all(checks[kernel].passed for kernel in distinct_kernels([side]))]
+def passing(kernel_sets: Sequence[KernelSet], checks: Mapping[Any, KernelCheck]) -> list[KernelSet]:
+    return [side for side in kernel_sets if all(checks[kernel].passed for kernel in distinct_kernels([side]))]
 
 
 def _listed(choices: object, formats: Sequence[str], after_engine: bool) -> list[Any]:
@@ -108,20 +108,20 @@ def _listed(choices: object, formats: Sequence[str], after_engine: bool) -> list
     return list(listed)
 
 
-def _of_choice(choice: str | Kernel, formats: Sequence[str]) -> Lineup:
+def _of_choice(choice: str | Kernel, formats: Sequence[str]) -> KernelSet:
     name = choice.lower() if isinstance(choice, str) else choice.name
     ops = {op: pick_rung(op, rungs, "fast") for op, rungs in LADDERS.items()}
     for op in ops if isinstance(choice, str) and name in SETS else ():
         with suppress(BankmlError):
             ops[op] = pick_rung(op, LADDERS[op], name)
-    return Lineup(name, _resolved(choice, formats), ops)
+    return KernelSet(name, _resolved(choice, formats), ops)
 
 
-def _of_engine(engine: Engine, formats: Sequence[str]) -> Lineup:
+def _of_engine(engine: Engine, formats: Sequence[str]) -> KernelSet:
     model = engine._model
     tensors = {tensor.name: model.layers[site].kernel for site, tensor in model.decoder.matrices.items()}
     label = next((name for name in SETS if _runs_set(model, name, formats)), CUSTOM)
-    return Lineup(label, {kernel.format: kernel for kernel in tensors.values()}, {}, model, tensors)
+    return KernelSet(label, {kernel.format: kernel for kernel in tensors.values()}, {}, model, tensors)
 
 
 def _runs_set(model: BoundModel, name: str, formats: Sequence[str]) -> bool:

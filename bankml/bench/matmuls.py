@@ -6,14 +6,14 @@ from dataclasses import dataclass
 from functools import partial
 
 from bankml.bench import baselines, machine, records
-from bankml.bench.contenders import Contender, our_contender, uses_generic
-from bankml.bench.lineup import Lineup, uses_gpu
+from bankml.bench.contenders import our_contender, uses_generic
+from bankml.bench.kernel_sets import KernelSet, uses_gpu
 from bankml.bench.options import LADDER, MATMULS, Effort, Options
 from bankml.bench.progress import Progress, on_threads
-from bankml.bench.races import Field, run_races
+from bankml.bench.races import Case, run_races
 from bankml.bench.records import CEILING, DECODE, LADDER_CEILING, PREFILL, Race, Section
-from bankml.bench.statistics import ROUND_COUNTS
 from bankml.bench.workload import Job, first_layers, formats_by_bytes, total_bytes
+from bankml.timing import ROUND_COUNTS, Contender
 
 PREFILL_TOKENS = 32
 _CEILING_REPEATS = 32  # so that starting a pass is nothing beside it
@@ -23,36 +23,36 @@ _ROUND_COUNTS = ROUND_COUNTS[:3]  # every matmul's samples are stored, and more 
 
 
 @dataclass(frozen=True)
-class Heat:
+class RaceGroup:
     """Races that share their contenders, and so their copies of the weights."""
 
     section: Section
     jobs: Sequence[Job]
-    lineups: Sequence[Lineup]
+    kernel_sets: Sequence[KernelSet]
     thread_counts: Sequence[int]
 
 
 def plan(
     jobs: Sequence[Job],
-    chosen: Sequence[Lineup],
-    rungs: Sequence[Lineup],
+    chosen: Sequence[KernelSet],
+    rungs: Sequence[KernelSet],
     counts: Sequence[int],
     host: records.Machine,
     options: Options,
-) -> Iterator[Heat]:
+) -> Iterator[RaceGroup]:
     effort = options.effort
     limits = machine.STREAM_FACTOR * machine.last_level_bytes(host), effort.subset_weights
     if MATMULS in options.sections:
-        yield Heat(DECODE, jobs, chosen, counts)
+        yield RaceGroup(DECODE, jobs, chosen, counts)
     if MATMULS in options.sections and chosen:
         # A prompt needs the output matrix for its last token only.
         prompt_jobs = [job for job in jobs if job.matmul.kind != "output"] or jobs
         few = [n for n in counts if n in counts[effort.prefill_counts] or n == host.llama_cpp_threads]
-        yield Heat(PREFILL, first_layers(prompt_jobs, *limits), chosen, few)
+        yield RaceGroup(PREFILL, first_layers(prompt_jobs, *limits), chosen, few)
     if rungs:
         (format,) = rungs[0].kernels
         own = [job for job in jobs if job.matmul.format == format]
-        yield Heat(LADDER, first_layers(own, *limits), rungs, [1])
+        yield RaceGroup(LADDER, first_layers(own, *limits), rungs, [1])
 
 
 def _cached_slice(jobs: Sequence[Job], format: str, threads: int, host: records.Machine) -> Job:
@@ -66,13 +66,13 @@ def _cached_slice(jobs: Sequence[Job], format: str, threads: int, host: records.
     return job.first_rows(max(1, round(rows / _WHOLE_TILES)) * _WHOLE_TILES * threads)
 
 
-def copies_bytes(heat: Heat, with_ggml: bool) -> int:
-    ours = [job for side in heat.lineups for job in heat.jobs if not uses_generic(side, job)]
-    return total_bytes(ours) + with_ggml * total_bytes(heat.jobs)
+def copies_bytes(group: RaceGroup, with_ggml: bool) -> int:
+    ours = [job for side in group.kernel_sets for job in group.jobs if not uses_generic(side, job)]
+    return total_bytes(ours) + with_ggml * total_bytes(group.jobs)
 
 
-def run_heat(
-    heat: Heat,
+def run_group(
+    group: RaceGroup,
     floor: Sequence[Contender],
     host: records.Machine,
     options: Options,
@@ -81,18 +81,18 @@ def run_heat(
     progress: Progress,
 ) -> Iterator[Race]:
     """Its copies of the weights are freed when it ends."""
-    title, effort = f"{heat.section} matmuls" if heat.section != LADDER else "the ladder", options.effort
+    title, effort = f"{group.section} matmuls" if group.section != LADDER else "the ladder", options.effort
     progress.stage(f"Preparing {title}")
-    tokens = PREFILL_TOKENS if heat.section == PREFILL else 1
-    sides = _contenders(heat, heat.jobs, tokens, 1, effort, with_ggml)
-    sides += floor if heat.section in _CEILINGS else []
-    field = Field(heat.section, heat.jobs, tokens, model_fits_cache, sides)
-    counts = (options.rounds,) if options.rounds else _ROUND_COUNTS
-    for threads in heat.thread_counts:
-        advance = progress.race(f"Timing {title} {on_threads(threads)}", heat.section)
-        fields = [field, *_ceiling_fields(heat, threads, host, effort, with_ggml)]
+    tokens = PREFILL_TOKENS if group.section == PREFILL else 1
+    sides = _contenders(group, group.jobs, tokens, 1, effort, with_ggml)
+    sides += floor if group.section in _CEILINGS else []
+    case = Case(group.section, group.jobs, tokens, model_fits_cache, sides)
+    counts = options.round_counts(_ROUND_COUNTS)
+    for threads in group.thread_counts:
+        advance = progress.race(f"Timing {title} {on_threads(threads)}", group.section)
+        cases = [case, *_ceiling_cases(group, threads, host, effort, with_ggml)]
         before_round = advance if model_fits_cache else partial(_evict, floor[0], threads, advance)
-        yield from run_races(fields, threads, effort.budget_seconds[heat.section], counts, before_round)
+        yield from run_races(cases, threads, effort.budget_seconds[group.section], counts, before_round)
 
 
 def _evict(read: Contender, threads: int, advance: Callable[[float], None], share_done: float) -> None:
@@ -101,22 +101,24 @@ def _evict(read: Contender, threads: int, advance: Callable[[float], None], shar
     read.run(threads)
 
 
-def _ceiling_fields(
-    heat: Heat, threads: int, host: records.Machine, effort: Effort, with_ggml: bool
-) -> Iterator[Field]:
-    for format in formats_by_bytes(heat.jobs) if heat.section in _CEILINGS else ():
-        jobs = [_cached_slice(heat.jobs, format, threads, host)]
-        sides = _contenders(heat, jobs, 1, _CEILING_REPEATS, effort, with_ggml)
-        yield Field(_CEILINGS[heat.section], jobs, 1, True, sides)
+def _ceiling_cases(
+    group: RaceGroup, threads: int, host: records.Machine, effort: Effort, with_ggml: bool
+) -> Iterator[Case]:
+    for format in formats_by_bytes(group.jobs) if group.section in _CEILINGS else ():
+        jobs = [_cached_slice(group.jobs, format, threads, host)]
+        sides = _contenders(group, jobs, 1, _CEILING_REPEATS, effort, with_ggml)
+        yield Case(_CEILINGS[group.section], jobs, 1, True, sides)
 
 
 def _contenders(
-    heat: Heat, jobs: Sequence[Job], tokens: int, repeats: int, effort: Effort, with_ggml: bool
+    group: RaceGroup, jobs: Sequence[Job], tokens: int, repeats: int, effort: Effort, with_ggml: bool
 ) -> list[Contender]:
     # A GPU does not read from the CPU's cache, so it has no ceiling there.
-    lineups = [side for side in heat.lineups if repeats == 1 or not uses_gpu(side)]
-    threads = max(heat.thread_counts)
-    sides = [our_contender(side, jobs, tokens, repeats, effort.generic_weights, threads) for side in lineups]
+    kernel_sets = [side for side in group.kernel_sets if repeats == 1 or not uses_gpu(side)]
+    threads = max(group.thread_counts)
+    sides = [
+        our_contender(side, jobs, tokens, repeats, effort.generic_weights, threads) for side in kernel_sets
+    ]
     if with_ggml:
         sides.append(baselines.ggml_contender(jobs, tokens, repeats))
     return sides

@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from bankml.bench import lineup, machine
+from bankml.bench import kernel_sets, machine
 from bankml.bench.progress import Progress
 from bankml.bench.records import GGML
 from bankml.conformance import draft
@@ -20,7 +20,7 @@ _MEMORY_OVERHEAD = 1.1
 
 
 @dataclass(frozen=True)
-class Entrant:
+class Candidate:
     label: str
     check: Conformance
     parameters: dict[str, Any] = field(default_factory=dict)  # in a sweep
@@ -30,13 +30,13 @@ class Entrant:
         """The version of the code that was checked and timed."""
         return self.check.kernel
 
-    def condemned(self, problem: str) -> "Entrant":
+    def condemned(self, problem: str) -> "Candidate":
         """By the race itself. That stays with this version of the code."""
         if isinstance(self.kernel, Version):
             self.kernel.trials.condemn(problem)
         return replace(self, check=together(self.kernel, [self.check, failed(self.kernel, problem)]))
 
-    def after(self, calls: Sequence[NamedCall]) -> "Entrant":
+    def after(self, calls: Sequence[NamedCall]) -> "Candidate":
         """Guarded and checked on the very calls of an op that are to be timed."""
         if not isinstance(self.kernel, Version):
             return replace(self, check=together(self.kernel, [self.check, check_op(self.kernel, calls)]))
@@ -55,14 +55,14 @@ def raced_kind(kernels: Sequence[Any]) -> str:
     return kind
 
 
-def checked_entrants(
+def checked_candidates(
     kernels: Sequence[Any], shapes: Collection[Shape], told: Progress, swept: Sequence[dict[str, Any]]
-) -> tuple[Entrant, ...]:
+) -> tuple[Candidate, ...]:
     """In a sweep, a kernel that does not compile fails its check, and the others go on."""
-    entrants: list[Entrant] = []
+    candidates: list[Candidate] = []
     for place, kernel in enumerate(map(as_draft, kernels)):
         told.stage(f"Checking {kernel.name}")
-        label = lineup.unused_label(kernel.name, [GGML, *(entrant.label for entrant in entrants)])
+        label = kernel_sets.unused_label(kernel.name, [GGML, *(candidate.label for candidate in candidates)])
         try:
             result = draft.check(kernel, shapes)
         except BankmlError as error:
@@ -70,8 +70,8 @@ def checked_entrants(
                 raise
             result = failed(kernel, str(error))
         assert not (result.passed and isinstance(result.kernel, Draft))  # what was checked is what is timed
-        entrants.append(Entrant(label, result, swept[place] if swept else {}))
-    return tuple(entrants)
+        candidates.append(Candidate(label, result, swept[place] if swept else {}))
+    return tuple(candidates)
 
 
 def require_memory(nbytes: float) -> None:

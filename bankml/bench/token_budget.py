@@ -3,16 +3,20 @@
 import time
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Final
 
 import numpy as np
 
 from bankml.bench.races import nanoseconds
-from bankml.bench.records import Group, Part
+from bankml.bench.records import TOKEN, Group, Part, Race
+from bankml.bench.whole import WholeRaces
+from bankml.bench.whole_contenders import ModelContender
 from bankml.engine import Session
 from bankml.matmul.linear import PREPARE
 from bankml.model.graph import MATMUL, Node
-from bankml.text import Sampler
+from bankml.text import Sampler, Sampling
 
 ATTENTION: Final = "attention"
 _GROUPS: dict[str, Group] = {
@@ -24,7 +28,26 @@ _GROUPS: dict[str, Group] = {
 _ORDER = [*_GROUPS.values(), "other ops"]
 
 
-def timed_token(session: Session, sampler: Sampler, token: int) -> np.ndarray:
+def measure(whole: WholeRaces, ours: Sequence[ModelContender], threads: int) -> list[Race]:
+    races, sampler = list[Race](), Sampler(Sampling(seed=0))
+    for depth in whole.descending(ours, whole.config.lengths.token_depths):
+        (token,), contenders = whole.config.ids(depth, 1), []
+        for side in ours:
+            assert isinstance(side.session, Session)
+            run = partial(_timed_token, side.session, sampler, token)
+            contender = whole.contender(side, depth, [[token]], run)
+            contenders.append(replace(contender, native_seconds=np.sum))
+        race, samples = whole.race(TOKEN, contenders, threads, 1, depth)
+        entries = list(race.entries)
+        for place, side in enumerate(ours):
+            assert isinstance(side.session, Session)
+            rounds, kv_bytes = [sample.result for sample in samples[place]], whole.config.kv_bytes(depth + 1)
+            entries[place] = replace(entries[place], parts=_parts_of(side.session, rounds, kv_bytes))
+        races.insert(0, replace(race, entries=tuple(entries)))
+    return races
+
+
+def _timed_token(session: Session, sampler: Sampler, token: int) -> np.ndarray:
     """Seconds for each node, then for the sampler, then for the Python around the nodes. They add up."""
     start = time.perf_counter()
     logits = session.feed([token])
@@ -35,8 +58,8 @@ def timed_token(session: Session, sampler: Sampler, token: int) -> np.ndarray:
     return np.append(nodes, [sampled - fed, max(0.0, fed - start - nodes.sum())])
 
 
-def parts_of(session: Session, rounds: Sequence[np.ndarray], kv_bytes: int) -> tuple[Part, ...]:
-    """`rounds` holds what `timed_token` gave each time, and `kv_bytes` is the cache that a token reads."""
+def _parts_of(session: Session, rounds: Sequence[np.ndarray], kv_bytes: int) -> tuple[Part, ...]:
+    """`rounds` holds what `_timed_token` gave each time, and `kv_bytes` is the cache that a token reads."""
     nodes, seconds = session._pass(1).nodes, np.array(rounds)
     tensors = {site.name.removesuffix(".weight"): t for site, t in session._model.decoder.matrices.items()}
     attending = sum(node.op == ATTENTION for node in nodes)

@@ -1,0 +1,35 @@
+"""Times a prompt and the decoding after it, on the whole model."""
+
+from collections.abc import Iterator, Sequence
+
+from bankml.bench.logits import Work
+from bankml.bench.records import END_TO_END_DECODE, END_TO_END_PREFILL, Race
+from bankml.bench.whole import WARM_UP_PROMPT, WholeRaces
+from bankml.bench.whole_contenders import ModelContender
+from bankml.matmul.threads import Threads
+
+
+def measure(whole: WholeRaces, sides: Sequence[ModelContender], threads: Threads) -> Iterator[Race]:
+    config, path = whole.config, whole.config.file.path
+    prompt, tokens = config.ids(0, config.lengths.prompt), config.lengths.decode
+    whole.progress.stage("Warming up")
+    for side in sides:
+        side.session.feed(prompt[:WARM_UP_PROMPT])
+    prefill, prefill_samples = whole.race(
+        END_TO_END_PREFILL,
+        [whole.contender(side, 0, [prompt]) for side in sides],
+        threads.prefill,
+        len(prompt),
+        launch=lambda peer: peer.prefill(path, threads.prefill, len(prompt)),
+    )
+    decode, decode_samples = whole.decode(
+        END_TO_END_DECODE,
+        sides,
+        threads.decode,
+        tokens,
+        len(prompt),
+        lambda peer: peer.decode(path, threads.decode, tokens, len(prompt)),
+    )
+    for race, samples, decoded in (prefill, prefill_samples, 0), (decode, decode_samples, tokens):
+        logits = [own[-1].result for own in samples[: len(sides)]]
+        yield whole.compared(race, Work(race.section, len(prompt), decoded, config.ids), sides, logits)
