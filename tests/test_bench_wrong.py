@@ -16,8 +16,8 @@ from bankml.bench.records import Agreement, KernelCheck, parse_record, to_json
 from bankml.engine import Session
 from bankml.matmul.catalogue import resolve_kernel
 from bankml.reference.llama import LlamaCpp
-from bankml.report import plots
-from bankml.report.run import TABLES
+from bankml.report import sections
+from bankml.report.sections import TABLES
 from support.bench import made_up_record, made_up_whole_record
 
 SAMPLES = Path(__file__).parent / "samples"
@@ -77,7 +77,7 @@ def test_a_stored_run_gives_no_speed_anywhere_to_a_contender_that_was_far_off_on
 
 def test_a_wrong_contender_is_in_no_plot():
     record = stored("decode", ["fast"])
-    for plot in filter(None, (draw(record) for draw, _ in plots.PLOTS.values())):
+    for plot in filter(None, (draw(record) for draw, _ in sections.PLOTS.values())):
         texts = [text.get_text() for text in plot.findobj(lambda artist: hasattr(artist, "get_text"))]
         assert not [text for text in texts if "fast" in text]
 

@@ -12,8 +12,7 @@ from bankml import BankmlError, Run
 from bankml.bench.records import WHOLE_MODEL, to_json
 from bankml.report.document import Document, Paragraph, Table, to_markdown
 from bankml.report.frames import figures, to_csv
-from bankml.report.plots import PLOTS
-from bankml.report.run import TABLES
+from bankml.report.sections import PLOTS, TABLES
 from support.bench import made_up_record
 
 SAMPLE = Path(__file__).parent / "samples/run-v1.json"

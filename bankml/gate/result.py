@@ -7,7 +7,6 @@ from pathlib import Path
 
 import pandas as pd
 
-from bankml import outputs
 from bankml.gate.records import GateRecord, Row, read_record, to_json
 from bankml.outputs import Output, json_kind
 from bankml.report.document import (
@@ -18,19 +17,14 @@ from bankml.report.document import (
     Paragraph,
     Table,
     printable,
-    to_html,
     to_html_fragment,
-    to_markdown,
 )
-from bankml.report.kinds import PAGE, markdown_kind
-from bankml.report.provenance import machine_rows, software_rows
+from bankml.report.export import ReportFiles
+from bankml.report.provenance import machine_rows, provenance_blocks, software_rows
 
 RECORD_FILE = "gate.json"
-_KINDS = {
-    RECORD_FILE: json_kind("gate record", "version", "rows", "models", "machine", "software"),
-    "gate.html": PAGE,
-    "gate.md": markdown_kind("The gate"),
-}
+_RECORD = json_kind("gate record", "version", "rows", "models", "machine", "software")
+_FILES = ReportFiles("gate", "The gate", {RECORD_FILE: _RECORD})
 
 
 @dataclass(frozen=True, repr=False)
@@ -72,11 +66,8 @@ class GateResult:
 
     def export(self, folder: str | os.PathLike[str]) -> Path:
         """Writes gate.json, gate.html and gate.md, and returns the page's path."""
-        folder = Path(folder).expanduser()
         document = self._document(*_details(self.record), *_provenance(self.record))
-        contents = to_json(self.record), to_html(document).encode(), to_markdown(document).encode()
-        outputs.write(dict(zip(gate_outputs(folder), contents, strict=True)))
-        return folder / "gate.html"
+        return _FILES.write(Path(folder).expanduser(), document, {RECORD_FILE: to_json(self.record)})
 
     def __str__(self) -> str:
         width = max((len(row.name) for row in self.record.rows), default=0)
@@ -102,7 +93,7 @@ class GateResult:
 
 
 def gate_outputs(folder: Path) -> list[Output]:
-    return [Output(folder / name, kind) for name, kind in _KINDS.items()]
+    return list(_FILES.outputs(folder).values())
 
 
 def _count(row: Row) -> str:
@@ -146,5 +137,4 @@ def _provenance(record: GateRecord) -> Iterator[Block]:
         *machine_rows(record.machine),
         *software_rows(record.software),
     ]
-    yield Heading("Provenance")
-    yield Table(("Item", "Value"), rows, (False, False))
+    return provenance_blocks(rows)

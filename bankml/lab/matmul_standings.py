@@ -8,7 +8,7 @@ import pandas as pd
 from bankml.bench.records import DECODE, LADDER, OURS, PREFILL, RunRecord
 from bankml.lab.pictures import race_plot
 from bankml.lab.standings import RIVAL_COLUMNS, Standings, best_shipped, rivals, with_rival_cells
-from bankml.report import rates, tables, verdict
+from bankml.report import ladder, matmuls, rates, tables, verdict
 from bankml.report.canvas import Plot
 from bankml.report.document import Block, Heading, Notice, Paragraph, Picture
 from bankml.report.frames import figures, table_of
@@ -30,7 +30,7 @@ class MatmulStandings(Standings):
     record: RunRecord
 
     def _measured(self) -> pd.DataFrame:
-        rows = pd.concat([tables.ladder(self.record), tables.ab(self.record)], ignore_index=True)
+        rows = pd.concat([ladder.table(self.record), matmuls.table(self.record)], ignore_index=True)
         return rows.assign(section=rows["section"].replace(LADDER, DECODE))
 
     def _seconds(self) -> Iterator[tuple[int, dict[str, np.ndarray]]]:

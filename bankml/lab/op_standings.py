@@ -13,9 +13,9 @@ from bankml.lab.pictures import op_race_plot
 from bankml.lab.standings import RIVAL_COLUMNS, Standings, best_shipped, rivals, with_rival_cells
 from bankml.report import tables
 from bankml.report.canvas import Plot
-from bankml.report.document import Block, Heading, Notice, Paragraph, Picture, Table
+from bankml.report.document import Block, Heading, Notice, Paragraph, Picture
 from bankml.report.frames import figures, table_of
-from bankml.report.provenance import machine_rows, software_rows
+from bankml.report.provenance import machine_rows, provenance_blocks, software_rows, validity_row
 from bankml.report.wording import Row, counted, size
 
 _COLUMNS = {
@@ -107,10 +107,10 @@ class OpStandings(Standings):
             )
             yield table_of(own.assign(us=own["ms"] * 1e3, p95_us=own["p95_ms"] * 1e3), _COLUMNS)
         if with_provenance:
-            valid = f"no: {'; '.join(record.invalid_reasons)}" if record.invalid_reasons else "yes"
-            rows = [("Measured", record.created), ("Valid", valid), *machine_rows(record.machine)]
-            yield Heading("Provenance")
-            yield Table(("Item", "Value"), [*rows, *software_rows(record.software)], (False, False))
+            rows = [("Measured", record.created), validity_row(record.invalid_reasons)]
+            yield from provenance_blocks(
+                [*rows, *machine_rows(record.machine), *software_rows(record.software)]
+            )
 
     def _samples(self) -> pd.DataFrame:
         rows = [

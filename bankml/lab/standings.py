@@ -11,23 +11,23 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from bankml import outputs
 from bankml.bench.records import DECODE, GGML, PREFILL
 from bankml.bench.statistics import paired_ratio
 from bankml.conformance.result import kind_of
 from bankml.errors import BankmlError
 from bankml.lab.candidates import Candidate
 from bankml.lab.displays import named_with_code
-from bankml.outputs import Output
 from bankml.report import document, tables, verdict
 from bankml.report.canvas import Plot
 from bankml.report.document import Block, Document, Notice, Paragraph
+from bankml.report.export import ReportFiles
 from bankml.report.frames import to_csv
-from bankml.report.kinds import PAGE, RACE_MARKDOWN, RACE_SAMPLES
+from bankml.report.kinds import RACE_SAMPLES
 from bankml.report.wording import Row, against, counted, ratio_cell
 from bankml_kernels.kernel import Kernel
 from bankml_kernels.ops import OpKernel
 
+_FILES = ReportFiles("race", r"\S+: ", {"samples.csv": RACE_SAMPLES})
 _FAILURE_LENGTH = 400
 RIVAL_COLUMNS = {
     "ggml": ("Against ggml (95%)", "aligned"),
@@ -80,14 +80,7 @@ class Standings(ABC):
         """Writes race.md, race.html and every timed pass as samples.csv; returns the Markdown's path."""
         folder, report = Path(folder).expanduser(), self._document(with_provenance=True)
         samples = self._samples() if self.record else pd.DataFrame()
-        outputs.write(
-            {
-                Output(folder / "race.md", RACE_MARKDOWN): document.to_markdown(report).encode(),
-                Output(folder / "race.html", PAGE): document.to_html(report).encode(),
-                Output(folder / "samples.csv", RACE_SAMPLES): to_csv(samples),
-            }
-        )
-        return folder / "race.md"
+        return _FILES.write(folder, report, {"samples.csv": to_csv(samples)}).with_suffix(".md")
 
     def __repr__(self) -> str:
         return self.verdict

@@ -16,7 +16,7 @@ from bankml.lab.labels import named_by_kernels
 from bankml.lab.picker import CONTROL, Picker
 from bankml.lab.pictures import decode_plot
 from bankml.matmul.threads import resolve_threads
-from bankml.report import gpu, rates, tables, verdict, whole_plots, whole_sections
+from bankml.report import depth, gpu, rates, tables, token_budget, verdict
 from bankml.report.document import Block, Document, Folded, Paragraph, Picture, to_html_fragment
 from bankml.report.run import Run, benchmark
 from bankml.report.wording import against, subject
@@ -189,11 +189,9 @@ def _blocks(record: RunRecord, changes: list[str]) -> Iterator[Block]:
         )
     for plot, caption in (
         (decode_plot(record), "All in the same rounds."),
-        (whole_plots.token(record), "Each part's median time and its share of the token."),
+        (token_budget.draw(record), "Each part's median time and its share of the token."),
     ):
         if plot:
             yield Picture(plot.png(), caption)
     yield from (notice for notice in cautions if not notice.severe)
-    yield Folded(
-        "The tables", [*whole_sections.token(record), *whole_sections.depth(record), *gpu.section(record)]
-    )
+    yield Folded("The tables", [*token_budget.blocks(record), *depth.blocks(record), *gpu.blocks(record)])

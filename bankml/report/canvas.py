@@ -6,13 +6,15 @@ from collections.abc import Sequence
 from itertools import cycle
 from typing import Any
 
+import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from bankml.bench.records import GGML, OURS, PEER, RunRecord
 from bankml.bench.validity import uncompared
 from bankml.report.document import printable
-from bankml.report.wording import subject
+from bankml.report.frames import figures
+from bankml.report.wording import subject, times
 
 OUR_COLOURS = ("#1f6fc5", "#1a9e77", "#8a5cc2", "#d4679f", "#56b4e9")
 GGML_COLOUR, FLOOR_COLOUR, MUTED, INK = "#e69f00", "#c0392b", "#9aa3af", "#1c2430"
@@ -87,3 +89,14 @@ def colours_of(record: RunRecord) -> dict[str, str]:
         names = dict.fromkeys(entry.label for race in record.rated_races for entry in race.with_role(role))
         colours |= zip(names, cycle(palette))
     return colours
+
+
+def figures_beside(axes: Axes, rows: pd.DataFrame, column: str, unit: str, baseline: str) -> None:
+    texts = [
+        f"{figures(value)}{unit}" + ("" if pd.isna(ratio) else f", {times(ratio)} {baseline}")
+        for value, ratio in zip(rows[column], rows["speedup"], strict=True)
+    ]
+    margin = axes.secondary_yaxis("right")
+    margin.set_ticks(range(len(rows)), texts)
+    margin.tick_params(length=0)
+    margin.spines["right"].set_visible(False)

@@ -67,7 +67,7 @@ def shares(record: RunRecord) -> pd.DataFrame:
     return frame.drop_duplicates(ignore_index=True)
 
 
-def section(record: RunRecord) -> Iterator[Block]:
+def blocks(record: RunRecord) -> Iterator[Block]:
     if (gpu := record.gpu) is None:
         return
     yield Heading("GPU")

@@ -39,5 +39,4 @@ def _is_plot(path: Path) -> object:
 PAGE = text_kind("report", r'(?s)<!doctype html>\n.*\n</style>\n<div class="bankml ', _HEAD_BYTES)
 PLOT = Kind("plot", _is_plot)
 RUN_TABLE = text_kind("table", r"(.*,)?model,synthetic\n(\Z|.*,(True|False)\n)", _HEAD_BYTES)
-RACE_MARKDOWN = markdown_kind(r"\S+: ")
 RACE_SAMPLES = text_kind("table", r"race,section,threads,.*,ns\n|\n\Z", _HEAD_BYTES)

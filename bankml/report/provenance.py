@@ -1,6 +1,6 @@
 """The section that says what was measured, on what, and under which conditions."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import pandas as pd
 
@@ -23,7 +23,7 @@ def provenance(record: RunRecord) -> Iterator[Block]:
         ("Model", f"{model.name} ({model.architecture}{', synthetic weights' * model.synthetic})"),
         ("Model sha256", model.sha256),
         ("Measured", f"{record.created}, in {record.seconds:.0f} s{', quick' * record.quick}"),
-        ("Valid", f"no: {'; '.join(record.invalid_reasons)}" if record.invalid_reasons else "yes"),
+        validity_row(record.invalid_reasons),
         *machine_rows(record.machine),
         ("Frequency", _span(conditions["frequency_mhz"], " MHz")),
         ("Temperature", _span(conditions["temperature_c"], " °C")),
@@ -35,8 +35,16 @@ def provenance(record: RunRecord) -> Iterator[Block]:
     if gpu := record.gpu:
         fma = f"fma is {'fused' if gpu.fused_fma else 'not fused'}"
         rows += ("GPU", f"{gpu.name} ({gpu.kind}; {gpu.driver}; {fma})"), ("Shader sha256", gpu.shader_sha256)
+    return provenance_blocks(rows)
+
+
+def provenance_blocks(rows: Sequence[tuple[str, str]]) -> Iterator[Block]:
     yield Heading("Provenance")
     yield Table(("Item", "Value"), rows, (False, False))
+
+
+def validity_row(invalid_reasons: Sequence[str]) -> tuple[str, str]:
+    return "Valid", f"no: {'; '.join(invalid_reasons)}" if invalid_reasons else "yes"
 
 
 def machine_rows(machine: Machine) -> list[tuple[str, str]]:

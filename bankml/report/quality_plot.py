@@ -2,7 +2,7 @@
 
 import pandas as pd
 
-from bankml.report.canvas import GGML_COLOUR, INK, OUR_COLOURS, Plot, label, style
+from bankml.report.canvas import GGML_COLOUR, OUR_COLOURS, Plot, label, noted_canvas
 from bankml.scoring.sides import BANKML, LLAMA_CPP
 
 _STYLES = {BANKML: (OUR_COLOURS[0], "o"), LLAMA_CPP: (GGML_COLOUR, "s")}
@@ -12,19 +12,12 @@ _MUTED = "#586373"
 def speed_against_quality(rows: pd.DataFrame, subject: str) -> Plot:
     """`rows` are the decode rows of a Quality's table, with the reference first. Some may have no speed."""
     reference, *candidates = rows.to_dict("records")
-    plot = Plot((9.6, 4.8), layout="constrained", facecolor="white")
-    axes = style(plot.add_subplot())
-    axes.set_title(
-        "Speed against quality, with 95% intervals", loc="left", fontweight="bold", color=INK, pad=20
-    )
     threads = "/".join(map(str, sorted(set(rows["threads"]))))
     about = ["synthetic weights"] * bool(rows["synthetic"].any()) + [
         label(subject, 70),
         f"threads: {threads}",
     ]
-    axes.annotate(
-        " · ".join(about), (0, 1), (0, 6), "axes fraction", "offset points", fontsize=9, color=_MUTED
-    )
+    plot, axes = noted_canvas("Speed against quality, with 95% intervals", " · ".join(about), 4.8)
     if pd.notna(reference["tokens_per_s"]):
         axes.axvline(reference["tokens_per_s"], color=_MUTED, linestyle="--", linewidth=1)
         axes.annotate(

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from bankml.bench.records import DECODE, GGML, OURS, PREFILL, RunRecord
-from bankml.report import rates, tables
+from bankml.report import floor, rates
 from bankml.report.canvas import FLOOR_COLOUR, Plot, canvas, colours_of, label, legend
 from bankml.report.frames import figures
 from bankml.report.wording import counted
@@ -15,7 +15,7 @@ def roofline(record: RunRecord) -> Plot | None:
     if not any(race.with_role(OURS, GGML) for race in record.section(DECODE)):
         return None
     threads = max(race.threads for race in record.section(DECODE))
-    gb_per_s = tables.floor(record).set_index("threads")["gb_per_s"][threads]
+    gb_per_s = floor.table(record).set_index("threads")["gb_per_s"][threads]
     plot, axes = canvas(record, f"The roofline, on {counted(threads, 'thread')}", 4.4)
     points: dict[str, list[tuple[float, float]]] = {}
     ticks = {}

@@ -1,7 +1,7 @@
 """`bankml.benchmark` and the Run that it returns."""
 
 import os
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,34 +16,27 @@ from bankml.bench.records import RunRecord, read_record, to_json
 from bankml.errors import BankmlError
 from bankml.model.plan import Plan
 from bankml.model.plan import to_json as plan_json
-from bankml.outputs import Kind, Output, json_kind
-from bankml.report import budget, gpu, plots, sections, tables, verdict, whole_tables
-from bankml.report.document import printable, to_html, to_html_fragment, to_markdown
+from bankml.outputs import Kind, json_kind
+from bankml.report import sections, verdict
+from bankml.report.canvas import Plot
+from bankml.report.document import printable, to_html_fragment
+from bankml.report.export import ReportFiles
 from bankml.report.frames import to_csv
-from bankml.report.kinds import PAGE, RUN_TABLE, markdown_kind
+from bankml.report.kinds import RUN_TABLE
+from bankml.report.sections import PLOTS, TABLES
 from bankml.report.wording import subject
 
 RECORD_FILE, PLAN_FILE = "run.json", "plan.json"
-TABLES: dict[str, Callable[[RunRecord], pd.DataFrame]] = {
-    "end_to_end": whole_tables.end_to_end,
-    "token": whole_tables.token,
-    "depth": whole_tables.depth,
-    "ab": tables.ab,
-    "floor": tables.floor,
-    "read_patterns": tables.read_patterns,
-    "budget": budget.by_kind,
-    "layers": budget.by_layer,
-    "matmuls": budget.by_matmul,
-    "ladder": tables.ladder,
-    "ceiling": tables.ceiling,
-    "gpu": gpu.streams,
-    "gpu_shares": gpu.shares,
-    "bits": tables.bits,
-    "checks": tables.checks,
-    "left_out": tables.left_out,
-    "conditions": tables.conditions,
-    "samples": tables.samples,
-}
+_FILES = ReportFiles(
+    "report",
+    "bankml benchmark: ",
+    {
+        RECORD_FILE: json_kind("run", "version", "model", "machine", "software", "races"),
+        PLAN_FILE: Kind("report's plan", lambda path: _is_plan_of(path.with_name(RECORD_FILE), path)),
+        **{f"{name}.csv": RUN_TABLE for name in TABLES},
+    },
+)
+report_outputs = _FILES.outputs
 
 
 @dataclass(frozen=True, repr=False)
@@ -116,13 +109,13 @@ class Run:
             raise BankmlError(f"there is no table {name!r}; the tables are {', '.join(TABLES)}")
         return TABLES[name](self.record)
 
-    def plot(self, name: str | None = None) -> plots.Plot:
+    def plot(self, name: str | None = None) -> Plot:
         """By default, the first that this run has figures for."""
         if name is None:
-            return next(filter(None, (draw(self.record) for draw, _ in plots.PLOTS.values())))
-        if name not in plots.PLOTS:
-            raise BankmlError(f"there is no plot {name!r}; the plots are {', '.join(plots.PLOTS)}")
-        if (plot := plots.PLOTS[name][0](self.record)) is None:
+            return next(filter(None, (draw(self.record) for draw, _ in PLOTS.values())))
+        if name not in PLOTS:
+            raise BankmlError(f"there is no plot {name!r}; the plots are {', '.join(PLOTS)}")
+        if (plot := PLOTS[name][0](self.record)) is None:
             raise BankmlError(f"this run measured nothing for the {name} plot")
         return plot
 
@@ -180,40 +173,21 @@ def benchmark(
     )
 
 
-def report_outputs(folder: Path, kept: Collection[str] = ()) -> dict[str, Output]:
-    """By file name. Those `kept` are inputs that already hold what would be written."""
-    kinds = {
-        RECORD_FILE: json_kind("run", "version", "model", "machine", "software", "races"),
-        PLAN_FILE: Kind("report's plan", lambda path: _is_plan_of(folder / RECORD_FILE, path)),
-        "report.html": PAGE,
-        "report.md": markdown_kind("bankml benchmark: "),
-        **{f"{name}.csv": RUN_TABLE for name in TABLES},
-    }
-    return {name: Output(folder / name, kind) for name, kind in kinds.items() if name not in kept}
-
-
 def export_run(run: Run, folder: Path, record_json: bytes, kept: Collection[str] = ()) -> Path:
     """A run.json that holds this very run stays as it is, with any fields that this bankml does not know."""
     record = run.record
     files = report_outputs(folder, [*kept, *[RECORD_FILE] * _holds(folder / RECORD_FILE, record)])
     outputs.check(files.values())
-
-    def write(contents: dict[str, bytes]) -> None:
-        outputs.write({files[name]: content for name, content in contents.items() if name in files})
-
     plan = next(iter(run.plans.values()), None)
     if plan is None and PLAN_FILE in files:
         outputs.remove([files[PLAN_FILE]])  # an earlier run's
     # First: the rest can be made again from the record.
-    write({RECORD_FILE: record_json} | ({PLAN_FILE: plan_json(plan)} if plan else {}))
+    records = {RECORD_FILE: record_json} | ({PLAN_FILE: plan_json(plan)} if plan else {})
+    outputs.write({files[name]: content for name, content in records.items() if name in files})
     document, model = sections.full(record), record.model
     frames = {name: run.table(name).assign(model=model.name, synthetic=model.synthetic) for name in TABLES}
     # An empty table is written too, so that none is left over from an earlier run.
-    write(
-        {"report.html": to_html(document).encode(), "report.md": to_markdown(document).encode()}
-        | {f"{name}.csv": to_csv(frame) for name, frame in frames.items()}
-    )
-    return folder / "report.html"
+    return _FILES.write(folder, document, {f"{name}.csv": to_csv(frame) for name, frame in frames.items()})
 
 
 def _holds(path: Path, record: RunRecord) -> bool:

@@ -1,6 +1,5 @@
-"""Tidy tables from a run's record. Times are medians, and GB/s counts the weights' bytes in the file."""
+"""Rows and columns that several sections share. Times are medians, and GB/s counts the file's bytes."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import asdict, fields
 from typing import Any
@@ -9,100 +8,33 @@ import numpy as np
 import pandas as pd
 
 from bankml.bench import records
-from bankml.bench.records import DECODE, FLOOR, GGML, HISTORICAL, OURS, Agreement, Entry, Race, RunRecord
+from bankml.bench.records import GGML, HISTORICAL, OURS, Agreement, Entry, Race, RunRecord
 from bankml.bench.statistics import Ratio, p95
 from bankml.report import rates
+from bankml.report.document import Table
+from bankml.report.frames import figures, table_of
+from bankml.report.rates import COMPUTE_BOUND, MEMORY_BOUND
+from bankml.report.wording import Row, counted, ratio_cell, size
 
-_COUNTS = {"exact_rows": "Int64", "compared_rows": "Int64"}
-
-
-def floor(record: RunRecord) -> pd.DataFrame:
-    """The best read found at each thread count, and the shortest token that it allows."""
-    patterns = read_patterns(record)
-    if patterns.empty:
-        return patterns
-    best = patterns.loc[patterns.groupby("threads")["gb_per_s"].idxmax()]
-    token_ms = token_bytes(record) / best["gb_per_s"] / 1e6
-    return best.assign(token_ms=token_ms, tokens_per_s=1e3 / token_ms).reset_index(drop=True)
+THREADS_COLUMN = {"threads": ("Threads", "{}")}
+RESULT_COLUMNS = {
+    "contender": ("Contender", "text"),
+    "time": ("Median ms", "aligned"),
+    "p95_ms": ("p95 ms", "figures"),
+    "gb_per_s": ("GB/s", "figures"),
+    "ns_per_block": ("ns a block", "figures"),
+    "share_of_floor": ("Of floor", "{:.0%}"),
+    "in_cache_gb_per_s": ("In cache, GB/s", "figures"),
+    "bound": ("Bound by", "text"),
+    "against": ("Against ggml (95% interval)", "aligned"),
+    "exact": ("Bit-exact rows", "aligned"),
+}
+COUNT_TYPES = {"exact_rows": "Int64", "compared_rows": "Int64"}
 
 
 def token_bytes(record: RunRecord) -> int:
     """Of weights."""
     return sum(matmul.nbytes for matmul in record.model.matmuls)
-
-
-def read_patterns(record: RunRecord) -> pd.DataFrame:
-    """From the race of all matmuls, or else from the first other race on those threads with a floor."""
-    races: dict[int, Race] = {}
-    for race in (*record.section(DECODE), *record.races):
-        if race.with_role(FLOOR):
-            races.setdefault(race.threads, race)
-    return pd.DataFrame(
-        {
-            "threads": race.threads,
-            "pattern": entry.label,
-            "bytes_read": entry.bytes_read,
-            "gb_per_s": entry.bytes_read / np.median(entry.pass_ns),
-        }
-        for _, race in sorted(races.items())
-        for entry in race.with_role(FLOOR)
-    )
-
-
-def ab(record: RunRecord) -> pd.DataFrame:
-    """Each contender's decode and prefill, against ggml's in the same rounds."""
-    return _results(record, [*record.section(DECODE), *record.section(records.PREFILL)], records.CEILING)
-
-
-def ladder(record: RunRecord) -> pd.DataFrame:
-    return _results(record, record.section(records.LADDER), records.LADDER_CEILING)
-
-
-def ceiling(record: RunRecord) -> pd.DataFrame:
-    """Each kernel on weights that stay in cache: its speed if memory cost nothing."""
-    return pd.DataFrame(
-        {
-            "threads": race.threads,
-            "contender": entry.label,
-            "format": format,
-            "kernel": kernel,
-            "bytes": race.nbytes,
-            "gb_per_s": rates.ceiling_rate(record, race, entry) / 1e9,
-            "ns_per_block": race.nbytes / race.blocks / rates.ceiling_rate(record, race, entry) * 1e9,
-        }
-        for race in record.section(records.CEILING)
-        for entry in race.entries
-        for format, kernel in entry.kernels.items()
-    )
-
-
-def bits(record: RunRecord) -> pd.DataFrame:
-    """Agreement with ggml's outputs, for each format."""
-    groups = defaultdict(list)
-    # Wrong contenders are here too: this is the evidence against them.
-    for race in (race for name in (DECODE, records.PREFILL) for race in record.races if race.section == name):
-        for entry in race.entries:
-            for index, agreement in zip(race.matmuls, entry.agreement, strict=False):
-                format = record.model.matmuls[index].format
-                groups[race.section, race.threads, entry.label, format, entry.kernels[format]].append(
-                    agreement
-                )
-    names = "section", "threads", "contender", "format", "kernel"
-    return pd.DataFrame(
-        dict(zip(names, key, strict=True)) | agreement_columns(each) for key, each in groups.items()
-    )
-
-
-def checks(record: RunRecord) -> pd.DataFrame:
-    return pd.DataFrame(
-        asdict(check) | {"failures": "; ".join(check.failures), "contenders": ", ".join(check.contenders)}
-        for check in record.checks
-    )
-
-
-def left_out(record: RunRecord) -> pd.DataFrame:
-    rows = [(tensor.name, tensor.nbytes, tensor.reason) for tensor in record.model.left_out]
-    return pd.DataFrame(rows, columns=["tensor", "bytes", "reason"])
 
 
 def conditions(record: RunRecord) -> pd.DataFrame:
@@ -143,7 +75,7 @@ def ratio_columns(name: str, ratio: Ratio | None) -> dict[str, float]:
     return {name: ratio.median, f"{name}_low": ratio.low, f"{name}_high": ratio.high}
 
 
-def _results(record: RunRecord, races: list[Race], ceiling_section: str) -> pd.DataFrame:
+def results(record: RunRecord, races: list[Race], ceiling_section: str) -> pd.DataFrame:
     ceilings = rates.ceilings(record, ceiling_section)
     rows = [
         _timing(record, race, entry)
@@ -152,7 +84,7 @@ def _results(record: RunRecord, races: list[Race], ceiling_section: str) -> pd.D
         for race in races
         for entry in race.with_role(OURS, HISTORICAL, GGML)
     ]
-    return pd.DataFrame(rows).astype(_COUNTS) if rows else pd.DataFrame()
+    return pd.DataFrame(rows).astype(COUNT_TYPES) if rows else pd.DataFrame()
 
 
 def _timing(record: RunRecord, race: Race, entry: Entry) -> dict[str, Any]:
@@ -206,3 +138,28 @@ def agreement_columns(each: Sequence[Agreement]) -> dict[str, Any]:
         "compared_rows": sum(a.compared_rows for a in each),
         "worst_difference": max(np.inf if a.worst_difference is None else a.worst_difference for a in each),
     }
+
+
+def results_table(rows: pd.DataFrame, columns: dict[str, tuple[str, str]]) -> Table:
+    texts = pd.DataFrame(map(_result_texts, rows.to_dict("records")), rows.index)
+    return table_of(rows.join(texts).assign(bound=bound_by(rows)), columns)
+
+
+def _result_texts(row: Row) -> dict[str, str | None]:
+    texts = {"time": f"{'about ' * row['estimated']}{figures(row['ms'])}", "against": ratio_cell(row)}
+    if pd.notna(row["exact_rows"]):
+        texts["exact"] = f"{row['exact_rows']:,} of {row['compared_rows']:,}"
+    return texts
+
+
+def bound_by(rows: pd.DataFrame) -> pd.Series:
+    return rows["bound"].map({MEMORY_BOUND: "memory", COMPUTE_BOUND: "compute"})
+
+
+def extent(record: RunRecord, rows: pd.DataFrame) -> str:
+    rounds = " or ".join(map(str, sorted(set(rows["rounds"]))))
+    count, every = rows["matmuls"].iloc[0], len(record.model.matmuls)
+    part = "all" if count == every else f"{count:,} of"
+    return (
+        f"{part} the model's {counted(every, 'matmul')} ({size(rows['bytes'].iloc[0])}), in {rounds} rounds"
+    )

@@ -3,17 +3,14 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
-import pandas as pd
-
 from bankml.bench.machine import STREAM_FACTOR, last_level_bytes
 from bankml.bench.records import DECODE, GGML, LADDER, OURS, PREFILL, WHOLE_MODEL, RunRecord
 from bankml.bench.validity import wrong_contenders
 from bankml.matmul.generic import GENERIC
 from bankml.reference.loading import FOLDER_VARIABLE, INSTALL_COMMAND
-from bankml.report import budget, rates, tables, whole_verdict
+from bankml.report import depth, end_to_end, ladder, matmuls, rates, tables, token_budget
 from bankml.report.document import Notice
-from bankml.report.frames import figures
-from bankml.report.wording import Row, against, best_baseline, counted, size
+from bankml.report.wording import counted, size, unverified
 
 
 def sentences(record: RunRecord) -> list[str]:
@@ -22,100 +19,11 @@ def sentences(record: RunRecord) -> list[str]:
         return [
             f"GPU kernels ran on {record.gpu.name}, a software renderer, so this run makes no claim of speed."
         ]
-    return [*whole_verdict.paragraphs(record), *_matmuls(record)] or _ladder(record)
-
-
-def _ladder(record: RunRecord) -> list[str]:
-    rows = [row for row in tables.ladder(record).to_dict("records") if row["role"] == OURS]
-    if not rows:
-        return ["No contender of bankml's has a speed in this run."]
-    best = min(rows, key=lambda row: row["ms"])
-    ratio = f": {_against(best)}" if record.section(LADDER)[0].with_role(GGML) else ""
-    return [
-        f"On one thread, the fastest rung is {best['kernels']}, at {figures(best['gb_per_s'])} GB/s{ratio}."
-    ]
-
-
-def _matmuls(record: RunRecord) -> list[str]:
-    if not record.section(DECODE):
-        return []
-    race, table = record.section(DECODE)[-1], tables.ab(record)
-    rows = [row for row in table.to_dict("records") if row["threads"] == race.threads]
-    ours = [row for row in rows if row["role"] == OURS and row["section"] == DECODE]
-    if not ours:
-        timed = any(raw.with_role(OURS) for raw in record.races if raw.section == DECODE)
-        outcome = (
-            "is right on this model, so none has a speed" if timed else "passed its check, so none was timed"
-        )
-        return [f"No contender of bankml's {outcome}.", _floor(record, None)]
-    baseline = [row for row in rows if row["role"] == GGML and row["section"] == DECODE]
-    first = ours[0]
-    token = "one token of this synthetic model" if record.model.synthetic else "one token"
-    opening = (
-        f"On {counted(race.threads, 'thread')}, the {counted(len(race.matmuls), 'matmul')} of {token} alone "
-        f"take {_ms(first)} with bankml's {first['contender']} kernels"
-    )
-    opening += f" and {_ms(baseline[0])} with ggml: {_against(first)}." if baseline else "."
-    others = [
-        f"The {row['contender']} kernels take {_ms(row)}"
-        + (f", {_against(row)}, and {_bits(row)}." if baseline else ".")
-        for row in ours[1:]
-    ]
-    if baseline and not others:
-        others = [f"They {_bits(first)}."]
-    prefill = [row for row in rows if row["section"] == PREFILL and row["contender"] == first["contender"]]
-    prompt = [
-        f"On {row['tokens']} tokens at once, the {row['contender']} matmuls are {_against(row)}."
-        for row in prefill
-        if baseline
-    ]
-    elsewhere = [
-        f"{work},{text}"
-        for work, row in zip(("For one token", "For many"), (first, *prefill), strict=False)
-        if (text := best_baseline(table[table["section"] == row["section"]], row))
-    ]
-    return [
-        " ".join([opening, *others, *prompt, *elsewhere]),
-        f"{_floor(record, first)} {_largest(record, first)}",
-    ]
-
-
-def _ms(row: Row) -> str:
-    return f"{'an estimated ' if row['estimated'] else ''}{figures(row['ms'])} ms"
-
-
-def _against(row: Row) -> str:
-    return against(row, GGML)
-
-
-def _bits(row: Row) -> str:
-    return f"give ggml's bits on {row['exact_rows'] or 0:,} of {counted(row['compared_rows'] or 0, 'row')}"
-
-
-def _floor(record: RunRecord, row: Row | None) -> str:
-    race, floor = record.section(DECODE)[-1], tables.floor(record).set_index("threads")
-    best = floor.loc[race.threads].to_dict()
-    text = (
-        f"Memory delivers {figures(best['gb_per_s'])} GB/s here, so reading a token's {size(race.nbytes)} "
-        f"from it takes at least {figures(best['token_ms'])} ms: a limit of "
-        f"{figures(best['tokens_per_s'])} tokens a second."
-    )
-    if row is None or race.in_cache:
-        return text
-    if pd.isna(row["bound"]):
-        reach = f"the {row['contender']} kernels reach {row['share_of_floor']:.0%}"
-        return f"{text} With the GPU's memory, {reach} of their own floor."
-    return (
-        f"{text} The {row['contender']} kernels reach {row['share_of_floor']:.0%} of that floor and are "
-        f"{row['bound']}: on weights that stay in cache they run at {figures(row['in_cache_gb_per_s'])} GB/s."
-    )
-
-
-def _largest(record: RunRecord, row: Row) -> str:
-    kinds = budget.by_kind(record)
-    kinds = kinds[(kinds["threads"] == row["threads"]) & (kinds["contender"] == row["contender"])]
-    top = kinds[kinds["bytes"] > 0].sort_values("ms").iloc[-1]
-    return f"The largest of the matmuls is {top['kind']}, at {top['share_of_token']:.0%}."
+    at_depth = " ".join([*token_budget.sentences(record), *depth.sentences(record)])
+    whole_model = [text for text in (*end_to_end.paragraphs(record), at_depth) if text]
+    if whole_model:
+        whole_model[0] += unverified(record)
+    return [*whole_model, *matmuls.paragraphs(record)] or ladder.paragraphs(record)
 
 
 def invalidity(record: RunRecord) -> list[Notice]:
