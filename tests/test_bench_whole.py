@@ -222,6 +222,7 @@ def test_an_architecture_that_the_engine_refuses_keeps_its_matmuls(tmp_path):
     assert run.token.empty
     assert not run.budget.empty
     assert "token: cannot run the architecture 'novel'" in run.verdict
+    assert "can still measure" not in run.verdict
     with pytest.raises(BankmlError, match="nothing was measured: cannot run the architecture 'novel'"):
         bench(path, "token", kernels="fast")
 
