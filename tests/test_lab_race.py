@@ -10,7 +10,7 @@ from markdown_it import MarkdownIt
 
 import bankml
 from bankml import lab
-from bankml.lab import racing
+from bankml.lab import matmul_racing
 from support.lab import VECTORS, Notebook, edited
 
 pytestmark = pytest.mark.slow
@@ -104,7 +104,7 @@ def test_a_hand_made_kernel_is_guarded_and_gets_no_speed_if_it_fails():
 
 @pytest.mark.parametrize("format", ["Q1_0", "Q6_K", "F16"])
 def test_synthetic_weights_outgrow_the_cache_and_are_finite(format):
-    model, jobs = racing._synthetic(format, 2**27)
+    model, jobs = matmul_racing._synthetic(format, 2**27)
     assert model.synthetic
     assert sum(job.blocks.nbytes for job in jobs) >= 2**27
     assert np.isfinite(bankml.gguf.dequantise(jobs[-1].blocks[-8:], format)).all()
