@@ -11,16 +11,7 @@ from bankml.bench import baselines, gpu, kernel_sets, machine, matmuls, records,
 from bankml.bench.blame import blamed
 from bankml.bench.contenders import uses_generic
 from bankml.bench.kernel_sets import KernelChoice, KernelSet
-from bankml.bench.options import (
-    END_TO_END,
-    LADDER,
-    MATMULS,
-    NEED_THE_ENGINE,
-    Options,
-    lengths_of,
-    listed,
-    options_of,
-)
+from bankml.bench.options import END_TO_END, LADDER, MATMULS, NEED_THE_ENGINE, Options, lengths_of, listed
 from bankml.bench.peers import PeerSpec, peers_of
 from bankml.bench.progress import Listener, Progress, following
 from bankml.bench.records import KernelCheck, Race, RunRecord, Skipped
@@ -46,20 +37,13 @@ _OVERHEAD = 1.1  # repacked weights are padded, and outputs and packing need roo
 
 def measure(
     source: Source,
-    threads: int | Sequence[int] | None = None,
-    quick: bool = False,
-    kernels: KernelChoice | Sequence[KernelChoice] | None = None,
-    progress: bool | Listener = True,
-    *,
-    only: str | Sequence[str] | None = None,
-    prompt: int | None = None,
-    decode: int | None = None,
-    depth: int | Sequence[int] | None = None,
-    rounds: int | None = None,
+    threads: int | Sequence[int] | None,
+    kernels: KernelChoice | Sequence[KernelChoice] | None,
+    options: Options,
     peers: PeerSpec | Sequence[PeerSpec] = (),
+    progress: bool | Listener = False,
 ) -> RunRecord:
     """`bankml.benchmark` explains the arguments."""
-    options = options_of(only, quick, prompt, decode, depth, rounds)
     engine = source if isinstance(source, Engine) else None
     counts = [engine.threads] if engine and threads is None else thread_counts(threads)
     if peers_of(peers, ()) and END_TO_END not in options.sections:

@@ -117,14 +117,14 @@ def answer_under_lock(work: Callable[[], bytes], code: str) -> int:
 
 def _measure(cell: Cell) -> bytes:
     from bankml.bench.measure import measure
-    from bankml.bench.options import END_TO_END
+    from bankml.bench.options import END_TO_END, options_of
     from bankml.bench.records import DEPTH, to_json
     from bankml.matmul.threads import resolve_threads
 
     # Depth 0 is timed beside every depth, so that the cost of depth is a ratio within one host too.
     only, depths = (END_TO_END, None) if cell.depth is None else (DEPTH, (0, cell.depth))
-    threads = resolve_threads(cell.threads)
-    return to_json(measure(cell.model, threads, cell.quick, cell.kernels, False, only=only, depth=depths))
+    options = options_of(only, cell.quick, None, None, depths, None)
+    return to_json(measure(cell.model, resolve_threads(cell.threads), cell.kernels, options))
 
 
 if __name__ == "__main__":

@@ -14,6 +14,7 @@ from bankml.history.series import Series, series_of, wrong_in
 from bankml.history.views import CASE_COLUMNS, interval
 from bankml.report.document import Block, Notice, Paragraph
 from bankml.report.frames import table_of
+from bankml.report.tables import ratio_columns
 
 _RATIOS = {"over_llama_cpp": "Over llama.cpp", "over_first": "Over the first", "over_depth_0": "Over depth 0"}
 
@@ -47,8 +48,7 @@ def _rows(cell: Cell, document: Document) -> Iterator[dict[str, Any]]:
             "tokens_per_s": 1 / np.median(series.seconds),
         }
         for name, ratio in zip(_RATIOS, _ratios(series, every, cell), strict=True):
-            values = (ratio.median, ratio.low, ratio.high) if ratio else (np.nan,) * 3
-            row |= dict(zip((name, f"{name}_low", f"{name}_high"), values, strict=True))
+            row |= ratio_columns(name, ratio)
         yield row | {"valid": summary.valid, "run": document.short_id}
 
 

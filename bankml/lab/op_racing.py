@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import replace
 from datetime import UTC, datetime
 
 from bankml import reference
@@ -93,6 +92,8 @@ def op_standings(
         for case in cases
     ]
     build = reference.build_info() if reference.available() else None
+    software = machine.describe_software(build)
+    reasons = validity.invalid_reasons(host, software, races)
     record = OpRecord(
         op=op,
         model=file.name if file else "LFM2.5-2.6B" if op == "convolution" else "Bonsai-1.7B",
@@ -100,10 +101,9 @@ def op_standings(
         depth=depth if op == "attention" else None,
         threads=threads,
         created=datetime.now(UTC).isoformat(timespec="seconds"),
-        invalid_reasons=build.invalid_reasons if build else (),
+        invalid_reasons=(*(build.invalid_reasons if build else ()), *reasons),
         machine=host,
-        software=machine.describe_software(build),
+        software=software,
         races=tuple(races),
     )
-    reasons = validity.invalid_reasons(host, record.software, races)
-    return OpStandings(candidates, replace(record, invalid_reasons=(*record.invalid_reasons, *reasons)))
+    return OpStandings(candidates, record)

@@ -10,6 +10,7 @@ import pandas as pd
 from bankml import outputs
 from bankml.bench.kernel_sets import KernelChoice
 from bankml.bench.measure import Source, measure
+from bankml.bench.options import options_of
 from bankml.bench.peers import PeerSpec
 from bankml.bench.progress import Listener
 from bankml.bench.records import RunRecord, read_record, to_json
@@ -156,21 +157,8 @@ def benchmark(
     `peers` are llama-bench programs, each as a path or as "[NAME=]PATH [ARGUMENTS]".
     `progress` may be a function of (stage, share done). It is called between rounds, and cancels by raising.
     """
-    return Run(
-        measure(
-            source,
-            threads,
-            quick,
-            kernels,
-            progress,
-            only=only,
-            prompt=prompt,
-            decode=decode,
-            depth=depth,
-            rounds=rounds,
-            peers=peers,
-        )
-    )
+    options = options_of(only, quick, prompt, decode, depth, rounds)
+    return Run(measure(source, threads, kernels, options, peers, progress))
 
 
 def export_run(run: Run, folder: Path, record_json: bytes, kept: Collection[str] = ()) -> Path:
