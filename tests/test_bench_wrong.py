@@ -11,13 +11,13 @@ import pytest
 
 import bankml
 from bankml import Run
-from bankml.bench import lineup, machine, measure, validity
+from bankml.bench import baselines, kernel_sets, machine, measure, validity
 from bankml.bench.records import Agreement, KernelCheck, parse_record, to_json
 from bankml.engine import Session
 from bankml.matmul.catalogue import resolve_kernel
 from bankml.reference.llama import LlamaCpp
-from bankml.report import plots
-from bankml.report.run import TABLES
+from bankml.report import sections
+from bankml.report.sections import TABLES
 from support.bench import made_up_record, made_up_whole_record
 
 SAMPLES = Path(__file__).parent / "samples"
@@ -28,7 +28,7 @@ WITHOUT_SPEEDS = "bits", "checks"
 @pytest.fixture(autouse=True)
 def small_floor(monkeypatch):
     """Reading the real one would take most of these tests' time."""
-    monkeypatch.setattr(measure, "MIN_FLOOR_BYTES", 2**20)
+    monkeypatch.setattr(baselines, "MIN_FLOOR_BYTES", 2**20)
     monkeypatch.setattr(machine, "last_level_bytes", lambda host: 2**21)
 
 
@@ -77,7 +77,7 @@ def test_a_stored_run_gives_no_speed_anywhere_to_a_contender_that_was_far_off_on
 
 def test_a_wrong_contender_is_in_no_plot():
     record = stored("decode", ["fast"])
-    for plot in filter(None, (draw(record) for draw, _ in plots.PLOTS.values())):
+    for plot in filter(None, (draw(record) for draw, _ in sections.PLOTS.values())):
         texts = [text.get_text() for text in plot.findobj(lambda artist: hasattr(artist, "get_text"))]
         assert not [text for text in texts if "fast" in text]
 
@@ -126,7 +126,7 @@ def lazy():
 @pytest.mark.slow
 def test_a_kernel_that_slips_through_its_check_fails_on_the_model(lazy, monkeypatch):
     """It has the name of a rung that is right, which keeps its speed."""
-    monkeypatch.setattr(lineup, "check", lambda k, *_, **__: KernelCheck(k.format, k.name, True, (), 1))
+    monkeypatch.setattr(kernel_sets, "check", lambda k, *_, **__: KernelCheck(k.format, k.name, True, (), 1))
     run = bench(TINY, ["token", "matmuls", "ladder"], kernels=[lazy, "fast"])
     assert "reference" not in rated(run)
     assert {"fast", "reference (2)"} <= rated(run)

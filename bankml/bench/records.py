@@ -11,6 +11,7 @@ from bankml.errors import BankmlError
 from bankml.files import read_text
 from bankml.model.plan import Plan
 from bankml.parsing import parse_versioned
+from bankml.timing import Role
 
 RUN_VERSION = 1
 MAX_RUN_BYTES = 256 * 2**20  # an 8B model at two thread counts takes under 1 MiB
@@ -19,10 +20,9 @@ MAX_DIFFERENCE = 0.25
 # Of the RMS logit. Roundings compound through the layers. bench.logits looks closer, and may overrule this.
 MAX_LOGIT_DIFFERENCE = 1.5
 
-Role = Literal["ours", "ggml", "historical", "floor", "peer"]
 OURS: Final = "ours"
 GGML: Final = "ggml"  # the baseline: ggml's matmuls, or llama.cpp on a whole model
-HISTORICAL: Final = "historical"
+HISTORICAL: Final = "historical"  # ggml's old scalar loop, which only stored runs have
 FLOOR: Final = "floor"
 PEER: Final = "peer"  # a llama-bench program
 
@@ -50,6 +50,8 @@ LADDER: Final = "ladder"
 CEILING: Final = "ceiling"  # one small slice of a matrix, multiplied in cache
 LADDER_CEILING: Final = "ladder ceiling"
 _WITH_A_FLOOR = END_TO_END_DECODE, TOKEN, DEPTH, DECODE, LADDER
+
+KERNEL_SEPARATOR = " and "  # in an entry, between the kernels that share a format or an op
 
 Group = Literal[
     "matmuls", "activation preparation", "attention", "convolution", "other ops", "sampler", "Python"
@@ -201,6 +203,9 @@ class Entry:
     gpu_shares: tuple[
         Annotated[float, Field(ge=0, le=1)], ...
     ] = ()  # of rows; set if a kernel may use the GPU
+
+    def formats_on(self, kernel: str) -> list[str]:
+        return [format for format, names in self.kernels.items() if kernel in names.split(KERNEL_SEPARATOR)]
 
 
 @dataclass(frozen=True)
