@@ -11,3 +11,10 @@ class KernelFaultError(BankmlError):
 
     def __str__(self) -> str:
         return f"{self.subject} is not safe to run. {self.problem}"
+
+
+class UnknownArchitectureError(BankmlError):
+    """Its one argument is the cause alone, for a benchmark to quote."""
+
+    def __str__(self) -> str:
+        return f"{self.args[0]}; `bankml bench` can still measure its matmuls"

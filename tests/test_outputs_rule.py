@@ -81,9 +81,9 @@ def op_race(out):
 
 
 def failed_race(out):
-    (entrant,) = standings().entrants
-    wrong = replace(entrant, check=replace(entrant.check, failures=("It is wrong",)))
-    replace(standings(), entrants=(wrong,), record=None).export(out)
+    (candidate,) = standings().candidates
+    wrong = replace(candidate, check=replace(candidate.check, failures=("It is wrong",)))
+    replace(standings(), candidates=(wrong,), record=None).export(out)
 
 
 @dataclass(frozen=True)

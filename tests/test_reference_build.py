@@ -133,7 +133,7 @@ def test_llama_cpp_computes_on_the_lasting_pool(path, monkeypatch, ids):
 
 TURNS = """
 import time
-from bankml.bench import baselines, races, sides
+from bankml.bench import baselines, whole_contenders
 from bankml.matmul.threads import Threads
 
 def others():
@@ -141,8 +141,7 @@ def others():
     return {each: int(open(f"/proc/self/task/{each}/schedstat").read().split()[0]) / 1e9 for each in threads}
 
 def turn(run):
-    contender = baselines.Contender("ggml", "ggml", {}, 1, run, run)
-    with races.runner_of(contender, 2, run).setting():
+    with baselines.ggml_turn(2):
         start, before = time.process_time() - time.thread_time(), others()
         while time.process_time() - time.thread_time() - start < 0.1:
             run(2)
@@ -154,7 +153,7 @@ def turn(run):
     return apart, time.process_time() - start
 
 results = [turn(baselines.ggml_waker())]
-llama = sides.llama_side(LlamaCpp(os.environ["MODEL"]), Threads(2, 2)).session
+llama = whole_contenders.llama_model(LlamaCpp(os.environ["MODEL"]), Threads(2, 2)).session
 results.append(turn(lambda _: (llama.rewind(0), llama.feed([1]))))
 print(json.dumps([reference.build_info().flags, results]))
 """

@@ -11,8 +11,8 @@ from bankml.engine.session import BATCH_TOKENS
 from bankml.errors import BankmlError
 from bankml.gate.differences import LLAMA_CPP, Difference, differences
 from bankml.gate.heat_map import heat_map, largest_errors
+from bankml.report.canvas import Plot
 from bankml.report.document import Document, Paragraph, Picture, printable, to_html_fragment
-from bankml.report.plots import Plot
 from bankml.text.checks import checked_ids
 
 Tokens = str | Iterable[int]

@@ -10,7 +10,7 @@ from matplotlib.patches import Patch, Rectangle
 from matplotlib.ticker import MaxNLocator
 
 from bankml.gate.differences import Difference
-from bankml.report.plots import Plot, label
+from bankml.report.canvas import Plot, label
 
 _WORST_ULPS = 1e7  # about where an error is as large as the values themselves
 _SAME_COLOUR, _FIRST_COLOUR = "#dfe4ea", "#1f6fc5"

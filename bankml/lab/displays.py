@@ -7,7 +7,7 @@ from bankml.conformance.result import kind_of
 from bankml.gpu.rungs import GpuKernel
 from bankml.model.binding import users_kernels
 from bankml.report.document import Block, Document, Notice, Paragraph, Table, to_html_fragment
-from bankml.report.verdict import counted, size
+from bankml.report.wording import counted, size
 from bankml_kernels.kernel import GENERIC_ORDER, GGML_ORDER, Kernel
 from bankml_kernels.ops import OpKernel
 
@@ -18,11 +18,11 @@ DIGEST_LENGTH = 12
 _ORDERS = {GGML_ORDER: "ggml's, so it has ggml's bits", GENERIC_ORDER: "that of ggml's portable loop"}
 
 
-def named_with_code(kernel: Kernel | OpKernel) -> str:
+def named_with_code(kernel: Kernel | OpKernel, label: str | None = None) -> str:
     """A user's kernel keeps its name through edits, so its digest tells one version from another."""
     if isinstance(kernel, Draft | Version):
-        return f"{kernel.name} (code {kernel.sha256[:DIGEST_LENGTH]})"
-    return kernel.name
+        return f"{label or kernel.name} (code {kernel.sha256[:DIGEST_LENGTH]})"
+    return label or kernel.name
 
 
 def fault_notices(engine: "Engine") -> list[Notice]:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from bankml.bench.lineup import CUSTOM, lineups, unused_label
+from bankml.bench.kernel_sets import CUSTOM, resolve_sets, unused_label
 from bankml.bench.records import RunRecord
 from bankml.engine import Engine
 from bankml.model.choice import resolve_at
@@ -13,7 +13,7 @@ def named_by_kernels(record: RunRecord, engines: Sequence[Engine]) -> RunRecord:
     """Each of the `engines` that it measured is named by what sets it apart from the last, or from fast."""
     formats = list(dict.fromkeys(site.kind for site in engines[0]._model.layers))
     names: dict[str, str] = {}
-    for side, engine in zip(lineups(engines, formats), engines, strict=True):
+    for side, engine in zip(resolve_sets(engines, formats), engines, strict=True):
         if side.label.startswith(CUSTOM):
             names[side.label] = unused_label(_name(engine, engines[-1]), names.values())
     return _renamed(record, names)

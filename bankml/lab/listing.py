@@ -27,7 +27,7 @@ from bankml.matmul.offload import SharedKernel
 from bankml.matmul.rungs import pick_rung
 from bankml.report.document import Block, Document, Paragraph, printable, to_html_fragment
 from bankml.report.frames import figures, table_of
-from bankml.report.verdict import counted
+from bankml.report.wording import counted
 from bankml.text.checks import is_integer
 from bankml_kernels.kernel import Kernel
 from bankml_kernels.ops import OpKernel

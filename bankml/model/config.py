@@ -12,7 +12,7 @@ import numpy as np
 
 from bankml.architectures import ARCHITECTURES, Architecture
 from bankml.architectures.config import Config
-from bankml.errors import BankmlError
+from bankml.errors import BankmlError, UnknownArchitectureError
 from bankml.gguf import ModelFile
 from bankml.gguf.header import aligned
 from bankml_kernels.ops import Rope
@@ -27,9 +27,8 @@ _CONTEXT_MULTIPLE = 256  # llama.cpp rounds a context up to this
 def read_config(file: ModelFile, context: int | None = None) -> Config:
     """`context`, by default the trained one, chooses between LongRoPE's two sets of factors."""
     if not (architecture := ARCHITECTURES.get(file.architecture)):
-        raise BankmlError(
-            f"cannot run the architecture {file.architecture!r}, only {', '.join(ARCHITECTURES)}; "
-            "`bankml bench` can still measure its matmuls"
+        raise UnknownArchitectureError(
+            f"cannot run the architecture {file.architecture!r}, only {', '.join(ARCHITECTURES)}"
         )
     keys = _Keys(file)
     _refuse_what_we_lack(keys, architecture)
