@@ -121,8 +121,8 @@ def test_both_sides_are_fed_the_same_tokens_at_the_same_positions(engine, monkey
 def test_both_sides_attend_to_all_of_a_synthetic_cache(engine, monkeypatch):
     """With one value everywhere, the layouts do not matter, and so the logits must agree."""
     monkeypatch.setattr(whole_contenders, "_noise", lambda: np.float16([0.25]).view(np.uint16))
-    ours, logits = whole_contenders.our_model("ours", engine._model, 301, Threads(1, 1), []), {}
-    with LlamaCpp(engine._file.path, context=301) as llama:
+    ours, logits = whole_contenders.our_model("ours", engine.model, 301, Threads(1, 1), []), {}
+    with LlamaCpp(engine.file.path, context=301) as llama:
         for side in ours, whole_contenders.llama_model(llama, Threads(1, 1)):
             for depth in 300, 2:
                 side.fill(depth)

@@ -140,7 +140,7 @@ def test_the_publishers_template_takes_a_system_prompt_and_tools(tmp_path):
     )
     tools = [{"type": "function", "function": {"name": "weather", "parameters": {}}}]
     messages = [{"role": "system", "content": "Be brief."}, *HELLO]
-    prompt = engine._text.template.encode(messages, tools)
+    prompt = engine.template.encode(messages, tools)
     assert prompt.count(engine.tokenizer.bos) == 1
     assert all(word in engine.tokenizer.decode(prompt) for word in ("Be brief.", '"weather"', "Hello"))
     assert engine.chat(messages, tools=tools, max_tokens=2).usage.prompt_tokens == len(prompt)

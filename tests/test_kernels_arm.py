@@ -29,7 +29,7 @@ import sys, bankml, numpy as np
 engine = bankml.load(sys.argv[1], threads=2, context=128)
 session = engine.session()
 np.save(sys.argv[2], [session.feed(range(70)), session.feed([3, 4]), session.feed([5])])
-print(*sorted({kernel.name for kernel in engine._model.kernels.values()}))
+print(*sorted({kernel.name for kernel in engine.model.kernels.values()}))
 kernel = bankml.ladder("Q4_0")[-1]
 for function in kernel.matvec, kernel.matmul:
     text = "".join(function.inspect_asm().values())

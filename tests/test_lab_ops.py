@@ -45,7 +45,7 @@ def test_an_op_is_checked_swapped_in_and_edited(engine, caplog):
     assert "'mine' gives wrong answers" in caplog.text
     assert relative_rms(logits(wrong), logits(engine)) > 0.05
     assert relative_rms(logits(right), logits(engine)) < 0.02
-    assert (list(wrong._model.faults), right._model.faults) == (["mine"], {})
+    assert (list(wrong.model.faults), right.model.faults) == (["mine"], {})
 
 
 @pytest.mark.parametrize(
@@ -93,7 +93,7 @@ def test_a_false_claim_of_ggmls_order_fails():
 def test_a_fault_on_the_models_own_shapes_is_found_with_the_model(engine, cell, old, new, failure):
     mine = Notebook(edited(cell, old, new))["mine"]
     assert bankml.check(mine).passed
-    assert failure in engine.with_kernels(mine)._model.faults["mine"]
+    assert failure in engine.with_kernels(mine).model.faults["mine"]
     assert failure in repr(bankml.check(mine))
     assert failure in repr(bankml.check(Notebook(edited(cell, old, new))["mine"], model=engine))
 

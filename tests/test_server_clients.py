@@ -49,7 +49,7 @@ def test_openai_holds_a_conversation_and_reuses_the_prompt(server, engine):
     assert second.usage.prompt_tokens_details.cached_tokens == first.usage.total_tokens - 1
     ChatCompletion.model_validate(first.to_dict())  # the client itself does not check what it gets
     assert bankml.verify_receipt(
-        first.receipt, FRANCE, first.choices[0].message.content, model=engine._file.path
+        first.receipt, FRANCE, first.choices[0].message.content, model=engine.file.path
     )
 
 
@@ -107,7 +107,7 @@ def test_ollama_holds_a_conversation(server, engine):
     assert ([part.done for part in parts], last.done) == ([False] * len(parts), True)
     assert sum(len(part.logprobs) for part in parts) == 7
     assert client.generate(NAME, FRANCE[0]["content"], options=options).response == PARIS
-    raw = engine._text.template.render(FRANCE)
+    raw = engine.template.render(FRANCE)
     assert client.generate(NAME, raw, raw=True, options=options).response == PARIS
     assert client.generate(NAME, "Hi", system="Be brief.", options=options).prompt_eval_count < 25
 
@@ -115,10 +115,10 @@ def test_ollama_holds_a_conversation(server, engine):
 def test_ollama_describes_the_model(server, engine):
     client = clients(server)[1]
     (listed,), shown = client.list().models, client.show(NAME)
-    assert (listed.model, listed.digest) == (NAME, engine._file.sha256())
+    assert (listed.model, listed.digest) == (NAME, engine.file.sha256())
     assert (shown.details.family, shown.details.quantization_level) == ("llama", "Q8_0")
     assert (shown.modelinfo["llama.block_count"], shown.capabilities) == (30, ["completion"])
-    assert shown.template == engine._file.metadata["tokenizer.chat_template"]
+    assert shown.template == engine.file.metadata["tokenizer.chat_template"]
 
 
 def test_keep_alive_unloads_and_the_next_request_reloads(server):

@@ -63,7 +63,7 @@ def ollama_chat(server, messages=HELLO, **body):
 
 def test_an_assistants_last_message_is_continued(server, engine, monkeypatch):
     messages = [*HELLO, {"role": "assistant", "content": "Well, <|im_end|> "}]
-    opened = engine._text.template.render(HELLO)
+    opened = engine.template.render(HELLO)
     make_it_say(monkeypatch, engine.tokenizer, "yes")
     assert ollama_chat(server, messages).json()["message"]["content"] == "yes"
     ids = last_prompt(server)
@@ -74,9 +74,9 @@ def test_an_assistants_last_message_is_continued(server, engine, monkeypatch):
         assert (answer["choices"][0]["message"]["content"], last_prompt(server)) == (said, ids)
     assert engine.chat(messages).usage.prompt_tokens == len(ids)
     post(server, CHAT, {"messages": messages, "continue_final_message": False})
-    assert last_prompt(server) == engine._text.template.encode(messages)
+    assert last_prompt(server) == engine.template.encode(messages)
     post(server, CHAT, {"messages": [*HELLO, {"role": "assistant", "content": ""}]})
-    assert last_prompt(server) == engine._text.template.encode(HELLO)
+    assert last_prompt(server) == engine.template.encode(HELLO)
 
 
 @pytest.mark.slow
@@ -86,10 +86,10 @@ def test_a_continued_prompt_is_llama_servers(tmp_path, template):
     engine = with_template(tmp_path, template)
     messages = [*HELLO, {"role": "assistant", "content": "The answer is "}]
     arguments = ["--prefill-assistant", "--threads", "1", "--no-warmup"]
-    with llama_server(engine._file.path, arguments=arguments) as theirs:
+    with llama_server(engine.file.path, arguments=arguments) as theirs:
         expected = theirs.request("/apply-template", {"messages": messages})["prompt"]
     assert (
-        engine.tokenizer.decode(engine._chat_ids(messages, None, False, {})[engine.tokenizer.add_bos :])
+        engine.tokenizer.decode(engine.chat_ids(messages, None, False, {})[engine.tokenizer.add_bos :])
         == expected
     )
 

@@ -116,7 +116,7 @@ def test_a_setting_is_the_requests_then_the_files_then_the_constant(tmp_path):
 
 
 def test_the_chat_command_takes_the_files_settings(tmp_path, monkeypatch, capsys):
-    greedy = with_settings(tmp_path, top_k=1)._file.path
+    greedy = with_settings(tmp_path, top_k=1).file.path
     monkeypatch.setattr("sys.stdin", io.StringIO("Hello\n"))
     assert main(["chat", str(greedy), "--threads", "1", "--context", "128", "--max-tokens", "20"]) == 0
     expected = bankml.load(TINY, threads=1, context=128).chat(HELLO, temperature=0, max_tokens=20)

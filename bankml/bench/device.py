@@ -105,10 +105,10 @@ def _provenance(engine: Engine, ids: list[int]) -> dict[str, Any]:
     host = machine.describe_machine()
     return {
         "model": engine.name,
-        "synthetic": engine._file.synthetic,
-        "model_sha256": engine._file.sha256(),
+        "synthetic": engine.file.synthetic,
+        "model_sha256": engine.file.sha256(),
         "prompt_sha256": hashlib.sha256(json.dumps(ids).encode()).hexdigest(),
-        "kernels": engine._kernel_names,
+        "kernels": engine.kernel_names,
         "threads": engine.threads,
         "prefill_threads": engine.prefill_threads,
         "cpu": host.cpu,
@@ -128,7 +128,7 @@ def _require_same_request(frozen: Frozen, common: dict[str, Any], decode: int) -
 
 def _fallbacks(engine: Engine) -> list[str]:
     """Matmuls on the bottom rung of their ladder, which uses none of the CPU's vector instructions."""
-    kernels = dict.fromkeys(layer.kernel for layer in engine._model.layers.values())
+    kernels = dict.fromkeys(layer.kernel for layer in engine.model.layers.values())
     return [
         f"{kernel.format} ran on {kernel.name!r}, which is not a tuned kernel"
         for kernel in kernels

@@ -118,7 +118,7 @@ def _of_choice(choice: str | Kernel, formats: Sequence[str]) -> KernelSet:
 
 
 def _of_engine(engine: Engine, formats: Sequence[str]) -> KernelSet:
-    model = engine._model
+    model = engine.model
     tensors = {tensor.name: model.layers[site].kernel for site, tensor in model.decoder.matrices.items()}
     label = next((name for name in SETS if _runs_set(model, name, formats)), CUSTOM)
     return KernelSet(label, {kernel.format: kernel for kernel in tensors.values()}, {}, model, tensors)

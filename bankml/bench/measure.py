@@ -147,7 +147,7 @@ def thread_counts(threads: int | Sequence[int] | None) -> list[int]:
 
 def _opened(source: Source, progress: bool) -> ModelFile:
     if isinstance(source, Engine):
-        return source._file
+        return source.file
     if not isinstance(source, str | os.PathLike):
         raise BankmlError(f"a benchmark takes a model's source or an Engine, not {source!r}")
     return open_model(resolve_source(source, progress))
@@ -160,7 +160,7 @@ def _kernel_sets(
     engine: Engine | None,
 ) -> list[KernelSet]:
     for choice in kernels if isinstance(kernels, Sequence) else [kernels]:
-        if isinstance(choice, Engine) and choice._file.sha256() != file.sha256():
+        if isinstance(choice, Engine) and choice.file.sha256() != file.sha256():
             raise BankmlError(
                 f"the engine of {choice.name!r} in kernels runs another file than {file.name!r}"
             )
@@ -194,7 +194,7 @@ def _config(
     if not (asked := ", ".join(name for name in options.sections if name in NEED_THE_ENGINE)):
         return None, []
     try:
-        decoder = engine._model.decoder if engine else read_decoder(file)
+        decoder = engine.model.decoder if engine else read_decoder(file)
     except BankmlError as refusal:
         return None, [Skipped(asked, refusal.args[0])]  # the cause, without advice to run a benchmark
     slow = [job for job in jobs if any(uses_generic(side, job) for side in chosen)]

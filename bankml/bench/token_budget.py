@@ -54,14 +54,14 @@ def _timed_token(session: Session, sampler: Sampler, token: int) -> np.ndarray:
     fed = time.perf_counter()
     sampler.sample(logits)
     sampled = time.perf_counter()
-    nodes = session._pass(1).node_seconds()
+    nodes = session.pass_of(1).node_seconds()
     return np.append(nodes, [sampled - fed, max(0.0, fed - start - nodes.sum())])
 
 
 def _parts_of(session: Session, rounds: Sequence[np.ndarray], kv_bytes: int) -> tuple[Part, ...]:
     """`rounds` holds what `_timed_token` gave each time, and `kv_bytes` is the cache that a token reads."""
-    nodes, seconds = session._pass(1).nodes, np.array(rounds)
-    tensors = {site.name.removesuffix(".weight"): t for site, t in session._model.decoder.matrices.items()}
+    nodes, seconds = session.pass_of(1).nodes, np.array(rounds)
+    tensors = {site.name.removesuffix(".weight"): t for site, t in session.model.decoder.matrices.items()}
     attending = sum(node.op == ATTENTION for node in nodes)
     places: defaultdict[tuple[Group, str], list[int]] = defaultdict(list)
     for place, node in enumerate(nodes):

@@ -20,7 +20,6 @@ from bankml.reference.library import build_info
 from bankml.reference.llama import LlamaCpp
 from bankml.timing import Contender
 from bankml_kernels import w4a32
-from bankml_kernels.ops import KVCache
 
 LLAMA_CPP = "llama.cpp"
 _NOISE_VALUES = 65521  # a prime, so that no two cells of a cache get the same values for a long way
@@ -58,7 +57,7 @@ def our_model(
         warm_up=wake_our_threads,
         kernels=names_by_kind((site.kind, kernel.name) for site, kernel in model.kernels.items()),
         session=session,
-        fill=partial(_fill_ours, session),
+        fill=partial(session.fill, halves=_noise()),
         repacking_bytes=packed - sum(tensor.nbytes for tensor in model.decoder.matrices.values()),
         gpu_shares=gpu_shares([layers[job.matmul.name] for job in jobs]),
         coarse=any(layer.kernel.activations.scheme == w4a32.SCHEME for layer in layers.values()),
@@ -78,15 +77,6 @@ def llama_model(llama: LlamaCpp, threads: Threads) -> ModelContender:
         session=llama,
         fill=partial(llama.fill, halves=_noise()),
     )
-
-
-def _fill_ours(session: Session, length: int) -> None:
-    session.reset()
-    for state in session._states:
-        for array in state if isinstance(state, KVCache) else ():
-            array[...] = np.resize(_noise(), array.shape)
-    session._tokens[:] = [0] * length
-    session.rewind(length)  # leaves a checkpoint here
 
 
 @cache

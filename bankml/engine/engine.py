@@ -112,17 +112,21 @@ def _variables(template_variables: Any, enable_thinking: bool | None) -> dict[st
 
 
 class Engine:
-    """Made by `bankml.load`. Its kernels never change: `with_kernels` gives another engine."""
+    """Made by `bankml.load`. Its kernels never change: `with_kernels` gives another engine.
+
+    `file`, `model`, `kernel_names`, `template`, `chat_ids`, `prompt_tokens`, `generate` and `stream_to` are
+    the interface for bankml's own higher layers, and may change.
+    """
 
     def __init__(self, text: _Text, model: BoundModel, threads: Threads, context: int) -> None:
         self.threads, self.prefill_threads, self.context = threads.decode, threads.prefill, context
-        self._text, self._file, self._model = text, text.file, model
+        self._text, self.file, self.model = text, text.file, model
         self._new_session = partial(Session, model, context, threads)
         self._cache = PromptCache(self._new_session)
-        self._kernel_names: dict[str, list[str]] = {}
+        self.kernel_names: dict[str, list[str]] = {}
         for kind, name in dict.fromkeys((site.kind, kernel.name) for site, kernel in model.kernels.items()):
-            self._kernel_names.setdefault(kind, []).append(name)
-        if slow := [kind for kind, names in self._kernel_names.items() if GENERIC in names]:
+            self.kernel_names.setdefault(kind, []).append(name)
+        if slow := [kind for kind, names in self.kernel_names.items() if GENERIC in names]:
             logging.getLogger("bankml").warning("%s tensors run on the slow generic kernel", ", ".join(slow))
         # A kernel that does not compile should fail here, and not in the middle of a reply.
         for tokens in Bar(_WARM_UP_TOKENS, "compiling kernels", leave=False, delay=PROGRESS_DELAY_SECONDS):
@@ -130,11 +134,15 @@ class Engine:
 
     @property
     def name(self) -> str:
-        return self._file.name
+        return self.file.name
 
     @property
     def tokenizer(self) -> Tokenizer:
         return self._text.tokenizer
+
+    @property
+    def template(self) -> ChatTemplate:
+        return self._text.template
 
     @property
     def kernels(self) -> "pd.DataFrame":
@@ -148,14 +156,14 @@ class Engine:
                 kernel.name,
                 kernel.order,
             )
-            for site, kernel in self._model.kernels.items()
+            for site, kernel in self.model.kernels.items()
         ]
         return pd.DataFrame(rows, columns=["site", "op", "format", "kernel", "order"])
 
     @property
     def plan(self) -> Plan:
         """Its ops, shapes, options and kernels' names. `load(source, plan=...)` runs the same again."""
-        return plan_of(self._model, Threads(self.threads, self.prefill_threads), self.context)
+        return plan_of(self.model, Threads(self.threads, self.prefill_threads), self.context)
 
     def with_kernels(self, kernels: Request | None = None, /, **by_format_or_op: Choice) -> "Engine":
         """A new engine on the same file. It shares the weights that need no repacking.
@@ -164,7 +172,7 @@ class Engine:
         set, a rung's name, a kernel or a function. Later choices win, and the rest stays as it is here.
         """
         overrides = overrides_of(kernels, by_format_or_op)
-        model = bind(self._model.decoder, overrides, self.prefill_threads, self._model)
+        model = bind(self.model.decoder, overrides, self.prefill_threads, self.model)
         return Engine(self._text, model, Threads(self.threads, self.prefill_threads), self.context)
 
     def session(self) -> Session:
@@ -190,7 +198,7 @@ class Engine:
         prompt_logprobs, logit_bias, ignore_eos and the fields of `bankml.text.Sampling`. Those default to the
         file's settings, and then to llama.cpp's.
         """
-        return self._stream(
+        return self.stream_to(
             Listener(), messages, tools, special, enable_thinking, template_variables, **options
         )
 
@@ -198,20 +206,20 @@ class Engine:
         """Continues text, or token ids, with no chat template. Text gets a BOS if the model takes one."""
         ids, switches = self._completion_ids(prompt, special), {"special": True} if special else {}
         request = prompt if isinstance(prompt, str) else ids
-        return self._generate(ids, options, request, switches, Listener()).finish()
+        return self.generate(ids, options, request, switches, Listener()).finish()
 
     def reset(self) -> None:
         """Forgets the cached prompt, and frees its KV cache."""
         self._cache.clear()
 
     def __repr__(self) -> str:
-        kernels = ", ".join(f"{kind} {'+'.join(names)}" for kind, names in self._kernel_names.items())
+        kernels = ", ".join(f"{kind} {'+'.join(names)}" for kind, names in self.kernel_names.items())
         return f"<Engine {self.name!r}: {kernels}; {self.threads} threads, context {self.context:,}>"
 
     def _repr_html_(self) -> str:
         return str(hooks.engine_html(self))
 
-    def _stream(
+    def stream_to(
         self,
         listener: Listener,
         /,
@@ -223,17 +231,17 @@ class Engine:
         **options: Any,
     ) -> Stream:
         variables = _variables(template_variables, enable_thinking)
-        ids = self._chat_ids(messages, tools, special, variables)
+        ids = self.chat_ids(messages, tools, special, variables)
         switches = variables | ({"special": True} if special else {})
-        return self._generate(ids, options, plain_request(messages, tools), switches, listener)
+        return self.generate(ids, options, plain_request(messages, tools), switches, listener)
 
-    def _prompt_tokens(self, messages: Messages, options: Mapping[str, Any]) -> int:
+    def prompt_tokens(self, messages: Messages, options: Mapping[str, Any]) -> int:
         """That `stream` would feed with these options."""
         variables = _variables(options.get("template_variables"), options.get("enable_thinking"))
         tools, special = options.get("tools"), options.get("special", False)
         return len(self._text.template._prompt(messages, tools, special, variables))
 
-    def _chat_ids(self, messages: Any, tools: Any, special: bool, variables: dict[str, Any]) -> list[int]:
+    def chat_ids(self, messages: Any, tools: Any, special: bool, variables: dict[str, Any]) -> list[int]:
         if taken := [name for name in variables if not isinstance(name, str) or name in _NOT_VARIABLES]:
             raise BankmlError(f"{taken[0]!r} cannot be the name of a template variable")
         return self._text.template._prompt(messages, tools, special, variables, self.context)
@@ -245,7 +253,7 @@ class Engine:
         refuse_far_too_long(tokenizer, [checked_text(prompt)], self.context)
         return tokenizer.with_bos(tokenizer.encode(prompt, special))
 
-    def _generate(
+    def generate(
         self,
         prompt: list[int],
         options: dict[str, Any],
@@ -254,12 +262,12 @@ class Engine:
         listener: Listener,
     ) -> Stream:
         """`request` and `switches` are what the prompt was made from, for the receipt."""
-        settings = settings_of(options, self._file.metadata)
+        settings = settings_of(options, self.file.metadata)
         if not 0 < len(prompt) < self.context:
             raise BankmlError(
                 f"the prompt has {len(prompt):,} tokens; in a context of {self.context:,} it needs from 1 to "
                 f"{self.context - 1:,}, to leave room for a reply"
             )
         used = settings.recorded() | {"switches": plain_data(switches, "the template's variables")}
-        provenance = Provenance(self._file, self._kernel_names, request, used, bool(self._model.faults))
+        provenance = Provenance(self.file, self.kernel_names, request, used, bool(self.model.faults))
         return generate(self._cache, self.tokenizer, prompt, settings, provenance, listener)

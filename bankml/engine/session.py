@@ -12,6 +12,7 @@ from bankml.matmul.threads import Threads
 from bankml.model.binding import BoundModel, Pass
 from bankml.model.graph import Node
 from bankml.text.checks import checked_ids, is_integer
+from bankml_kernels.ops import KVCache
 
 # llama.cpp's batch. Attention's float order depends on it, so `exact` must split a prompt alike.
 BATCH_TOKENS = 512
@@ -28,16 +29,19 @@ class _Undo(NamedTuple):
 
 
 class Session:
-    """Owns the model's state. A call that fails or is interrupted leaves it as it was. Threads take turns."""
+    """Owns the model's state. A call that fails or is interrupted leaves it as it was. Threads take turns.
+
+    `model`, `states`, `pass_of`, `trace` and `fill` are the interface for bankml's own higher layers.
+    """
 
     def __init__(self, model: BoundModel, context: int, threads: Threads) -> None:
         self.context = context
-        self._model, self._threads = model, threads
+        self.model, self._threads = model, threads
         try:
-            self._states = model.decoder.new_states(context)
+            self.states = model.decoder.new_states(context)
         except MemoryError as error:
             raise BankmlError(f"a context of {context:,} tokens does not fit in memory") from error
-        self._checkpoints = Checkpoints(self._states)
+        self._checkpoints = Checkpoints(self.states)
         self._tokens: list[int] = []
         self._passes: dict[tuple[int, int], Pass] = {}
         self._lock = threading.RLock()
@@ -53,7 +57,7 @@ class Session:
 
     def feed(self, ids: Iterable[int], every: bool = False) -> np.ndarray:
         """Float32 logits (vocabulary,) after the last of `ids`; with `every`, (len(ids), vocabulary)."""
-        checked = checked_ids(ids, self._model.decoder.vocabulary_size)
+        checked = checked_ids(ids, self.model.decoder.vocabulary_size)
         with self._lock:
             self._begin_feeding(checked)
             logits = self._run(checked, every)
@@ -79,6 +83,15 @@ class Session:
     def reset(self) -> None:
         self.rewind(0)
 
+    def fill(self, length: int, halves: np.ndarray) -> None:
+        """For timing: holds `length` tokens, with these f16 bits, repeated, as their keys and values."""
+        self.reset()
+        for state in self.states:
+            for array in state if isinstance(state, KVCache) else ():
+                array[...] = np.resize(halves, array.shape)
+        self._tokens[:] = [0] * length
+        self.rewind(length)  # leaves a checkpoint here
+
     def __repr__(self) -> str:
         return f"<Session: {len(self.tokens):,} of {self.context:,} tokens>"
 
@@ -93,16 +106,16 @@ class Session:
             self._tokens[undo.start :] = undo.tail
             self._undo = None
 
-    def _trace(self, ids: Iterable[int], every: bool = False) -> list[tuple[Node, np.ndarray]]:
+    def trace(self, ids: Iterable[int], every: bool = False) -> list[tuple[Node, np.ndarray]]:
         """Feeds `ids` as `feed` does, and returns every result of the last batch."""
-        checked = checked_ids(ids, self._model.decoder.vocabulary_size)
+        checked = checked_ids(ids, self.model.decoder.vocabulary_size)
         with self._lock:
             self._begin_feeding(checked)
             last = (len(checked) - 1) // BATCH_TOKENS * BATCH_TOKENS
             self._run(checked[:last])
             batch = checked[last:]
             try:
-                forward = self._pass(len(batch), len(batch) if every else 1)
+                forward = self.pass_of(len(batch), len(batch) if every else 1)
                 traced = list(forward.trace(batch, len(self._tokens)))
             finally:
                 self._drop_long_passes()
@@ -124,11 +137,11 @@ class Session:
 
     def _run(self, ids: list[int], every: bool = False) -> np.ndarray:
         """The logits after each of `ids`, or after the last alone: (rows, vocabulary)."""
-        logits = np.empty((len(ids) if every else 1, self._model.decoder.vocabulary_size), np.float32)
+        logits = np.empty((len(ids) if every else 1, self.model.decoder.vocabulary_size), np.float32)
         try:
             for at in range(0, len(ids), BATCH_TOKENS):
                 batch = ids[at : at + BATCH_TOKENS]
-                forward = self._pass(len(batch), len(batch) if every else 1)
+                forward = self.pass_of(len(batch), len(batch) if every else 1)
                 forward.run(batch, len(self._tokens))
                 self._tokens += batch
                 if len(batch) > 1 or len(self._tokens) % LONGEST_GAP == 0:
@@ -138,11 +151,11 @@ class Session:
             self._drop_long_passes()
         return logits
 
-    def _pass(self, tokens: int, outputs: int = 1) -> Pass:
+    def pass_of(self, tokens: int, outputs: int = 1) -> Pass:
         if (tokens, outputs) not in self._passes:
             self._drop_long_passes()
             threads = self._threads.for_tokens(tokens)
-            self._passes[tokens, outputs] = Pass(self._model, self._states, tokens, outputs, threads)
+            self._passes[tokens, outputs] = Pass(self.model, self.states, tokens, outputs, threads)
         return self._passes[tokens, outputs]
 
     def _drop_long_passes(self) -> None:

@@ -115,8 +115,8 @@ def decoder_of(file: ModelFile) -> Decoder:
 
 def llama_beside(engine: Engine, cells: int, **options: Any) -> LlamaCpp:
     """On the same file. Only a lone token's bits depend on threads, so it gets the count for decoding."""
-    context = engine._model.decoder.config.same_rope_context(cells)
-    return LlamaCpp(engine._file.path, engine.threads, context, **options)
+    context = engine.model.decoder.config.same_rope_context(cells)
+    return LlamaCpp(engine.file.path, engine.threads, context, **options)
 
 
 def formats_of(file: ModelFile) -> tuple[str, ...]:
@@ -135,6 +135,6 @@ def each_engine(
     gc.collect()  # an earlier row's packed weights may be waiting in a cycle
     for file in files:
         engine = setup.engine(file)
-        kernels = (f"{kind} {'+'.join(names)}" for kind, names in engine._kernel_names.items())
+        kernels = (f"{kind} {'+'.join(names)}" for kind, names in engine.kernel_names.items())
         yield tally(f"{title(file)} ({', '.join(kernels)})", compare(engine))
         del engine

@@ -40,7 +40,7 @@ def differences(engine: Engine, other: Engine | None, feeds: Sequence[list[int]]
     session = engine.session()
     with _tracer(engine, other, sum(map(len, feeds))) as trace:
         for number, batch in enumerate(batches):
-            ours, theirs = session._trace(batch), trace(batch)
+            ours, theirs = session.trace(batch), trace(batch)
             while ours:
                 node, values = ours.pop(0)
                 if node.name not in theirs or theirs[node.name].size != values.size:
@@ -55,7 +55,7 @@ def _tracer(
 ) -> Iterator[Callable[[list[int]], dict[str, np.ndarray]]]:
     if other is not None:
         session = other.session()
-        yield lambda ids: {node.name: values for node, values in session._trace(ids)}
+        yield lambda ids: {node.name: values for node, values in session.trace(ids)}
         return
     with traced_llama(engine, tokens) as llama:
 

@@ -82,18 +82,18 @@ def diverge(a: Engine, b: Engine | str, ids: Tokens, *more: Tokens) -> Divergenc
         raise BankmlError(f"{a.name!r} and {other.name!r} have different tensors, so they cannot be compared")
     feeds = [_ids(a, tokens, opening=number == 0) for number, tokens in enumerate((ids, *more))]
     _check_room(a, other or a, feeds)
-    against = LLAMA_CPP if other is None else "another engine" if other._file is a._file else other.name
+    against = LLAMA_CPP if other is None else "another engine" if other.file is a.file else other.name
     subject = f"{a.name} against {against}, {sum(map(len, feeds)):,} tokens"
     return Divergence(subject, tuple(differences(a, other, feeds)))
 
 
 def _shapes(engine: Engine) -> dict[str, tuple[int, ...]]:
-    return {name: tensor.shape for name, tensor in engine._file.tensors.items()}
+    return {name: tensor.shape for name, tensor in engine.file.tensors.items()}
 
 
 def _ids(engine: Engine, tokens: Tokens, opening: bool) -> list[int]:
     if not isinstance(tokens, str):
-        return checked_ids(tokens, engine._model.decoder.vocabulary_size)
+        return checked_ids(tokens, engine.model.decoder.vocabulary_size)
     ids = engine.tokenizer.encode(tokens)
     return engine.tokenizer.with_bos(ids) if opening else ids
 
@@ -105,7 +105,7 @@ def _check_room(a: Engine, b: Engine, feeds: list[list[int]]) -> None:
     if tokens > context:
         raise BankmlError(f"{tokens:,} tokens exceed the context of {context:,}")
     # Both sides hold one batch's tensors: about five float32 values in all for each row of a matrix.
-    rows = sum(tensor.rows for tensor in a._file.tensors.values() if tensor.name.startswith("blk."))
+    rows = sum(tensor.rows for tensor in a.file.tensors.values() if tensor.name.startswith("blk."))
     longest = min(BATCH_TOKENS, max(map(len, feeds)))
     if (needed := 20 * rows * longest) > available_memory_bytes():
         raise BankmlError(

@@ -33,7 +33,7 @@ def _matrices(on_gpu: Kernel, threads: int) -> Iterator[Outcome]:
 
 def _logits(on_cpu: Engine, shared: Kernel) -> Iterator[Outcome]:
     sessions = on_cpu.session(), on_cpu.with_kernels({shared.format: shared}).session()
-    vocabulary = on_cpu._model.decoder.vocabulary_size
+    vocabulary = on_cpu.model.decoder.vocabulary_size
     ids = np.random.default_rng(0).integers(vocabulary, size=_PROMPT_TOKENS + _DECODED_TOKENS).tolist()
     for step, feed in enumerate([ids[:_PROMPT_TOKENS], *([token] for token in ids[_PROMPT_TOKENS:])]):
         yield f"the logits of step {step}", same_bits(*(session.feed(feed) for session in sessions)).all()

@@ -113,7 +113,7 @@ def _plan(engine: Engine) -> Iterator[Outcome]:
     swapped = engine.with_kernels({"blk.1.ffn_down": "fast", "blk.0.ffn_norm": "reference"})
     with tempfile.TemporaryDirectory() as folder:
         swapped.plan.save(Path(folder, "plan.json"))
-        again = load(engine._file.path, plan=Plan.load(Path(folder, "plan.json")))
+        again = load(engine.file.path, plan=Plan.load(Path(folder, "plan.json")))
     yield "the plan", again.plan == swapped.plan
     yield "logits", same_bits(_logits(again), _logits(swapped)).all()
 

@@ -17,7 +17,7 @@ _PROMPT_LENGTHS = 513, 575, 576, 1100, 2060
 
 
 def _ids(engine: Engine, count: int, seed: int = 0) -> list[int]:
-    return np.random.default_rng(seed).integers(0, engine._model.decoder.vocabulary_size, count).tolist()
+    return np.random.default_rng(seed).integers(0, engine.model.decoder.vocabulary_size, count).tolist()
 
 
 def _whole_model(engine: Engine) -> Iterator[Outcome]:
@@ -29,14 +29,14 @@ def _whole_model(engine: Engine) -> Iterator[Outcome]:
 
 def _qkv(engine: Engine) -> Iterator[Outcome]:
     """The first Q, K and V depend on nothing in the KV cache, so both sides can start anywhere."""
-    head_size = engine._model.decoder.config.head_size
+    head_size = engine.model.decoder.config.head_size
     with traced_llama(engine, _QKV_TOKENS) as llama:
         for position in FAR_POSITIONS:
             ids = _ids(engine, _QKV_TOKENS, position)
             llama.reset(position)
             llama.feed(ids)
             theirs = llama_tensors(llama)
-            for node, values in engine.session()._pass(_QKV_TOKENS).trace(ids, position):
+            for node, values in engine.session().pass_of(_QKV_TOKENS).trace(ids, position):
                 if node.name.endswith((".attn_v", ".rope_q", ".rope_k")):
                     heads = (x.reshape(-1, head_size) for x in (values, theirs[node.name]))
                     yield f"{node.name} from position {position}", same_rows(*heads)
@@ -51,7 +51,7 @@ def _batches(engine: Engine) -> Iterator[Outcome]:
             llama.reset()
             llama.feed(ids)
             theirs = llama_tensors(llama)
-            for node, ours in engine.session()._trace(ids):
+            for node, ours in engine.session().trace(ids):
                 if node.op == "attention" or node.name == "output":
                     name, expected = f"{node.name} after {length} tokens", theirs[node.name]
                     alike = expected.size == ours.size

@@ -50,7 +50,7 @@ class _Turn:
 def _served(engine: Engine) -> Iterator[Post]:
     with needed():
         require_libraries()
-        engine._text.template.encode([{"role": "user", "content": "Hello"}])
+        engine.template.encode([{"role": "user", "content": "Hello"}])
     with serve(engine, port=0) as server, requests.Session() as client:
         client.trust_env = False  # a proxy has no way to loopback
 
@@ -105,7 +105,7 @@ def _tokens(engine: Engine) -> Iterator[Outcome]:
         for turn in turns:
             with needed():
                 llama.rewind(kept := _cached(turn.body))
-            ids, theirs = engine._text.template.encode(turn.messages)[kept:], list[list[int]]()
+            ids, theirs = engine.template.encode(turn.messages)[kept:], list[list[int]]()
             while len(theirs) < _REPLY_TOKENS:
                 ids = [int(llama.feed(ids).argmax())]
                 if ids[0] in engine.tokenizer.end_of_generation:
@@ -120,7 +120,7 @@ def _tokens(engine: Engine) -> Iterator[Outcome]:
 def _counts(engine: Engine) -> Iterator[Outcome]:
     with _served(engine) as post:
         turns = _turns(post, _OPENAI)
-    with llama_server(engine._file.path, arguments=["--cache-ram", "0", "--no-warmup"]) as server:
+    with llama_server(engine.file.path, arguments=["--cache-ram", "0", "--no-warmup"]) as server:
         slack = 0
         for turn in turns:
             theirs = server.request(_OPENAI[0], _OPENAI[1] | {"messages": turn.messages, "logprobs": False})

@@ -117,7 +117,7 @@ class Chat(widgets.VBox):
         self._background.say("Reading the prompt…")
         said, drawn = "", 0.0
         listener = Listener(lambda _: checkpoint())  # before each batch of the prompt, and after each token
-        with closing(self.engine._stream(listener, messages, **self._options)) as stream:
+        with closing(self.engine.stream_to(listener, messages, **self._options)) as stream:
             for piece in stream:
                 said += piece
                 if time.monotonic() - drawn > _REDRAW_SECONDS:
@@ -127,7 +127,7 @@ class Chat(widgets.VBox):
             return stream.finish()
 
     def _summary(self, reply: Reply) -> str:
-        usage, sites = reply.usage, self.engine._model.kernels
+        usage, sites = reply.usage, self.engine.model.kernels
         rate = f" at {usage.tokens_per_second:.1f} tokens a second" if usage.tokens_per_second else ""
         took = "" if usage.prompt_seconds is None else f" in {usage.prompt_seconds:.2f} s"
         kernels = dict.fromkeys(f"{site.kind} {named_with_code(kernel)}" for site, kernel in sites.items())

@@ -28,7 +28,7 @@ def named_with_code(kernel: Kernel | OpKernel, label: str | None = None) -> str:
 def fault_notices(engine: "Engine") -> list[Notice]:
     return [
         Notice(f"{name} gives wrong answers, so it gets no speed.", f"{failure}.", severe=True)
-        for name, failure in engine._model.faults.items()
+        for name, failure in engine.model.faults.items()
     ]
 
 
@@ -53,7 +53,7 @@ def kernel_html(kernel: Kernel | OpKernel) -> str:
 
 
 def engine_html(engine: "Engine") -> str:
-    model, sites = engine._model, {}  # type: ignore[var-annotated]
+    model, sites = engine.model, {}  # type: ignore[var-annotated]
     for site, kernel in model.kernels.items():
         sites.setdefault((site.kind, kernel), []).append(site)
     rows = [

@@ -11,7 +11,7 @@ from bankml.model.choice import resolve_at
 
 def named_by_kernels(record: RunRecord, engines: Sequence[Engine]) -> RunRecord:
     """Each of the `engines` that it measured is named by what sets it apart from the last, or from fast."""
-    formats = list(dict.fromkeys(site.kind for site in engines[0]._model.layers))
+    formats = list(dict.fromkeys(site.kind for site in engines[0].model.layers))
     names: dict[str, str] = {}
     for side, engine in zip(resolve_sets(engines, formats), engines, strict=True):
         if side.label.startswith(CUSTOM):
@@ -20,8 +20,8 @@ def named_by_kernels(record: RunRecord, engines: Sequence[Engine]) -> RunRecord:
 
 
 def _name(engine: Engine, last: Engine) -> str:
-    kernels = engine._model.kernels
-    sites = [site for site in kernels if kernels[site] != last._model.kernels[site]]
+    kernels = engine.model.kernels
+    sites = [site for site in kernels if kernels[site] != last.model.kernels[site]]
     sites = sites or [site for site in kernels if kernels[site] != resolve_at(site, "fast")]
     return ", ".join(dict.fromkeys(f"{site.kind} {kernels[site].name}" for site in sites)) or CUSTOM
 

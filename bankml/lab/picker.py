@@ -41,7 +41,7 @@ class Picker(widgets.Box):
 
     def show(self, engine: Engine) -> None:
         """Choices for formats and ops that the last model had too are kept."""
-        sites = sorted(engine._model.kernels, key=lambda site: not site.is_matmul)
+        sites = sorted(engine.model.kernels, key=lambda site: not site.is_matmul)
         self.menus = {site.kind: self.menus.get(site.kind) for site in sites}
         for kind, menu in self.menus.items():
             if menu is None:
@@ -84,7 +84,7 @@ class Picker(widgets.Box):
     def left_behind(self) -> list[str]:
         """The kernels of the last engine whose code the notebook no longer has."""
         names = []
-        for version, sites in users_kernels(self._applied[1]._model.kernels if self._applied else {}).items():
+        for version, sites in users_kernels(self._applied[1].model.kernels if self._applied else {}).items():
             namesakes = [k for k in self._variables(sites[0].kind).values() if k.name == version.name]
             codes = [getattr(as_draft(kernel), "sha256", None) for kernel in namesakes]
             if version.is_outdated or (codes and version.sha256 not in codes):

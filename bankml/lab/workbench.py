@@ -44,7 +44,7 @@ class Workbench(widgets.VBox):
     ) -> None:
         super().__init__()
         self._loaded = self.engine = model if isinstance(model, Engine) else load(model)
-        self._source = os.fspath(model._file._absolute_paths[0] if isinstance(model, Engine) else model)
+        self._source = os.fspath(model.file._absolute_paths[0] if isinstance(model, Engine) else model)
         self._given = {self._source: model} if isinstance(model, Engine) else {}
         self.run: Run | None = None
         self._outcome = ""  # the status under which a result was shown
@@ -158,7 +158,7 @@ class Workbench(widgets.VBox):
 
 
 def _changes(engine: Engine, loaded: Engine) -> list[str]:
-    before, after = loaded._model.kernels, engine._model.kernels
+    before, after = loaded.model.kernels, engine.model.kernels
     changed = (
         f"{site.kind} on {named_with_code(kernel)} instead of {named_with_code(before[site])}"
         for site, kernel in after.items()

@@ -45,7 +45,7 @@ class Window:
         def fits(share: float) -> bool:
             return (
                 len(recent) <= share * MAX_EXCHANGES
-                and engine._prompt_tokens(messages(), options) <= share * room
+                and engine.prompt_tokens(messages(), options) <= share * room
             )
 
         asked: Any = options.get("max_tokens")

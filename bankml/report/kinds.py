@@ -38,5 +38,5 @@ def _is_plot(path: Path) -> object:
 
 PAGE = text_kind("report", r'(?s)<!doctype html>\n.*\n</style>\n<div class="bankml ', _HEAD_BYTES)
 PLOT = Kind("plot", _is_plot)
-RUN_TABLE = text_kind("table", r"(.*,)?model,synthetic\n(\Z|.*,(True|False)\n)", _HEAD_BYTES)
-RACE_SAMPLES = text_kind("table", r"race,section,threads,.*,ns\n|\n\Z", _HEAD_BYTES)
+RUN_TABLE = text_kind("benchmark's table", r"(.*,)?model,synthetic\n(\Z|.*,(True|False)\n)", _HEAD_BYTES)
+RACE_SAMPLES = text_kind("race's table", r"race,section,threads,.*,ns\n|\n\Z", _HEAD_BYTES)

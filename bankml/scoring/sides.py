@@ -44,7 +44,7 @@ class Located:
 
 def locate(choice: SideChoice, progress: bool) -> Located:
     if isinstance(choice, Engine):
-        return Located(choice._file, choice)
+        return Located(choice.file, choice)
     if not isinstance(choice, str | os.PathLike):
         raise BankmlError(f"a side is an engine or a model's source, not {type(choice).__name__}")
     prefix, colon, rest = choice.partition(":") if isinstance(choice, str) else ("", "", "")
@@ -65,9 +65,9 @@ def start(
     )
     if engine.context < window:
         raise BankmlError(f"a window of {window:,} tokens exceeds an engine's context of {engine.context:,}")
-    kernels = ", ".join(f"{kind} {'+'.join(names)}" for kind, names in engine._kernel_names.items())
+    kernels = ", ".join(f"{kind} {'+'.join(names)}" for kind, names in engine.kernel_names.items())
     described = _described(side.file, BANKML, engine.threads, kernels)
-    return replace(described, faults=tuple(engine._model.faults)), engine.session()
+    return replace(described, faults=tuple(engine.model.faults)), engine.session()
 
 
 def _described(file: ModelFile, runner: str, threads: int, kernels: str) -> Side:

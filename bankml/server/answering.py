@@ -109,7 +109,7 @@ def _generate(loaded: Loaded, ask: Ask, prompt: Prompt, job: Job, loading: Endin
     )
     options = ask.options | {"max_tokens": room if asked is None else min(asked, room)}
     listener = Listener(on_step, prompt.markers, on_prompt)
-    stream = engine._generate(prompt.ids, options, prompt.request, prompt.switches, listener)
+    stream = engine.generate(prompt.ids, options, prompt.request, prompt.switches, listener)
     job.send(Piece())
     for text in stream:
         for channel, part in splitter.push(text):

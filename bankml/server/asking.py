@@ -88,14 +88,14 @@ def _completion(engine: Engine, ask: Ask, given: Completion) -> Prompt:
 
 def _chat(engine: Engine, ask: Ask) -> Prompt:
     tools = checked_tools(ask.tools)
-    source, schemas = engine._text.template.source(bool(tools)), dict(map(_schema, tools or ()))
+    source, schemas = engine.template.source(bool(tools)), dict(map(_schema, tools or ()))
     if (style := style_of(source) if tools else None) is None and tools:
         raise RefusalError(400, "this model's template takes no tools that bankml knows", field="tools")
     if ask.thinks and not can_think(source):
         raise RefusalError(400, "this model's template has no thinking", field="think")
     thinks = can_think(source) and ask.thinks is not False
     variables = ({"enable_thinking": True} if thinks else {}) | ask.variables
-    ids = engine._chat_ids(ask.messages, tools, False, variables)
+    ids = engine.chat_ids(ask.messages, tools, False, variables)
     switches = variables
     if earlier := checked_ids(ask.earlier_ids, engine.tokenizer.size):
         ids, switches = earlier + ids[engine.tokenizer.add_bos :], variables | {"context": earlier}

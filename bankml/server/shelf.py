@@ -51,7 +51,7 @@ class Shelf:
         # A twin shares the weights and has a prompt cache of its own.
         self._given = model.with_kernels() if isinstance(model, Engine) else None
         engine = self._given or load(resolve_source(model), **loading)  # type: ignore[arg-type]
-        file = engine._file
+        file = engine.file
         self._hold = Hold(file.path)  # the file is served for as long as this lives, loaded or not
         if file.has_changed() or (imported and file.sha256() != imported.sha256):
             raise BankmlError(f"{file.path} has changed since it was {'imported' if imported else 'loaded'}")
@@ -95,7 +95,7 @@ class Shelf:
             cause = str(error).replace(str(offered.path), offered.name)
             raise RefusalError(500, f"{offered.name!r} failed to load: {cause}", "load_failed") from error
         assert engine is not None
-        engine._file.trust_sha256(file)
+        engine.file.trust_sha256(file)
         self.unload()
         self.loaded = Loaded(offered, engine, file)
         return self.loaded
