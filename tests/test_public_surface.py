@@ -67,7 +67,8 @@ def members(kind, returned):
             function = (
                 getattr(member, "fget", None) or getattr(member, "func", None) or getattr(kind, name, None)
             )
-            if not name.startswith("_") and inspect.isroutine(function):
+            is_public = not name.startswith("_") and not INTERNAL.match(f"{kind.__name__}.{name}")
+            if is_public and inspect.isroutine(function):
                 returned.update(returned_classes(function))
                 called = inspect.isroutine(getattr(kind, name)) and not hasattr(member, "func")
                 yield f"{kind.__name__}.{name}{signature(function) if called else ''}"
