@@ -62,7 +62,7 @@ def test_notes_under_a_report_and_an_edited_or_separate_plan_are_the_users():
     run, gate = Run(made_up_record()), GateResult.load(SAMPLES / "gate-v1.json")
     Plan.load(SAMPLES / "plan-v1.json").save("saved/plan.json")
     edited = shutil.copytree(REPORTS / "avx2/smollm2-135m-q8_0", Path("edited")) / "plan.json"
-    replace(Plan.load(edited), threads=7).save(edited)
+    replace(Run.load(edited.parent).plans["fast"], threads=7).save(edited)
     with gate.export("noted").with_suffix(".md").open("a") as markdown:
         markdown.write("\nAsk Ada about the third row.\n")
     before = contents(Path())
