@@ -11,7 +11,7 @@ _HOMES = {
     "load": "bankml.engine",
     "Plan": "bankml.model.plan",
     "OpKernel": "bankml_kernels.ops",
-    "Kernel": "bankml_kernels.kernel",
+    "Kernel": "bankml_kernels.matmul.kernel",
     "check": "bankml.bench.checking",
     "kernel": "bankml.conformance.decorators",
     "op": "bankml.conformance.decorators",

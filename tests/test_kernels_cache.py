@@ -12,13 +12,13 @@ import pytest
 
 import bankml_kernels
 from bankml.matmul.catalogue import all_rungs
-from bankml_kernels.jit import jit
+from bankml_kernels.runtime.jit import jit
 
 # It prints the value that it computes, and whether it had to be compiled.
 PROBE = """
 import numpy as np
 from bankml_kernels.blocks import read_scale
-from bankml_kernels.jit import jit
+from bankml_kernels.runtime.jit import jit
 
 @jit
 def scale(blocks):
@@ -74,7 +74,7 @@ def install(tmp_path):
 def test_a_kernel_is_compiled_again_only_when_what_it_imports_changes(install, tmp_path):
     assert install.run() == COMPILED
     clone = Install(tmp_path / "clone", install.cache)
-    clone.edit("q8_0.py", "exact = 0", "exact = 1")
+    clone.edit("matmul/q8_0.py", "exact = 0", "exact = 1")
     assert clone.run() == REUSED
     clone.edit("blocks.py", *DOUBLING)
     assert clone.run() == "6.0 1"
@@ -134,7 +134,7 @@ def test_processes_that_compile_at_once_for_other_targets_each_get_their_own(ins
 
 @pytest.fixture
 def disk_cache(tmp_path, monkeypatch):
-    from bankml_kernels import disk_cache
+    from bankml_kernels.runtime import disk_cache
 
     monkeypatch.setattr(disk_cache, "FOLDER", tmp_path / "kernels")
     return disk_cache

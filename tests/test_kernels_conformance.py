@@ -8,9 +8,9 @@ import pytest
 
 import bankml
 from bankml.conformance.check import check_on_any_cpu
-from bankml_kernels import q8_0
 from bankml_kernels.blocks import read_scale
-from bankml_kernels.kernel import GGML_ORDER
+from bankml_kernels.matmul import q8_0
+from bankml_kernels.matmul.kernel import GGML_ORDER
 from bankml_kernels.simd import Vec, splat, store
 
 REFERENCE = bankml.ladder("Q8_0")[0]

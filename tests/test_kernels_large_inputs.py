@@ -10,7 +10,7 @@ from bankml.gguf import dequantise, format_named
 from bankml.matmul.catalogue import all_rungs
 from bankml.matmul.conformance_cases import random_blocks
 from bankml.reference import ggml
-from bankml_kernels.kernel import GGML_ORDER
+from bankml_kernels.matmul.kernel import GGML_ORDER
 
 QUANTISED = ["Q1_0", "Q2_0", "Q4_0", "Q8_0", "Q4_1", "Q5_0", "Q5_1", "Q4_K", "Q5_K", "Q6_K"]
 

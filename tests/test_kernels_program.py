@@ -10,9 +10,9 @@ import numba
 import numpy as np
 import pytest
 
-from bankml_kernels.memory import huge_empty
-from bankml_kernels.program import Program, Split, Step
-from bankml_kernels.streams import READ_PATTERNS, read_step
+from bankml_kernels.runtime.bandwidth import READ_PATTERNS, read_step
+from bankml_kernels.runtime.memory import huge_empty
+from bankml_kernels.runtime.program import Program, Split, Step
 
 
 class Line(NamedTuple):

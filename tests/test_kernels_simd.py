@@ -6,7 +6,7 @@ import pytest
 from numba.core.errors import TypingError
 
 from bankml_kernels import simd
-from bankml_kernels.jit import jit
+from bankml_kernels.runtime.jit import jit
 from bankml_kernels.simd import Vec, load, store, unrolled
 
 f32x8, i32x8, u8x32, i8x32, i16x16 = (

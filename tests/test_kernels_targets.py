@@ -76,7 +76,7 @@ def test_avx512_rungs_compile_to_avx512_whatever_the_host(tmp_path):
     code = """
 import numpy as np
 from bankml.matmul.catalogue import resolve_kernel
-from bankml_kernels.program import Program, Step
+from bankml_kernels.runtime.program import Program, Step
 for format, name in ("Q1_0", "fast"), ("Q1_0", "exact"), ("Q2_0", "exact"), ("Q4_0", "fast"):
     kernel = resolve_kernel(format, name)
     x = kernel.activations.allocate(1, 128)

@@ -6,7 +6,7 @@ import pytest
 import bankml
 from bankml.conformance.check import check_on_any_cpu
 from bankml.gguf import dequantise, quantise
-from bankml_kernels import w4a32
+from bankml_kernels.matmul import w4a32
 
 
 def prepared(x):

@@ -17,7 +17,7 @@ pytestmark = pytest.mark.slow
 
 TINY = {"model": "synthetic:tiny-llama:Q8_0", "rounds": 5, "progress": False}
 FACTORY = """
-from bankml_kernels.q8_0 import reference
+from bankml_kernels.matmul.q8_0 import reference
 
 def make(mistake):
     def wrong(blocks, x, out):

@@ -8,7 +8,7 @@ from bankml.gate.op_calls import attention_inputs
 from bankml.reference.ggml_ops import attention_graph
 from bankml_kernels import ops
 from bankml_kernels.ops import key_at, value_at
-from bankml_kernels.program import Program
+from bankml_kernels.runtime.program import Program
 from support.ops import assert_same_bits, attention_in_float64, every_rung, exact_rung
 
 RUNGS = every_rung("attention")

@@ -11,10 +11,10 @@ from bankml.gate.op_calls import normal
 from bankml.gate.op_rows import SWIGLU_VALUES
 from bankml.reference.ggml_ops import norm_graph, rope_graph, swiglu_graph
 from bankml_kernels import ops
-from bankml_kernels.cpu import AVX2
 from bankml_kernels.ops import Rope
 from bankml_kernels.ops.rope import EXACT_MULTIPLE
-from bankml_kernels.program import Program
+from bankml_kernels.runtime.cpu import AVX2
+from bankml_kernels.runtime.program import Program
 from support.ops import assert_same_bits, every_rung, exact_rung
 
 WIDTHS = 1, 7, 16, 64, 100, 576, 4099

@@ -13,9 +13,9 @@ from bankml.bench.workload import Job, sharing_an_input, total_bytes
 from bankml.reference.ggml_graph import Graph, Weights
 from bankml.reference.threadpools import pause_threadpools, threadpool
 from bankml.timing import Contender, workers_apart
-from bankml_kernels.memory import huge_empty
-from bankml_kernels.program import Program
-from bankml_kernels.streams import READ_PATTERNS, read_step
+from bankml_kernels.runtime.bandwidth import READ_PATTERNS, read_step
+from bankml_kernels.runtime.memory import huge_empty
+from bankml_kernels.runtime.program import Program
 
 MIN_FLOOR_BYTES = 256 * 2**20
 

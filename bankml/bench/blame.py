@@ -7,7 +7,7 @@ from typing import Any
 from bankml.bench.kernel_sets import KernelSet, distinct_kernels
 from bankml.bench.records import WHOLE_MODEL, KernelCheck, Model, Race
 from bankml.conformance.draft import Version
-from bankml_kernels.kernel import Kernel
+from bankml_kernels.matmul.kernel import Kernel
 
 
 def blamed(

@@ -13,9 +13,9 @@ from bankml.matmul.generic import GENERIC
 from bankml.matmul.linear import MULTIPLY, PREPARE, Linear, Workspace, compile_steps, projection_steps
 from bankml.matmul.offload import SharedKernel
 from bankml.timing import Contender
-from bankml_kernels.memory import aligned_zeros, huge_empty
-from bankml_kernels.program import Program, Step
-from bankml_kernels.streams import READ_PATTERNS, read_step
+from bankml_kernels.runtime.bandwidth import READ_PATTERNS, read_step
+from bankml_kernels.runtime.memory import aligned_zeros, huge_empty
+from bankml_kernels.runtime.program import Program, Step
 
 
 def gpu_shares(layers: Sequence[Linear]) -> tuple[float, ...]:

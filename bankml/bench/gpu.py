@@ -17,7 +17,7 @@ from bankml.gpu.shaders import shader_sha256
 from bankml.matmul.linear import compile_steps
 from bankml.timing import Contender, interleave
 from bankml_kernels.activations import Biased
-from bankml_kernels.kernel import GGML_ORDER
+from bankml_kernels.matmul.kernel import GGML_ORDER
 
 STREAMED_BYTES = 512 << 20  # several times the largest cache of a GPU
 _SOFTWARE_BYTES = 4 << 20  # its figures mean nothing, so they need not take minutes

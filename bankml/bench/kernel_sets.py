@@ -18,7 +18,7 @@ from bankml.matmul.generic import GENERIC
 from bankml.matmul.offload import SharedKernel
 from bankml.matmul.rungs import SETS, pick_rung
 from bankml.model.binding import BoundModel, users_kernels
-from bankml_kernels.kernel import GGML_ORDER, Kernel
+from bankml_kernels.matmul.kernel import GGML_ORDER, Kernel
 from bankml_kernels.ops import LADDERS, OpKernel
 
 KernelChoice = str | Kernel | Engine

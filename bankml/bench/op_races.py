@@ -19,8 +19,8 @@ from bankml.reference import library
 from bankml.reference.ggml_pass import OpPass
 from bankml.timing import PAUSE_SECONDS, Contender, interleave
 from bankml_kernels import ops
-from bankml_kernels.memory import huge_empty
 from bankml_kernels.ops import OpKernel
+from bankml_kernels.runtime.memory import huge_empty
 
 PREFILL_TOKENS = 64  # from here, ggml's attention takes its form for prompts
 _TOKENS: dict[Section, int] = {DECODE: 1, PREFILL: PREFILL_TOKENS}

@@ -20,8 +20,8 @@ from bankml.matmul.threads import resolve_threads, usable_cpus
 from bankml.matmul.tuned import Winner, save_winners
 from bankml.progress import Bar
 from bankml.timing import ROUND_COUNTS, Contender
-from bankml_kernels.kernel import Kernel
-from bankml_kernels.variants import variants
+from bankml_kernels.matmul.kernel import Kernel
+from bankml_kernels.matmul.variants import variants
 
 _TOKENS: dict[Section, int] = {DECODE: 1, PREFILL: PREFILL_TOKENS}
 _RACE_SECONDS, _MOST_WEIGHTS = 8, 2**30

@@ -19,7 +19,7 @@ from bankml.model.decoder import Decoder
 from bankml.reference.library import build_info
 from bankml.reference.llama import LlamaCpp
 from bankml.timing import Contender
-from bankml_kernels import w4a32
+from bankml_kernels.matmul import w4a32
 
 LLAMA_CPP = "llama.cpp"
 _NOISE_VALUES = 65521  # a prime, so that no two cells of a cache get the same values for a long way

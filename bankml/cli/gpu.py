@@ -5,7 +5,7 @@ from bankml.gpu.device import Device, candidates, devices
 from bankml.gpu.layout import FORMATS
 from bankml.gpu.rungs import rungs_on
 from bankml.report.document import printable
-from bankml_kernels.kernel import GGML_ORDER
+from bankml_kernels.matmul.kernel import GGML_ORDER
 
 EXIT_REFUSED = 4
 

@@ -13,7 +13,7 @@ from bankml.matmul.linear import Linear, compile_steps, multiply_step
 from bankml.matmul.offload import SharedKernel
 from bankml.reference import ggml, library
 from bankml.reference.ggml_types import can_multiply
-from bankml_kernels.kernel import GGML_ORDER, Kernel
+from bankml_kernels.matmul.kernel import GGML_ORDER, Kernel
 
 _GUARD_FLOATS = 256
 _DISTINCT_ROWS = 61  # a prime, so that a row index that wraps around meets another row

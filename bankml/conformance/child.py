@@ -25,7 +25,7 @@ from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import cpu_target
 
 from bankml.errors import BankmlError, KernelFaultError
-from bankml_kernels import memory
+from bankml_kernels.runtime import memory
 
 Result = TypeVar("Result")
 

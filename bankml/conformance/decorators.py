@@ -14,7 +14,7 @@ from bankml.matmul.catalogue import all_rungs
 from bankml.matmul.generic import GENERIC
 from bankml.matmul.rungs import SETS
 from bankml_kernels.activations import Q8, Activations
-from bankml_kernels.kernel import Kernel, keep_layout
+from bankml_kernels.matmul.kernel import Kernel, keep_layout
 from bankml_kernels.ops import LADDERS, OpKernel
 
 

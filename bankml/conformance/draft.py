@@ -21,10 +21,10 @@ from bankml.matmul.offload import SharedKernel
 from bankml.matmul.rungs import pick_rung
 from bankml.text.checks import is_integer
 from bankml_kernels.activations import Activations
-from bankml_kernels.kernel import Kernel, keep_layout
-from bankml_kernels.memory import huge_empty
+from bankml_kernels.matmul.kernel import Kernel, keep_layout
+from bankml_kernels.matmul.variants import variants
 from bankml_kernels.ops import OpKernel
-from bankml_kernels.variants import variants
+from bankml_kernels.runtime.memory import huge_empty
 
 MAX_TILE_ROWS = 1024
 AnyKernel = Kernel | OpKernel

@@ -19,7 +19,7 @@ from bankml.conformance.references import is_shipped
 from bankml.conformance.snapshot import Copier
 from bankml.matmul.conformance_cases import Case, cases
 from bankml.matmul.linear import Linear, compile_steps, multiply_step
-from bankml_kernels.kernel import Kernel
+from bankml_kernels.matmul.kernel import Kernel
 from bankml_kernels.ops import OpKernel
 
 _FENCE_BYTES = 16 << 20  # of address space only, so that a stride's worth of overshoot still lands in it

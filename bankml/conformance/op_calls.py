@@ -13,7 +13,7 @@ from bankml.reference.ggml_ops import OpGraph
 from bankml_kernels import ops
 from bankml_kernels.ops import OpKernel, Rope
 from bankml_kernels.ops.cache import append
-from bankml_kernels.program import Program, Step
+from bankml_kernels.runtime.program import Program, Step
 
 ROUNDING = 2.0**-24
 # Of the sum of an output's absolute terms. It leaves room for a polynomial in place of exp.

@@ -13,9 +13,9 @@ from bankml.errors import BankmlError
 from bankml.matmul.linear import compile_steps
 from bankml.reference import library
 from bankml_kernels import ops
-from bankml_kernels.kernel import GGML_ORDER
-from bankml_kernels.memory import aligned_zeros
+from bankml_kernels.matmul.kernel import GGML_ORDER
 from bankml_kernels.ops import OpKernel
+from bankml_kernels.runtime.memory import aligned_zeros
 
 SHARING = "parallel_linear"  # it computes nothing, so it has no cases but its groups
 SHARING_COUNTS = 2, 3

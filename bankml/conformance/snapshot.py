@@ -23,7 +23,7 @@ from bankml.conformance.origins import KERNELS, is_followed, is_shipped, is_user
 from bankml.conformance.references import Names, cell_values, class_values, global_values
 from bankml.conformance.refusals import refusal_of, refuse_edited, refuse_imports
 from bankml.errors import BankmlError
-from bankml_kernels.jit import _OPTIONS as SHIPPED_OPTIONS
+from bankml_kernels.runtime.jit import _OPTIONS as SHIPPED_OPTIONS
 
 _serials = itertools.count()
 

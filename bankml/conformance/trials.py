@@ -13,7 +13,7 @@ from bankml.conformance.op_check import SHARING, check_op
 from bankml.conformance.result import Conformance, Shape, failed
 from bankml.errors import KernelFaultError
 from bankml.matmul.conformance_cases import cases
-from bankml_kernels.kernel import Kernel
+from bankml_kernels.matmul.kernel import Kernel
 from bankml_kernels.ops import OpKernel
 
 # Packers meet new shapes on several threads at once.

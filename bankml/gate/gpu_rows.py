@@ -16,7 +16,7 @@ from bankml.gpu.rungs import kernel
 from bankml.matmul.conformance_cases import random_blocks
 from bankml.matmul.linear import Linear
 from bankml.reference import ggml
-from bankml_kernels.kernel import Kernel
+from bankml_kernels.matmul.kernel import Kernel
 
 SHAPES = (64, 128), (1000, 512), (4096, 4096), (1024, 12288), (12288, 4096)
 _SHARE, _PROMPT_TOKENS, _DECODED_TOKENS = 0.3, 5, 3

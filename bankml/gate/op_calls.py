@@ -4,7 +4,7 @@ import numpy as np
 
 from bankml_kernels import ops
 from bankml_kernels.ops import OpKernel, Rope
-from bankml_kernels.program import Program
+from bankml_kernels.runtime.program import Program
 
 _SPARE_CELLS = 70  # more than a tile
 

@@ -16,7 +16,7 @@ from bankml.gpu.resident import ResidentRows
 from bankml.gpu.sharing import best_share, token_timer
 from bankml.matmul.catalogue import resolve_kernel
 from bankml.matmul.offload import GPU_NAME, SharedKernel
-from bankml_kernels.kernel import GGML_ORDER, Kernel
+from bankml_kernels.matmul.kernel import GGML_ORDER, Kernel
 
 RUNGS = "exact", "fast"
 _measuring = threading.Lock()  # matrices are packed on several threads, which must not time each other

@@ -6,8 +6,8 @@ import numpy as np
 
 from bankml.matmul.linear import Linear, Workspace, compile_steps, projection_steps
 from bankml.timing import Contender, take_sample
-from bankml_kernels.kernel import Kernel
-from bankml_kernels.memory import aligned_zeros
+from bankml_kernels.matmul.kernel import Kernel
+from bankml_kernels.runtime.memory import aligned_zeros
 
 SHARES = 0.125, 0.25, 0.375, 0.5, 0.625, 0.75, 0.875, 1.0
 LEAST_GAIN = 1.05

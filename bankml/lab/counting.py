@@ -12,8 +12,8 @@ import llvmlite.binding as llvm
 import numpy as np
 from numba.core.registry import cpu_target
 
-from bankml_kernels import program
-from bankml_kernels.program import Program, Step
+from bankml_kernels.runtime import program
+from bankml_kernels.runtime.program import Program, Step
 
 _BLOCK = re.compile(r"\.LBB(\d+_\d+):|# %bb\.\d+:|[^\s#.]\S*:")
 _STRING = re.compile(r"\t\.asci[iz]\b")  # in which a # starts no comment

@@ -8,7 +8,7 @@ from bankml.gpu.rungs import GpuKernel
 from bankml.model.binding import users_kernels
 from bankml.report.document import Block, Document, Notice, Paragraph, Table, to_html_fragment
 from bankml.report.wording import counted, size
-from bankml_kernels.kernel import GENERIC_ORDER, GGML_ORDER, Kernel
+from bankml_kernels.matmul.kernel import GENERIC_ORDER, GGML_ORDER, Kernel
 from bankml_kernels.ops import OpKernel
 
 if TYPE_CHECKING:

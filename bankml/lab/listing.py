@@ -29,10 +29,10 @@ from bankml.report.document import Block, Document, Paragraph, printable, to_htm
 from bankml.report.frames import figures, table_of
 from bankml.report.wording import counted
 from bankml.text.checks import is_integer
-from bankml_kernels.kernel import Kernel
+from bankml_kernels.matmul.kernel import Kernel
 from bankml_kernels.ops import OpKernel
 from bankml_kernels.ops.cache import append
-from bankml_kernels.program import Step
+from bankml_kernels.runtime.program import Step
 
 MAX_TOKENS = 256
 _TILES, _COLS, _SHOWN_INSTRUCTIONS = 16, 4096, 12

@@ -13,7 +13,7 @@ from bankml.errors import BankmlError
 from bankml.matmul.catalogue import ladder, opt_in_rungs
 from bankml.matmul.rungs import runs_here
 from bankml.model.binding import users_kernels
-from bankml_kernels.kernel import Kernel
+from bankml_kernels.matmul.kernel import Kernel
 from bankml_kernels.ops import LADDERS, OpKernel
 
 AS_LOADED, YOURS = "as loaded", "yours: "

@@ -24,7 +24,7 @@ from bankml.report.export import ReportFiles
 from bankml.report.frames import to_csv
 from bankml.report.kinds import RACE_SAMPLES
 from bankml.report.wording import Row, against, counted, ratio_cell
-from bankml_kernels.kernel import Kernel
+from bankml_kernels.matmul.kernel import Kernel
 from bankml_kernels.ops import OpKernel
 
 _FILES = ReportFiles("race", r"\S+: ", {"samples.csv": RACE_SAMPLES})

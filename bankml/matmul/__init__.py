@@ -1,7 +1,7 @@
 """Matmul kernels bound to weights: choosing one, checking its inputs, and running it."""
 
 from bankml import hooks
-from bankml_kernels.kernel import Kernel
+from bankml_kernels.matmul.kernel import Kernel
 from bankml_kernels.ops import OpKernel
 
 

@@ -9,9 +9,9 @@ from bankml.matmul.generic import generic_kernel
 from bankml.matmul.offload import GPU_NAME
 from bankml.matmul.rungs import pick_rung, runs_here
 from bankml.matmul.tuned import tuning_path, winners
-from bankml_kernels import dense, k_quants, legacy_quants, q1_0, q2_0, q4_0, q8_0, w4a32
-from bankml_kernels.kernel import Kernel
-from bankml_kernels.variants import variants
+from bankml_kernels.matmul import dense, k_quants, legacy_quants, q1_0, q2_0, q4_0, q8_0, w4a32
+from bankml_kernels.matmul.kernel import Kernel
+from bankml_kernels.matmul.variants import variants
 
 _LADDERS = {module.LADDER[0].format: module.LADDER for module in (q1_0, q2_0, q4_0, q8_0)}
 # These build a ladder when it is first asked for.

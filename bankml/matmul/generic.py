@@ -9,7 +9,7 @@ import numpy as np
 
 from bankml.gguf import dequantise
 from bankml_kernels.activations import FLOAT32, Floats
-from bankml_kernels.kernel import Kernel
+from bankml_kernels.matmul.kernel import Kernel
 
 GENERIC = "generic"
 _WEIGHTS_AT_A_TIME = 1 << 18  # as float32 they stay in cache until they are multiplied

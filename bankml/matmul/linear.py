@@ -15,11 +15,11 @@ from bankml.matmul.catalogue import resolve_kernel
 from bankml.matmul.offload import SharedKernel
 from bankml.matmul.threads import resolve_threads
 from bankml_kernels.activations import Activations
-from bankml_kernels.kernel import Kernel
-from bankml_kernels.memory import aligned_zeros
-from bankml_kernels.program import Program, Split, Step
-from bankml_kernels.tiles import drop_padding
-from bankml_kernels.walks import each_token
+from bankml_kernels.matmul.kernel import Kernel
+from bankml_kernels.matmul.repack import drop_padding
+from bankml_kernels.matmul.schedule import each_token
+from bankml_kernels.runtime.memory import aligned_zeros
+from bankml_kernels.runtime.program import Program, Split, Step
 
 # A thread takes at least this many bytes of weights, so that taking them costs little beside using them.
 _GRAIN_BYTES = 32 << 10

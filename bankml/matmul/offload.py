@@ -9,7 +9,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from bankml_kernels.activations import Activations
-from bankml_kernels.kernel import Kernel
+from bankml_kernels.matmul.kernel import Kernel
 
 # gpu_fast has all the rows, split_fast measures its share, and split_fast_30 takes 30%.
 GPU_NAME = re.compile(

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from bankml.errors import BankmlError
-from bankml_kernels.cpu import target_features
-from bankml_kernels.kernel import GGML_ORDER
+from bankml_kernels.matmul.kernel import GGML_ORDER
+from bankml_kernels.runtime.cpu import target_features
 
 SETS = ("fast", "exact", "reference")
 

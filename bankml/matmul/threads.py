@@ -12,7 +12,7 @@ import psutil
 
 from bankml.errors import BankmlError
 from bankml.matmul.cgroups import cpu_quota
-from bankml_kernels.pool import MAX_THREADS
+from bankml_kernels.runtime.pool import MAX_THREADS
 
 _CPUS = Path("/sys/devices/system/cpu")
 _EFFICIENCY_CPUS = Path("/sys/devices/cpu_atom/cpus")  # only on Intel's hybrid CPUs

@@ -16,8 +16,8 @@ from bankml.files import cache_folder, read_text
 from bankml.matmul.threads import resolve_threads
 from bankml.outputs import Output, json_kind
 from bankml.parsing import parse_versioned
-from bankml_kernels.cpu import target_features
-from bankml_kernels.pool import MAX_THREADS
+from bankml_kernels.runtime.cpu import target_features
+from bankml_kernels.runtime.pool import MAX_THREADS
 
 _MAX_BYTES = 2**20
 _Count = Annotated[int, Field(ge=1, le=MAX_THREADS)]

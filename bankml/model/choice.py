@@ -13,7 +13,7 @@ from bankml.conformance.draft import AnyKernel, as_draft
 from bankml.errors import BankmlError, KernelFaultError
 from bankml.matmul import catalogue
 from bankml.matmul.rungs import SETS, pick_rung, runs_here
-from bankml_kernels.kernel import Kernel
+from bankml_kernels.matmul.kernel import Kernel
 from bankml_kernels.ops import LADDERS, OpKernel
 
 Choice = str | AnyKernel | Callable[..., None]

@@ -13,8 +13,8 @@ from bankml.matmul.linear import PREPARE, Linear, Workspace, projection_steps
 from bankml.model.choice import Site
 from bankml.model.scaling import scale_step
 from bankml_kernels import ops
-from bankml_kernels.memory import aligned_zeros
-from bankml_kernels.program import Step
+from bankml_kernels.runtime.memory import aligned_zeros
+from bankml_kernels.runtime.program import Step
 
 MATMUL, ADD, SCALE, COPY = "matmul", "add", "scale", "copy"
 

@@ -7,8 +7,8 @@ import numpy as np
 
 from bankml.model.choice import Site
 from bankml.model.graph import Graph, Norm, Projection
-from bankml_kernels.memory import aligned_zeros
 from bankml_kernels.ops import KVCache, kv_cache
+from bankml_kernels.runtime.memory import aligned_zeros
 
 
 class Mixer(Protocol):

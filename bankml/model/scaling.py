@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from bankml_kernels.jit import jit
 from bankml_kernels.ops.record import grain_of
-from bankml_kernels.program import Split, Step
+from bankml_kernels.runtime.jit import jit
+from bankml_kernels.runtime.program import Split, Step
 
 
 def scale_step(x: np.ndarray, scale: np.float32, out: np.ndarray) -> Step:

@@ -16,7 +16,7 @@ from bankml.errors import BankmlError
 from bankml.reference.ggml_types import F32, Matrix, can_multiply, checked_activations, checked_matrix
 from bankml.reference.library import MAX_THREADS, InitParams, Plan, TensorHead, backend_function, load
 from bankml.reference.threadpools import computing, threadpool
-from bankml_kernels.memory import advise_huge_pages
+from bankml_kernels.runtime.memory import advise_huge_pages
 
 _PROBE_TOKENS = 512  # the batch with which llama.cpp asks a buffer type whether it can take a weight
 _PLACEMENT_NAMES = {"CPU": "plain", "CPU_REPACK": "repacked"}

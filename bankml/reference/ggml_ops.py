@@ -14,8 +14,8 @@ from bankml.reference.ggml_graph import _allocate, _new_context, _owner
 from bankml.reference.ggml_types import Matrix, checked_matrix
 from bankml.reference.library import MAX_THREADS, function, load
 from bankml.reference.threadpools import computing, threadpool
-from bankml_kernels.memory import aligned_zeros
 from bankml_kernels.ops import Rope
+from bankml_kernels.runtime.memory import aligned_zeros
 
 _P = c_void_p
 # The arguments that follow the context. Each function returns a tensor.

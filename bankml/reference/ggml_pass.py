@@ -10,7 +10,7 @@ from bankml.reference.ggml_graph import _new_context, _owner
 from bankml.reference.ggml_ops import _MOST_TENSORS, OpGraph
 from bankml.reference.library import function, load
 from bankml.reference.threadpools import computing, threadpool
-from bankml_kernels.memory import aligned_zeros
+from bankml_kernels.runtime.memory import aligned_zeros
 
 
 class OpPass:

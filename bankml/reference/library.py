@@ -189,7 +189,7 @@ def backend_function(name: str, *signature: Any) -> Any:
 def build_info() -> BuildInfo:
     from llvmlite.binding import get_host_cpu_features
 
-    from bankml_kernels.cpu import target_features
+    from bankml_kernels.runtime.cpu import target_features
 
     ggml, loaded = load(), build()
     loaded.require_current()

@@ -6,7 +6,7 @@ Jitting also reaches the C library's expf and logf, which llama.cpp calls; NumPy
 import numpy as np
 from numpy.typing import NDArray
 
-from bankml_kernels.disk_cache import cached_njit
+from bankml_kernels.runtime.disk_cache import cached_njit
 
 Floats = NDArray[np.float32]
 

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bankml_kernels.blocks import SPAN
-from bankml_kernels.jit import inline, jit
-from bankml_kernels.memory import aligned_zeros
-from bankml_kernels.program import Split, Step
+from bankml_kernels.runtime.jit import inline, jit
+from bankml_kernels.runtime.memory import aligned_zeros
+from bankml_kernels.runtime.program import Split, Step
 from bankml_kernels.simd import (
     Vec,
     Vector,

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bankml_kernels.jit import inline
+from bankml_kernels.runtime.jit import inline
 from bankml_kernels.simd import Vec, convert, load, sum_lanes
 
 SCALE_BYTES = 2

@@ -5,7 +5,7 @@ import dataclasses
 import numpy as np
 
 from bankml.matmul.catalogue import resolve_kernel
-from bankml_kernels.program import Step
+from bankml_kernels.runtime.program import Step
 from support.ops import exact_rung
 
 _OUTPUT = {"norm": -1, "rope": 0, "swiglu": -1, "convolution": -1}  # which argument

@@ -5,8 +5,8 @@ import dataclasses
 import numpy as np
 
 from bankml_kernels import ops
-from bankml_kernels.cpu import target_features
-from bankml_kernels.kernel import GGML_ORDER
+from bankml_kernels.matmul.kernel import GGML_ORDER
+from bankml_kernels.runtime.cpu import target_features
 
 
 def every_rung(op):

@@ -1,6 +1,5 @@
 """The decoder's kernels other than matmul. Each op has a ladder of kernels, and a builder of their steps."""
 
-from bankml_kernels.cpu import NEON
 from bankml_kernels.ops import attention, convolution, elementwise, norm, parallel_linear, rope
 from bankml_kernels.ops.attention import attention_steps
 from bankml_kernels.ops.cache import KVCache, key_at, kv_cache, value_at
@@ -12,6 +11,7 @@ from bankml_kernels.ops.parallel_linear import sharing_groups
 from bankml_kernels.ops.record import OPS, WIDTHS, OpKernel
 from bankml_kernels.ops.rope import Rope, rope_steps, rope_table, rope_table_step
 from bankml_kernels.ops.tiled_attention import tiled
+from bankml_kernels.runtime.cpu import NEON
 
 # Of the rungs that a CPU can run, the last is the fastest, and the last in ggml's order matches its ggml.
 LADDERS: dict[str, tuple[OpKernel, ...]] = {

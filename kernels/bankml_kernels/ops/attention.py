@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from bankml_kernels.jit import inline, jit
 from bankml_kernels.ops.cache import TILE, KVCache, append, key_at, shapes, value_at
 from bankml_kernels.ops.record import OpKernel, grain_of, require_floats, require_position
-from bankml_kernels.program import Split, Step
+from bankml_kernels.runtime.jit import inline, jit
+from bankml_kernels.runtime.program import Split, Step
 
 
 def attention_steps(

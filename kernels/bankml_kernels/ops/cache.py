@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bankml_kernels.jit import inline, jit
-from bankml_kernels.memory import huge_empty
+from bankml_kernels.runtime.jit import inline, jit
+from bankml_kernels.runtime.memory import huge_empty
 from bankml_kernels.simd import Vec, convert, load, scratch, splat, store, sum_lanes, unrolled
 
 TILE, STRIP = 64, 16

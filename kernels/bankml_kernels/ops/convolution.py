@@ -6,11 +6,11 @@ call. So no way of cutting a prompt into batches changes a bit.
 
 import numpy as np
 
-from bankml_kernels.jit import jit
-from bankml_kernels.kernel import GGML_ORDER
+from bankml_kernels.matmul.kernel import GGML_ORDER
 from bankml_kernels.ops.elementwise import by_columns, grain_of_columns
 from bankml_kernels.ops.record import OpKernel, require_floats
-from bankml_kernels.program import Step
+from bankml_kernels.runtime.jit import jit
+from bankml_kernels.runtime.program import Step
 from bankml_kernels.simd import Vec, fma, load, store
 
 TAPS = 3

@@ -4,12 +4,12 @@ import math
 
 import numpy as np
 
-from bankml_kernels.cpu import NEON, InstructionSet
-from bankml_kernels.jit import jit
-from bankml_kernels.kernel import GGML_ORDER, X86_ORDER
+from bankml_kernels.matmul.kernel import GGML_ORDER, X86_ORDER
 from bankml_kernels.ops.exponential import ggml_exp
 from bankml_kernels.ops.record import WIDTHS, OpKernel, grain_of, require_floats
-from bankml_kernels.program import Split, Step
+from bankml_kernels.runtime.cpu import NEON, InstructionSet
+from bankml_kernels.runtime.jit import jit
+from bankml_kernels.runtime.program import Split, Step
 from bankml_kernels.simd import Vec, load, store
 
 # Whole vectors of any width, so that only a row's last slice has a ragged end.

@@ -8,7 +8,7 @@ from functools import cache
 
 import numpy as np
 
-from bankml_kernels.jit import inline
+from bankml_kernels.runtime.jit import inline
 from bankml_kernels.simd import Vec, Vector, absolute, bitcast, fma, select, splat
 
 _ROUNDER = 1.5 * 2**23  # adding it leaves a whole number in a float's low bits

@@ -4,11 +4,11 @@ import math
 
 import numpy as np
 
-from bankml_kernels.cpu import AVX2, NEON
-from bankml_kernels.jit import inline, jit
-from bankml_kernels.kernel import GGML_ORDER, X86_ORDER
+from bankml_kernels.matmul.kernel import GGML_ORDER, X86_ORDER
 from bankml_kernels.ops.record import OpKernel, grain_of, require_floats
-from bankml_kernels.program import Split, Step
+from bankml_kernels.runtime.cpu import AVX2, NEON
+from bankml_kernels.runtime.jit import inline, jit
+from bankml_kernels.runtime.program import Split, Step
 from bankml_kernels.simd import Vec, convert, load, splat, store, sum_lanes
 
 _LANES = 16

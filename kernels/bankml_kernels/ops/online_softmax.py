@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from bankml_kernels.jit import inline, jit
-from bankml_kernels.memory import aligned_zeros
 from bankml_kernels.ops.cache import FLOATS, HALVES, STRIP, TILE, KVCache, strips_of
 from bankml_kernels.ops.record import grain_of
-from bankml_kernels.program import Split, Step
+from bankml_kernels.runtime.jit import inline, jit
+from bankml_kernels.runtime.memory import aligned_zeros
+from bankml_kernels.runtime.program import Split, Step
 from bankml_kernels.simd import (
     Vec,
     convert,
@@ -55,7 +55,7 @@ TOP, TOTAL = -2, -1
 
 
 @dataclass(frozen=True)
-class Walk:
+class Schedule:
     attend: Callable[..., None]
     merge: Callable[..., None]
 
@@ -163,7 +163,9 @@ def _merger(head_size: int, span_cells: Callable[..., int]) -> Callable[..., Non
     return merge
 
 
-def walk(head_size: int, together: int, visit: Callable[..., None], span_cells: Callable[..., int]) -> Walk:
+def walk(
+    head_size: int, together: int, visit: Callable[..., None], span_cells: Callable[..., int]
+) -> Schedule:
     """`visit(rows, first, tile)` takes `together` rows through a tile. `span_cells` gives a length."""
     width = STRIP * strips_of(head_size)
     query, row_sums, end_cell = Vec("f32", width), Vec("f32", width + STRIP), Vec("i64", 1)
@@ -217,4 +219,4 @@ def walk(head_size: int, together: int, visit: Callable[..., None], span_cells: 
                 else:
                     _scale(sums, _ONE / sums[TOTAL], out[token, head], head_size)
 
-    return Walk(attend, _merger(head_size, span_cells))
+    return Schedule(attend, _merger(head_size, span_cells))

@@ -12,15 +12,15 @@ from typing import Any
 
 import numpy as np
 
-from bankml_kernels.cpu import InstructionSet
-from bankml_kernels.jit import inline
-from bankml_kernels.kernel import GGML_ORDER
+from bankml_kernels.matmul.kernel import GGML_ORDER
 from bankml_kernels.ops.cache import FLOATS, HALVES, STRIP, TILE, KVCache, strips_of
 from bankml_kernels.ops.exponential import ggml_exp
-from bankml_kernels.ops.online_softmax import TOP, TOTAL, Rows, Tile, Walk, product, raise_top, walk
+from bankml_kernels.ops.online_softmax import TOP, TOTAL, Rows, Schedule, Tile, product, raise_top
 from bankml_kernels.ops.record import OpKernel
 from bankml_kernels.ops.tiled_attention import PROMPT_ROWS, SCORES, score_scale, tiled_walk
-from bankml_kernels.program import Step
+from bankml_kernels.runtime.cpu import InstructionSet
+from bankml_kernels.runtime.jit import inline
+from bankml_kernels.runtime.program import Step
 from bankml_kernels.simd import (
     Vec,
     Vector,
@@ -103,7 +103,7 @@ def _dot(lanes: int, head_size: int) -> Callable[..., Vector]:
 
 
 @cached
-def _cell_by_cell(lanes: int, head_size: int) -> Walk:
+def _cell_by_cell(lanes: int, head_size: int) -> Schedule:
     dot, scale, strips = _dot(lanes, head_size), score_scale(head_size), strips_of(head_size)
     add_values = product(1, math.gcd(strips, lanes // 2), TILE)
 

@@ -1,6 +1,6 @@
 """Matmuls of one input, such as Q, K and V. A kernel's `plan` says which of them share its preparation."""
 
-from bankml_kernels.kernel import GGML_ORDER
+from bankml_kernels.matmul.kernel import GGML_ORDER
 from bankml_kernels.ops.record import OpKernel
 
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from bankml_kernels.cpu import AVX2, InstructionSet, target_features
-from bankml_kernels.program import Step
+from bankml_kernels.runtime.cpu import AVX2, InstructionSet, target_features
+from bankml_kernels.runtime.program import Step
 
 OPS = ("norm", "rope", "attention", "swiglu", "convolution", "parallel_linear")
 

@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bankml_kernels.cpu import AVX2, NEON
-from bankml_kernels.jit import inline, jit
-from bankml_kernels.kernel import GGML_ORDER, X86_ORDER
-from bankml_kernels.memory import aligned_zeros
+from bankml_kernels.matmul.kernel import GGML_ORDER, X86_ORDER
 from bankml_kernels.ops.record import OpKernel, grain_of, require_floats, require_position
-from bankml_kernels.program import Split, Step
+from bankml_kernels.runtime.cpu import AVX2, NEON
+from bankml_kernels.runtime.jit import inline, jit
+from bankml_kernels.runtime.memory import aligned_zeros
+from bankml_kernels.runtime.program import Split, Step
 from bankml_kernels.simd import Vec, Vector, bitcast, fma, load, store
 
 PAIRINGS = ("adjacent", "halves")

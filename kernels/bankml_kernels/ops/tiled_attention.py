@@ -8,24 +8,23 @@ from typing import Any
 
 import numpy as np
 
-from bankml_kernels.cpu import InstructionSet
-from bankml_kernels.jit import inline
 from bankml_kernels.ops.cache import TILE, KVCache, strips_of
 from bankml_kernels.ops.exponential import softmax_exp
 from bankml_kernels.ops.online_softmax import (
     TOP,
     TOTAL,
     Rows,
+    Schedule,
     Tile,
-    Walk,
     blocks_of,
     clear,
     product,
     raise_top,
-    walk,
 )
 from bankml_kernels.ops.record import OpKernel
-from bankml_kernels.program import Step
+from bankml_kernels.runtime.cpu import InstructionSet
+from bankml_kernels.runtime.jit import inline
+from bankml_kernels.runtime.program import Step
 from bankml_kernels.simd import Vec, load, max_lanes, maximum, scratch, splat, store, sum_lanes
 
 PROMPT_ROWS = 6
@@ -65,14 +64,14 @@ def _weigher(lanes: int) -> Callable[..., np.float32]:
 
 
 @cached
-def tiled_walk(lanes: int, head_size: int, together: int, weigh: Callable[..., np.float32]) -> Walk:
+def tiled_walk(lanes: int, head_size: int, together: int, weigh: Callable[..., np.float32]) -> Schedule:
     """`weigh(scores, top, total)` turns a row's scores into weights, and returns the new total."""
     strips, scale, floats = strips_together(lanes, together), score_scale(head_size), Vec("f32", lanes)
     add_scores = product(together, strips, head_size)
     add_values = product(together, math.gcd(strips, strips_of(head_size)), TILE)
 
     @inline
-    def soften(scores: np.ndarray, seen: int, sums: np.ndarray) -> None:
+    def softmax_tile(scores: np.ndarray, seen: int, sums: np.ndarray) -> None:
         if seen <= 0:
             clear(scores)
             return
@@ -97,7 +96,7 @@ def tiled_walk(lanes: int, head_size: int, together: int, weigh: Callable[..., n
         clear(scores)
         add_scores(rows.queries[first:], tile.keys, scores, 0, head_size, cells, tile.values)
         for row in range(together):
-            soften(scores[row], rows.ends[first + row, 0] - tile.cell, rows.sums[first + row])
+            softmax_tile(scores[row], rows.ends[first + row, 0] - tile.cell, rows.sums[first + row])
         add_values(scores, tile.values, rows.sums[first:], 0, cells, head_size, tile.next_keys)
 
     return walk(head_size, together, visit, _span_cells)

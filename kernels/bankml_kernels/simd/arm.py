@@ -9,7 +9,7 @@ from typing import Any
 from llvmlite import binding, ir
 from numba.extending import intrinsic
 
-from bankml_kernels.cpu import target_features
+from bankml_kernels.runtime.cpu import target_features
 from bankml_kernels.simd.vector import Typed, join, pick, require, same_vec
 
 _LANES = 4  # of 32 bits in a register

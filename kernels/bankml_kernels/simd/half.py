@@ -2,7 +2,7 @@
 
 from llvmlite import ir
 
-from bankml_kernels.cpu import target_features
+from bankml_kernels.runtime.cpu import target_features
 from bankml_kernels.simd.vector import Vec
 
 _FLOAT_INFINITY, _HALF_INFINITY, _HALF_NAN = 0x7F80_0000, 0x7C00, 0x7E00

@@ -8,7 +8,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from bankml_kernels.cpu import target_features
+from bankml_kernels.runtime.cpu import target_features
 from bankml_kernels.simd.vector import Typed, call
 
 _I32, _I64 = ir.IntType(32), ir.IntType(64)

@@ -11,7 +11,7 @@ from llvmlite import ir
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from bankml_kernels.cpu import target_features
+from bankml_kernels.runtime.cpu import target_features
 from bankml_kernels.simd.vector import Typed, Vec, call, join, pick, require, same_vec
 
 # For each verb: register bits, the features needed, and LLVM's name. Widest first.

@@ -6,11 +6,9 @@ import numpy as np
 
 from bankml_kernels.activations import Activations, Quantised, f32x32, quantise_span
 from bankml_kernels.blocks import Q1_0, SCALE_BYTES, SPAN, read_scale
-from bankml_kernels.cpu import AVX2, AVX512, DOTPROD, I8MM
-from bankml_kernels.interleaved import GROUPS, interleaved
-from bankml_kernels.jit import inline, jit
-from bankml_kernels.kernel import GENERIC_ORDER, GGML_ORDER, Kernel
-from bankml_kernels.lookup import (
+from bankml_kernels.matmul.interleaved import GROUPS, interleaved
+from bankml_kernels.matmul.kernel import GENERIC_ORDER, GGML_ORDER, Kernel
+from bankml_kernels.matmul.lookup import (
     TABLE_BYTES,
     Tables,
     lookup,
@@ -19,7 +17,11 @@ from bankml_kernels.lookup import (
     table_activations,
     widener,
 )
-from bankml_kernels.permute import PERMUTE
+from bankml_kernels.matmul.permute import PERMUTE
+from bankml_kernels.matmul.repack import pack_bytes, pack_words
+from bankml_kernels.matmul.schedule import COMPUTE_HEAVY, Schedule, streamed_matvec
+from bankml_kernels.runtime.cpu import AVX2, AVX512, DOTPROD, I8MM
+from bankml_kernels.runtime.jit import inline, jit
 from bankml_kernels.simd import (
     Vec,
     Vector,
@@ -37,8 +39,6 @@ from bankml_kernels.simd import (
     store,
     unrolled,
 )
-from bankml_kernels.tiles import pack_bytes, pack_words
-from bankml_kernels.walks import COMPUTE_HEAVY, Walk, streamed_matvec
 
 BLOCK_BYTES, SPANS = Q1_0.nbytes, Q1_0.spans
 ROWS = 32  # in a tile of either ordered kernel
@@ -162,7 +162,7 @@ LADDER = (
         features=AVX512.features,
         order=GGML_ORDER,
     ),
-    lookup(Q1_0, AVX512, Walk(1, 3072)),
+    lookup(Q1_0, AVX512, Schedule(1, 3072)),
     interleaved(Q1_0, AVX512, COMPUTE_HEAVY),
     PERMUTE,
 )

@@ -13,9 +13,11 @@ import numpy as np
 
 from bankml_kernels.activations import Activations, quantise_span
 from bankml_kernels.blocks import SCALE_BYTES, SPAN, BlockFormat
-from bankml_kernels.cpu import InstructionSet
-from bankml_kernels.jit import inline, jit
-from bankml_kernels.kernel import Kernel
+from bankml_kernels.matmul.kernel import Kernel
+from bankml_kernels.matmul.repack import pack_bytes
+from bankml_kernels.matmul.schedule import Schedule, prefetcher, streamed_matvec
+from bankml_kernels.runtime.cpu import InstructionSet
+from bankml_kernels.runtime.jit import inline, jit
 from bankml_kernels.simd import (
     Vec,
     Vector,
@@ -34,8 +36,6 @@ from bankml_kernels.simd import (
     store,
     unrolled,
 )
-from bankml_kernels.tiles import pack_bytes
-from bankml_kernels.walks import Walk, prefetcher, streamed_matvec
 
 TABLE_BYTES = 32  # 16 low bytes, then 16 high ones
 # Sums reach the floats in the top half of a 32-bit lane. The scale undoes that, exactly.
@@ -248,12 +248,12 @@ def _matmul(format: BlockFormat, rows: int) -> Callable[..., None]:
     return matmul
 
 
-def lookup(format: BlockFormat, isa: InstructionSet, walk: Walk) -> Kernel:
+def lookup(format: BlockFormat, isa: InstructionSet, schedule: Schedule) -> Kernel:
     rows = 4 * isa.lanes
     return Kernel(
         name=f"lookup_{isa.name}",
         format=format.name,
-        matvec=streamed_matvec(_block_adder(format, rows), rows, rows * format.nbytes, walk),
+        matvec=streamed_matvec(_block_adder(format, rows), rows, rows * format.nbytes, schedule),
         matmul=_matmul(format, rows),
         pack=pack_bytes(format, row_order(rows)),
         tile_rows=rows,

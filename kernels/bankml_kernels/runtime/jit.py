@@ -14,9 +14,9 @@ import numpy as np
 from numba import njit, types
 from numba.extending import register_jitable
 
-from bankml_kernels.disk_cache import DiskCache
+from bankml_kernels.runtime.disk_cache import DiskCache
+from bankml_kernels.runtime.sources import PACKAGE, module_digest, texts_at_start
 from bankml_kernels.simd.loops import LoopsAsWritten
-from bankml_kernels.sources import PACKAGE, module_digest, texts_at_start
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 

@@ -27,8 +27,8 @@ from numba.core import config, serialize, sigutils
 from numba.core.caching import NullCache
 from numba.core.compiler import CompileResult
 
-from bankml_kernels import sources
-from bankml_kernels.cpu import target_features
+from bankml_kernels.runtime import sources
+from bankml_kernels.runtime.cpu import target_features
 
 MOST_BYTES = 512 << 20  # beyond this, the files that were used longest ago go
 _OUR_FILES = re.compile(r"[0-9a-f]{64}\.(kernel|[0-9a-f]{32}\.partial)")

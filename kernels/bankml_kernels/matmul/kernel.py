@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from bankml_kernels.activations import Q8, Activations
-from bankml_kernels.memory import huge_empty
+from bankml_kernels.runtime.memory import huge_empty
 
 # Float orders that are more than a description.
 GGML_ORDER = "ggml"  # the bits of ggml's x86 kernel

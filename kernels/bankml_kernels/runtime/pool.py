@@ -13,8 +13,8 @@ import threading
 
 import numpy as np
 
-from bankml_kernels.jit import inline, jit
-from bankml_kernels.memory import aligned_zeros
+from bankml_kernels.runtime.jit import inline, jit
+from bankml_kernels.runtime.memory import aligned_zeros
 from bankml_kernels.simd.threads import (
     atomic_add,
     atomic_load,

@@ -9,7 +9,7 @@ from importlib.util import resolve_name
 from pathlib import Path
 
 PACKAGE = __name__.partition(".")[0]
-_ROOT = Path(__file__).parent
+_ROOT = Path(__file__).parents[1]
 _FILES = {
     ".".join((PACKAGE, *path.relative_to(_ROOT).with_suffix("").parts)).removesuffix(".__init__"): path
     for path in sorted(_ROOT.rglob("*.py"))

@@ -8,15 +8,15 @@ import numpy as np
 
 from bankml_kernels.activations import Biased
 from bankml_kernels.blocks import Q2_0, SPAN, BlockFormat
-from bankml_kernels.cpu import InstructionSet
-from bankml_kernels.interleaved import GROUPS, byte_dot
-from bankml_kernels.jit import inline
-from bankml_kernels.kernel import GGML_ORDER, Kernel
+from bankml_kernels.matmul.interleaved import GROUPS, byte_dot
+from bankml_kernels.matmul.kernel import GGML_ORDER, Kernel
+from bankml_kernels.matmul.schedule import Schedule, streamed_matvec
+from bankml_kernels.runtime.cpu import InstructionSet
+from bankml_kernels.runtime.jit import inline
 from bankml_kernels.simd import Vec, convert, fma, load, load_repeated, scratch, store, unrolled
-from bankml_kernels.walks import Walk, streamed_matvec
 
 
-def ordered(format: BlockFormat, isa: InstructionSet, walk: Walk) -> Kernel:
+def ordered(format: BlockFormat, isa: InstructionSet, schedule: Schedule) -> Kernel:
     """For the formats where ggml multiplies the two scales first: Q2_0 and Q8_0."""
     rows, pack, activations, read_word, codes_of, start, add, finish = byte_dot(format, isa)
     ints, floats, halves = Vec("i32", rows), Vec("f32", rows), Vec("f16", rows)
@@ -44,7 +44,7 @@ def ordered(format: BlockFormat, isa: InstructionSet, walk: Walk) -> Kernel:
     return Kernel(
         name=f"ordered_{isa.name}",
         format=format.name,
-        matvec=streamed_matvec(add_block, rows, rows * format.nbytes, walk, chains * GROUPS),
+        matvec=streamed_matvec(add_block, rows, rows * format.nbytes, schedule, chains * GROUPS),
         pack=pack,
         tile_rows=rows,
         activations=activations(SPAN // GROUPS, exact=True),

@@ -6,7 +6,7 @@ import numpy as np
 
 from bankml_kernels.activations import OVERFLOWS_HALF, Activations, quantise_span, to_half
 from bankml_kernels.blocks import SPAN
-from bankml_kernels.jit import inline, jit
+from bankml_kernels.runtime.jit import inline, jit
 from bankml_kernels.simd import (
     Vec,
     absolute,

@@ -12,10 +12,12 @@ import numpy as np
 
 from bankml_kernels.activations import Activations, quantise_span
 from bankml_kernels.blocks import Q1_0, SCALE_BYTES, SPAN
-from bankml_kernels.cpu import AVX512
-from bankml_kernels.jit import inline, jit
-from bankml_kernels.kernel import Kernel
-from bankml_kernels.lookup import TOP_HALF
+from bankml_kernels.matmul.kernel import Kernel
+from bankml_kernels.matmul.lookup import TOP_HALF
+from bankml_kernels.matmul.repack import packer, word_filler
+from bankml_kernels.matmul.schedule import prefetcher
+from bankml_kernels.runtime.cpu import AVX512
+from bankml_kernels.runtime.jit import inline, jit
 from bankml_kernels.simd import (
     Vec,
     Vector,
@@ -34,8 +36,6 @@ from bankml_kernels.simd import (
     unrolled,
 )
 from bankml_kernels.simd.records import row_of
-from bankml_kernels.tiles import packer, word_filler
-from bankml_kernels.walks import prefetcher
 
 ROWS, LANES, SPANS = 64, 32, Q1_0.spans  # a tile is two registers wide
 BLOCK_BYTES = ROWS * Q1_0.nbytes
@@ -53,7 +53,7 @@ i32x16, u32x16, f16x32, f32x32 = Vec("i32", 16), Vec("u32", 16), Vec("f16", 32),
 _DOUBLED_BITS = (2 * (np.arange(LANES)[:, None] >> np.array([3, 4]) & 1)).astype(np.uint8).ravel()
 
 
-class Seeds(NamedTuple):
+class BaseTables(NamedTuple):
     seeds: np.ndarray  # int16, two for each value
     d: np.ndarray  # float32, the scale of each 32 values, times TOP_HALF
 
@@ -74,7 +74,7 @@ _PLACES, _FACTORS = _seed_terms()
 
 
 @jit
-def _sow(x: np.ndarray, into: Seeds) -> None:
+def _build_base_tables(x: np.ndarray, into: BaseTables) -> None:
     for span in range(len(into.d)):
         codes, scale = quantise_span(x, span)
         into.d[span], q = scale * TOP_HALF, convert(i16x32, codes)
@@ -87,7 +87,7 @@ def _sow(x: np.ndarray, into: Seeds) -> None:
 
 
 @inline
-def _grow(x: Seeds, span: int, tables: np.ndarray) -> None:
+def _expand_tables(x: BaseTables, span: int, tables: np.ndarray) -> None:
     """Four registers for each of the span's words: the field of six bits takes two."""
     for word in unrolled(2):
         at = _SEEDS * (2 * span + word)
@@ -115,9 +115,9 @@ def _strip_product(tiles: int, prefetches: bool) -> Callable[..., None]:
     halves, prefetch_span = 2 * tiles, prefetcher(_SPAN_BYTES)
 
     @inline
-    def add_span(weights: np.ndarray, at: int, x: Seeds, span: int, unscaled: np.ndarray) -> None:
+    def add_span(weights: np.ndarray, at: int, x: BaseTables, span: int, unscaled: np.ndarray) -> None:
         tables, d = scratch(i16x32, 8), load_repeated(f32x32, x.d, span, 4)
-        _grow(x, span, tables)
+        _expand_tables(x, span, tables)
         for half in unrolled(halves):
             place, exact = at + half // 2 * weights.shape[1] + half % 2 * 4 * LANES, splat(i16x32, 0)
             for word in unrolled(2):
@@ -127,7 +127,7 @@ def _strip_product(tiles: int, prefetches: bool) -> Callable[..., None]:
             store(unscaled, (half, 0), pin(fma(d, wide, load(f32x32, unscaled, (half, 0)))))
 
     @inline
-    def product(weights: np.ndarray, first: int, x: Seeds, out: np.ndarray) -> None:
+    def product(weights: np.ndarray, first: int, x: BaseTables, out: np.ndarray) -> None:
         unscaled, stride = scratch(f32x32, halves), weights.shape[1]
         for half in unrolled(halves):
             store(out, ROWS * first + LANES * half, splat(f32x32, 0))
@@ -152,7 +152,7 @@ def _token_product(prefetches: bool) -> Callable[..., None]:
     by_strip, by_tile = _strip_product(_STRIP_TILES, prefetches), _strip_product(1, prefetches)
 
     @inline
-    def product(weights: np.ndarray, first: int, x: Seeds, out: np.ndarray) -> None:
+    def product(weights: np.ndarray, first: int, x: BaseTables, out: np.ndarray) -> None:
         if first + _STRIP_TILES <= len(weights):
             by_strip(weights, first, x, out)
         else:
@@ -166,13 +166,13 @@ _from_memory, _from_cache = _token_product(True), _token_product(False)
 
 
 @jit
-def _matvec(weights: np.ndarray, x: Seeds, out: np.ndarray) -> None:
+def _matvec(weights: np.ndarray, x: BaseTables, out: np.ndarray) -> None:
     for first in range(0, len(weights), _STRIP_TILES):
         _from_memory(weights, first, x, out)
 
 
 @jit
-def _matmul(weights: np.ndarray, x: Seeds, out: np.ndarray) -> None:
+def _matmul(weights: np.ndarray, x: BaseTables, out: np.ndarray) -> None:
     """Each token shifts the signs again: loading fields that were shifted beforehand costs as much."""
     for start in range(0, len(out), _TOKENS_A_PASS):
         for first in range(0, len(weights), _STRIP_TILES):
@@ -203,7 +203,9 @@ PERMUTE = Kernel(
     matmul=_matmul,
     pack=packer(_interleave_words, ROWS),
     tile_rows=ROWS,
-    activations=Activations("Q1_0 seeds of tables", Seeds, ((np.int16, 2 * _SEEDS), (np.float32, 1)), _sow),
+    activations=Activations(
+        "Q1_0 seeds of tables", BaseTables, ((np.int16, 2 * _SEEDS), (np.float32, 1)), _build_base_tables
+    ),
     features=AVX512.features,
     order="one sum a row, block by block",
 )

@@ -15,8 +15,10 @@ from typing import NamedTuple
 import numpy as np
 
 from bankml_kernels.blocks import SPAN
-from bankml_kernels.cpu import InstructionSet
-from bankml_kernels.jit import inline, jit
+from bankml_kernels.matmul.repack import packer
+from bankml_kernels.matmul.schedule import prefetcher
+from bankml_kernels.runtime.cpu import InstructionSet
+from bankml_kernels.runtime.jit import inline, jit
 from bankml_kernels.simd import (
     Vec,
     Vector,
@@ -34,8 +36,6 @@ from bankml_kernels.simd import (
     store,
     unrolled,
 )
-from bankml_kernels.tiles import packer
-from bankml_kernels.walks import prefetcher
 
 EACH_BYTE = 0x01010101
 GROUPS = SPAN // 4

@@ -11,13 +11,13 @@ from collections.abc import Callable
 import numpy as np
 
 from bankml_kernels.blocks import SPAN, read_scale
-from bankml_kernels.cpu import AVX2, AVX512, InstructionSet
-from bankml_kernels.jit import inline, jit
-from bankml_kernels.kernel import GENERIC_ORDER, Kernel
+from bankml_kernels.matmul.kernel import GENERIC_ORDER, Kernel
+from bankml_kernels.matmul.summed_activations import Q6_K_ZERO, Q8_K, SUPERBLOCK, Superblocks
+from bankml_kernels.matmul.superblocks import superblock_kernel
+from bankml_kernels.matmul.transposed import CodedFormat, lanes_of, move_bits
+from bankml_kernels.runtime.cpu import AVX2, AVX512, InstructionSet
+from bankml_kernels.runtime.jit import inline, jit
 from bankml_kernels.simd import Vec, Vector, load, scratch, splat, store
-from bankml_kernels.summed_activations import Q6_K_ZERO, Q8_K, SUPERBLOCK, Superblocks
-from bankml_kernels.superblocks import superblock_kernel
-from bankml_kernels.transposed import CodedFormat, lanes_of, move_bits
 
 FORMATS = {
     "Q4_K": CodedFormat("Q4_K", SUPERBLOCK, nbytes=144, bits=4, has_mins=True),

@@ -8,8 +8,8 @@ from functools import cache
 import numpy as np
 
 from bankml_kernels.blocks import SCALE_BYTES, SPAN, BlockFormat
-from bankml_kernels.jit import inline, jit
-from bankml_kernels.memory import huge_empty
+from bankml_kernels.runtime.jit import inline, jit
+from bankml_kernels.runtime.memory import huge_empty
 from bankml_kernels.simd import Vec, Vector, interleave, load, scratch, splat, store, unrolled
 
 u8x2, u8x4, u8x16 = Vec("u8", 2), Vec("u8", 4), Vec("u8", 16)

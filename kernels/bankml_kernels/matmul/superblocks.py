@@ -9,9 +9,22 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bankml_kernels.cpu import AVX2, InstructionSet
-from bankml_kernels.jit import inline, jit
-from bankml_kernels.kernel import Kernel
+from bankml_kernels.matmul.kernel import Kernel
+from bankml_kernels.matmul.schedule import COMPUTE_HEAVY, FAR, NEAR, prefetcher, streamed_matvec
+from bankml_kernels.matmul.summed_activations import Q8_K, SUPERBLOCK, Superblocks
+from bankml_kernels.matmul.transposed import (
+    EACH_BYTE,
+    GROUPS,
+    CodedFormat,
+    code_reader,
+    factor_reader,
+    lanes_of,
+    longest_run,
+    pack_transposed,
+    run_adder,
+)
+from bankml_kernels.runtime.cpu import AVX2, InstructionSet
+from bankml_kernels.runtime.jit import inline, jit
 from bankml_kernels.simd import (
     Vec,
     Vector,
@@ -28,19 +41,6 @@ from bankml_kernels.simd import (
     store,
     unrolled,
 )
-from bankml_kernels.summed_activations import Q8_K, SUPERBLOCK, Superblocks
-from bankml_kernels.transposed import (
-    EACH_BYTE,
-    GROUPS,
-    CodedFormat,
-    code_reader,
-    factor_reader,
-    lanes_of,
-    longest_run,
-    pack_transposed,
-    run_adder,
-)
-from bankml_kernels.walks import COMPUTE_HEAVY, FAR, NEAR, prefetcher, streamed_matvec
 
 _SPANS, _MIN_PAIRS = 8, 4
 _ZERO = 0x80  # as a byte's place, for `lookup_bytes`

@@ -12,10 +12,12 @@ import numpy as np
 
 from bankml_kernels.activations import Activations, Biased, biased
 from bankml_kernels.blocks import SCALE_BYTES, SPAN, BlockFormat
-from bankml_kernels.cpu import InstructionSet
-from bankml_kernels.jit import inline
-from bankml_kernels.kernel import Kernel
-from bankml_kernels.paired import paired_summer
+from bankml_kernels.matmul.i8mm import i8mm_summer
+from bankml_kernels.matmul.kernel import Kernel
+from bankml_kernels.matmul.repack import pack_words
+from bankml_kernels.matmul.schedule import Schedule, grouped_matmul, streamed_matvec
+from bankml_kernels.runtime.cpu import InstructionSet
+from bankml_kernels.runtime.jit import inline
 from bankml_kernels.simd import (
     Vec,
     Vector,
@@ -36,8 +38,6 @@ from bankml_kernels.simd import (
     store,
     unrolled,
 )
-from bankml_kernels.tiles import pack_words
-from bankml_kernels.walks import Walk, grouped_matmul, streamed_matvec
 
 GROUPS = SPAN // 4  # of four values: what one lane multiplies at a time
 _INDEX = Vec("i64", 1)
@@ -122,9 +122,9 @@ def _block_adder(
     ints, floats, halves, spans = Vec("i32", rows), Vec("f32", rows), Vec("f16", rows), format.spans
 
     # One sum is a chain of slow instructions. A lone token keeps the core busy with its spans side by side.
-    abreast = min(spans, rows // 8) if tokens == 1 else 1
-    chains, paired = tokens * abreast, tokens > 1 and "i8mm" in isa.features
-    sum_pairs = paired_summer(rows, read_word, codes_of, tokens)
+    unroll = min(spans, rows // 8) if tokens == 1 else 1
+    chains, paired = tokens * unroll, tokens > 1 and "i8mm" in isa.features
+    sum_pairs = i8mm_summer(rows, read_word, codes_of, tokens)
 
     @inline
     def add_spans(
@@ -155,8 +155,8 @@ def _block_adder(
         unscaled = scratch(floats, tokens)
         for token in unrolled(tokens):
             store(unscaled, (token, 0), splat(floats, -0.0))
-        for part in unrolled(spans // abreast):
-            add_spans(weights, at, part * abreast, x, block, blocks, unscaled)
+        for part in unrolled(spans // unroll):
+            add_spans(weights, at, part * unroll, x, block, blocks, unscaled)
         scales = convert(floats, load(halves, weights, at))
         for token in unrolled(tokens):
             total = load(floats, sums, (slot + token, 0))
@@ -165,14 +165,14 @@ def _block_adder(
     return add_block
 
 
-def interleaved(format: BlockFormat, isa: InstructionSet, walk: Walk, scaled: bool = True) -> Kernel:
+def interleaved(format: BlockFormat, isa: InstructionSet, schedule: Schedule, scaled: bool = True) -> Kernel:
     """Unless `scaled`, the activations' scales are left for the caller to apply."""
     dot = byte_dot(format, isa)
     adder, block_bytes = functools.partial(_block_adder, format, isa, dot, scaled), dot.rows * format.nbytes
     return Kernel(
         name=f"interleaved_{isa.name}",
         format=format.name,
-        matvec=streamed_matvec(adder(1), dot.rows, block_bytes, walk),
+        matvec=streamed_matvec(adder(1), dot.rows, block_bytes, schedule),
         matmul=grouped_matmul(adder, dot.rows, block_bytes, together=4),
         pack=dot.pack,
         tile_rows=dot.rows,

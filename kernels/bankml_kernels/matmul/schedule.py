@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from bankml_kernels.jit import inline, jit
-from bankml_kernels.memory import CACHE_LINE
+from bankml_kernels.runtime.jit import inline, jit
+from bankml_kernels.runtime.memory import CACHE_LINE
 from bankml_kernels.simd import Vec, load, prefetch, scratch, splat, store, unrolled
 from bankml_kernels.simd.records import row_of
 
@@ -21,7 +21,7 @@ PANEL_BYTES = 192 << 10  # of weights: they stay in the level-2 cache while the 
 _TOKENS_A_PASS = 64  # their prepared activations stay in cache while the weights pass
 
 
-class Walk(NamedTuple):
+class Schedule(NamedTuple):
     """A core reads several streams faster than one, so that many distant tiles are walked side by side."""
 
     streams: int
@@ -29,9 +29,9 @@ class Walk(NamedTuple):
 
 
 # The busier a kernel is, the further ahead it must ask. Other cores like other walks: see `variants`.
-COMPUTE_HEAVY, MEMORY_HEAVY = Walk(2, 4096), Walk(2, 512)
-WIDE, NEAR = Walk(4, 512), Walk(2, 1024)  # a tenth faster on Zen 3, for 4 and 8 bits and for K-quants
-FAR = Walk(2, 6144)  # for K-quants on Zen 4, whose superblocks are twice as wide
+COMPUTE_HEAVY, MEMORY_HEAVY = Schedule(2, 4096), Schedule(2, 512)
+WIDE, NEAR = Schedule(4, 512), Schedule(2, 1024)  # a tenth faster on Zen 3, for 4 and 8 bits and for K-quants
+FAR = Schedule(2, 6144)  # for K-quants on Zen 4, whose superblocks are twice as wide
 
 
 @cache
@@ -54,9 +54,9 @@ def _fold(floats: Vec, sums: np.ndarray, slot: int, count: int) -> None:
 
 
 def streamed_matvec(
-    add_block: Callable[..., None], rows: int, block_bytes: int, walk: Walk, sums_a_row: int = 1
+    add_block: Callable[..., None], rows: int, block_bytes: int, schedule: Schedule, sums_a_row: int = 1
 ) -> Callable[..., None]:
-    floats, slots, (streams, ahead) = Vec("f32", rows), walk.streams * sums_a_row, walk
+    floats, slots, (streams, ahead) = Vec("f32", rows), schedule.streams * sums_a_row, schedule
     prefetch_block = prefetcher(block_bytes)
 
     @jit

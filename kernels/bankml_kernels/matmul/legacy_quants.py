@@ -12,9 +12,23 @@ import numpy as np
 
 from bankml_kernels.activations import Q8, biased
 from bankml_kernels.blocks import SPAN, read_scale
-from bankml_kernels.cpu import AVX2, AVX512, InstructionSet
-from bankml_kernels.jit import inline, jit
-from bankml_kernels.kernel import GENERIC_ORDER, Kernel
+from bankml_kernels.matmul.kernel import GENERIC_ORDER, Kernel
+from bankml_kernels.matmul.schedule import Schedule, grouped_matmul, streamed_matvec
+from bankml_kernels.matmul.summed_activations import Q8_1
+from bankml_kernels.matmul.transposed import (
+    EACH_BYTE,
+    GROUPS,
+    CodedFormat,
+    code_reader,
+    factor_reader,
+    lanes_of,
+    longest_run,
+    move_bits,
+    pack_transposed,
+    run_adder,
+)
+from bankml_kernels.runtime.cpu import AVX2, AVX512, InstructionSet
+from bankml_kernels.runtime.jit import inline, jit
 from bankml_kernels.simd import (
     Vector,
     convert,
@@ -27,20 +41,6 @@ from bankml_kernels.simd import (
     store,
     unrolled,
 )
-from bankml_kernels.summed_activations import Q8_1
-from bankml_kernels.transposed import (
-    EACH_BYTE,
-    GROUPS,
-    CodedFormat,
-    code_reader,
-    factor_reader,
-    lanes_of,
-    longest_run,
-    move_bits,
-    pack_transposed,
-    run_adder,
-)
-from bankml_kernels.walks import Walk, grouped_matmul, streamed_matvec
 
 FORMATS = {
     "Q4_1": CodedFormat("Q4_1", SPAN, nbytes=20, bits=4, has_mins=True),
@@ -48,7 +48,7 @@ FORMATS = {
     "Q5_1": CodedFormat("Q5_1", SPAN, nbytes=24, bits=5, has_mins=True),
 }
 _Q5_0_ZERO = 16
-_WALK = Walk(2, 0)
+_SCHEDULE = Schedule(2, 0)
 _A_BIT_TO_EACH_BYTE = 1 | 1 << 7 | 1 << 14 | 1 << 21  # as a factor, for a number of four bits
 
 
@@ -131,7 +131,7 @@ def _interleaved(format: CodedFormat, isa: InstructionSet) -> Kernel:
     return Kernel(
         name=f"interleaved_{isa.name}",
         format=format.name,
-        matvec=streamed_matvec(adder(1), rows, rows * format.nbytes, _WALK),
+        matvec=streamed_matvec(adder(1), rows, rows * format.nbytes, _SCHEDULE),
         matmul=grouped_matmul(adder, rows, rows * format.nbytes, 4),
         pack=pack_transposed(format, isa, _file_codes(format, isa)),
         tile_rows=rows,

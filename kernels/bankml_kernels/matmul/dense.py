@@ -6,9 +6,11 @@ from collections.abc import Callable
 import numpy as np
 
 from bankml_kernels.activations import FLOAT32, Floats
-from bankml_kernels.cpu import AVX2, AVX512, NEON, InstructionSet
-from bankml_kernels.jit import inline, jit
-from bankml_kernels.kernel import Kernel
+from bankml_kernels.matmul.kernel import Kernel
+from bankml_kernels.matmul.repack import packer
+from bankml_kernels.matmul.schedule import grouped_matmul
+from bankml_kernels.runtime.cpu import AVX2, AVX512, NEON, InstructionSet
+from bankml_kernels.runtime.jit import inline, jit
 from bankml_kernels.simd import (
     Vec,
     Vector,
@@ -23,8 +25,6 @@ from bankml_kernels.simd import (
     sum_lanes,
     unrolled,
 )
-from bankml_kernels.tiles import packer
-from bankml_kernels.walks import grouped_matmul
 
 WEIGHT_BYTES = {"F32": 4, "F16": 2, "BF16": 2}
 _STREAMS = 4

@@ -7,9 +7,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from bankml_kernels.jit import jit
-from bankml_kernels.memory import CACHE_LINE
-from bankml_kernels.program import Split, Step
+from bankml_kernels.runtime.jit import jit
+from bankml_kernels.runtime.memory import CACHE_LINE
+from bankml_kernels.runtime.program import Split, Step
 from bankml_kernels.simd import Vec, load, prefetch, splat, sum_lanes, unrolled
 
 _LINE = Vec("u64", CACHE_LINE // 8)

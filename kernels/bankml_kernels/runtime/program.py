@@ -15,7 +15,7 @@ import numpy as np
 from numba import typeof, types
 from numba.extending import is_jitted
 
-from bankml_kernels.pool import COLUMNS, pool
+from bankml_kernels.runtime.pool import COLUMNS, pool
 from bankml_kernels.simd.entry import Parameter, entry_address
 
 _array_types: dict[tuple[Any, ...], types.Array] = {}

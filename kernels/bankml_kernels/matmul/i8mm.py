@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from bankml_kernels.blocks import SPAN
-from bankml_kernels.jit import inline
+from bankml_kernels.runtime.jit import inline
 from bankml_kernels.simd import (
     Vec,
     Vector,
@@ -27,7 +27,7 @@ from bankml_kernels.simd import (
 _EIGHTS = SPAN // 8
 
 
-def paired_summer(
+def i8mm_summer(
     rows: int, read_word: Callable[..., Vector], codes_of: Callable[..., Vector], tokens: int
 ) -> Callable[..., None]:
     """Fills each token's row of `partials` with the sums of one span. `places` has their spans in `x`."""

@@ -11,12 +11,14 @@ import numpy as np
 
 from bankml_kernels.activations import Activations, f32x32, i8x32, i32x32
 from bankml_kernels.blocks import Q4_0, SCALE_BYTES, SPAN, read_scale
-from bankml_kernels.cpu import AVX2, AVX512, DOTPROD, I8MM, InstructionSet
-from bankml_kernels.interleaved import interleaved
-from bankml_kernels.jit import inline, jit
-from bankml_kernels.kernel import Kernel
-from bankml_kernels.memory import aligned_zeros
-from bankml_kernels.program import Split, Step
+from bankml_kernels.matmul.interleaved import interleaved
+from bankml_kernels.matmul.kernel import Kernel
+from bankml_kernels.matmul.repack import packer, word_filler
+from bankml_kernels.matmul.schedule import MEMORY_HEAVY, WIDE
+from bankml_kernels.runtime.cpu import AVX2, AVX512, DOTPROD, I8MM, InstructionSet
+from bankml_kernels.runtime.jit import inline, jit
+from bankml_kernels.runtime.memory import aligned_zeros
+from bankml_kernels.runtime.program import Split, Step
 from bankml_kernels.simd import (
     Vec,
     absolute,
@@ -32,8 +34,6 @@ from bankml_kernels.simd import (
     sum_lanes,
 )
 from bankml_kernels.simd.records import row_of
-from bankml_kernels.tiles import packer, word_filler
-from bankml_kernels.walks import MEMORY_HEAVY, WIDE
 
 NAME, SCHEME, BLOCK_BYTES, ZERO = "w4a32", "QA8DX", Q4_0.nbytes, Q4_0.zero
 _LOWEST, _HIGHEST = np.float32(-128), np.float32(127)

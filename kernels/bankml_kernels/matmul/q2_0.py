@@ -4,14 +4,14 @@ import numpy as np
 
 from bankml_kernels.activations import Quantised
 from bankml_kernels.blocks import Q2_0, SCALE_BYTES, SPAN, read_scale
-from bankml_kernels.cpu import AVX2, AVX512, DOTPROD, I8MM
-from bankml_kernels.interleaved import interleaved
-from bankml_kernels.jit import jit
-from bankml_kernels.kernel import GENERIC_ORDER, Kernel
-from bankml_kernels.lookup import lookup
-from bankml_kernels.ordered import ordered
+from bankml_kernels.matmul.interleaved import interleaved
+from bankml_kernels.matmul.kernel import GENERIC_ORDER, Kernel
+from bankml_kernels.matmul.lookup import lookup
+from bankml_kernels.matmul.ordered import ordered
+from bankml_kernels.matmul.schedule import COMPUTE_HEAVY
+from bankml_kernels.runtime.cpu import AVX2, AVX512, DOTPROD, I8MM
+from bankml_kernels.runtime.jit import jit
 from bankml_kernels.simd import fma
-from bankml_kernels.walks import COMPUTE_HEAVY
 
 BLOCK_BYTES, SPANS = Q2_0.nbytes, Q2_0.spans
 

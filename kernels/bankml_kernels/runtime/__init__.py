@@ -1,0 +1,1 @@
+"""CPU features, compiling and its cache, memory, the thread pool, programs and bandwidth."""
