@@ -23,6 +23,6 @@ def variants(format_name: str) -> tuple[Kernel, ...]:
         if format.name == format_name
         for family in families
         for isa in (AVX2, AVX512)
-        for walk in SCHEDULES
+        for schedule in SCHEDULES
         for kernel in [family(format, isa, schedule)]
     )

@@ -163,7 +163,7 @@ def _merger(head_size: int, span_cells: Callable[..., int]) -> Callable[..., Non
     return merge
 
 
-def walk(
+def schedule(
     head_size: int, together: int, visit: Callable[..., None], span_cells: Callable[..., int]
 ) -> Schedule:
     """`visit(rows, first, tile)` takes `together` rows through a tile. `span_cells` gives a length."""

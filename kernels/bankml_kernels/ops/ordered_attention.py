@@ -128,7 +128,7 @@ def _cell_by_cell(lanes: int, head_size: int) -> Schedule:
             sums[TOTAL] = total
             add_values(scores, tile.values, rows.sums[row:], start, cell, head_size, tile.next_values)
 
-    return walk(head_size, 1, visit, _span_cells)
+    return schedule(head_size, 1, visit, _span_cells)
 
 
 def _plan(

@@ -20,6 +20,7 @@ from bankml_kernels.ops.online_softmax import (
     clear,
     product,
     raise_top,
+    schedule,
 )
 from bankml_kernels.ops.record import OpKernel
 from bankml_kernels.runtime.cpu import InstructionSet
@@ -99,7 +100,7 @@ def tiled_walk(lanes: int, head_size: int, together: int, weigh: Callable[..., n
             softmax_tile(scores[row], rows.ends[first + row, 0] - tile.cell, rows.sums[first + row])
         add_values(scores, tile.values, rows.sums[first:], 0, cells, head_size, tile.next_keys)
 
-    return walk(head_size, together, visit, _span_cells)
+    return schedule(head_size, together, visit, _span_cells)
 
 
 def _rows_together(tokens: int, group: int) -> int:
