@@ -15,9 +15,9 @@ import numpy as np
 from bankml_kernels.matmul.kernel import GGML_ORDER
 from bankml_kernels.ops.cache import FLOATS, HALVES, STRIP, TILE, KVCache, strips_of
 from bankml_kernels.ops.exponential import ggml_exp
-from bankml_kernels.ops.online_softmax import TOP, TOTAL, Rows, Schedule, Tile, product, raise_top
+from bankml_kernels.ops.online_softmax import TOP, TOTAL, Rows, Schedule, Tile, product, raise_top, schedule
 from bankml_kernels.ops.record import OpKernel
-from bankml_kernels.ops.tiled_attention import PROMPT_ROWS, SCORES, score_scale, tiled_walk
+from bankml_kernels.ops.tiled_attention import PROMPT_ROWS, SCORES, score_scale, tiled_schedule
 from bankml_kernels.runtime.cpu import InstructionSet
 from bankml_kernels.runtime.jit import inline
 from bankml_kernels.runtime.program import Step
@@ -142,7 +142,7 @@ def _plan(
 ) -> list[Step]:
     tokens, _, head_size = q.shape
     if tokens >= TILED_FROM_TOKENS:
-        form = tiled_walk(lanes, head_size, PROMPT_ROWS, _weigher(lanes))
+        form = tiled_schedule(lanes, head_size, PROMPT_ROWS, _weigher(lanes))
     else:
         form = _cell_by_cell(lanes, head_size)
     return form.steps(q, cache, position, out, threads if tokens == 1 else 1, workspace)

@@ -65,7 +65,7 @@ def _weigher(lanes: int) -> Callable[..., np.float32]:
 
 
 @cached
-def tiled_walk(lanes: int, head_size: int, together: int, weigh: Callable[..., np.float32]) -> Schedule:
+def tiled_schedule(lanes: int, head_size: int, together: int, weigh: Callable[..., np.float32]) -> Schedule:
     """`weigh(scores, top, total)` turns a row's scores into weights, and returns the new total."""
     strips, scale, floats = strips_together(lanes, together), score_scale(head_size), Vec("f32", lanes)
     add_scores = product(together, strips, head_size)
@@ -123,7 +123,7 @@ def _plan(
     tokens, heads, head_size = q.shape
     together = _rows_together(tokens, heads // cache.keys.shape[1])
     spans = min(_MOST_SPANS, max(1, _ENOUGH_ITEMS // blocks_of(q, cache)))
-    chosen = tiled_walk(lanes, head_size, together, _weigher(lanes))
+    chosen = tiled_schedule(lanes, head_size, together, _weigher(lanes))
     return chosen.steps(q, cache, position, out, spans, workspace)
 
 
