@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from gguf.constants import GGML_QUANT_SIZES
 
 from bankml.errors import BankmlError
+from bankml_kernels.formats.record import Record
+from bankml_kernels.formats.registry import RECORDS
 
 
 @dataclass(frozen=True)
@@ -25,15 +27,11 @@ class Format:
         return cols // self.block_weights * self.block_bytes
 
 
-_LISTED = [Format(kind.name, int(kind), *sizes) for kind, sizes in GGML_QUANT_SIZES.items()]
-# The gguf package lags ggml: it lacks the newest types, and still gives Q8_1 two float32 scales.
-_FROM_GGML = [
-    Format("Q8_1", 9, 32, 36),
-    Format("Q1_0", 41, 128, 18),
-    Format("Q2_0", 42, 64, 18),
-    Format("F8_E4M3", 43, 1, 1),
-]
-FORMATS_BY_ID = {format.type_id: format for format in _LISTED + _FROM_GGML}
+# Types that no kernel multiplies. The gguf package lacks the newest, and still gives Q8_1 two float32 scales.
+_OTHERS = [Format(kind.name, int(kind), *sizes) for kind, sizes in GGML_QUANT_SIZES.items()]
+_OTHERS += [Format("Q8_1", 9, 32, 36), Format("F8_E4M3", 43, 1, 1)]
+_RECORDED = [Format(r.name, r.type_id, r.block_weights, r.block_bytes) for r in RECORDS.values()]
+FORMATS_BY_ID = {format.type_id: format for format in _OTHERS + _RECORDED}
 _BY_NAME = {format.name: format for format in FORMATS_BY_ID.values()}
 
 # What a whole model can be written as, narrowest first, with llama.cpp's `general.file_type` for each.
@@ -45,6 +43,11 @@ def format_named(name: str) -> Format:
     if not isinstance(name, str) or name.upper() not in _BY_NAME:
         raise BankmlError(f"unknown tensor format {name!r}; the formats are {', '.join(_BY_NAME)}")
     return _BY_NAME[name.upper()]
+
+
+def record_of(name: str) -> Record | None:
+    """How a format's bytes become weights. Integers and ggml's activation types have none."""
+    return RECORDS.get(format_named(name).name)
 
 
 def model_format_named(name: str) -> Format:

@@ -4,15 +4,17 @@ Every step is a float32 operation in the order of ggml's portable quantisers.
 """
 
 from collections.abc import Callable
-from functools import cache
+from typing import Any
 
+import ml_dtypes
 import numpy as np
-from gguf import quants as gguf_quants
-from gguf.constants import GGMLQuantizationType
 from numpy.typing import NDArray
 
 from bankml.errors import BankmlError
-from bankml.gguf.formats import format_named
+from bankml.gguf.formats import format_named, record_of
+from bankml_kernels.formats.decoding import dequantiser
+from bankml_kernels.formats.record import Plain
+from bankml_kernels.runtime.memory import frozen
 
 Floats = NDArray[np.float32]
 Bytes = NDArray[np.uint8]
@@ -40,8 +42,8 @@ def quantise(values: Floats, format: str) -> Bytes:
 
 def dequantise(blocks: Bytes, format: str) -> Floats:
     """(rows, bytes a row) to a new (rows, cols) float32 array."""
-    kind = format_named(format)
-    if not can_dequantise(kind.name):
+    kind, record = format_named(format), record_of(format)
+    if record is None:
         raise BankmlError(f"cannot dequantise {kind.name}")
     blocks = np.ascontiguousarray(blocks)
     if blocks.dtype != np.uint8 or blocks.ndim != 2 or blocks.shape[1] % kind.block_bytes:
@@ -49,34 +51,19 @@ def dequantise(blocks: Bytes, format: str) -> Floats:
             f"{kind.name} blocks must be uint8 (rows, a multiple of {kind.block_bytes} bytes), "
             f"not {blocks.dtype} {blocks.shape}"
         )
+    if isinstance(record, Plain):
+        return blocks.view(float_type(record.dtype)).astype(np.float32)
     out = np.empty((len(blocks), blocks.shape[1] // kind.block_bytes * kind.block_weights), np.float32)
-    source, target = blocks.reshape(-1, kind.block_bytes), out.reshape(-1, kind.block_weights)
-    step = _CACHED_WEIGHTS // kind.block_weights
-    with np.errstate(all="ignore"):
-        for start in range(0, len(source), step):
-            target[start : start + step] = _dequantise_blocks(source[start : start + step], kind.name)
+    dequantiser(record)(frozen(blocks.reshape(-1, kind.block_bytes)), out.reshape(-1, kind.block_weights))
     return out
 
 
-@cache
 def can_dequantise(format: str) -> bool:
-    kind = format_named(format)
-    try:
-        _dequantise_blocks(np.zeros((1, kind.block_bytes), np.uint8), kind.name)
-    except NotImplementedError:
-        return False
-    return True
+    return record_of(format) is not None
 
 
-def _dequantise_blocks(blocks: Bytes, name: str) -> Floats:
-    """(blocks, bytes a block) to (blocks, weights a block)."""
-    if name in _CODE_VALUES:
-        codes = _CODE_VALUES[name].take(blocks[:, 2:], axis=0).reshape(len(blocks), -1)
-        return codes * blocks[:, :2].view("<f2").astype(np.float32)
-    if name not in GGMLQuantizationType.__members__:
-        raise NotImplementedError(name)
-    # As one long row: the package loops over rows in Python.
-    return gguf_quants.dequantize(blocks.reshape(1, -1), GGMLQuantizationType[name]).reshape(len(blocks), -1)
+def float_type(name: str) -> Any:
+    return getattr(ml_dtypes, name, None) or getattr(np, name)
 
 
 def _q1_0(x: Floats) -> Bytes:
@@ -136,11 +123,4 @@ _QUANTISERS: dict[str, Callable[[Floats], Bytes]] = {
     "Q4_0": _q4_0,
     "Q2_0": _q2_0,
     "Q1_0": _q1_0,
-}
-
-# For each value of a byte, its weights at a scale of one.
-_EVERY_BYTE = np.arange(256)[:, None]
-_CODE_VALUES = {
-    "Q1_0": ((_EVERY_BYTE >> np.arange(8) & 1) * 2 - 1).astype(np.float32),
-    "Q2_0": ((_EVERY_BYTE >> np.arange(0, 8, 2) & 3) - 1).astype(np.float32),
 }

@@ -9,7 +9,7 @@ import numpy as np
 
 from bankml_kernels.blocks import SCALE_BYTES, SPAN, BlockFormat
 from bankml_kernels.runtime.jit import inline, jit
-from bankml_kernels.runtime.memory import huge_empty
+from bankml_kernels.runtime.memory import frozen, huge_empty
 from bankml_kernels.simd import Vec, Vector, interleave, load, scratch, splat, store, unrolled
 
 u8x2, u8x4, u8x16 = Vec("u8", 2), Vec("u8", 4), Vec("u8", 16)
@@ -27,9 +27,9 @@ def packer(
         rows, row_bytes = blocks.shape
         whole, extra = divmod(rows, tile_rows)
         tiles = huge_empty((whole + bool(extra), tile_rows * (row_bytes + more_bytes)))
-        fill(_frozen(blocks[: rows - extra]), tiles[:whole])
+        fill(frozen(blocks[: rows - extra]), tiles[:whole])
         if extra:
-            fill(_frozen(np.pad(blocks[-extra:], ((0, tile_rows - extra), (0, 0)))), tiles[whole:])
+            fill(frozen(np.pad(blocks[-extra:], ((0, tile_rows - extra), (0, 0)))), tiles[whole:])
         return tiles
 
     return pack
@@ -40,13 +40,6 @@ def drop_padding(padded: np.ndarray, out: np.ndarray) -> None:
     for token in range(len(out)):
         for row in range(out.shape[1]):
             out[token, row] = padded[token, row]
-
-
-def _frozen(blocks: np.ndarray) -> np.ndarray:
-    """Numba would compile once for mapped files, which are read-only, and again for other arrays."""
-    view = np.ascontiguousarray(blocks).view()
-    view.flags.writeable = False
-    return view
 
 
 @cache

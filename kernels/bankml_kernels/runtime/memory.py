@@ -36,6 +36,13 @@ def huge_empty(shape: int | tuple[int, ...], dtype: DTypeLike = np.uint8) -> np.
     return np.ndarray(shape, dtype, memory, offset)
 
 
+def frozen(array: np.ndarray) -> np.ndarray:
+    """Numba would compile once for mapped files, which are read-only, and again for other arrays."""
+    view = np.ascontiguousarray(array).view()
+    view.flags.writeable = False
+    return view
+
+
 def _nbytes(shape: int | tuple[int, ...], dtype: DTypeLike) -> int:
     return (math.prod(shape) if isinstance(shape, tuple) else shape) * np.dtype(dtype).itemsize
 
