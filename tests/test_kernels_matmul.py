@@ -14,7 +14,7 @@ from bankml.reference import ggml
 from bankml_kernels.activations import Q8
 from bankml_kernels.matmul.kernel import GGML_ORDER
 from bankml_kernels.matmul.permute import PERMUTE
-from bankml_kernels.matmul.summed_activations import Q8_1, Q8_K
+from bankml_kernels.matmul.summed import Q8_1, Q8_K
 
 TUNED = ["Q1_0", "Q2_0", "Q4_0", "Q8_0"]
 MIXED_IN = ["Q4_K", "Q5_K", "Q6_K", "Q4_1", "Q5_0", "Q5_1"]

@@ -16,7 +16,7 @@ from bankml.matmul.conformance_oracle import error_shares
 from bankml.reference import ggml
 from bankml_kernels.activations import FLOAT32, Q8
 from bankml_kernels.blocks import read_scale
-from bankml_kernels.matmul.summed_activations import Q8_1, Q8_K
+from bankml_kernels.matmul.summed import Q8_1, Q8_K
 
 FORMATS = [format.name for format in FORMATS_BY_ID.values() if can_dequantise(format.name)]
 IQ4_LEVELS = np.array(gguf.quants.IQ4_NL.kvalues, np.int8)

@@ -15,13 +15,12 @@ from bankml.bench.workload import Job, first_layers, formats_by_bytes, token_wor
 from bankml.errors import BankmlError
 from bankml.gguf import open_model
 from bankml.hub.sources import resolve_source
-from bankml.matmul.catalogue import ladder
+from bankml.matmul.catalogue import ladder, variants
 from bankml.matmul.threads import resolve_threads, usable_cpus
 from bankml.matmul.tuned import Winner, save_winners
 from bankml.progress import Bar
 from bankml.timing import ROUND_COUNTS, Contender
 from bankml_kernels.matmul.kernel import Kernel
-from bankml_kernels.matmul.variants import variants
 
 _TOKENS: dict[Section, int] = {DECODE: 1, PREFILL: PREFILL_TOKENS}
 _RACE_SECONDS, _MOST_WEIGHTS = 8, 2**30

@@ -16,13 +16,12 @@ from bankml.conformance.snapshot import Copier
 from bankml.conformance.trials import Trials, check_shapes, one_at_a_time
 from bankml.errors import BankmlError, KernelFaultError
 from bankml.gguf import format_named
-from bankml.matmul.catalogue import all_rungs, opt_in_rungs
+from bankml.matmul.catalogue import all_rungs, opt_in_rungs, variants
 from bankml.matmul.offload import SharedKernel
 from bankml.matmul.rungs import pick_rung
 from bankml.text.checks import is_integer
 from bankml_kernels.activations import Activations
 from bankml_kernels.matmul.kernel import Kernel, keep_layout
-from bankml_kernels.matmul.variants import variants
 from bankml_kernels.ops import OpKernel
 from bankml_kernels.runtime.memory import huge_empty
 

@@ -7,10 +7,10 @@ from bankml.gpu.layout import ACTIVATIONS, EXACT_ACTIVATIONS, TILE_ROWS
 from bankml.matmul.conformance_cases import cases
 from bankml.matmul.conformance_oracle import error_shares
 from bankml.matmul.linear import Linear, compile_steps
-from bankml_kernels.blocks import BlockFormat
+from bankml_kernels.formats.record import Coded
 
 
-def first_failure(connection: Connection, format: BlockFormat, exact: bool) -> str | None:
+def first_failure(connection: Connection, format: Coded, exact: bool) -> str | None:
     """On the conformance cases. An exact shader must also give the bits of the CPU's exact kernel."""
     activations = EXACT_ACTIVATIONS if exact else ACTIVATIONS
     for case in cases(format.name, TILE_ROWS):

@@ -12,7 +12,7 @@ from bankml.gpu import layout, shaders
 from bankml.gpu.layout import TILE_ROWS
 from bankml.gpu.link import Link
 from bankml_kernels.activations import Biased
-from bankml_kernels.blocks import BlockFormat
+from bankml_kernels.formats.record import Coded
 
 _PROBE_OPERANDS = np.array([1 + 2.0**-12, 1 + 2.0**-12, -1 - 2.0**-11], np.float32)
 _PART_BYTES = 32 << 20  # bounds the copies that are made while packing, whatever the device could bind
@@ -60,12 +60,14 @@ class Job:
 class Matrix(Job):
     """It is cut by rows into parts that each fit one binding."""
 
-    def __init__(self, connection: Connection, blocks: np.ndarray, format: BlockFormat, exact: bool) -> None:
+    def __init__(self, connection: Connection, blocks: np.ndarray, format: Coded, exact: bool) -> None:
         super().__init__(connection)
-        count, self.rows = blocks.shape[1] // format.nbytes, len(blocks) + -len(blocks) % TILE_ROWS
+        count, self.rows = blocks.shape[1] // format.block_bytes, len(blocks) + -len(blocks) % TILE_ROWS
         fitting = min(connection.binding_bytes, _PART_BYTES) // (16 * count * TILE_ROWS)
-        if not fitting or max(4 * self.rows, 2 * count * format.weights) > connection.staging_bytes:
-            raise BankmlError(f"{len(blocks):,} rows of {count * format.weights:,} are too many for a GPU")
+        if not fitting or max(4 * self.rows, 2 * count * format.block_weights) > connection.staging_bytes:
+            raise BankmlError(
+                f"{len(blocks):,} rows of {count * format.block_weights:,} are too many for a GPU"
+            )
         part_rows = min(fitting, connection.most_groups) * TILE_ROWS
         source, self.nbytes, self.parts = shaders.matvec_source(format, exact, connection.fused), 0, 0
         for first in range(0, len(blocks), part_rows):

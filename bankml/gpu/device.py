@@ -10,7 +10,7 @@ from bankml.errors import BankmlError
 from bankml.gpu.admission import first_failure
 from bankml.gpu.connection import Connection
 from bankml.gpu.link import Link, installed
-from bankml_kernels.blocks import BlockFormat
+from bankml_kernels.formats.record import Coded
 
 CHOICE_VARIABLE = "BANKML_GPU"
 SOFTWARE = "software renderer"
@@ -28,7 +28,7 @@ class Device:
         self.kind = _KINDS.get(info["adapter_type"], "unknown")
         self._lock = threading.RLock()
         self._open: Connection | None = None
-        self._failures: dict[tuple[BlockFormat, bool], str | None] = {}
+        self._failures: dict[tuple[Coded, bool], str | None] = {}
 
     @property
     def software(self) -> bool:
@@ -49,7 +49,7 @@ class Device:
                 self._open, self._failures = Connection(f"the GPU {self.name!r}", self.index), {}
             return self._open
 
-    def _admitted(self, format: BlockFormat, exact: bool) -> Connection:
+    def _admitted(self, format: Coded, exact: bool) -> Connection:
         """The only way to a shader. Each is checked once after each start."""
         with self._lock:
             connection = self._connection()

@@ -6,7 +6,10 @@ from typing import NamedTuple
 import numpy as np
 
 from bankml_kernels.activations import Biased, biased
-from bankml_kernels.blocks import Q1_0, Q2_0, SCALE_BYTES, SPAN, BlockFormat
+from bankml_kernels.blocks import SCALE_BYTES, SPAN
+from bankml_kernels.formats.q1_0 import Q1_0
+from bankml_kernels.formats.q2_0 import Q2_0
+from bankml_kernels.formats.record import Coded
 
 TILE_ROWS = 32
 FORMATS = {format.name: format for format in (Q1_0, Q2_0)}
@@ -19,11 +22,11 @@ class Tiles(NamedTuple):
     scales: np.ndarray  # uint32 (tiles, pairs of blocks, TILE_ROWS): two f16s
 
 
-def pack(blocks: np.ndarray, format: BlockFormat) -> Tiles:
+def pack(blocks: np.ndarray, format: Coded) -> Tiles:
     """The last tile is padded with rows of zeros."""
     padded = np.pad(blocks, ((0, -len(blocks) % TILE_ROWS), (0, 0)))
     halves = np.ascontiguousarray(padded).view(np.uint16)
-    halves = halves.reshape(len(padded) // TILE_ROWS, TILE_ROWS, -1, format.nbytes // 2)
+    halves = halves.reshape(len(padded) // TILE_ROWS, TILE_ROWS, -1, format.block_bytes // 2)
     scales = np.pad(halves[..., 0], ((0, 0), (0, 0), (0, halves.shape[2] % 2))).view(np.uint32)
     codes, spread = halves[..., SCALE_BYTES // 2 :].transpose(0, 2, 1, 3), _spread(format.bits)
     words = spread[codes[..., 0::2]] | spread[codes[..., 1::2]] << 4

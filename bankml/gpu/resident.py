@@ -10,7 +10,7 @@ from bankml.gpu.connection import Matrix
 from bankml.gpu.device import Device
 from bankml.gpu.layout import ACTIVATIONS, EXACT_ACTIVATIONS
 from bankml_kernels.activations import Biased
-from bankml_kernels.blocks import BlockFormat
+from bankml_kernels.formats.record import Coded
 
 
 class ResidentRows:
@@ -19,7 +19,7 @@ class ResidentRows:
     def __init__(
         self,
         device: Device,
-        format: BlockFormat,
+        format: Coded,
         exact: bool,
         blocks: np.ndarray,
         first_row: int,

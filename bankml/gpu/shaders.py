@@ -6,7 +6,7 @@ from importlib.resources import files
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from bankml.gpu.layout import TILE_ROWS
-from bankml_kernels.blocks import BlockFormat
+from bankml_kernels.formats.record import Coded
 
 _TEMPLATES = Environment(loader=PackageLoader("bankml", "gpu"), undefined=StrictUndefined, trim_blocks=True)
 
@@ -15,7 +15,7 @@ def source(name: str, **variables: object) -> str:
     return _TEMPLATES.get_template(name).render(variables)
 
 
-def matvec_source(format: BlockFormat, exact: bool, fused: bool) -> str:
+def matvec_source(format: Coded, exact: bool, fused: bool) -> str:
     shape = {"bits": format.bits, "spans": format.spans, "step": format.step, "tile_rows": TILE_ROWS}
     return source("matvec.wgsl.jinja", exact=exact, fused=fused, **shape)
 

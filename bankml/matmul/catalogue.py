@@ -1,38 +1,25 @@
 """Which kernels there are, and which of them a name means on this CPU."""
 
-from functools import cache
-
 from bankml import hooks
 from bankml.errors import BankmlError
-from bankml.gguf import can_dequantise, format_named
+from bankml.gguf.formats import format_named, record_of
 from bankml.matmul.generic import generic_kernel
 from bankml.matmul.offload import GPU_NAME
 from bankml.matmul.rungs import pick_rung, runs_here
 from bankml.matmul.tuned import tuning_path, winners
-from bankml_kernels.matmul import dense, k_quants, legacy_quants, q1_0, q2_0, q4_0, q8_0, w4a32
+from bankml_kernels.formats.record import Coded, Plain
+from bankml_kernels.matmul import w4a32
 from bankml_kernels.matmul.kernel import Kernel
-from bankml_kernels.matmul.variants import variants
-
-_LADDERS = {module.LADDER[0].format: module.LADDER for module in (q1_0, q2_0, q4_0, q8_0)}
-# These build a ladder when it is first asked for.
-_FAMILIES = {
-    **dict.fromkeys(dense.WEIGHT_BYTES, dense.ladder),
-    **dict.fromkeys(k_quants.FORMATS, k_quants.ladder),
-    **dict.fromkeys(legacy_quants.FORMATS, legacy_quants.ladder),
-}
+from bankml_kernels.matmul.ladders import rungs_of, variants_of
 
 
-@cache
 def all_rungs(format: str) -> tuple[Kernel, ...]:
     """For every CPU, from the plainest to the fastest."""
-    name = format_named(format).name
-    if name in _LADDERS:
-        return _LADDERS[name]
-    if name in _FAMILIES:
-        return _FAMILIES[name](name)
-    if not can_dequantise(name):
-        raise BankmlError(f"no kernel multiplies {name} weights, and they cannot be dequantised")
-    return (generic_kernel(name),)
+    if (record := record_of(format)) is None:
+        raise BankmlError(
+            f"no kernel multiplies {format_named(format).name} weights, and they cannot be dequantised"
+        )
+    return rungs_of(record) if isinstance(record, Coded | Plain) else (generic_kernel(record.name),)
 
 
 def ladder(format: str, gpu: bool = False) -> tuple[Kernel, ...]:
@@ -59,6 +46,11 @@ def resolve_kernel(format: str, choice: str | Kernel) -> Kernel:
         except BankmlError as error:
             raise BankmlError(f"the tuning in {tuning_path()} is out of date; tune again: {error}") from None
     return _by_name(name, choice)
+
+
+def variants(format: str) -> tuple[Kernel, ...]:
+    """The fast rungs again, on other schedules."""
+    return variants_of(record) if isinstance(record := record_of(format), Coded) else ()
 
 
 def opt_in_rungs(format: str) -> tuple[Kernel, ...]:

@@ -13,7 +13,7 @@ from bankml.errors import BankmlError
 from bankml.gguf import Format, format_named
 from bankml.matmul.anatomy import extreme_blocks, factors_of
 from bankml_kernels.blocks import SPAN
-from bankml_kernels.matmul.summed_activations import SUPERBLOCK
+from bankml_kernels.formats.record import SUPERBLOCK
 
 LONGEST_ROW = 28672  # a 70B Llama's feed-forward width
 _ODD_ROW = 4096  # and one block more

@@ -7,8 +7,8 @@ from bankml.gguf import Format, dequantise, format_named
 from bankml.matmul.anatomy import factors_of
 from bankml_kernels.activations import Activations
 from bankml_kernels.blocks import SPAN
+from bankml_kernels.formats.record import SUPERBLOCK
 from bankml_kernels.matmul import w4a32
-from bankml_kernels.matmul.summed_activations import SUPERBLOCK
 
 _ROUNDING = 2.0**-24
 # Of the sum of absolute terms. Reordered float32 sums stay well inside it, and one wrong code does not.

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from bankml_kernels.blocks import SPAN
 from bankml_kernels.runtime.jit import inline
 
 SUPERBLOCK = 256
@@ -84,6 +85,23 @@ class Coded(Record):
     grid: np.ndarray | None = None
     signs: Field = ZERO
     activations: str = "Q8_0"  # ggml's type for the input
+
+    @property
+    def bits(self) -> int:
+        return self.codes.bits
+
+    @property
+    def spans(self) -> int:
+        return self.block_weights // SPAN
+
+    @property
+    def step(self) -> int:
+        """Evenly spaced levels are `step * code - zero`."""
+        return self.levels[1] - self.levels[0]
+
+    @property
+    def zero(self) -> int:
+        return -self.levels[0]
 
     @property
     def has_mins(self) -> bool:

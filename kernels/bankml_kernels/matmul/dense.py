@@ -6,6 +6,7 @@ from collections.abc import Callable
 import numpy as np
 
 from bankml_kernels.activations import FLOAT32, Floats
+from bankml_kernels.formats.record import Plain
 from bankml_kernels.matmul.kernel import Kernel
 from bankml_kernels.matmul.repack import packer
 from bankml_kernels.matmul.schedule import grouped_matmul
@@ -14,25 +15,24 @@ from bankml_kernels.runtime.jit import inline, jit
 from bankml_kernels.simd import (
     Vec,
     Vector,
+    Vectors,
     bitcast,
     convert,
     fma,
     load,
     load_repeated,
-    scratch,
-    splat,
     store,
     sum_lanes,
     unrolled,
+    vectors,
 )
 
-WEIGHT_BYTES = {"F32": 4, "F16": 2, "BF16": 2}
 _STREAMS = 4
 
 
-def _reader(format: str, lanes: int) -> Callable[..., Vector]:
+def _reader(format: Plain, lanes: int) -> Callable[..., Vector]:
     floats, halves, words, shorts = (Vec(element, lanes) for element in ("f32", "f16", "u32", "u16"))
-    is_half, is_brain = format == "F16", format == "BF16"
+    is_half, is_brain = format.dtype == "float16", format.dtype == "bfloat16"
 
     @inline
     def read(weights: np.ndarray, at: int) -> Vector:
@@ -45,8 +45,8 @@ def _reader(format: str, lanes: int) -> Callable[..., Vector]:
     return read
 
 
-def _reference(format: str) -> Kernel:
-    read, width = _reader(format, 1), WEIGHT_BYTES[format]
+def _reference(format: Plain) -> Kernel:
+    read, width = _reader(format, 1), format.block_bytes
 
     @jit
     def matvec(weights: np.ndarray, x: Floats, out: np.ndarray) -> None:
@@ -57,26 +57,26 @@ def _reference(format: str) -> Kernel:
                 total += sum_lanes(read(weights, width * (row * cols + col))) * x.values[col]
             out[row] = total
 
-    return Kernel("reference", format, matvec, activations=FLOAT32, order="one float64 sum a row")
+    return Kernel("reference", format.name, matvec, activations=FLOAT32, order="one float64 sum a row")
 
 
-def _column_adder(format: str, rows: int, tokens: int) -> Callable[..., None]:
+def _column_adder(format: Plain, rows: int, tokens: int) -> Callable[..., None]:
     read, floats = _reader(format, rows), Vec("f32", rows)
 
     @inline
     def add_column(
-        weights: np.ndarray, at: int, x: Floats, col: int, cols: int, sums: np.ndarray, slot: int
+        weights: np.ndarray, at: int, x: Floats, col: int, cols: int, sums: Vectors, slot: int
     ) -> None:
         column = read(weights, at)
         for token in unrolled(tokens):
             value = load_repeated(floats, x.values, col + token * cols, 4)
-            store(sums, (slot + token, 0), fma(column, value, load(floats, sums, (slot + token, 0))))
+            sums[slot + token] = fma(column, value, sums[slot + token])
 
     return add_column
 
 
-def _interleaved(format: str, isa: InstructionSet) -> Kernel:
-    rows, width = 2 * isa.lanes, WEIGHT_BYTES[format]
+def _interleaved(format: Plain, isa: InstructionSet) -> Kernel:
+    rows, width = isa.rows, format.block_bytes
     weight, floats, adder = Vec("u8", width), Vec("f32", rows), functools.partial(_column_adder, format, rows)
     add_column = adder(1)
 
@@ -93,21 +93,20 @@ def _interleaved(format: str, isa: InstructionSet) -> Kernel:
     def matvec(weights: np.ndarray, x: Floats, out: np.ndarray) -> None:
         """A column is so little work that the streams' sums must stay in registers. So there are always
         as many streams, and the last tile is done again where too few are left."""
-        cols, last, sums = len(x.values), len(weights) - 1, scratch(floats, _STREAMS)
+        cols, last = len(x.values), len(weights) - 1
         apart = last // _STREAMS + 1
         for first in range(apart):
-            for stream in unrolled(_STREAMS):
-                store(sums, (stream, 0), splat(floats, 0))
+            sums = vectors(floats, _STREAMS)
             for col in range(cols):
                 for stream in unrolled(_STREAMS):
                     at = (min(first + apart * stream, last) * cols + col) * rows * width
                     add_column(weights, at, x, col, cols, sums, stream)
             for stream in unrolled(_STREAMS):
-                store(out, rows * min(first + apart * stream, last), load(floats, sums, (stream, 0)))
+                store(out, rows * min(first + apart * stream, last), sums[stream])
 
     return Kernel(
         name=f"interleaved_{isa.name}",
-        format=format,
+        format=format.name,
         matvec=matvec,
         matmul=grouped_matmul(adder, rows, rows * width, together=6),
         pack=packer(fill, rows),
@@ -118,5 +117,5 @@ def _interleaved(format: str, isa: InstructionSet) -> Kernel:
     )
 
 
-def ladder(format: str) -> tuple[Kernel, ...]:
+def ladder(format: Plain) -> tuple[Kernel, ...]:
     return _reference(format), *(_interleaved(format, isa) for isa in (NEON, AVX2, AVX512))

@@ -13,15 +13,13 @@ from bankml_kernels.runtime.jit import inline
 from bankml_kernels.simd import (
     Vec,
     Vector,
+    Vectors,
     bitcast,
     dot_signed_squares,
     interleave,
-    load,
     load_repeated,
-    scratch,
-    splat,
-    store,
     unrolled,
+    vectors,
 )
 
 _EIGHTS = SPAN // 8
@@ -30,16 +28,14 @@ _EIGHTS = SPAN // 8
 def i8mm_summer(
     rows: int, read_word: Callable[..., Vector], codes_of: Callable[..., Vector], tokens: int
 ) -> Callable[..., None]:
-    """Fills each token's row of `partials` with the sums of one span. `places` has their spans in `x`."""
+    """Fills each token's `partials` with the sums of one span. `places` has their spans in `x`."""
     ints, longs, signed, pairs = Vec("i32", rows), Vec("i64", rows // 2), Vec("i8", 4 * rows), tokens // 2
 
     @inline
     def sum_span(
-        weights: np.ndarray, at: int, span: int, x: Any, places: np.ndarray, partials: np.ndarray
+        weights: np.ndarray, at: int, span: int, x: Any, places: np.ndarray, partials: Vectors
     ) -> None:
-        squares = scratch(ints, tokens)  # for each pair: of every four rows, the first two and the last two
-        for square in unrolled(tokens):
-            store(squares, (square, 0), splat(ints, 0))
+        squares = vectors(ints, tokens)  # for each pair: of every four rows, the first two and the last two
         for eight in unrolled(_EIGHTS):
             words = interleave(read_word(weights, at, 2 * eight), read_word(weights, at, 2 * eight + 1))
             for pair in unrolled(pairs):
@@ -47,13 +43,11 @@ def i8mm_summer(
                 other = load_repeated(longs, x.q, SPAN * places[2 * pair + 1, 0] + 8 * eight, 8)
                 both = bitcast(signed, interleave(one, other)[0])
                 for half in unrolled(2):
-                    codes, slot = bitcast(signed, codes_of(words[half], span)), (2 * pair + half, 0)
-                    store(squares, slot, dot_signed_squares(load(ints, squares, slot), both, codes))
+                    codes, slot = bitcast(signed, codes_of(words[half], span)), 2 * pair + half
+                    squares[slot] = dot_signed_squares(squares[slot], both, codes)
         for pair in unrolled(pairs):
-            by_token = interleave(
-                load(longs, squares, (2 * pair, 0)), load(longs, squares, (2 * pair + 1, 0))
-            )
+            by_token = interleave(bitcast(longs, squares[2 * pair]), bitcast(longs, squares[2 * pair + 1]))
             for half in unrolled(2):
-                store(partials, (2 * pair + half, 0), by_token[half])
+                partials[2 * pair + half] = bitcast(ints, by_token[half])
 
     return sum_span

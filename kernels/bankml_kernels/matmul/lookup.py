@@ -12,7 +12,8 @@ from typing import NamedTuple
 import numpy as np
 
 from bankml_kernels.activations import Activations, quantise_span
-from bankml_kernels.blocks import SCALE_BYTES, SPAN, BlockFormat
+from bankml_kernels.blocks import SCALE_BYTES, SPAN
+from bankml_kernels.formats.record import Coded
 from bankml_kernels.matmul.kernel import Kernel
 from bankml_kernels.matmul.repack import pack_bytes
 from bankml_kernels.matmul.schedule import Schedule, prefetcher, streamed_matvec
@@ -21,6 +22,7 @@ from bankml_kernels.runtime.jit import inline, jit
 from bankml_kernels.simd import (
     Vec,
     Vector,
+    Vectors,
     bitcast,
     concat,
     convert,
@@ -35,6 +37,7 @@ from bankml_kernels.simd import (
     splat,
     store,
     unrolled,
+    vectors,
 )
 
 TABLE_BYTES = 32  # 16 low bytes, then 16 high ones
@@ -50,14 +53,14 @@ class Tables(NamedTuple):
     d: np.ndarray  # float32, the scale of each 32 values, times TOP_HALF
 
 
-def nibble_weights(format: BlockFormat) -> np.ndarray:
+def nibble_weights(format: Coded) -> np.ndarray:
     """(codes in a nibble, 16): the integer weight of each code, for each value of the nibble."""
     shifts = np.arange(0, 4, format.bits)[:, None]
     return format.step * (np.arange(16) >> shifts & (1 << format.bits) - 1) - format.zero
 
 
 def table_activations(
-    name: str, format: BlockFormat, split: Callable[..., tuple[Vector, Vector]], exact: bool = False
+    name: str, format: Coded, split: Callable[..., tuple[Vector, Vector]], exact: bool = False
 ) -> Activations:
     """`split(sums, nibble)` turns a nibble's 16 sums into its low and its high bytes."""
     weights = nibble_weights(format).astype(np.int16)
@@ -91,7 +94,7 @@ def _split_base_32(sums: Vector, nibble: int) -> tuple[Vector, Vector]:
 
 
 @cache
-def _summable_tables(format: BlockFormat) -> Activations:
+def _summable_tables(format: Coded) -> Activations:
     return table_activations(f"{format.name} tables", format, _split_base_32)
 
 
@@ -114,36 +117,31 @@ def widener(rows: int) -> Callable[[Vector, Vector], Vector]:
     return widen
 
 
-def _span_adder(format: BlockFormat, rows: int, tiles: int) -> Callable[..., None]:
+def _span_adder(format: Coded, rows: int, tiles: int) -> Callable[..., None]:
     """For some tiles side by side, which share each load of a table."""
     signed, unsigned, words = Vec("i8", rows), Vec("u8", rows), Vec("i16", rows // 2)
     floats, widen, eights, slots = Vec("f32", rows), widener(rows), format.bits, 2 * tiles
 
     @inline
-    def add_span(codes: np.ndarray, first: int, x: Tables, span: int, unscaled: np.ndarray) -> None:
-        """`codes` has a row for each nibble and tile, and this span's start at nibble `first`."""
-        narrow, wide = scratch(signed, slots), scratch(words, slots)  # low and high; front and back
-        one_and_32 = bitcast(unsigned, splat(words, 0x2001))
-        for i in unrolled(slots):
-            store(wide, (i, 0), splat(words, 0))
+    def add_span(codes: Vectors, first: int, x: Tables, span: int, unscaled: Vectors) -> None:
+        """`codes` has a vector for each nibble and tile, and this span's start at nibble `first`."""
+        wide, one_and_32 = vectors(words, slots), bitcast(unsigned, splat(words, 0x2001))  # front and back
         for eight in unrolled(eights):
-            for i in unrolled(slots):
-                store(narrow, (i, 0), splat(signed, 0))
+            narrow = vectors(signed, slots)  # low and high
             for nibble in unrolled(8):
                 at = TABLE_BYTES * (8 * (eights * span + eight) + nibble)
                 tables = load_repeated(signed, x.tables, at, 16), load_repeated(signed, x.tables, at + 16, 16)
                 for tile in unrolled(tiles):
-                    code = load(signed, codes, (tiles * (first + 8 * eight + nibble) + tile, 0))
+                    code = codes[tiles * (first + 8 * eight + nibble) + tile]
                     for i in unrolled(2):
-                        slot = 2 * tile + i, 0
-                        store(narrow, slot, pin(load(signed, narrow, slot) + lookup_bytes(tables[i], code)))
+                        narrow[2 * tile + i] = pin(narrow[2 * tile + i] + lookup_bytes(tables[i], code))
             for i in unrolled(slots):
-                pairs = interleave(load(signed, narrow, (i & -2, 0)), load(signed, narrow, (i | 1, 0)))[i % 2]
-                store(wide, (i, 0), load(words, wide, (i, 0)) + dot_byte_pairs(one_and_32, pairs))
+                pairs = interleave(narrow[i & -2], narrow[i | 1])[i % 2]
+                wide[i] += dot_byte_pairs(one_and_32, pairs)
         for tile in unrolled(tiles):
-            exact = widen(load(words, wide, (2 * tile, 0)), load(words, wide, (2 * tile + 1, 0)))
-            total = fma(load_repeated(floats, x.d, span, 4), exact, load(floats, unscaled, (tile, 0)))
-            store(unscaled, (tile, 0), pin(total))
+            exact = widen(wide[2 * tile], wide[2 * tile + 1])
+            total = fma(load_repeated(floats, x.d, span, 4), exact, unscaled[tile])
+            unscaled[tile] = pin(total)
 
     return add_span
 
@@ -158,86 +156,82 @@ def _nibble_reader(rows: int) -> Callable[..., Vector]:
     return read
 
 
-def _block_adder(format: BlockFormat, rows: int) -> Callable[..., None]:
+def _block_adder(format: Coded, rows: int) -> Callable[..., None]:
     signed, halves, floats = Vec("i8", rows), Vec("f16", rows), Vec("f32", rows)
-    add_span, read, spans, nibbles = (
-        _span_adder(format, rows, 1),
-        _nibble_reader(rows),
-        format.spans,
-        8 * format.bits,
-    )
+    add_span, read = _span_adder(format, rows, 1), _nibble_reader(rows)
+    spans, nibbles = format.spans, 8 * format.bits
 
     @inline
     def add_block(
-        weights: np.ndarray, at: int, x: Tables, block: int, _: int, sums: np.ndarray, slot: int
+        weights: np.ndarray, at: int, x: Tables, block: int, _: int, sums: Vectors, slot: int
     ) -> None:
-        unscaled, codes = scratch(floats, 1), scratch(signed, nibbles)
-        store(unscaled, 0, splat(floats, -0.0))
+        unscaled, codes = vectors(floats, 1), vectors(signed, nibbles)
+        unscaled[0] = splat(floats, -0.0)
         for span in range(spans):
             for nibble in unrolled(nibbles):
-                store(codes, (nibble, 0), read(weights, at, nibbles // 2 * span + nibble // 2, nibble % 2))
+                codes[nibble] = read(weights, at, nibbles // 2 * span + nibble // 2, nibble % 2)
             add_span(codes, 0, x, spans * block + span, unscaled)
         scales = convert(floats, load(halves, weights, at))
-        store(sums, (slot, 0), fma(scales, load(floats, unscaled, 0), load(floats, sums, (slot, 0))))
+        sums[slot] = fma(scales, unscaled[0], sums[slot])
 
     return add_block
 
 
-def _pair_adder(format: BlockFormat, rows: int) -> Callable[..., None]:
-    """Two tiles' blocks are unpacked once, for every token. `sums` has two rows for each."""
+def _pair_adder(format: Coded, rows: int) -> Callable[..., None]:
+    """Two tiles' blocks are unpacked once, for every token. Each has two `sums`, from `first` on."""
     signed, halves, floats = Vec("i8", rows), Vec("f16", rows), Vec("f32", rows)
-    add_span, read, spans, nibbles = (
-        _span_adder(format, rows, 2),
-        _nibble_reader(rows),
-        format.spans,
-        8 * format.bits,
-    )
-    code_rows, block_bytes = 2 * spans * nibbles, rows * format.nbytes
+    add_span, read = _span_adder(format, rows, 2), _nibble_reader(rows)
+    spans, nibbles = format.spans, 8 * format.bits
+    code_rows, block_bytes = 2 * spans * nibbles, rows * format.block_bytes
     prefetch_block = prefetcher(block_bytes)
 
     @inline
     def add_pair(
-        weights: np.ndarray, places: tuple[int, int], x: Tables, block: int, blocks: int, sums: np.ndarray
+        weights: np.ndarray,
+        places: tuple[int, int],
+        x: Tables,
+        block: int,
+        blocks: int,
+        sums: Vectors,
+        first: int,
+        tokens: int,
     ) -> None:
-        codes, scales, unscaled = scratch(signed, code_rows), scratch(floats, 2), scratch(floats, 2)
+        codes, scales, unscaled = vectors(signed, code_rows), vectors(floats, 2), vectors(floats, 2)
         for side in unrolled(2):
             prefetch_block(weights, places[side] + block_bytes)
-            store(scales, (side, 0), convert(floats, load(halves, weights, places[side])))
+            scales[side] = convert(floats, load(halves, weights, places[side]))
             for nibble in unrolled(spans * nibbles):
-                store(codes, (2 * nibble + side, 0), read(weights, places[side], nibble // 2, nibble % 2))
-        for token in range(len(sums) // 2):
+                codes[2 * nibble + side] = read(weights, places[side], nibble // 2, nibble % 2)
+        for token in range(tokens):
             for side in unrolled(2):
-                store(unscaled, (side, 0), splat(floats, -0.0))
+                unscaled[side] = splat(floats, -0.0)
             for span in range(spans):
                 add_span(codes, nibbles * span, x, spans * (block + token * blocks) + span, unscaled)
             for side in unrolled(2):
-                slot, scale = (2 * token + side, 0), load(floats, scales, (side, 0))
-                store(sums, slot, fma(scale, load(floats, unscaled, (side, 0)), load(floats, sums, slot)))
+                slot = first + 2 * token + side
+                sums[slot] = fma(scales[side], unscaled[side], sums[slot])
 
     return add_pair
 
 
-def _matmul(format: BlockFormat, rows: int) -> Callable[..., None]:
+def _matmul(format: Coded, rows: int) -> Callable[..., None]:
     """A token's tables outweigh a tile. So a block of them serves a strip of tiles while it is in cache."""
-    floats, add_pair, block_bytes = Vec("f32", rows), _pair_adder(format, rows), rows * format.nbytes
+    floats, add_pair, block_bytes = Vec("f32", rows), _pair_adder(format, rows), rows * format.block_bytes
     slots = _STRIP_TILES * _TOKENS_TOGETHER
 
     @inline
     def multiply(weights: np.ndarray, start: int, x: Tables, first: int, out: np.ndarray) -> None:
         tiles, tokens = min(_STRIP_TILES, len(weights) - start), min(_TOKENS_TOGETHER, len(out) - first)
-        sums, stride, blocks = scratch(floats, slots), weights.shape[1], weights.shape[1] // block_bytes
-        for i in range((tiles + tiles % 2) * tokens):
-            store(sums, (i, 0), splat(floats, 0))
+        sums, stride, blocks = vectors(floats, slots), weights.shape[1], weights.shape[1] // block_bytes
         for block in range(blocks):
             for tile in range(0, tiles, 2):
                 at = (start + tile) * stride + block * block_bytes
                 places = at, at + stride * (tile + 1 < tiles)  # an odd tile is paired with itself
-                own = sums[tile * tokens : (tile + 2) * tokens]
-                add_pair(weights, places, x, first * blocks + block, blocks, own)
+                add_pair(weights, places, x, first * blocks + block, blocks, sums, tile * tokens, tokens)
         for token in range(tokens):
             for tile in range(tiles):
                 slot = (tile & -2) * tokens + 2 * token + tile % 2
-                store(out, (first + token, rows * (start + tile)), load(floats, sums, (slot, 0)))
+                store(out, (first + token, rows * (start + tile)), sums[slot])
 
     @jit
     def matmul(weights: np.ndarray, x: Tables, out: np.ndarray) -> None:
@@ -248,12 +242,12 @@ def _matmul(format: BlockFormat, rows: int) -> Callable[..., None]:
     return matmul
 
 
-def lookup(format: BlockFormat, isa: InstructionSet, schedule: Schedule) -> Kernel:
+def lookup(format: Coded, isa: InstructionSet, schedule: Schedule) -> Kernel:
     rows = 4 * isa.lanes
     return Kernel(
         name=f"lookup_{isa.name}",
         format=format.name,
-        matvec=streamed_matvec(_block_adder(format, rows), rows, rows * format.nbytes, schedule),
+        matvec=streamed_matvec(_block_adder(format, rows), rows, rows * format.block_bytes, schedule),
         matmul=_matmul(format, rows),
         pack=pack_bytes(format, row_order(rows)),
         tile_rows=rows,

@@ -2,7 +2,7 @@
 
 A word of 16 signs is fields of 5, 5 and 6. A permute ignores the bits above its index, so a field needs a
 shift and no mask. Whole tables would be 16 bytes a value, too many for a prompt to keep in cache. So the
-input gives seeds, a quarter of that, and tables grow from them in registers, once for a strip of tiles.
+input gives base tables, a quarter of that, which are expanded in registers, once for a strip of tiles.
 """
 
 from collections.abc import Callable
@@ -11,7 +11,8 @@ from typing import NamedTuple
 import numpy as np
 
 from bankml_kernels.activations import Activations, quantise_span
-from bankml_kernels.blocks import Q1_0, SCALE_BYTES, SPAN
+from bankml_kernels.blocks import SCALE_BYTES, SPAN
+from bankml_kernels.formats.q1_0 import Q1_0
 from bankml_kernels.matmul.kernel import Kernel
 from bankml_kernels.matmul.lookup import TOP_HALF
 from bankml_kernels.matmul.repack import packer, word_filler
@@ -21,6 +22,7 @@ from bankml_kernels.runtime.jit import inline, jit
 from bankml_kernels.simd import (
     Vec,
     Vector,
+    Vectors,
     bitcast,
     concat,
     convert,
@@ -34,15 +36,16 @@ from bankml_kernels.simd import (
     splat,
     store,
     unrolled,
+    vectors,
 )
 from bankml_kernels.simd.records import row_of
 
 ROWS, LANES, SPANS = 64, 32, Q1_0.spans  # a tile is two registers wide
-BLOCK_BYTES = ROWS * Q1_0.nbytes
+BLOCK_BYTES = ROWS * Q1_0.block_bytes
 _SPAN_BYTES = BLOCK_BYTES // SPANS
-# The 32 seeds of a word: for each field 8 sums of its first three weights, then for each its next two values
-# as bytes, then the last value doubled. What is repeated across a register is stored twice, to fill 32 bits.
-_PAIRS_AT, _LAST_AT, _SEEDS = 24, 30, 32
+# A word's base table: for each field 8 sums of its first three weights, then for each its next two values as
+# bytes, then the last value doubled. What is repeated across a register is stored twice, to fill 32 bits.
+_PAIRS_AT, _LAST_AT, _BASE = 24, 30, 32
 _STRIP_TILES, _TOKENS_A_PASS, _PREFETCH_BYTES = 4, 32, 6 * BLOCK_BYTES
 
 i8x64, u8x64 = Vec("i8", 64), Vec("u8", 64)
@@ -54,13 +57,13 @@ _DOUBLED_BITS = (2 * (np.arange(LANES)[:, None] >> np.array([3, 4]) & 1)).astype
 
 
 class BaseTables(NamedTuple):
-    seeds: np.ndarray  # int16, two for each value
+    base: np.ndarray  # int16, two for each value
     d: np.ndarray  # float32, the scale of each 32 values, times TOP_HALF
 
 
-def _seed_terms() -> tuple[np.ndarray, np.ndarray]:
-    """A seed sums `factors` times the values at `places`. From place 32 on, a value is its low byte."""
-    places, factors = np.zeros((2, 6, _SEEDS), np.int16)
+def _base_terms() -> tuple[np.ndarray, np.ndarray]:
+    """An entry sums `factors` times the values at `places`. From place 32 on, a value is its low byte."""
+    places, factors = np.zeros((2, 6, _BASE), np.int16)
     for field, (start, bits) in enumerate([(0, 5), (5, 5), (10, 6)]):
         sums, pair, terms = slice(8 * field, 8 * field + 8), _PAIRS_AT + 2 * field, np.arange(bits)[:, None]
         places[:bits, sums], factors[:bits, sums] = start + terms, 2 * (np.arange(8) >> terms & 1) - 1
@@ -70,7 +73,7 @@ def _seed_terms() -> tuple[np.ndarray, np.ndarray]:
     return places, factors
 
 
-_PLACES, _FACTORS = _seed_terms()
+_PLACES, _FACTORS = _base_terms()
 
 
 @jit
@@ -79,24 +82,24 @@ def _build_base_tables(x: np.ndarray, into: BaseTables) -> None:
         codes, scale = quantise_span(x, span)
         into.d[span], q = scale * TOP_HALF, convert(i16x32, codes)
         for word in unrolled(2):
-            seeds = splat(i16x32, 0)
+            entries = splat(i16x32, 0)
             for term in unrolled(len(_PLACES)):
                 values = lookup_words(concat(q, q & 255), load(u16x32, _PLACES, (term, 0)) + 16 * word)
-                seeds += values * load(i16x32, _FACTORS, (term, 0))
-            store(into.seeds, _SEEDS * (2 * span + word), seeds)
+                entries += values * load(i16x32, _FACTORS, (term, 0))
+            store(into.base, _BASE * (2 * span + word), entries)
 
 
 @inline
 def _expand_tables(x: BaseTables, span: int, tables: np.ndarray) -> None:
     """Four registers for each of the span's words: the field of six bits takes two."""
     for word in unrolled(2):
-        at = _SEEDS * (2 * span + word)
+        at = _BASE * (2 * span + word)
         for field in unrolled(3):
-            pairs = load_repeated(i8x64, x.seeds, at + _PAIRS_AT + 2 * field, 4)
-            first_three = load_repeated(i16x32, x.seeds, at + 8 * field, 16)
+            pairs = load_repeated(i8x64, x.base, at + _PAIRS_AT + 2 * field, 4)
+            first_three = load_repeated(i16x32, x.base, at + 8 * field, 16)
             table = pin(first_three + dot_byte_pairs(load(u8x64, _DOUBLED_BITS, 0), pairs))
             store(tables, (4 * word + field, 0), table)
-        last = load_repeated(i16x32, x.seeds, at + _LAST_AT, 4)
+        last = load_repeated(i16x32, x.base, at + _LAST_AT, 4)
         store(tables, (4 * word + 3, 0), pin(load(i16x32, tables, (4 * word + 2, 0)) + last))
 
 
@@ -115,7 +118,7 @@ def _strip_product(tiles: int, prefetches: bool) -> Callable[..., None]:
     halves, prefetch_span = 2 * tiles, prefetcher(_SPAN_BYTES)
 
     @inline
-    def add_span(weights: np.ndarray, at: int, x: BaseTables, span: int, unscaled: np.ndarray) -> None:
+    def add_span(weights: np.ndarray, at: int, x: BaseTables, span: int, unscaled: Vectors) -> None:
         tables, d = scratch(i16x32, 8), load_repeated(f32x32, x.d, span, 4)
         _expand_tables(x, span, tables)
         for half in unrolled(halves):
@@ -124,25 +127,25 @@ def _strip_product(tiles: int, prefetches: bool) -> Callable[..., None]:
                 exact += _word_sums(tables, word, load(u16x32, weights, place + 2 * LANES * word))
             pairs = bitcast(i32x16, exact)
             wide = convert(f32x32, concat(pairs << 16, pairs & -65536))
-            store(unscaled, (half, 0), pin(fma(d, wide, load(f32x32, unscaled, (half, 0)))))
+            unscaled[half] = pin(fma(d, wide, unscaled[half]))
 
     @inline
     def product(weights: np.ndarray, first: int, x: BaseTables, out: np.ndarray) -> None:
-        unscaled, stride = scratch(f32x32, halves), weights.shape[1]
+        unscaled, stride = vectors(f32x32, halves), weights.shape[1]
         for half in unrolled(halves):
             store(out, ROWS * first + LANES * half, splat(f32x32, 0))
         for block in range(stride // BLOCK_BYTES):
             at, ahead = first * stride + block * BLOCK_BYTES, block * BLOCK_BYTES + _PREFETCH_BYTES
             ahead += stride * (first + (tiles - 1) * (ahead >= stride))  # past a tile's end is the next strip
             for half in unrolled(halves):
-                store(unscaled, (half, 0), splat(f32x32, -0.0))
+                unscaled[half] = splat(f32x32, -0.0)
             for span in range(SPANS):
                 for tile in unrolled(tiles * prefetches):
                     prefetch_span(weights, ahead + tile * stride + span * _SPAN_BYTES)
                 add_span(weights, at + ROWS * (SCALE_BYTES + 4 * span), x, SPANS * block + span, unscaled)
             for half in unrolled(halves):
                 scales = load(f16x32, weights, at + half // 2 * stride + half % 2 * LANES * SCALE_BYTES)
-                row, part = ROWS * first + LANES * half, load(f32x32, unscaled, (half, 0))
+                row, part = ROWS * first + LANES * half, unscaled[half]
                 store(out, row, fma(convert(f32x32, scales), part, load(f32x32, out, row)))
 
     return product
@@ -204,7 +207,7 @@ PERMUTE = Kernel(
     pack=packer(_interleave_words, ROWS),
     tile_rows=ROWS,
     activations=Activations(
-        "Q1_0 seeds of tables", BaseTables, ((np.int16, 2 * _SEEDS), (np.float32, 1)), _build_base_tables
+        "Q1_0 base tables", BaseTables, ((np.int16, 2 * _BASE), (np.float32, 1)), _build_base_tables
     ),
     features=AVX512.features,
     order="one sum a row, block by block",

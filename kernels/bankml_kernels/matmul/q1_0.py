@@ -5,7 +5,8 @@ from typing import NamedTuple
 import numpy as np
 
 from bankml_kernels.activations import Activations, Quantised, f32x32, quantise_span
-from bankml_kernels.blocks import Q1_0, SCALE_BYTES, SPAN, read_scale
+from bankml_kernels.blocks import SCALE_BYTES, SPAN, read_scale
+from bankml_kernels.formats.q1_0 import Q1_0
 from bankml_kernels.matmul.interleaved import GROUPS, interleaved
 from bankml_kernels.matmul.kernel import GENERIC_ORDER, GGML_ORDER, Kernel
 from bankml_kernels.matmul.lookup import (
@@ -25,6 +26,7 @@ from bankml_kernels.runtime.jit import inline, jit
 from bankml_kernels.simd import (
     Vec,
     Vector,
+    Vectors,
     bitcast,
     concat,
     convert,
@@ -40,7 +42,7 @@ from bankml_kernels.simd import (
     unrolled,
 )
 
-BLOCK_BYTES, SPANS = Q1_0.nbytes, Q1_0.spans
+BLOCK_BYTES, SPANS = Q1_0.block_bytes, Q1_0.spans
 ROWS = 32  # in a tile of either ordered kernel
 i8x32, i16x16, u32x16, f16x32, f32x16 = (
     Vec("i8", 32),
@@ -80,7 +82,7 @@ _widen = widener(ROWS)
 
 @inline
 def _add_by_bytes(
-    weights: np.ndarray, at: int, x: Tables, block: int, _: int, sums: np.ndarray, slot: int
+    weights: np.ndarray, at: int, x: Tables, block: int, _: int, sums: Vectors, slot: int
 ) -> None:
     scales = convert(f32x32, load(f16x32, weights, at))
     for byte in range(GROUPS // 2):
@@ -94,7 +96,7 @@ def _add_by_bytes(
                 high = lookup_bytes(load_repeated(i8x32, x.tables, table + 16, 16), codes)
                 d = load_repeated(f32x32, x.d, SPANS * block + span, 4)
                 unscaled = fma(d, _widen(*interleave(low, high)), unscaled)
-            store(sums, (slot + group, 0), fma(scales, unscaled, load(f32x32, sums, (slot + group, 0))))
+            sums[slot + group] = fma(scales, unscaled, sums[slot + group])
 
 
 class ScaledTables(NamedTuple):
@@ -120,7 +122,7 @@ def _scaled_tables(x: np.ndarray, into: ScaledTables) -> None:
 
 @inline
 def _add_by_floats(
-    weights: np.ndarray, at: int, x: ScaledTables, block: int, _: int, sums: np.ndarray, slot: int
+    weights: np.ndarray, at: int, x: ScaledTables, block: int, _: int, sums: Vectors, slot: int
 ) -> None:
     scales = convert(f32x32, load(f16x32, weights, at))
     for group in unrolled(GROUPS):
@@ -131,7 +133,7 @@ def _add_by_floats(
             front = lookup_floats(table, load(u32x16, weights, codes) >> 4 * group)
             back = lookup_floats(table, load(u32x16, weights, codes + 64) >> 4 * group)
             unscaled += concat(front, back)
-        store(sums, (slot + group, 0), fma(scales, unscaled, load(f32x32, sums, (slot + group, 0))))
+        sums[slot + group] = fma(scales, unscaled, sums[slot + group])
 
 
 LADDER = (

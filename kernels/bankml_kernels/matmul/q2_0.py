@@ -3,7 +3,8 @@
 import numpy as np
 
 from bankml_kernels.activations import Quantised
-from bankml_kernels.blocks import Q2_0, SCALE_BYTES, SPAN, read_scale
+from bankml_kernels.blocks import SCALE_BYTES, SPAN, read_scale
+from bankml_kernels.formats.q2_0 import Q2_0
 from bankml_kernels.matmul.interleaved import interleaved
 from bankml_kernels.matmul.kernel import GENERIC_ORDER, Kernel
 from bankml_kernels.matmul.lookup import lookup
@@ -13,7 +14,7 @@ from bankml_kernels.runtime.cpu import AVX2, AVX512, DOTPROD, I8MM
 from bankml_kernels.runtime.jit import jit
 from bankml_kernels.simd import fma
 
-BLOCK_BYTES, SPANS = Q2_0.nbytes, Q2_0.spans
+BLOCK_BYTES, SPANS = Q2_0.block_bytes, Q2_0.spans
 
 
 @jit

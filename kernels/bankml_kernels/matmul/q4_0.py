@@ -3,7 +3,8 @@
 import numpy as np
 
 from bankml_kernels.activations import Quantised
-from bankml_kernels.blocks import Q4_0, SCALE_BYTES, SPAN, read_scale
+from bankml_kernels.blocks import SCALE_BYTES, SPAN, read_scale
+from bankml_kernels.formats.q4_0 import Q4_0
 from bankml_kernels.matmul.interleaved import interleaved
 from bankml_kernels.matmul.kernel import GENERIC_ORDER, Kernel
 from bankml_kernels.matmul.schedule import COMPUTE_HEAVY, MEMORY_HEAVY, WIDE
@@ -11,7 +12,7 @@ from bankml_kernels.runtime.cpu import AVX2, AVX512, DOTPROD, I8MM
 from bankml_kernels.runtime.jit import jit
 from bankml_kernels.simd import fma
 
-BLOCK_BYTES = Q4_0.nbytes
+BLOCK_BYTES = Q4_0.block_bytes
 
 
 @jit

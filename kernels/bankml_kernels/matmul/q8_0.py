@@ -3,7 +3,8 @@
 import numpy as np
 
 from bankml_kernels.activations import Quantised
-from bankml_kernels.blocks import Q8_0, SCALE_BYTES, SPAN, read_scale
+from bankml_kernels.blocks import SCALE_BYTES, SPAN, read_scale
+from bankml_kernels.formats.q8_0 import Q8_0
 from bankml_kernels.matmul.interleaved import interleaved
 from bankml_kernels.matmul.kernel import GENERIC_ORDER, Kernel
 from bankml_kernels.matmul.ordered import ordered
@@ -12,7 +13,7 @@ from bankml_kernels.runtime.cpu import AVX2, AVX512, DOTPROD, I8MM
 from bankml_kernels.runtime.jit import jit
 from bankml_kernels.simd import fma
 
-BLOCK_BYTES = Q8_0.nbytes
+BLOCK_BYTES = Q8_0.block_bytes
 
 
 @jit

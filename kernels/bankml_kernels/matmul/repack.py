@@ -7,7 +7,8 @@ from functools import cache
 
 import numpy as np
 
-from bankml_kernels.blocks import SCALE_BYTES, SPAN, BlockFormat
+from bankml_kernels.blocks import SCALE_BYTES, SPAN
+from bankml_kernels.formats.record import Coded
 from bankml_kernels.runtime.jit import inline, jit
 from bankml_kernels.runtime.memory import frozen, huge_empty
 from bankml_kernels.simd import Vec, Vector, interleave, load, scratch, splat, store, unrolled
@@ -16,17 +17,17 @@ u8x2, u8x4, u8x16 = Vec("u8", 2), Vec("u8", 4), Vec("u8", 16)
 
 
 def packer(
-    fill: Callable[..., None], tile_rows: int, more_bytes: int = 0
+    fill: Callable[..., None], tile_rows: int, packed_bytes: Callable[[int], int] = int
 ) -> Callable[[np.ndarray], np.ndarray]:
     """`fill(blocks, tiles)` sees whole tiles only. The last is padded with rows of zeros.
 
-    A tile has room for `more_bytes` for each row than the file gives it.
+    `packed_bytes` gives the room for a row in a tile, from its bytes in the file.
     """
 
     def pack(blocks: np.ndarray) -> np.ndarray:
         rows, row_bytes = blocks.shape
         whole, extra = divmod(rows, tile_rows)
-        tiles = huge_empty((whole + bool(extra), tile_rows * (row_bytes + more_bytes)))
+        tiles = huge_empty((whole + bool(extra), tile_rows * packed_bytes(row_bytes)))
         fill(frozen(blocks[: rows - extra]), tiles[:whole])
         if extra:
             fill(frozen(np.pad(blocks[-extra:], ((0, tile_rows - extra), (0, 0)))), tiles[whole:])
@@ -43,20 +44,18 @@ def drop_padding(padded: np.ndarray, out: np.ndarray) -> None:
 
 
 @cache
-def pack_words(
-    format: BlockFormat, rows: int, spread: bool, flip: int = 0
-) -> Callable[[np.ndarray], np.ndarray]:
+def pack_words(format: Coded, rows: int, spread: bool, flip: int = 0) -> Callable[[np.ndarray], np.ndarray]:
     return packer(word_filler(format, rows, spread, flip), rows)
 
 
 @cache
-def word_filler(format: BlockFormat, rows: int, spread: bool, flip: int) -> Callable[..., None]:
+def word_filler(format: Coded, rows: int, spread: bool, flip: int) -> Callable[..., None]:
     """Interleaves rows four bytes at a time, and xors each byte with `flip`.
 
     `spread` gives one and two bits Q4_0's shape: of each 32 values, word `w` has values 4w to 4w + 3 in its
     bytes' low nibbles, and those 16 further on in the high ones. The block's spans share each nibble.
     """
-    nbytes, words = format.nbytes, Vec("u32", rows)
+    nbytes, words = format.block_bytes, Vec("u32", rows)
     count, spread_word = nbytes // 4, _spreader(format, rows)
 
     @jit
@@ -78,7 +77,7 @@ def word_filler(format: BlockFormat, rows: int, spread: bool, flip: int) -> Call
     return fill
 
 
-def _spreader(format: BlockFormat, rows: int) -> Callable[..., Vector]:
+def _spreader(format: Coded, rows: int) -> Callable[..., Vector]:
     bits, spans, words = format.bits, format.spans, Vec("u32", rows)
     four_codes, one_a_byte = (1 << 4 * bits) - 1, ((1 << bits) - 1) * 0x01010101
 
@@ -97,9 +96,9 @@ def _spreader(format: BlockFormat, rows: int) -> Callable[..., Vector]:
 
 
 @cache
-def pack_bytes(format: BlockFormat, order: tuple[int, ...]) -> Callable[[np.ndarray], np.ndarray]:
+def pack_bytes(format: Coded, order: tuple[int, ...]) -> Callable[[np.ndarray], np.ndarray]:
     """Interleaves 16 bytes of codes a block, a byte at a time. Position `i` holds the row `order[i]`."""
-    nbytes, rows, row_at = format.nbytes, len(order), np.array(order)
+    nbytes, rows, row_at = format.block_bytes, len(order), np.array(order)
 
     @jit
     def fill(blocks: np.ndarray, tiles: np.ndarray) -> None:

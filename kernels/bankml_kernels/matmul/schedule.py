@@ -1,8 +1,8 @@
 """The loops around a kernel: the order in which tiles, blocks and tokens are visited.
 
 A tuned kernel supplies only `add_block(weights, at, x, block, blocks, sums, slot)`. That multiplies the
-block of a tile that starts at byte `at` by block `block` of `x`, and adds to `sums` from row `slot` on.
-Where it takes several tokens, theirs are `blocks` apart in `x`, and each has the next row of `sums`.
+block of a tile that starts at byte `at` by block `block` of `x`, and adds to `sums` from `slot` on.
+Where it takes several tokens, theirs are `blocks` apart in `x`, and each has the next of `sums`.
 A tile may end in bytes of its own, fewer than a block's, which these loops pass over.
 """
 
@@ -14,7 +14,7 @@ import numpy as np
 
 from bankml_kernels.runtime.jit import inline, jit
 from bankml_kernels.runtime.memory import CACHE_LINE
-from bankml_kernels.simd import Vec, load, prefetch, scratch, splat, store, unrolled
+from bankml_kernels.simd import Vec, Vectors, prefetch, store, unrolled, vectors
 from bankml_kernels.simd.records import row_of
 
 PANEL_BYTES = 192 << 10  # of weights: they stay in the level-2 cache while the tokens pass
@@ -45,12 +45,12 @@ def prefetcher(nbytes: int) -> Callable[..., None]:
 
 
 @inline
-def _fold(floats: Vec, sums: np.ndarray, slot: int, count: int) -> None:
+def _fold(sums: Vectors, slot: int, count: int) -> None:
     """Adds the second half to the first until one sum is left, as `sum_lanes` does across a register."""
     while count > 1:
         count //= 2
         for row in range(slot, slot + count):
-            store(sums, (row, 0), load(floats, sums, (row, 0)) + load(floats, sums, (row + count, 0)))
+            sums[row] += sums[row + count]
 
 
 def streamed_matvec(
@@ -61,12 +61,9 @@ def streamed_matvec(
 
     @jit
     def matvec(weights: np.ndarray, x: Any, out: np.ndarray) -> None:
-        blocks, sums = weights.shape[1] // block_bytes, scratch(floats, slots)
-        apart = (len(weights) + streams - 1) // streams
+        blocks, apart = weights.shape[1] // block_bytes, (len(weights) + streams - 1) // streams
         for first in range(apart):
-            count = (len(weights) - first + apart - 1) // apart
-            for slot in range(slots):
-                store(sums, (slot, 0), splat(floats, 0))
+            count, sums = (len(weights) - first + apart - 1) // apart, vectors(floats, slots)
             for block in range(blocks):
                 for stream in range(count):
                     at = (first + apart * stream) * weights.shape[1] + block * block_bytes
@@ -74,8 +71,8 @@ def streamed_matvec(
                         prefetch_block(weights, at + ahead)
                     add_block(weights, at, x, block, blocks, sums, sums_a_row * stream)
             for stream in range(count):
-                _fold(floats, sums, sums_a_row * stream, sums_a_row)
-                store(out, rows * (first + apart * stream), load(floats, sums, (sums_a_row * stream, 0)))
+                _fold(sums, sums_a_row * stream, sums_a_row)
+                store(out, rows * (first + apart * stream), sums[sums_a_row * stream])
 
     return matvec
 
@@ -107,15 +104,13 @@ def _tile_product(add_block: Callable[..., None], rows: int, block_bytes: int, t
 
     @inline
     def product(weights: np.ndarray, tile: int, x: Any, first: int, out: np.ndarray) -> None:
-        blocks, sums = weights.shape[1] // block_bytes, scratch(floats, tokens)
-        for token in unrolled(tokens):
-            store(sums, (token, 0), splat(floats, 0))
+        blocks, sums = weights.shape[1] // block_bytes, vectors(floats, tokens)
         for block in range(blocks):
             at = tile * weights.shape[1] + block * block_bytes
             prefetch_block(weights, at + weights.shape[1])  # the next tile
             add_block(weights, at, x, first * blocks + block, blocks, sums, 0)
         for token in unrolled(tokens):
-            store(out, (first + token, rows * tile), load(floats, sums, (token, 0)))
+            store(out, (first + token, rows * tile), sums[token])
 
     return product
 

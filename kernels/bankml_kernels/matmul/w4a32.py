@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bankml_kernels.activations import Activations, f32x32, i8x32, i32x32
-from bankml_kernels.blocks import Q4_0, SCALE_BYTES, SPAN, read_scale
+from bankml_kernels.blocks import SCALE_BYTES, SPAN, read_scale
+from bankml_kernels.formats.q4_0 import Q4_0
 from bankml_kernels.matmul.interleaved import interleaved
 from bankml_kernels.matmul.kernel import Kernel
 from bankml_kernels.matmul.repack import packer, word_filler
@@ -35,7 +36,7 @@ from bankml_kernels.simd import (
 )
 from bankml_kernels.simd.records import row_of
 
-NAME, SCHEME, BLOCK_BYTES, ZERO = "w4a32", "QA8DX", Q4_0.nbytes, Q4_0.zero
+NAME, SCHEME, BLOCK_BYTES, ZERO = "w4a32", "QA8DX", Q4_0.block_bytes, Q4_0.zero
 _LOWEST, _HIGHEST = np.float32(-128), np.float32(127)
 _NARROWEST_RANGE = np.float32(1e-30)  # below about this, 255 over the range is infinite
 _JUST_UNDER_HALF = np.nextafter(np.float32(0.5), np.float32(0))
@@ -151,7 +152,7 @@ def _tuned(isa: InstructionSet) -> Kernel:
         for token in range(len(out)):
             finish(weights, row_of(x, token), row_of(out, token))
 
-    pack = packer(fill, rows, _SUM_BYTES)
+    pack = packer(fill, rows, lambda nbytes: nbytes + _SUM_BYTES)
     return replace(
         inner, name=f"{NAME}_{isa.name}", matvec=matvec, matmul=matmul, pack=pack, activations=ASYMMETRIC
     )

@@ -9,8 +9,7 @@ from numba.core import config
 from numba.core.registry import cpu_target
 
 # Linux's auxiliary vector has a bit for each, in AT_HWCAP (16) or AT_HWCAP2 (26).
-_LINUX_ARM_BITS = {"dotprod": (16, 20), "i8mm": (26, 13)}
-_MACOS_ARM_NAMES = {"dotprod": b"hw.optional.arm.FEAT_DotProd", "i8mm": b"hw.optional.arm.FEAT_I8MM"}
+_ARM_BITS = {"dotprod": (16, 20), "i8mm": (26, 13)}
 
 
 @cache
@@ -18,19 +17,14 @@ def target_features() -> frozenset[str]:
     """LLVM's names. These are the host's, unless NUMBA_CPU_NAME and NUMBA_CPU_FEATURES narrow them."""
     _, _, features = cpu_target.target_context.codegen().magic_tuple()
     named = {name[1:] for name in features.split(",") if name.startswith("+")}
-    if platform.machine() in ("aarch64", "arm64") and config.CPU_FEATURES is None:
-        named |= {"neon", *filter(_arm_has, _LINUX_ARM_BITS)}  # LLVM's list of the host's leaves these out
+    if platform.machine() == "aarch64" and config.CPU_FEATURES is None:
+        named |= {"neon", *filter(_arm_has, _ARM_BITS)}  # LLVM's list of the host's leaves these out
     return frozenset(named)
 
 
 def _arm_has(feature: str) -> bool:
-    libc = ctypes.CDLL(None)
-    if platform.system() == "Darwin":
-        value, size = ctypes.c_int(), ctypes.c_size_t(4)
-        libc.sysctlbyname(_MACOS_ARM_NAMES[feature], ctypes.byref(value), ctypes.byref(size), None, 0)
-        return bool(value.value)
-    entry, bit = _LINUX_ARM_BITS[feature]
-    return bool(libc.getauxval(entry) >> bit & 1)
+    entry, bit = _ARM_BITS[feature]
+    return bool(ctypes.CDLL(None).getauxval(entry) >> bit & 1)
 
 
 @dataclass(frozen=True)
@@ -43,6 +37,11 @@ class InstructionSet:
     name: str
     lanes: int
     features: frozenset[str]
+
+    @property
+    def rows(self) -> int:
+        """Of a tile, where a lane is a row: two registers of them."""
+        return 2 * self.lanes
 
     @property
     def has_vnni(self) -> bool:

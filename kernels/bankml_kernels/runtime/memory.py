@@ -18,9 +18,8 @@ _libc = ctypes.CDLL(None)
 
 def advise_huge_pages(address: int, nbytes: int) -> None:
     """Takes effect on pages not yet touched, and only where the system has transparent huge pages."""
-    if hasattr(mmap, "MADV_HUGEPAGE"):
-        start = address - address % mmap.PAGESIZE
-        _libc.madvise(ctypes.c_void_p(start), ctypes.c_size_t(address + nbytes - start), mmap.MADV_HUGEPAGE)
+    start = address - address % mmap.PAGESIZE
+    _libc.madvise(ctypes.c_void_p(start), ctypes.c_size_t(address + nbytes - start), mmap.MADV_HUGEPAGE)
 
 
 def aligned_zeros(shape: int | tuple[int, ...], dtype: DTypeLike) -> np.ndarray:

@@ -148,7 +148,7 @@ class _Pool:
 
     def _wake(self, count: int) -> None:
         """Linux tends to wake a thread on its waker's CPU, and takes tens of milliseconds to move it."""
-        allowed = os.sched_getaffinity(0) if count and hasattr(os, "sched_getaffinity") else set()
+        allowed = os.sched_getaffinity(0) if count else set()
         # A caller that is confined to a few CPUs must not drag the workers onto them.
         others = allowed - {_libc.sched_getcpu()} if len(allowed) > count else None
         for thread, wake in self._workers[:count]:

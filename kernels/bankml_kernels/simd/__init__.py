@@ -27,7 +27,8 @@ from bankml_kernels.simd.lanes import (
     sum_lanes,
 )
 from bankml_kernels.simd.loops import unrolled
-from bankml_kernels.simd.vector import Vec, Vector
+from bankml_kernels.simd.registers import vectors
+from bankml_kernels.simd.vector import Vec, Vector, Vectors
 from bankml_kernels.simd.x86 import (
     copy_sign,
     dot_byte_pairs,
@@ -42,6 +43,7 @@ from bankml_kernels.simd.x86 import (
 __all__ = [
     "Vec",
     "Vector",
+    "Vectors",
     "absolute",
     "bitcast",
     "concat",
@@ -71,4 +73,5 @@ __all__ = [
     "store",
     "sum_lanes",
     "unrolled",
+    "vectors",
 ]

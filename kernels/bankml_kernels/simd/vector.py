@@ -9,8 +9,8 @@ from numba.core import cgutils
 from numba.core.errors import TypingError
 from numba.extending import models, register_model
 
-# For annotating kernels: a vector value exists only in compiled code.
-Vector = Any
+# For annotating kernels: vectors exist only in compiled code.
+Vector = Vectors = Any
 # What an intrinsic's typing function returns: a signature, and the code to emit for it.
 Typed = tuple[Any, Callable[..., Any]]
 

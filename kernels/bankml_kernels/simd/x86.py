@@ -2,6 +2,7 @@
 
 Each uses the widest form that the target has, as often as the vector needs. So a kernel shaped for AVX-512
 also runs, slowly, on AVX2, which is how its logic is tested there. With no form at all, typing fails.
+`lookup_bytes` and `dot_word_pairs` also run on ARM.
 """
 
 from collections.abc import Callable
@@ -51,6 +52,28 @@ def _in_pieces(name: str, result: Vec, pieces: int) -> Callable[..., ir.Value]:
     return emit
 
 
+def _on_arm(emit: Callable[..., ir.Value], result: Vec, *operands: Vec) -> Typed:
+    size = result.bits * result.lanes
+    alike = all(vec.bits * vec.lanes == size for vec in operands)
+    require(alike and size >= 128 and size.bit_count() == 1, f"{operands} are not as many whole registers")
+    return result(*operands), lambda context, builder, signature, values: emit(builder, *values)
+
+
+def _tbl(builder: ir.IRBuilder, table: ir.Value, indices: ir.Value) -> ir.Value:
+    indices = builder.and_(indices, indices.type(0x8F - 256))  # x86 ignores the other bits
+    registers = (range(start, start + 16) for start in range(0, table.type.count, 16))
+    pairs = ([pick(builder, lanes, value) for value in (table, indices)] for lanes in registers)
+    return join(
+        builder, [call(builder, "llvm.aarch64.neon.tbl1.v16i8", pair[0].type, pair) for pair in pairs]
+    )
+
+
+def _word_pairs(builder: ir.IRBuilder, a: ir.Value, b: ir.Value) -> ir.Value:
+    wide = Vec("i32", a.type.count).llvm
+    products = builder.mul(builder.sext(a, wide), builder.sext(b, wide))
+    return builder.add(*(pick(builder, range(first, wide.count, 2), products) for first in (0, 1)))
+
+
 def _instruction(verb: str, result: Vec, *operands: Vec) -> Typed:
     emit: Any = _native(verb, result, *operands)
     require(emit is not None, f"{verb} on {operands[0]} needs AVX2 and whole registers")
@@ -60,8 +83,10 @@ def _instruction(verb: str, result: Vec, *operands: Vec) -> Typed:
 @intrinsic
 def lookup_bytes(_: Any, table: Any, indices: Any) -> Typed:
     """lookup_bytes(table, indices): each byte picks from its own 16 bytes of the table (pshufb)."""
-    vec = same_vec(table, elements=("u8", "i8"))
-    return _instruction("lookup_bytes", vec, vec, same_vec(indices, elements=("u8", "i8")))
+    vec, places = same_vec(table, elements=("u8", "i8")), same_vec(indices, elements=("u8", "i8"))
+    if "neon" in target_features():
+        return _on_arm(_tbl, vec, vec, places)
+    return _instruction("lookup_bytes", vec, vec, places)
 
 
 @intrinsic
@@ -75,6 +100,8 @@ def dot_byte_pairs(_: Any, unsigned: Any, signed: Any) -> Typed:
 def dot_word_pairs(_: Any, a: Any, b: Any) -> Typed:
     """dot_word_pairs(i16s, i16s): i32 sums of two neighbouring products (pmaddwd)."""
     vec = same_vec(a, b, elements=("i16",))
+    if "neon" in target_features():
+        return _on_arm(_word_pairs, Vec("i32", vec.lanes // 2), vec, vec)
     return _instruction("dot_word_pairs", Vec("i32", vec.lanes // 2), vec, vec)
 
 

@@ -1,0 +1,275 @@
+"""GEMV and GEMM for any record, by int8 dot products with a lane for each row.
+
+One token takes its operands straight from the tile. For a prompt, 256 columns are first unpacked to a byte a
+weight, in the level-1 cache, and then serve many tokens, whose loop is left with only loads and products.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from bankml_kernels.blocks import SPAN
+from bankml_kernels.formats.record import SUPERBLOCK, Coded
+from bankml_kernels.matmul.dot import QUAD, int8_dot
+from bankml_kernels.matmul.kernel import Kernel
+from bankml_kernels.matmul.planes import planes_of
+from bankml_kernels.matmul.schedule import Schedule, prefetcher, streamed_matvec
+from bankml_kernels.matmul.shuffle import record_packer
+from bankml_kernels.matmul.summed import Q8_1, centred
+from bankml_kernels.matmul.unpack import STATE, Operands, Sums, sums_of, tile_operands
+from bankml_kernels.runtime.cpu import InstructionSet
+from bankml_kernels.runtime.jit import inline, jit
+from bankml_kernels.runtime.memory import CACHE_LINE
+from bankml_kernels.simd import (
+    Vec,
+    Vector,
+    Vectors,
+    bitcast,
+    convert,
+    dot_word_pairs,
+    fma,
+    load_repeated,
+    pin,
+    prefetch,
+    splat,
+    store,
+    unrolled,
+    vectors,
+)
+
+_TOGETHER = 4  # tokens whose partial sums are in registers at once
+_A_PASS = 64  # tokens that one unpacking serves
+
+
+class Shape(NamedTuple):
+    """A block is chunks, a chunk is steps, and a step is runs. Steps are what a prompt's loop repeats."""
+
+    format: Coded
+    isa: InstructionSet
+    sums: Sums
+    block_bytes: int  # of a tile
+
+    @property
+    def chunks(self) -> int:
+        return self.format.block_weights // self.sums.chunk
+
+    @property
+    def steps(self) -> int:
+        return max(1, self.sums.chunk // max(SPAN, self.sums.run))
+
+    @property
+    def runs(self) -> int:
+        return self.sums.chunk // self.steps // self.sums.run
+
+    @property
+    def min_pairs(self) -> int:
+        """In a chunk."""
+        return -(-self.sums.chunk // self.sums.group // 2) * self.format.has_mins
+
+
+def generated(format: Coded, isa: InstructionSet, schedule: Schedule) -> Kernel:
+    planes = planes_of(format)
+    sums = sums_of(planes, isa)
+    shape, operands = Shape(format, isa, sums, isa.rows * planes.nbytes), tile_operands(planes, isa, sums)
+    # The high digit takes all of the bias.
+    zero = sums.zero >> 4 * (sums.digits - 1)
+    bias = (zero, sums.run, int8_dot(isa).in_pairs) if zero else ()
+    add_block = _block_adder(shape, operands, schedule.prefetch_bytes)
+    return Kernel(
+        name=f"interleaved_{isa.name}",
+        format=format.name,
+        matvec=streamed_matvec(add_block, isa.rows, shape.block_bytes, schedule._replace(prefetch_bytes=0)),
+        matmul=_unpacking_matmul(shape, operands),
+        pack=record_packer(format, isa.rows),
+        tile_rows=isa.rows,
+        activations=Q8_1 if format.activations == "Q8_1" else centred(format.activations, sums.group, *bias),
+        features=isa.features,
+        order=f"one sum a row, {sums.chunk} values at a time",
+    )
+
+
+def _step_adder(shape: Shape, operands: Operands, tokens: int) -> Callable[..., None]:
+    """Adds a step's scaled products to each token's integer total. Tokens are `blocks` apart in `x`."""
+    ints, dot, sums = Vec("i32", shape.isa.rows), int8_dot(shape.isa), shape.sums
+    add, scaled, read_codes, read_scale = dot.add, dot.scaled, operands.codes, operands.scale
+    weights, runs, quads, digits = shape.format.block_weights, shape.runs, sums.run // QUAD, sums.digits
+    has_bias, biases = sums.zero != 0, weights // sums.run
+
+    @inline
+    def add_step(
+        source: Any, at: int, step: int, x: Any, block: int, blocks: int, totals: Vectors, state: Vectors
+    ) -> None:
+        for part in unrolled(runs * digits):
+            run, digit, partials = runs * step + part // digits, part % digits, vectors(ints, tokens)
+            if has_bias:
+                for token in unrolled(tokens * (digit == digits - 1)):
+                    partials[token] = load_repeated(ints, x.bias, biases * (block + token * blocks) + run, 4)
+            for i in unrolled(quads):
+                quad = quads * run + i
+                codes = read_codes(source, at, quad, digit, state)
+                for token in unrolled(tokens):
+                    q = load_repeated(ints, x.q, weights * (block + token * blocks) + QUAD * quad, 4)
+                    partials[token] = pin(add(partials[token], codes, q))
+            scale = read_scale(source, at, run, digit)
+            for token in unrolled(tokens):
+                totals[token] = pin(totals[token] + scaled(partials[token], scale))
+
+    return add_step
+
+
+def _finisher(shape: Shape, operands: Operands) -> Callable[..., Vector]:
+    """Gives one token's float sum, with a chunk's integer total added to it."""
+    format, rows, sums = shape.format, shape.isa.rows, shape.sums
+    shorts, ints, floats = Vec("i16", 2 * rows), Vec("i32", rows), Vec("f32", rows)
+    read_mins, read_factor, pairs, has_mins = operands.mins, operands.factor, shape.min_pairs, format.has_mins
+    is_q8_1, is_q8_k = format.activations == "Q8_1", format.activations == "Q8_K"
+    spans, groups = format.block_weights // (SUPERBLOCK if is_q8_k else SPAN), sums.chunk // sums.group
+    chunks, pair_bytes = shape.chunks, 2 * min(groups, 2)
+
+    @inline
+    def finish(source: Any, at: int, chunk: int, x: Any, block: int, total: Vector, before: Vector) -> Vector:
+        span = spans * block + chunk // (chunks // spans)
+        exact, theirs = convert(floats, total), load_repeated(floats, x.d, span, 4)
+        d, dmin = bitcast(floats, read_factor(source, at, chunk, 0)), read_factor(source, at, chunk, 1)
+        if is_q8_1:  # the two terms mostly cancel, so they meet each other before they meet the sum
+            return before + fma(
+                exact, d * theirs, bitcast(floats, dmin ^ 1 << 31) * load_repeated(floats, x.s, span, 4)
+            )
+        if has_mins:
+            offset = splat(ints, 0)
+            for pair in unrolled(pairs):
+                two = load_repeated(shorts, x.sums, groups * (chunks * block + chunk) + 2 * pair, pair_bytes)
+                offset += dot_word_pairs(bitcast(shorts, read_mins(source, at, chunk, pair)), two)
+            return fma(exact * d - convert(floats, offset) * bitcast(floats, dmin), theirs, before)
+        return fma(exact * d, theirs, before) if is_q8_k else fma(exact, d * theirs, before)
+
+    return finish
+
+
+def _block_adder(shape: Shape, operands: Operands, ahead: int) -> Callable[..., None]:
+    ints, words, chunks, steps = (
+        Vec("i32", shape.isa.rows),
+        Vec("u32", shape.isa.rows),
+        shape.chunks,
+        shape.steps,
+    )
+    add_step, finish = _step_adder(shape, operands, 1), _finisher(shape, operands)
+    step_bytes = shape.block_bytes // (chunks * steps)
+    prefetch_step = prefetcher(step_bytes if ahead else 0)
+
+    @inline
+    def add_block(
+        weights: np.ndarray, at: int, x: Any, block: int, blocks: int, sums: Vectors, slot: int
+    ) -> None:
+        state, total = vectors(words, STATE), sums[slot]
+        for chunk in unrolled(chunks):
+            totals = vectors(ints, 1)
+            for part in unrolled(steps):
+                step = steps * chunk + part
+                # A little at a time: asking for a whole superblock at once would stall the arithmetic.
+                prefetch_step(weights, at + ahead + step_bytes * step)
+                add_step(weights, at, step, x, block, blocks, totals, state)
+            total = finish(weights, at, chunk, x, block, totals[0], total)
+        sums[slot] = total
+
+    return add_block
+
+
+class Unpacked(NamedTuple):
+    size: int  # in vectors, of a block
+    fill: Callable[..., None]  # (weights, at, vectors, first)
+    operands: Operands  # from those vectors
+
+
+def _unpacked(shape: Shape, tile: Operands) -> Unpacked:
+    format, digits, chunks, pairs = shape.format, shape.sums.digits, shape.chunks, shape.min_pairs
+    read_codes, read_scale, read_mins, read_factor = tile.codes, tile.scale, tile.mins, tile.factor
+    quads, runs = (
+        format.block_weights // QUAD,
+        format.block_weights // shape.sums.run * bool(format.scales.bits),
+    )
+    scales_at, mins_at = digits * quads, digits * (quads + runs)
+    factors_at, words, factors = mins_at + chunks * pairs, Vec("u32", shape.isa.rows), 1 + format.has_mins
+
+    @inline
+    def fill(weights: np.ndarray, at: int, unpacked: Vectors, first: int) -> None:
+        state = vectors(words, STATE)
+        for i in unrolled(digits * quads):
+            unpacked[first + i] = read_codes(weights, at, i // digits, i % digits, state)
+        for i in unrolled(digits * runs):
+            unpacked[first + scales_at + i] = read_scale(weights, at, i // digits, i % digits)
+        for chunk in unrolled(chunks):
+            for pair in unrolled(pairs):
+                unpacked[first + mins_at + pairs * chunk + pair] = read_mins(weights, at, chunk, pair)
+            for which in unrolled(factors):
+                unpacked[first + factors_at + factors * chunk + which] = read_factor(
+                    weights, at, chunk, which
+                )
+
+    @inline
+    def codes(unpacked: Vectors, first: int, quad: int, digit: int, _: Any) -> Vector:
+        return unpacked[first + digits * quad + digit]
+
+    def reader(start: int, width: int) -> Callable[..., Vector]:
+        @inline
+        def read(unpacked: Vectors, first: int, outer: int, inner: int) -> Vector:
+            return unpacked[first + start + width * outer + inner]
+
+        return read
+
+    scale = reader(scales_at, digits) if runs else read_scale  # a constant, which must be seen to be one
+    operands = Operands(codes, scale, reader(mins_at, pairs), reader(factors_at, factors))
+    return Unpacked(factors_at + factors * chunks, fill, operands)
+
+
+def _panel_adder(shape: Shape, unpacked: Unpacked, tokens: int) -> Callable[..., None]:
+    ints, size, chunks, steps = Vec("i32", shape.isa.rows), unpacked.size, shape.chunks, shape.steps
+    add_step, finish = _step_adder(shape, unpacked.operands, tokens), _finisher(shape, unpacked.operands)
+
+    @inline
+    def add_panel(
+        panel: Vectors, count: int, x: Any, first: int, blocks: int, sums: Vectors, slot: int
+    ) -> None:
+        for block in range(count):
+            for chunk in range(chunks):
+                totals = vectors(ints, tokens)
+                for step in range(steps * chunk, steps * (chunk + 1)):
+                    add_step(panel, size * block, step, x, first + block, blocks, totals, None)
+                for token in unrolled(tokens):
+                    own, before = first + block + token * blocks, sums[slot + token]
+                    sums[slot + token] = finish(panel, size * block, chunk, x, own, totals[token], before)
+
+    return add_panel
+
+
+def _unpacking_matmul(shape: Shape, tile: Operands) -> Callable[..., None]:
+    rows, block_bytes, together, a_pass = shape.isa.rows, shape.block_bytes, _TOGETHER, _A_PASS
+    ints, floats, unpacked = Vec("i32", rows), Vec("f32", rows), _unpacked(shape, tile)
+    add_many, add_one = _panel_adder(shape, unpacked, together), _panel_adder(shape, unpacked, 1)
+    unpack, size, width = unpacked.fill, unpacked.size, max(1, SUPERBLOCK // shape.format.block_weights)
+    panel_size, panel_bytes = width * size, width * block_bytes
+
+    @jit
+    def matmul(weights: np.ndarray, x: Any, out: np.ndarray) -> None:
+        blocks, panel = weights.shape[1] // block_bytes, vectors(ints, panel_size)
+        for first in range(0, len(out), a_pass):
+            tokens = min(a_pass, len(out) - first)
+            grouped = tokens - tokens % together
+            share = panel_bytes // max(together, grouped) + 1  # of the next panel, which each token asks for
+            for tile in range(len(weights)):
+                sums = vectors(floats, a_pass)
+                for start in range(0, blocks, width):
+                    count, at = min(width, blocks - start), (tile * blocks + start) * block_bytes
+                    for block in range(count):
+                        unpack(weights, at + block * block_bytes, panel, size * block)
+                    for token in range(0, grouped, together):
+                        for line in range(share * token, share * (token + together), CACHE_LINE):
+                            prefetch(weights, at + panel_bytes + line)
+                        add_many(panel, count, x, (first + token) * blocks + start, blocks, sums, token)
+                    for token in range(grouped, tokens):
+                        add_one(panel, count, x, (first + token) * blocks + start, blocks, sums, token)
+                for token in range(tokens):
+                    store(out, (first + token, rows * tile), sums[token])
+
+    return matmul

@@ -1,0 +1,48 @@
+"""A record's kernels, from the plainest to the fastest. They are generated, unless hand-written ones win."""
+
+from dataclasses import replace
+from functools import cache
+
+from bankml_kernels.formats.record import Coded, Plain, Record
+from bankml_kernels.matmul import dense, q1_0, q2_0, q4_0, q8_0
+from bankml_kernels.matmul.generated import generated
+from bankml_kernels.matmul.interleaved import interleaved
+from bankml_kernels.matmul.kernel import Kernel
+from bankml_kernels.matmul.lookup import lookup
+from bankml_kernels.matmul.reference import reference
+from bankml_kernels.matmul.schedule import FAR, NEAR, Schedule
+from bankml_kernels.runtime.cpu import AVX2, AVX512, DOTPROD
+
+_BY_HAND: dict[Record, tuple[Kernel, ...]] = {
+    q1_0.Q1_0: q1_0.LADDER,
+    q2_0.Q2_0: q2_0.LADDER,
+    q4_0.Q4_0: q4_0.LADDER,
+    q8_0.Q8_0: q8_0.LADDER,
+}
+_SCHEDULES = {DOTPROD: NEAR, AVX2: NEAR, AVX512: FAR}
+OTHER_SCHEDULES = Schedule(1, 8192), Schedule(2, 1024), Schedule(4, 2048), Schedule(8, 512)
+
+
+@cache
+def rungs_of(format: Coded | Plain) -> tuple[Kernel, ...]:
+    if isinstance(format, Plain):
+        return dense.ladder(format)
+    if format in _BY_HAND:
+        return _BY_HAND[format]
+    return reference(format), *(generated(format, isa, schedule) for isa, schedule in _SCHEDULES.items())
+
+
+@cache
+def variants_of(format: Coded) -> tuple[Kernel, ...]:
+    """Which schedule is best depends on the core.
+
+    Each is named for the rung whose bits it shares, then streams by prefetch bytes: lookup_avx2_4x2048.
+    """
+    families = [generated] if format not in _BY_HAND else [lookup] * (format.bits == 1) + [interleaved]
+    return tuple(
+        replace(kernel, name=f"{kernel.name}_{schedule.streams}x{schedule.prefetch_bytes}")
+        for family in families
+        for isa in (AVX2, AVX512)
+        for schedule in OTHER_SCHEDULES
+        for kernel in [family(format, isa, schedule)]
+    )
