@@ -91,12 +91,11 @@ def gather(_: Any, table: Any, places: Any, index: Any, half: Any) -> Typed:
 
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
         entries, result = context.make_array(table)(context, builder, values[0]).data, vec.llvm(None)
-        first = builder.gep(
-            builder.bitcast(builder.gep(values[1], [values[2]]), _I16.as_pointer()), [values[3]]
-        )
+        shorts = builder.bitcast(builder.gep(values[1], [values[2]]), _I16.as_pointer())
+        # LLVM cannot see through this, or it would take the lanes from the register after all.
+        shorts = builder.asm(ir.FunctionType(shorts.type, [shorts.type]), "", "=r,0", [shorts], True)
         for lane in range(vec.lanes):
-            # Atomic, or LLVM would take it from the register after all.
-            place = builder.load_atomic(builder.gep(first, [_I64(2 * lane)]), "monotonic", 2)
+            place = builder.load(builder.gep(shorts, [builder.add(values[3], _I64(2 * lane))]))
             entry = builder.load(builder.gep(entries, [builder.zext(place, _I64)]))
             result = builder.insert_element(result, entry, _I32(lane))
         return result
