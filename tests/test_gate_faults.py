@@ -16,7 +16,7 @@ from bankml.gpu.resident import ResidentRows
 from bankml.model import decoder, graph
 from bankml.persona import audit, chain, imprint, ledger, publishing, script
 from bankml.server import ollama_routes
-from bankml.server.shelf import Shelf
+from bankml.server.registry import Registry
 from bankml.text import ChatTemplate, Sampler, Tokenizer
 from bankml_kernels.activations import Q8
 from support import postgres
@@ -184,7 +184,7 @@ def test_a_served_model_that_is_not_llama_cpps():
 
 
 def test_a_server_that_does_not_unload(monkeypatch):
-    monkeypatch.setattr(Shelf, "unload", lambda self: None)
+    monkeypatch.setattr(Registry, "unload", lambda self: None)
     assert assert_caught("replay").passed == 6
 
 

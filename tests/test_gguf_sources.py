@@ -17,7 +17,7 @@ from bankml.architectures.config import weight_shapes
 from bankml.architectures.llama import LLAMA
 from bankml.gate.raw_gguf import F32
 from bankml.gguf import open_model, resolve_source
-from bankml.hub import download, offers, sources
+from bankml.hub import download, resolving, sources
 from bankml.hub.hf_config import checkpoint_config
 from bankml.hub.imported import models_folder
 from support.engine import TINY, edited
@@ -202,8 +202,8 @@ def test_offline_a_fetched_checkpoint_still_converts(hub, checkpoint, monkeypatc
 
 def test_the_store_of_ollamas_linux_service_is_found(tiny, tmp_path, monkeypatch):
     monkeypatch.delenv("OLLAMA_MODELS")
-    stores = [tmp_path / place.lstrip("~/") for place in offers._OLLAMA_STORES]
-    monkeypatch.setattr(offers, "_OLLAMA_STORES", stores)
+    stores = [tmp_path / place.lstrip("~/") for place in resolving._OLLAMA_STORES]
+    monkeypatch.setattr(resolving, "_OLLAMA_STORES", stores)
     store, digest = tmp_path / "usr/share/ollama/.ollama/models", sha256(tiny.read_bytes())
     manifest = store / "manifests/registry.ollama.ai/library/tiny/latest"
     for folder in manifest.parent, store / "blobs", tmp_path / ".ollama/models/manifests":

@@ -1,4 +1,4 @@
-"""The server's door, its refusals, its queue, and clients that hang up."""
+"""The server's auth, its refusals, its queue, and clients that hang up."""
 
 import gc
 import http.client

@@ -15,14 +15,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    admitted = [_describe(device) for device in devices()]
+    passed = [_describe(device) for device in devices()]
     if best := candidates(software=False):
         print(printable(f"Kernels such as split_fast use {best[0].index}: {best[0].name}."))
     else:
         print(
-            "There is no GPU to use." + " A software renderer is never chosen automatically." * bool(admitted)
+            "There is no GPU to use." + " A software renderer is never chosen automatically." * bool(passed)
         )
-    return 0 if all(admitted) else EXIT_REFUSED
+    return 0 if all(passed) else EXIT_REFUSED
 
 
 def _describe(device: Device) -> bool:

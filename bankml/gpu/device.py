@@ -7,9 +7,9 @@ from functools import cache
 from typing import Any
 
 from bankml.errors import BankmlError
-from bankml.gpu.admission import first_failure
 from bankml.gpu.connection import Connection
 from bankml.gpu.link import Link, installed
+from bankml.gpu.self_test import first_failure
 from bankml_kernels.formats.record import Coded
 
 CHOICE_VARIABLE = "BANKML_GPU"

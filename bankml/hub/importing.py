@@ -29,7 +29,7 @@ from bankml.hub.imported import (
     own_files,
     write_record,
 )
-from bankml.hub.offers import Offer, from_hugging_face, from_ollama, from_url, hub_address
+from bankml.hub.resolving import ResolvedSource, from_hugging_face, from_ollama, from_url, hub_address
 from bankml.hub.verify import quantisation_errors
 from bankml.outputs import NEW, Kind, Output
 
@@ -57,35 +57,35 @@ def pull(
     if listed := CATALOGUE.get((source := source.strip()).lower()):
         name, source = name or source, listed.source
     name = name and checked_name(name)
-    offer = _offer(source, sha256, revision)
-    name = name or offer.name
+    resolved = _resolve(source, sha256, revision)
+    name = name or resolved.name
     with _working() as work:
         if old := find_imported(name):
-            return _already_there(old, offer, tell)
+            return _already_there(old, resolved, tell)
         home = models_folder() / name
-        outputs.check(Output(home / file, NEW) for file in (*_file_names(offer), RECORD_FILE))
-        tell(f"{offer.source}: the licence is {offer.licence or 'not stated'}")
+        outputs.check(Output(home / file, NEW) for file in (*_file_names(resolved), RECORD_FILE))
+        tell(f"{resolved.source}: the licence is {resolved.licence or 'not stated'}")
         folder = work / "model"
         folder.mkdir()
-        path = offer.local[0] if offer.local else _fetched(offer, folder, progress, tell)
+        path = resolved.local[0] if resolved.local else _fetched(resolved, folder, progress, tell)
         file = open_model(path)
-        if offer.local and file.sha256() != offer.local[1]:
+        if resolved.local and file.sha256() != resolved.local[1]:
             raise BankmlError(f"{path} has the hash {file.sha256()}, and not the one that Ollama recorded")
         own_licence = file.metadata.get("general.license")
         record = ImportedModel(
             version=1,
             name=name,
-            file=str(path) if offer.local else path.name,
+            file=str(path) if resolved.local else path.name,
             sha256=file.sha256(),
             nbytes=sum(shard.stat().st_size for shard in file.paths),
-            source=offer.source,
-            revision=offer.revision,
-            licence=offer.licence or (own_licence if isinstance(own_licence, str) else None),
+            source=resolved.source,
+            revision=resolved.revision,
+            licence=resolved.licence or (own_licence if isinstance(own_licence, str) else None),
             imported=datetime.now(UTC).isoformat(timespec="seconds"),
         )
         write_record(folder, record)
         _move_in(folder, home)
-        _forget_downloads(offer)
+        _forget_downloads(resolved)
     return record
 
 
@@ -125,7 +125,7 @@ def _unknown(name: str) -> BankmlError:
     )
 
 
-def _offer(source: str, sha256: str | None, revision: str | None) -> Offer:
+def _resolve(source: str, sha256: str | None, revision: str | None) -> ResolvedSource:
     if not sha256 and (address := hub_address(source)):
         source, revision = address[0], revision or address[1]
     scheme, _, rest = source.partition(":")
@@ -137,9 +137,11 @@ def _offer(source: str, sha256: str | None, revision: str | None) -> Offer:
     return from_ollama(rest) if is_ollama else from_hugging_face(source, revision)
 
 
-def _already_there(old: ImportedModel, offer: Offer, tell: Callable[[str], None]) -> ImportedModel:
-    is_same_content = offer.revision is not None or offer.files[0].digest == old.sha256
-    if (old.source, old.revision) != (offer.source, offer.revision) or not is_same_content:
+def _already_there(
+    old: ImportedModel, resolved: ResolvedSource, tell: Callable[[str], None]
+) -> ImportedModel:
+    is_same_content = resolved.revision is not None or resolved.files[0].digest == old.sha256
+    if (old.source, old.revision) != (resolved.source, resolved.revision) or not is_same_content:
         raise BankmlError(f"another model is already named {old.name!r}; remove it, or give another name")
     tell(f"{old.name} is already imported")
     return verify(old.name)
@@ -160,8 +162,8 @@ def _working() -> Iterator[Path]:
         raise BankmlError(f"cannot write in {models_folder()}: {error.strerror or error}") from error
 
 
-def _file_names(offer: Offer) -> list[str]:
-    return [f"{offer.name}.gguf"] if offer.convert_to else [remote.name for remote in offer.files]
+def _file_names(resolved: ResolvedSource) -> list[str]:
+    return [f"{resolved.name}.gguf"] if resolved.convert_to else [remote.name for remote in resolved.files]
 
 
 def _move_in(folder: Path, home: Path) -> None:
@@ -179,22 +181,22 @@ def _partial(digest: str) -> Path:
     return models_folder() / _WORK / f"{digest}.partial"
 
 
-def _forget_downloads(offer: Offer) -> None:
-    for remote in offer.files:
+def _forget_downloads(resolved: ResolvedSource) -> None:
+    for remote in resolved.files:
         _partial(remote.digest).unlink(missing_ok=True)
 
 
-def _fetched(offer: Offer, folder: Path, progress: bool, tell: Callable[[str], None]) -> Path:
+def _fetched(resolved: ResolvedSource, folder: Path, progress: bool, tell: Callable[[str], None]) -> Path:
     """Downloads stay under their hashes until the import ends, so that an interrupted one can resume."""
-    total = sum(remote.nbytes or 0 for remote in offer.files)
-    partials = [_partial(remote.digest) for remote in offer.files]
+    total = sum(remote.nbytes or 0 for remote in resolved.files)
+    partials = [_partial(remote.digest) for remote in resolved.files]
     have = sum(partial.stat().st_size for partial in partials if partial.exists())
-    require_space(folder, total * (2 if offer.convert_to else 1) - have)
-    into = folder.with_name("checkpoint") if offer.convert_to else folder
+    require_space(folder, total * (2 if resolved.convert_to else 1) - have)
+    into = folder.with_name("checkpoint") if resolved.convert_to else folder
     first_weights = next(
-        (remote.name for remote in offer.files if remote.name.endswith(".safetensors")), None
+        (remote.name for remote in resolved.files if remote.name.endswith(".safetensors")), None
     )
-    for remote, partial in zip(offer.files, partials, strict=True):
+    for remote, partial in zip(resolved.files, partials, strict=True):
         if remote.name == first_weights:
             check_settings(into)
         download(remote, partial, progress)
@@ -202,12 +204,14 @@ def _fetched(offer: Offer, folder: Path, progress: bool, tell: Callable[[str], N
         os.link(partial, into / remote.name)
         if remote.name == "config.json":
             checkpoint_config(into / remote.name)
-    path = folder / _file_names(offer)[0]
-    if offer.convert_to:
-        for note in convert(into, path, offer.convert_to, offer.source.split("/")[1].split(":")[0], progress):
+    path = folder / _file_names(resolved)[0]
+    if resolved.convert_to:
+        for note in convert(
+            into, path, resolved.convert_to, resolved.source.split("/")[1].split(":")[0], progress
+        ):
             tell(f"note: {note}")
         quantisation_errors(into, path, progress)
     elif (inspection := inspect(path)).verdict != "play":
-        _forget_downloads(offer)  # they are the published bytes, so another try would end alike
-        raise BankmlError(f"{offer.source} is refused: {'; '.join(inspection.reasons)}")
+        _forget_downloads(resolved)  # they are the published bytes, so another try would end alike
+        raise BankmlError(f"{resolved.source} is refused: {'; '.join(inspection.reasons)}")
     return path

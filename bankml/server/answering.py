@@ -8,7 +8,7 @@ from bankml.engine import Engine, Reply
 from bankml.engine.generation import Listener
 from bankml.engine.receipt import answer_sha256
 from bankml.server.asking import Ask, Prompt, prompts_of
-from bankml.server.shelf import Loaded, Shelf, changed
+from bankml.server.registry import Loaded, Registry, changed
 from bankml.server.worker import Job
 from bankml.text.sampling import LogProbabilities
 from bankml.text.sampling_settings import ANY_SEED
@@ -41,28 +41,28 @@ class Ending:
     receipt: dict[str, Any] | None = None
 
 
-def answer(shelf: Shelf, ask: Ask, job: Job) -> None:
+def answer(registry: Registry, ask: Ask, job: Job) -> None:
     """For each reply in turn, it sends an empty Piece, more Pieces and an Ending. Refusals come first."""
     has_input = ask.messages is not None or bool(ask.prompts)
     if not has_input and not ask.keep_seconds:
-        if shelf.loaded and shelf.loaded.offered == ask.model:
-            shelf.unload()
+        if registry.loaded and registry.loaded.served == ask.model:
+            registry.unload()
         return job.send(Ending(0))
     started = time.perf_counter()
-    shelf.ready(ask.model)
+    registry.ready(ask.model)
     try:
         ending = Ending(time.perf_counter() - started)
-        ending = _generate_all(shelf, ask, job, ending) if has_input else ending
+        ending = _generate_all(registry, ask, job, ending) if has_input else ending
     finally:
-        shelf.keep_for(ask.keep_seconds)
+        registry.keep_for(ask.keep_seconds)
     return job.send(ending)
 
 
-def _generate_all(shelf: Shelf, ask: Ask, job: Job, loading: Ending) -> Ending:
+def _generate_all(registry: Registry, ask: Ask, job: Job, loading: Ending) -> Ending:
     """The last Ending is returned unsent, as it must wait for an unload."""
-    assert shelf.loaded is not None
+    assert registry.loaded is not None
     prompts, seed, ending = [], ask.options.get("seed"), None
-    for prompt in prompts_of(shelf.loaded.engine, ask):
+    for prompt in prompts_of(registry.loaded.engine, ask):
         job.raise_if_cancelled()
         prompts.append(prompt)
     for prompt in prompts:
@@ -71,7 +71,7 @@ def _generate_all(shelf: Shelf, ask: Ask, job: Job, loading: Ending) -> Ending:
                 job.send(ending)
             own_seed = None if seed in ANY_SEED else (seed + copy) % 2**32  # as llama-server numbers them
             asked = replace(ask, options=ask.options | {"seed": own_seed})
-            ending = _generate(shelf.loaded, asked, prompt, job, loading)
+            ending = _generate(registry.loaded, asked, prompt, job, loading)
     assert ending is not None
     return ending
 

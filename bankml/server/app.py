@@ -1,4 +1,4 @@
-"""The routes of both APIs, behind the door."""
+"""The routes of both APIs, behind the checks of `auth`."""
 
 from typing import Any
 
@@ -9,21 +9,21 @@ from starlette.exceptions import HTTPException
 
 from bankml.errors import BankmlError
 from bankml.server import ollama_routes, openai_routes
-from bankml.server.door import LOOPBACK_ORIGINS, Door, Rules, refusal_response
+from bankml.server.auth import LOOPBACK_ORIGINS, AuthMiddleware, Rules, refusal_response
 from bankml.server.errors import RefusalError
-from bankml.server.shelf import Shelf
+from bankml.server.registry import Registry
 from bankml.server.worker import Worker
 
 
-def make_app(shelf: Shelf, worker: Worker, rules: Rules) -> FastAPI:
+def make_app(registry: Registry, worker: Worker, rules: Rules) -> FastAPI:
     app = FastAPI(openapi_url=None)
-    app.state.shelf, app.state.worker = shelf, worker
+    app.state.registry, app.state.worker = registry, worker
     app.include_router(openai_routes.router)
     app.include_router(ollama_routes.router)
     anything = {"allow_methods": ["GET", "POST"], "allow_headers": ["*"]}
     origins: Any = {"allow_origins": [*rules.origins], "allow_origin_regex": LOOPBACK_ORIGINS}
     app.add_middleware(CORSMiddleware, **anything, **origins)  # type: ignore[arg-type]
-    app.add_middleware(Door, rules)
+    app.add_middleware(AuthMiddleware, rules)
 
     @app.api_route("/", methods=["GET", "HEAD"])
     async def greeting() -> Response:

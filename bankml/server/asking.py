@@ -10,7 +10,7 @@ from bankml.engine import Engine
 from bankml.engine.receipt import plain_request
 from bankml.errors import BankmlError
 from bankml.server.errors import RefusalError
-from bankml.server.shelf import Offered
+from bankml.server.registry import Served
 from bankml.text.checks import checked_ids
 from bankml.text.length import PromptTooLongError, refuse_far_too_long
 from bankml.text.messages import checked_messages, checked_tools, thought_of
@@ -26,7 +26,7 @@ _PROMPT_END_TOKENS = 8
 class Ask:
     """With neither `messages` nor `prompts`, it only loads the model, or unloads it."""
 
-    model: Offered
+    model: Served
     messages: Any = None
     prompts: tuple[Completion, ...] = ()
     tools: Any = None

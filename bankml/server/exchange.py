@@ -59,7 +59,7 @@ def _parsed(body: bytearray) -> dict[str, Any]:
 
 async def begin(request: Request, ask: Ask) -> Events:
     """Returns once the worker has accepted the request, so that a refusal can still set the status."""
-    shelf, worker = request.app.state.shelf, request.app.state.worker
+    registry, worker = request.app.state.registry, request.app.state.worker
     loop, arrivals = asyncio.get_running_loop(), asyncio.Queue[Any]()
 
     def send(event: object) -> None:
@@ -81,7 +81,7 @@ async def begin(request: Request, ask: Ask) -> Events:
             yield event
             event = await take()
 
-    job = Job(partial(answer, shelf, ask), send)
+    job = Job(partial(answer, registry, ask), send)
     worker.submit(job)
     _watchers.add(watcher := asyncio.create_task(cancel_on_disconnect()))
     watcher.add_done_callback(_watchers.discard)

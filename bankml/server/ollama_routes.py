@@ -19,7 +19,7 @@ from bankml.server.answering import Ending, Piece
 from bankml.server.asking import Ask
 from bankml.server.exchange import Events, begin, gathered, read_fields, streamed
 from bankml.server.fields import Fields, Off
-from bankml.server.shelf import Offered, changed
+from bankml.server.registry import Served, changed
 from bankml.text.file_sampling import file_sampling
 from bankml.text.tool_calls import style_of
 from bankml.text.turns import can_think
@@ -46,41 +46,41 @@ def version() -> Json:
 @router.api_route("/tags", methods=["GET", "HEAD"])
 def tags(request: Request) -> Json:
     models = []
-    for offered in request.app.state.shelf.offered():
+    for served in request.app.state.registry.models():
         with suppress(BankmlError):
-            models.append(_listed(offered, _opened(offered)) | {"modified_at": _time(offered.modified)})
+            models.append(_listed(served, _opened(served)) | {"modified_at": _time(served.modified)})
     return {"models": models}
 
 
 @router.get("/ps")
 def running(request: Request) -> Json:
-    shelf = request.app.state.shelf
-    if not (loaded := shelf.loaded):
+    registry = request.app.state.registry
+    if not (loaded := registry.loaded):
         return {"models": []}
-    expires = _time(min(shelf.expires, time.time() + _FOR_EVER_SECONDS))
+    expires = _time(min(registry.expires, time.time() + _FOR_EVER_SECONDS))
     state = {"expires_at": expires, "size_vram": 0, "context_length": loaded.engine.context}
-    return {"models": [_listed(loaded.offered, loaded.file) | state]}
+    return {"models": [_listed(loaded.served, loaded.file) | state]}
 
 
 @router.post("/show")
 async def show(request: Request) -> Response:
     fields = await read_fields(request)
-    offered = request.app.state.shelf.find(fields.take("model", str) or fields.take("name", str))
-    file, verbose = await run_in_threadpool(_opened, offered), fields.take("verbose", bool)
+    served = request.app.state.registry.find(fields.take("model", str) or fields.take("name", str))
+    file, verbose = await run_in_threadpool(_opened, served), fields.take("verbose", bool)
     template = str(file.metadata.get("tokenizer.chat_template", ""))
     style = await run_in_threadpool(style_of, template)
     abilities = {"completion": True, "tools": bool(style), "thinking": can_think(template)}
     info = {key: _shown(value, verbose) for key, value in file.metadata.items()}
     return JSONResponse(
         {
-            "license": offered.licence or str(file.metadata.get("general.license", "")),
+            "license": served.licence or str(file.metadata.get("general.license", "")),
             "modelfile": "",
             "parameters": _parameters(file),
             "template": template,
             "details": _details(file),
             "model_info": info | {"general.parameter_count": _weights(file)},
             "capabilities": [name for name, has in abilities.items() if has],
-            "modified_at": _time(offered.modified),
+            "modified_at": _time(served.modified),
         }
     )
 
@@ -129,7 +129,10 @@ async def generate(request: Request) -> Response:
 
 
 def _ask(request: Request, fields: Fields) -> Ask:
-    offered, think = request.app.state.shelf.find(fields.take("model", str)), fields.take("think", bool, str)
+    served, think = (
+        request.app.state.registry.find(fields.take("model", str)),
+        fields.take("think", bool, str),
+    )
     if isinstance(think, str) and think not in _EFFORTS:
         raise fields.refusal("think", f"must be true, false or one of {', '.join(_EFFORTS)}")
     variables: Json = {} if think is None else {"enable_thinking": bool(think)}
@@ -138,7 +141,7 @@ def _ask(request: Request, fields: Fields) -> Ask:
     most = own.take("num_predict", int, default=fields.take("num_predict", int, default=-1))
     options = own.sampling() | {"max_tokens": most if most > 0 else None}
     ask = Ask(
-        offered,
+        served,
         options=options | {"logprobs": fields.rivals(_MAX_RIVALS)},
         variables=variables | ({"reasoning_effort": think} if isinstance(think, str) else {}),
         thinks=variables.get("enable_thinking"),
@@ -199,16 +202,16 @@ def _closing(ask: Ask, ending: Ending, seconds: float) -> Json:
     }
 
 
-def _opened(offered: Offered) -> ModelFile:
+def _opened(served: Served) -> ModelFile:
     try:
-        return open_model(offered.path)
+        return open_model(served.path)
     except BankmlError:  # whose message holds the path
-        raise changed(offered) from None
+        raise changed(served) from None
 
 
-def _listed(offered: Offered, file: ModelFile) -> Json:
-    names = dict.fromkeys(["name", "model"], offered.name)
-    return names | {"size": offered.nbytes, "digest": offered.sha256, "details": _details(file)}
+def _listed(served: Served, file: ModelFile) -> Json:
+    names = dict.fromkeys(["name", "model"], served.name)
+    return names | {"size": served.nbytes, "digest": served.sha256, "details": _details(file)}
 
 
 def _details(file: ModelFile) -> Json:

@@ -15,7 +15,7 @@ from bankml.server.answering import Ending, Piece
 from bankml.server.asking import Ask, Completion
 from bankml.server.exchange import Events, begin, gathered, read_fields, streamed
 from bankml.server.fields import Fields, Off
-from bankml.server.shelf import Offered
+from bankml.server.registry import Served
 
 router = APIRouter(prefix="/v1")
 
@@ -52,12 +52,12 @@ Json = dict[str, Any]
 
 @router.get("/models")
 def models(request: Request) -> Json:
-    return {"object": "list", "data": [*map(_model, request.app.state.shelf.offered())]}
+    return {"object": "list", "data": [*map(_model, request.app.state.registry.models())]}
 
 
 @router.get("/models/{name:path}")
 def model(request: Request, name: str) -> Json:
-    return _model(request.app.state.shelf.find(name))
+    return _model(request.app.state.registry.find(name))
 
 
 @router.post("/chat/completions")
@@ -119,11 +119,11 @@ async def complete(request: Request) -> Response:
 
 
 def _ask(request: Request, fields: Fields, default_tokens: int | None, rivals: int | None) -> Ask:
-    offered = request.app.state.shelf.find(fields.take("model", str))
+    served = request.app.state.registry.find(fields.take("model", str))
     limits = [fields.take(name, int) for name in _LIMITS]
     most = next((limit for limit in limits if limit is not None), default_tokens)
     return Ask(
-        offered,
+        served,
         options=fields.sampling() | {"max_tokens": None if most and most < 0 else most, "logprobs": rivals},
         copies=max(fields.count(name, 1, MAX_CHOICES) or 1 for name in ("n", "n_cmpl")),
         echo=fields.take("echo", bool, default=False),
@@ -278,5 +278,5 @@ def _usage(endings: list[Ending], copies: int) -> Json:
     }
 
 
-def _model(offered: Offered) -> Json:
-    return {"id": offered.name, "object": "model", "created": int(offered.modified), "owned_by": "bankml"}
+def _model(served: Served) -> Json:
+    return {"id": served.name, "object": "model", "created": int(served.modified), "owned_by": "bankml"}

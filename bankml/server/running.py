@@ -13,7 +13,7 @@ from typing import Any, Self
 from bankml.engine import Engine
 from bankml.errors import BankmlError
 from bankml.model.choice import Request
-from bankml.server.shelf import Shelf
+from bankml.server.registry import Registry
 from bankml.server.worker import Worker
 from bankml.text.checks import is_integer
 
@@ -92,7 +92,7 @@ def serve(
     """
     require_libraries()
     from bankml.server.app import make_app
-    from bankml.server.door import Rules
+    from bankml.server.auth import Rules
 
     for what, value, most in ("port", port, 65535), ("queue", queue, MAX_QUEUE):
         if not (is_integer(value) and 0 <= value <= most):
@@ -107,10 +107,10 @@ def serve(
         )
         is_local = ipaddress.ip_address(address).is_loopback
         rules = Rules.of(api_key and api_key.strip(), [host, *hosts] if is_local or hosts else None, origins)
-        shelf = Shelf(model, name, {"kernels": kernels, "threads": threads, "context": context})
-        worker = Worker(shelf, queue)
+        registry = Registry(model, name, {"kernels": kernels, "threads": threads, "context": context})
+        worker = Worker(registry, queue)
         on_failure.callback(worker.close)
-        server = Server(make_app(shelf, worker, rules), listener, worker, shelf.first_name)
+        server = Server(make_app(registry, worker, rules), listener, worker, registry.first_name)
         on_failure.pop_all()
     return server
 

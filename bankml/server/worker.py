@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 from bankml.errors import BankmlError
 from bankml.server.errors import RefusalError
-from bankml.server.shelf import Shelf
+from bankml.server.registry import Registry
 
 _LONGEST_WAIT_SECONDS = 3600
 _STOPPING = "the server is stopping"
@@ -30,8 +30,8 @@ class Job:
 
 
 class Worker:
-    def __init__(self, shelf: Shelf, most_waiting: int) -> None:
-        self._shelf, self._most_waiting = shelf, most_waiting
+    def __init__(self, registry: Registry, most_waiting: int) -> None:
+        self._registry, self._most_waiting = registry, most_waiting
         self._jobs: deque[Job] = deque()  # the first is the one that runs
         self._changed, self._is_closed = threading.Condition(), False
         self._thread = threading.Thread(target=self._serve, name="bankml-inference", daemon=True)
@@ -66,20 +66,20 @@ class Worker:
                 job.cancelled.set()
             self._changed.notify()
         self._thread.join()
-        self._shelf.unload()
+        self._registry.unload()
 
     def _serve(self) -> None:
         while True:
             with self._changed:
-                patience = min(_LONGEST_WAIT_SECONDS, self._shelf.expires - time.time())
+                patience = min(_LONGEST_WAIT_SECONDS, self._registry.expires - time.time())
                 self._changed.wait_for(lambda: self._jobs or self._is_closed, patience)
                 if self._is_closed and not self._jobs:
                     return
                 job = self._jobs[0] if self._jobs else None
             if job:
                 self._run(job)
-            elif time.time() >= self._shelf.expires != math.inf:
-                self._shelf.unload()
+            elif time.time() >= self._registry.expires != math.inf:
+                self._registry.unload()
 
     def _run(self, job: Job) -> None:
         ending: BankmlError | None = None

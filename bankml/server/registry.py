@@ -23,7 +23,7 @@ _log = logging.getLogger("bankml")
 
 
 @dataclass(frozen=True)
-class Offered:
+class Served:
     name: str
     path: Path
     sha256: str
@@ -37,16 +37,16 @@ class Offered:
 
 @dataclass(frozen=True)
 class Loaded:
-    offered: Offered
+    served: Served
     engine: Engine
     file: ModelFile  # opened later than the engine's, if the same bytes have been written again since
 
 
-class Shelf:
+class Registry:
     def __init__(
         self, model: str | os.PathLike[str] | Engine, name: str | None, loading: dict[str, Any]
     ) -> None:
-        self._loading, self._spoilt = loading, dict[Offered, object]()
+        self._loading, self._spoilt = loading, dict[Served, object]()
         imported = find_imported(model) if isinstance(model, str) and not Path(model).exists() else None
         # A twin shares the weights and has a prompt cache of its own.
         self._given = model.with_kernels() if isinstance(model, Engine) else None
@@ -57,47 +57,47 @@ class Shelf:
             raise BankmlError(f"{file.path} has changed since it was {'imported' if imported else 'loaded'}")
         self.first_name = checked_name(name or (imported.name if imported else name_from(engine.name)))
         nbytes, licence = sum(path.stat().st_size for path in file.paths), imported and imported.licence
-        self._first = Offered(self.first_name, file.path.absolute(), file.sha256(), nbytes, licence or None)
+        self._first = Served(self.first_name, file.path.absolute(), file.sha256(), nbytes, licence or None)
         self.loaded: Loaded | None = Loaded(self._first, engine, file)
         self.expires = math.inf  # by the wall clock
 
-    def offered(self) -> Iterator[Offered]:
+    def models(self) -> Iterator[Served]:
         for name in dict.fromkeys([self.first_name, *imported_names()]):
             with suppress(BankmlError):
                 if (found := self.find(name)) not in self._spoilt:
                     yield found
 
-    def find(self, name: str | None) -> Offered:
+    def find(self, name: str | None) -> Served:
         """By name only. No name means the one that is loaded."""
         if not name:
-            return loaded.offered if (loaded := self.loaded) else self._first
+            return loaded.served if (loaded := self.loaded) else self._first
         if (plain := name.lower().removesuffix(":latest")) == self.first_name:
             return self._first
         if record := find_imported(plain):
-            return Offered(record.name, record.path, record.sha256, record.nbytes, record.licence)
+            return Served(record.name, record.path, record.sha256, record.nbytes, record.licence)
         message = (
             f"the model {name!r:.120} is not found; this server has {self.first_name!r}, and imported ones"
         )
         raise RefusalError(404, message, "model_not_found", "model")
 
-    def ready(self, offered: Offered) -> Loaded:
+    def ready(self, served: Served) -> Loaded:
         """The old model is let go only once the new one has loaded."""
-        old = self.loaded if self.loaded and self.loaded.offered == offered else None
+        old = self.loaded if self.loaded and self.loaded.served == served else None
         if old and not old.file.has_changed():
             return old
         if old:
             self.unload()
-        file = self._verified(offered)
+        file = self._verified(served)
         try:
-            is_given = self._given and offered == self._first
-            engine = self._given if is_given else load(offered.path, **self._loading)
+            is_given = self._given and served == self._first
+            engine = self._given if is_given else load(served.path, **self._loading)
         except (BankmlError, MemoryError) as error:
-            cause = str(error).replace(str(offered.path), offered.name)
-            raise RefusalError(500, f"{offered.name!r} failed to load: {cause}", "load_failed") from error
+            cause = str(error).replace(str(served.path), served.name)
+            raise RefusalError(500, f"{served.name!r} failed to load: {cause}", "load_failed") from error
         assert engine is not None
         engine.file.trust_sha256(file)
         self.unload()
-        self.loaded = Loaded(offered, engine, file)
+        self.loaded = Loaded(served, engine, file)
         return self.loaded
 
     def keep_for(self, seconds: float) -> None:
@@ -111,20 +111,20 @@ class Shelf:
         self.loaded, self.expires = None, math.inf
         gc.collect()
 
-    def _verified(self, offered: Offered) -> ModelFile:
+    def _verified(self, served: Served) -> ModelFile:
         try:
-            file = open_model(offered.path)
+            file = open_model(served.path)
             # A file that was found wrong is not hashed again until it changes.
-            if self._spoilt.get(offered) != file.stamps and file.sha256() == offered.sha256:
-                self._spoilt.pop(offered, None)
+            if self._spoilt.get(served) != file.stamps and file.sha256() == served.sha256:
+                self._spoilt.pop(served, None)
                 return file
-            self._spoilt[offered] = file.stamps
+            self._spoilt[served] = file.stamps
         except BankmlError as error:
             _log.warning("%s", error)
-            self._spoilt[offered] = None
-        raise changed(offered)
+            self._spoilt[served] = None
+        raise changed(served)
 
 
-def changed(offered: Offered) -> RefusalError:
-    message = f"the file of {offered.name!r} has changed on disk, so it is no longer served"
+def changed(served: Served) -> RefusalError:
+    message = f"the file of {served.name!r} has changed on disk, so it is no longer served"
     return RefusalError(410, message, "model_changed", "model")

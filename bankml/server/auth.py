@@ -50,7 +50,7 @@ def refusal_response(path: str, error: BankmlError) -> JSONResponse:
 
 
 @dataclass(frozen=True)
-class Door:
+class AuthMiddleware:
     app: ASGIApp
     rules: Rules
 

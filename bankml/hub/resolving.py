@@ -1,4 +1,4 @@
-"""What a source offers, found out before any of it is fetched."""
+"""Resolves what `bankml pull` is given to files and hashes, before any of them is fetched."""
 
 import hashlib
 import json
@@ -32,7 +32,7 @@ _MAX_MANIFEST_BYTES = 1 << 20
 
 
 @dataclass(frozen=True)
-class Offer:
+class ResolvedSource:
     """GGUF `files`, a checkpoint's `files` to `convert_to` a format, or a `local` file with its hash."""
 
     name: str
@@ -44,14 +44,14 @@ class Offer:
     local: tuple[Path, str] | None = None
 
 
-def from_url(url: str, sha256: str | None) -> Offer:
+def from_url(url: str, sha256: str | None) -> ResolvedSource:
     if not _SHA256.fullmatch(digest := (sha256 or "").strip().lower().removeprefix("sha256:")):
         raise BankmlError("a URL needs its file's sha256, as 64 hexadecimal digits")
     try:
         name = name_from(unquote(urlsplit(url).path.rpartition("/")[2]))
     except ValueError as error:
         raise BankmlError(f"this is not a URL: {error}") from None
-    return Offer(name, public_url(url), files=(Remote(f"{name}.gguf", url, digest),))
+    return ResolvedSource(name, public_url(url), files=(Remote(f"{name}.gguf", url, digest),))
 
 
 def hub_address(source: str) -> tuple[str, str | None] | None:
@@ -62,7 +62,7 @@ def hub_address(source: str) -> tuple[str, str | None] | None:
     return short, parts["revision"] and unquote(parts["revision"])
 
 
-def from_hugging_face(source: str, revision: str | None) -> Offer:
+def from_hugging_face(source: str, revision: str | None) -> ResolvedSource:
     parts = re.fullmatch(rf"({_PART}/{_PART})(?:[:/](.+))?", source, re.ASCII)
     if not parts:
         raise BankmlError(
@@ -74,14 +74,16 @@ def from_hugging_face(source: str, revision: str | None) -> Offer:
     about = listing.commit, listing.licence
     if paths := chosen_gguf(repository, listing.files, wanted):
         shards = tuple(listing.remote(path, PurePosixPath(path).name) for path in paths)
-        return Offer(name_from(unsharded(shards[0].name)), f"{repository}:{paths[0]}", *about, shards)
+        return ResolvedSource(
+            name_from(unsharded(shards[0].name)), f"{repository}:{paths[0]}", *about, shards
+        )
     format = model_format_named(wanted or DEFAULT_FORMAT).name
     checkpoint = tuple(listing.remote(path, path) for path in checkpoint_paths(listing.files))
     name = name_from(f"{repository.partition('/')[2]}-{format}")
-    return Offer(name, f"{repository}:{format}", *about, checkpoint, format)
+    return ResolvedSource(name, f"{repository}:{format}", *about, checkpoint, format)
 
 
-def from_ollama(reference: str) -> Offer:
+def from_ollama(reference: str) -> ResolvedSource:
     parts = re.fullmatch(rf"((?:{_PART}/){{0,2}}{_PART})(?::({_PART}))?", reference, re.ASCII)
     if not parts:
         raise BankmlError(f"{reference!r} is not an Ollama model's name, such as smollm2:135m")
@@ -104,7 +106,7 @@ def from_ollama(reference: str) -> Offer:
         )
     (digest,), source = blobs["model"], f"{parts[1]}:{tag}"
     name, revision = name_from(source.rpartition("/")[2]), hashlib.sha256(content).hexdigest()
-    return Offer(
+    return ResolvedSource(
         name, f"ollama:{source}", revision, licence or None, local=(store / f"blobs/sha256-{digest}", digest)
     )
 
