@@ -200,6 +200,42 @@ def test_offline_a_fetched_checkpoint_still_converts(hub, checkpoint, monkeypatc
             loaded(source)
 
 
+def test_a_checkpoint_with_wrong_bytes_is_refused_and_a_cut_one_resumes(hub, checkpoint, monkeypatch):
+    monkeypatch.setattr(download, "_FIRST_PAUSE_SECONDS", 0)
+    publish(hub, checkpoint.iterdir())
+    hub.faults = [None] * 3 + ["wrong end"]
+    with pytest.raises(BankmlError, match=r"model\.safetensors has the hash"):
+        loaded("owner/repo")
+    hub.faults = ["cut, ignores Range"] * 20
+    with pytest.raises(BankmlError, match="again to resume"):
+        loaded("owner/repo")
+    hub.faults, hub.starts = [], []
+    assert open_model(loaded("owner/repo")).architecture == "llama"
+    assert (len(hub.starts), hub.starts[0] > 0) == (1, True)
+
+
+@each_route
+def test_shards_may_have_any_name(hub, checkpoint, fetch):
+    (checkpoint / "model.safetensors").unlink()
+    (checkpoint / SHARD).rename(checkpoint / "weights.00.safetensors")
+    index = checkpoint / "model.safetensors.index.json"
+    index.write_text(index.read_text().replace(SHARD, "weights.00.safetensors"))
+    publish(hub, checkpoint.iterdir())
+    assert open_model(fetch("owner/repo")).architecture == "llama"
+
+
+@pytest.mark.parametrize("offline", [False, True])
+def test_a_checkpoint_in_hugging_faces_cache_is_not_fetched_again(hub, checkpoint, monkeypatch, offline):
+    publish(hub, checkpoint.iterdir())
+    theirs = huggingface_hub.snapshot_download("owner/repo")
+    hub.fetched.clear()
+    with monkeypatch.context() as patch:
+        patch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", offline)
+        assert (open_model(loaded("owner/repo")).architecture, hub.fetched) == ("llama", [])
+    shutil.rmtree(theirs)
+    assert open_model(loaded("owner/repo:F16")).architecture == "llama"
+
+
 def test_the_store_of_ollamas_linux_service_is_found(tiny, tmp_path, monkeypatch):
     monkeypatch.delenv("OLLAMA_MODELS")
     stores = [tmp_path / place.lstrip("~/") for place in resolving._OLLAMA_STORES]

@@ -24,7 +24,7 @@ SETTINGS_FILES = [
     "chat_template.jinja",
     "additional_chat_templates/*.jinja",
 ]
-_WEIGHT_PATTERNS = WEIGHTS, "model*-of-*.safetensors", "model*.safetensors"
+_WEIGHT_PATTERNS = WEIGHTS, "model*-of-*.safetensors", "model*.safetensors", "*.safetensors"
 _SHARD = re.compile(r"-\d{5}-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
 _SHOWN_FILES = 30
 
@@ -55,7 +55,8 @@ def is_checkpoint(paths: Collection[str]) -> bool:
 
 def checkpoint_paths(paths: Collection[str]) -> list[str]:
     """Of a repository's listing: the config, the other settings, and then one copy of the weights."""
-    copies = (fnmatch.filter(sorted(paths), pattern) for pattern in _WEIGHT_PATTERNS)
+    beside_config = sorted(path for path in paths if "/" not in path)
+    copies = (fnmatch.filter(beside_config, pattern) for pattern in _WEIGHT_PATTERNS)
     settings = [path for pattern in SETTINGS_FILES for path in fnmatch.filter(sorted(paths), pattern)]
     return settings + next((copy for copy in copies if copy), [])
 

@@ -1,13 +1,18 @@
-"""The only code that speaks to Hugging Face. `bankml.load` and `bankml.pull` both come this way."""
+"""The only code that speaks to Hugging Face. `bankml.load` and `bankml.pull` both come this way.
 
-import glob
+The hub's client lists a repository, and `download` fetches its files: the client's own download checks no
+hash, and starts again from nothing after an interrupt.
+"""
+
 import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 from filelock import FileLock
-from huggingface_hub import HfApi, RepoFile, hf_hub_url, snapshot_download
+from huggingface_hub import HfApi, RepoFile, hf_hub_url, try_to_load_from_cache
 from huggingface_hub.errors import GatedRepoError
 from huggingface_hub.utils import build_hf_headers
 
@@ -17,8 +22,14 @@ from bankml.gguf.formats import FILE_TYPES
 from bankml.hub.convert import check_settings
 from bankml.hub.download import Remote, download
 from bankml.hub.hf_config import checkpoint_config
-from bankml.hub.hf_files import CONFIG, SETTINGS_FILES, WEIGHTS, chosen_gguf, is_checkpoint, weight_files
-from bankml.progress import Bar
+from bankml.hub.hf_files import (
+    CONFIG,
+    checkpoint_paths,
+    chosen_gguf,
+    is_checkpoint,
+    weight_files,
+)
+from bankml.hub.imported import name_from
 
 
 @dataclass(frozen=True)
@@ -48,7 +59,8 @@ def list_repository(repository: str, revision: str | None = None) -> Listing:
             f"{repository} is gated: ask for access on its Hugging Face page, and then set HF_TOKEN"
         ) from error
     except Exception as error:  # the hub's client lets its transport's own errors through
-        raise BankmlError(f"cannot list {repository!r} on Hugging Face: {_cause(error)}") from error
+        cause = " ".join(str(error).split())[:400]
+        raise BankmlError(f"cannot list {repository!r} on Hugging Face: {cause}") from error
     card: Any = info.card_data or {}
     licence = card.get("license_name") or card.get("license")
     return Listing(repository, info.sha, ", ".join(licence) if isinstance(licence, list) else licence, files)
@@ -60,7 +72,7 @@ def download_gguf(repository: str, wanted: str | None, folder: Path, progress: b
     try:
         listing = list_repository(repository)
     except BankmlError as error:
-        if is_convertible:  # offline, the hub's cache may hold the checkpoint; if not, that download says why
+        if is_convertible:  # offline, a cache may hold the checkpoint; if not, that download says why
             return None
         raise BankmlError(f"{repository!r} is not a local path; {error}") from error
     if is_convertible and is_checkpoint(listing.files):
@@ -71,52 +83,79 @@ def download_gguf(repository: str, wanted: str | None, folder: Path, progress: b
 
 
 def _download_shards(shards: list[Remote], folder: Path, progress: bool) -> Path:
-    """They wait apart until all their hashes are right. An interrupted download finds them there."""
-    unfinished = folder / ".unfinished"
-    partials = {shard.name: unfinished / f"{shard.name}.partial" for shard in shards}
-    try:
-        unfinished.mkdir(parents=True, exist_ok=True)
-        with FileLock(unfinished / "lock"):
-            # Another process may have fetched them while this one waited.
-            if inspect(folder / shards[0].name).verdict != "play":
-                for shard in shards:
-                    download(shard, partials[shard.name], progress)
-                for name, partial in partials.items():
-                    partial.replace(folder / name)
-    except OSError as error:
-        raise BankmlError(f"cannot write in {folder}: {error.strerror or error}") from error
+    """They wait apart until all their hashes are right."""
+    with _downloading_to(folder) as unfinished:
+        partials = {shard.name: unfinished / f"{shard.name}.partial" for shard in shards}
+        # Another process may have fetched them while this one waited.
+        if inspect(folder / shards[0].name).verdict != "play":
+            for shard in shards:
+                download(shard, partials[shard.name], progress)
+            for name, partial in partials.items():
+                partial.replace(folder / name)
     return folder / shards[0].name
 
 
-def download_checkpoint(repository: str, progress: bool) -> Path:
-    """Into Hugging Face's own cache, which transformers shares and which answers offline.
-
-    The weights come last, so that a model which cannot be converted costs no gigabytes.
-    """
-    config = _snapshot(repository, [CONFIG], progress=False) / CONFIG
-    if not config.exists():
-        raise BankmlError(f"{repository} has no {CONFIG}, so it is not a checkpoint")
-    checkpoint_config(config)
-    check_settings(_snapshot(repository, SETTINGS_FILES, progress=False))
-    folder = _snapshot(repository, [*SETTINGS_FILES, WEIGHTS], progress)
-    weights = [glob.escape(path.name) for path in weight_files(folder)]
-    return _snapshot(repository, SETTINGS_FILES + weights, progress)
-
-
-class _Silent(Bar):
-    def __init__(self, *args: object, **options: object) -> None:
-        super().__init__(*args, **options | {"disable": True})
-
-
-def _snapshot(repository: str, patterns: list[str], progress: bool) -> Path:
-    bar: Any = Bar if progress else _Silent
+def download_checkpoint(repository: str, folder: Path, progress: bool) -> Path:
+    """Into a folder for its commit, with links to any files that Hugging Face's own cache has already."""
     try:
-        return Path(snapshot_download(repository, allow_patterns=patterns, tqdm_class=bar))
-    except Exception as error:
-        raise BankmlError(
-            f"{repository!r} is not a local path, and fetching it from Hugging Face failed: {_cause(error)}"
-        ) from error
+        listing = list_repository(repository)
+    except BankmlError as error:
+        if copy := _local_copy(repository, folder):
+            return copy
+        raise BankmlError(f"{repository!r} is not a local path; {error}") from error
+    if not is_checkpoint(listing.files):
+        raise BankmlError(f"{repository} is not a checkpoint: it lacks {CONFIG}, or weights in safetensors")
+
+    def fetch(remote: Remote, path: Path) -> None:
+        if path.is_file():
+            return
+        path.unlink(missing_ok=True)  # a link into a cache that has been cleared since
+        if isinstance(
+            theirs := try_to_load_from_cache(repository, remote.name, revision=listing.commit), str
+        ):
+            path.symlink_to(Path(theirs).absolute())
+        else:
+            download(remote, partial := unfinished / f"{remote.digest}.partial", progress)
+            partial.replace(path)
+
+    into = folder / name_from(str(listing.commit))
+    with _downloading_to(folder) as unfinished:
+        fetch_checked([listing.remote(path, path) for path in checkpoint_paths(listing.files)], into, fetch)
+    return into
 
 
-def _cause(error: Exception) -> str:
-    return " ".join(str(error).split())[:400]
+def fetch_checked(files: Sequence[Remote], into: Path, fetch: Callable[[Remote, Path], None]) -> None:
+    """A checkpoint's settings are judged first, so that one which cannot be converted costs no gigabytes."""
+    first_weights = next((remote for remote in files if remote.name.endswith(".safetensors")), None)
+    for remote in files:
+        if remote is first_weights:
+            check_settings(into)
+        (into / remote.name).parent.mkdir(parents=True, exist_ok=True)
+        fetch(remote, into / remote.name)
+        if remote.name == CONFIG:
+            checkpoint_config(into / CONFIG)
+
+
+def _local_copy(repository: str, folder: Path) -> Path | None:
+    """Our newest, or else Hugging Face's. The weights come last, so a copy that has them is whole."""
+    configs = sorted(folder.glob(f"*/{CONFIG}"), key=lambda path: -path.lstat().st_mtime)
+    with suppress(ValueError):  # the hub's client refuses some names
+        if isinstance(theirs := try_to_load_from_cache(repository, CONFIG), str):
+            configs.append(Path(theirs))
+    for config in configs:
+        with suppress(BankmlError):
+            if all(path.is_file() for path in weight_files(config.parent)):
+                return config.parent
+    return None
+
+
+@contextmanager
+def _downloading_to(folder: Path) -> Iterator[Path]:
+    """Processes take turns. An interrupted download finds its partial files in the folder that this gives."""
+    unfinished = folder / ".unfinished"
+    try:
+        unfinished.mkdir(parents=True, exist_ok=True)
+        with FileLock(unfinished / "lock"):
+            yield unfinished
+    except OSError as error:
+        raise BankmlError(f"cannot write in {folder}: {error.strerror or error}") from error

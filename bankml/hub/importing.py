@@ -15,9 +15,9 @@ from bankml import outputs
 from bankml.errors import BankmlError
 from bankml.gguf import inspect, open_model
 from bankml.hub.catalogue import CATALOGUE
-from bankml.hub.convert import check_settings, convert
-from bankml.hub.download import download, require_space
-from bankml.hub.hf_config import checkpoint_config
+from bankml.hub.convert import convert
+from bankml.hub.download import Remote, download, require_space
+from bankml.hub.hugging_face import fetch_checked
 from bankml.hub.imported import (
     RECORD,
     RECORD_FILE,
@@ -193,17 +193,12 @@ def _fetched(resolved: ResolvedSource, folder: Path, progress: bool, tell: Calla
     have = sum(partial.stat().st_size for partial in partials if partial.exists())
     require_space(folder, total * (2 if resolved.convert_to else 1) - have)
     into = folder.with_name("checkpoint") if resolved.convert_to else folder
-    first_weights = next(
-        (remote.name for remote in resolved.files if remote.name.endswith(".safetensors")), None
-    )
-    for remote, partial in zip(resolved.files, partials, strict=True):
-        if remote.name == first_weights:
-            check_settings(into)
-        download(remote, partial, progress)
-        (into / remote.name).parent.mkdir(parents=True, exist_ok=True)
-        os.link(partial, into / remote.name)
-        if remote.name == "config.json":
-            checkpoint_config(into / remote.name)
+
+    def fetch(remote: Remote, path: Path) -> None:
+        download(remote, _partial(remote.digest), progress)
+        os.link(_partial(remote.digest), path)
+
+    fetch_checked(resolved.files, into, fetch)
     path = folder / _file_names(resolved)[0]
     if resolved.convert_to:
         for note in convert(

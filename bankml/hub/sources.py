@@ -69,7 +69,8 @@ def locate_source(source: str, progress: bool = True) -> tuple[Path, str | None]
         raise BankmlError(f"{repository} is a checkpoint, so leave out {':' + tag!r}")
     from bankml.hub.hugging_face import download_checkpoint
 
-    return download_checkpoint(repository, progress), repository.split("/")[1]
+    folder = cached_path(_family(repository, repository, "checkpoint"))
+    return download_checkpoint(repository, folder, progress), repository.split("/")[1]
 
 
 def _on_hub(source: str) -> tuple[str, str | None] | None:
