@@ -157,7 +157,7 @@ def test_a_call_reaches_both_clients_and_its_result_goes_back(tmp_path, monkeypa
         result = {"role": "tool", "content": "9 degrees"}
         client.chat.completions.create(model="m", messages=[*HELLO, choice.message, result], tools=WEATHER)
         other.chat("m", [*HELLO, message, result], tools=WEATHER)
-        (cached,) = server._worker._shelf.loaded.engine._cache._idle
+        (cached,) = server._worker._registry.loaded.engine._cache._idle
         prompt = engine.tokenizer.decode(cached._prompt)
         assert prompt.index("Oslo") < prompt.index("9 degrees")
         assert (

@@ -51,7 +51,7 @@ def with_template(tmp_path, source):
 
 
 def last_prompt(server):
-    (cached,) = server._worker._shelf.loaded.engine._cache._idle
+    (cached,) = server._worker._registry.loaded.engine._cache._idle
     return cached._prompt
 
 

@@ -53,7 +53,7 @@ def measure_gpu(
     shaders = {(k.format, k.order == GGML_ORDER): None for k in _on_gpus(distinct_kernels(kernel_sets))}
     streamed = {f: first_layers([j for j in jobs if j.matmul.format == f], nbytes, 2**62) for f, _ in shaders}
     for format, exact in shaders:
-        passes += _passes(device._admitted(layout.FORMATS[format], exact), streamed[format], exact)
+        passes += _passes(device._self_tested(layout.FORMATS[format], exact), streamed[format], exact)
     timed = interleave(
         [_contender(device, run) for run in passes], 1, _BUDGET_SECONDS, counts=options.round_counts()
     )

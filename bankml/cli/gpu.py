@@ -31,7 +31,7 @@ def _describe(device: Device) -> bool:
         print(f"   fma is {'fused' if device.fused_fma else 'not fused, so exact shaders compute it'}")
         for name, format in FORMATS.items():
             for exact in dict.fromkeys(rung.order == GGML_ORDER for rung in rungs_on(device, name)):
-                device._admitted(format, exact)
+                device._self_tested(format, exact)
                 print(f"   {name} {'exact' if exact else 'fast'} passes conformance")
     except BankmlError as error:
         print(printable(f"   {error}"))

@@ -49,7 +49,7 @@ class Device:
                 self._open, self._failures = Connection(f"the GPU {self.name!r}", self.index), {}
             return self._open
 
-    def _admitted(self, format: Coded, exact: bool) -> Connection:
+    def _self_tested(self, format: Coded, exact: bool) -> Connection:
         """The only way to a shader. Each is checked once after each start."""
         with self._lock:
             connection = self._connection()
@@ -65,7 +65,7 @@ class Device:
 
 @cache
 def devices() -> tuple[Device, ...]:
-    """All that wgpu finds through Vulkan, Metal or Direct3D 12, software renderers too."""
+    """All that wgpu finds through Vulkan, software renderers too."""
     link = Link("the search for GPUs")
     try:
         return tuple(Device(index, info) for index, info in enumerate(link.ask("adapters")))
@@ -98,7 +98,7 @@ def default_device(software: bool = False) -> Device:
     if found := candidates(software):
         return found[0]
     if software:
-        raise BankmlError("no software renderer was found; on Linux, Mesa's lavapipe is one")
+        raise BankmlError("no software renderer was found; Mesa's lavapipe is one")
     hint = (
         ", only a software renderer, which is never chosen automatically. To check results on it, add "
         "_software to the kernel's name"

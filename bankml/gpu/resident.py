@@ -51,5 +51,5 @@ class ResidentRows:
         return launch, collect
 
     def _upload(self) -> Matrix:
-        connection = self._device._admitted(self._format, self._exact)
+        connection = self._device._self_tested(self._format, self._exact)
         return Matrix(connection, self._blocks, self._format, self._exact)

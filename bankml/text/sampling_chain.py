@@ -67,7 +67,7 @@ class _Candidates:
         self.sort()
         return self.probabilities()
 
-    def heat(self, temperature: float) -> None:
+    def apply_temperature(self, temperature: float) -> None:
         if np.isfinite(self.logits.max() / np.float32(temperature)):
             self.logits = self.logits / np.float32(temperature)
         else:  # 0, or so near it that the division overflows
@@ -177,7 +177,7 @@ class Chain:
             coolest, hottest = max(0.0, temperature - spread), temperature + spread
             doubt = np.abs(_entropy(left.sorted_probabilities()) / np.log(left.ids.size))
             temperature = coolest + (hottest - coolest) * doubt**self._sampling.dynatemp_exponent
-        left.heat(temperature)
+        left.apply_temperature(temperature)
 
     def _adaptive_p(self, left: _Candidates) -> int:
         """Favours the tokens whose probability is near the target, and steers the mean towards it."""
@@ -195,7 +195,7 @@ class Chain:
     def _mirostat(self, left: _Candidates) -> int:
         """Cuts the tail so that the mean surprise of the tokens drawn, in bits, is `mirostat_tau`."""
         sampling = self._sampling
-        left.heat(sampling.temperature)
+        left.apply_temperature(sampling.temperature)
         shares = left.sorted_probabilities()
         if sampling.mirostat == 2:
             count = float(np.count_nonzero(-np.log2(shares) <= self._most_surprise))
