@@ -116,7 +116,7 @@ def workers_apart(threads: int) -> Iterator[None]:
 
     It is for ggml's turns only: our pool places its own workers, and a peer would inherit the one CPU.
     """
-    allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set()
+    allowed = os.sched_getaffinity(0)
     if not 1 < threads <= len(allowed):
         yield
         return

@@ -184,7 +184,7 @@ def test_a_race_that_cannot_be_run_says_why(op, options, message):
         bankml.race(bankml.ladder(op)[0], progress=False, **options)
 
 
-@pytest.mark.skipif(not can_count(), reason="instructions are counted on x86-64 Linux")
+@pytest.mark.skipif(not can_count(), reason="instructions are counted on x86-64")
 def test_an_ops_assembly_is_counted():
     plain, tuned = (
         lab.assembly(Notebook(CELLS["attention"])["mine"]),
@@ -254,7 +254,7 @@ def test_an_unsafe_op_fails_the_gate():
     assert "not safe to run" in row.tallies[0].first_miss
 
 
-@pytest.mark.skipif(not can_count(), reason="instructions are counted on x86-64 Linux")
+@pytest.mark.skipif(not can_count(), reason="instructions are counted on x86-64")
 def test_a_kernel_that_makes_arrays_is_counted_too():
     cell = '@bankml.op("swiglu")\ndef mine(gate, up, out):\n    out[:] = gate / (1 + np.exp(-gate)) * up'
     assert lab.assembly(Notebook(cell)["mine"]).instructions_per_block > 1

@@ -23,7 +23,6 @@ from bankml.report.document import Document, to_markdown
 from bankml.report.provenance import provenance
 from support.bench import made_up_record
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 INSTALLED = Path(llama_cpp.__file__).parent / "lib"
 NAMES = "libggml-base", "libggml-cpu", "libggml", "libllama"
 PRELUDE = """
@@ -114,7 +113,7 @@ def test_llama_cpp_is_given_no_gpu(path, monkeypatch):
     assert ctypes.c_void_p.from_address(seen[0].devices).value is None
 
 
-@pytest.mark.skipif(len(getattr(os, "sched_getaffinity", lambda _: ())(0)) < 2, reason="needs two CPUs")
+@pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs two CPUs")
 @pytest.mark.parametrize("ids", [[1], [1, 2, 3]], ids=["decode", "prefill"])
 def test_llama_cpp_computes_on_the_lasting_pool(path, monkeypatch, ids):
     """With or without OpenMP, ggml pins the calling thread as a pool says, which shows whose it used."""

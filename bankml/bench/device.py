@@ -148,7 +148,7 @@ def _request(session: Session, ids: list[int], decode: int, threads: int) -> tup
         generated.append(int(session.feed(generated[-1:]).argmax()))
     end = time.perf_counter()
     conditions, after = watched(), machine.device_state()
-    reasons = request_disturbances(conditions, threads, len(before["affinity"] or ()) or threads)
+    reasons = request_disturbances(conditions, threads, len(before["affinity"]))
     reasons += [f"the {name} changed" for name in ("affinity", "governor") if before[name] != after[name]]
     return {
         "created": created.isoformat(timespec="seconds"),

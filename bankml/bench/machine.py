@@ -35,7 +35,7 @@ _CPU_SENSORS = ("coretemp", "k10temp", "zenpower", "cpu_thermal")
 
 def describe_machine() -> Machine:
     affinity = _affinity()
-    level_2, last_level = cache_sizes(_CPUS, affinity or ())
+    level_2, last_level = cache_sizes(_CPUS, affinity)
     quota, theirs = cgroups.cpu_quota(), llama_cpp_threads()
     return Machine(
         cpu=_search(Path("/proc/cpuinfo"), r"model name\s*: (.+)"),
@@ -123,7 +123,7 @@ def watch(with_children: bool = False) -> Callable[[], Conditions]:
         return Conditions(
             seconds=time.perf_counter() - start,
             other_cpu_seconds=max(0.0, busy - busy_start - (own_seconds() - own_start)),
-            steal_seconds=None if steal is None or steal_start is None else steal - steal_start,
+            steal_seconds=steal - steal_start,
             load=psutil.getloadavg()[0],
             frequency_mhz=_frequency_mhz(),
             temperature_c=_temperature_c(),
@@ -144,11 +144,11 @@ def device_state() -> dict[str, Any]:
 
 
 def _governor() -> str | None:
-    return _search(_CPUS / f"cpu{(_affinity() or (0,))[0]}/cpufreq/scaling_governor", r"(\S+)")
+    return _search(_CPUS / f"cpu{_affinity()[0]}/cpufreq/scaling_governor", r"(\S+)")
 
 
 def _frequency_mhz() -> float | None:
-    frequency = psutil.cpu_freq() if hasattr(psutil, "cpu_freq") else None
+    frequency = psutil.cpu_freq()
     return frequency.current if frequency and frequency.current else None
 
 
@@ -156,20 +156,19 @@ def _major_faults() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_majflt
 
 
-def _affinity() -> tuple[int, ...] | None:
-    return tuple(sorted(os.sched_getaffinity(0))) if hasattr(os, "sched_getaffinity") else None
+def _affinity() -> tuple[int, ...]:
+    return tuple(sorted(os.sched_getaffinity(0)))
 
 
-def _cpu_seconds() -> tuple[float, float | None]:
+def _cpu_seconds() -> tuple[float, float]:
     """Time that all processes have run on our CPUs, and time that a hypervisor has kept from them."""
     every, affinity = psutil.cpu_times(percpu=True), _affinity()
-    ours = [times for cpu, times in enumerate(every) if affinity is None or cpu in affinity] or every
-    steal = sum(times.steal for times in ours) if hasattr(ours[0], "steal") else None
-    return sum(times.user + times.nice + times.system for times in ours), steal
+    ours = [times for cpu, times in enumerate(every) if cpu in affinity] or every
+    return sum(times.user + times.nice + times.system for times in ours), sum(times.steal for times in ours)
 
 
 def _temperature_c() -> float | None:
-    sensors = psutil.sensors_temperatures() if hasattr(psutil, "sensors_temperatures") else {}
+    sensors = psutil.sensors_temperatures()
     return max((reading.current for name in _CPU_SENSORS for reading in sensors.get(name, ())), default=None)
 
 

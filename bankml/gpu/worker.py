@@ -31,7 +31,7 @@ class Worker:
     """Its public methods are the requests. A job is a matrix or a read pattern, and is named by a number."""
 
     def __init__(self) -> None:
-        set_instance_extras(backends=["Primary"])  # Vulkan, Metal and Direct3D 12, without OpenGL
+        set_instance_extras(backends=["Primary"])  # Vulkan, without OpenGL
         self._adapters = wgpu.gpu.enumerate_adapters_sync()
         self._pipelines: dict[str, Any] = {}
         self._jobs: dict[int, list[_Dispatch]] = {}

@@ -2,12 +2,10 @@
 
 import os
 import socket
-import tempfile
-from pathlib import Path
 
 from filelock import BaseFileLock, FileLock
 
-_LOCK_NAME = "bankml-measuring.lock"
+_LOCK = "/tmp/bankml-measuring.lock"
 
 
 def host_name() -> str:
@@ -17,5 +15,4 @@ def host_name() -> str:
 
 def host_lock() -> BaseFileLock:
     """The system frees it when its holder dies. Not under TMPDIR, which differs between users and jobs."""
-    folder = Path("/tmp" if os.name == "posix" else tempfile.gettempdir())
-    return FileLock(os.environ.get("BANKML_LOCK") or folder / _LOCK_NAME, mode=0o666)
+    return FileLock(os.environ.get("BANKML_LOCK") or _LOCK, mode=0o666)

@@ -128,14 +128,14 @@ def assembly(kernel: Kernel | OpKernel, tokens: int = 1) -> Assembly:
     if not (is_integer(tokens) and 1 <= tokens <= MAX_TOKENS):
         raise BankmlError(f"tokens must be a whole number from 1 to {MAX_TOKENS}, not {tokens!r}")
     if not can_count():
-        raise BankmlError("instructions can be counted on x86-64 Linux only")
+        raise BankmlError("instructions can be counted on x86-64 only")
     if isinstance(kernel := as_draft(kernel), SharedKernel):
         raise BankmlError(f"kernel {kernel.name!r} runs on a GPU, whose driver keeps its assembly")
     return _of_op(kernel, tokens) if isinstance(kernel, OpKernel) else _of_matmul(kernel, tokens)
 
 
 def can_count() -> bool:
-    return (platform.system(), platform.machine()) == ("Linux", "x86_64")
+    return platform.machine() == "x86_64"
 
 
 def _of_op(kernel: OpKernel, tokens: int) -> Assembly:

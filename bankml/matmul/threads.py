@@ -1,14 +1,10 @@
 """How many threads to use."""
 
-import ctypes
 import math
 import os
-import sys
 from dataclasses import dataclass
 from numbers import Integral
 from pathlib import Path
-
-import psutil
 
 from bankml.errors import BankmlError
 from bankml.matmul.cgroups import cpu_quota
@@ -40,9 +36,7 @@ def resolve_threads(threads: int | None) -> int:
 
 def usable_cpus() -> int:
     """As the default count, but with each of a core's siblings."""
-    return _within_limits(
-        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    )
+    return _within_limits(len(os.sched_getaffinity(0)))
 
 
 def llama_cpp_threads() -> int:
@@ -52,11 +46,6 @@ def llama_cpp_threads() -> int:
 
 def _performance_cores() -> int:
     """As llama.cpp's common_cpu_get_num_math counts them. 0 if the cores are of one kind."""
-    if sys.platform == "darwin":
-        cores, size = ctypes.c_int32(), ctypes.c_size_t(4)
-        name = b"hw.perflevel0.physicalcpu"
-        ctypes.CDLL(None).sysctlbyname(name, ctypes.byref(cores), ctypes.byref(size), None, ctypes.c_size_t())
-        return cores.value
     if not _EFFICIENCY_CPUS.exists():
         return 0
     spans = [span.split("-") for span in _EFFICIENCY_CPUS.read_text().replace(",", " ").split()]
@@ -74,7 +63,5 @@ def _within_limits(count: int) -> int:
 
 def _usable_cores() -> int:
     """Two threads on one core share its vector units, so siblings count once."""
-    if not hasattr(os, "sched_getaffinity"):
-        return psutil.cpu_count(logical=False) or 1
     siblings = {cpu: _CPUS / f"cpu{cpu}/topology/thread_siblings_list" for cpu in os.sched_getaffinity(0)}
     return len({path.read_text() if path.exists() else cpu for cpu, path in siblings.items()})

@@ -22,7 +22,6 @@ _LIBRARIES = {
     "ggml": "ggml_backend_reg_count",
     "llama": "llama_decode",
 }
-_SUFFIX = "dylib" if sys.platform == "darwin" else "so"
 
 
 @dataclass(frozen=True)
@@ -35,8 +34,7 @@ class Build:
 
     def require_current(self) -> None:
         """A process cannot load a library again, so after a rebuild it would go on running the old one."""
-        maps = Path("/proc/self/maps")
-        mapped = maps.read_bytes() if maps.exists() else b""
+        mapped = Path("/proc/self/maps").read_bytes()
         for name, path in self.files.items():
             if os.fsencode(f"{path} (deleted)") in mapped or _sha256(path) != self.sha256[name]:
                 raise BankmlError(
@@ -67,7 +65,7 @@ def build() -> Build:
 def _load(installed: Path) -> Build:
     asked = os.environ.get(FOLDER_VARIABLE)
     folder = (installed if asked is None else Path(asked)).resolve()
-    wanted = {name: folder / f"lib{name}.{_SUFFIX}" for name in _LIBRARIES}
+    wanted = {name: folder / f"lib{name}.so" for name in _LIBRARIES}
     try:
         # The loader reuses what it has already loaded, so no search path can bring in another ggml.
         *_, library = [ctypes.CDLL(str(path)) for path in wanted.values()]
