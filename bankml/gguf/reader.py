@@ -148,6 +148,6 @@ def _tensor(shard: Shard, entry: TensorEntry) -> Tensor:
 
 
 def _release(buffer: Buffer, start: int, nbytes: int) -> None:
-    if nbytes:
+    if nbytes and isinstance(buffer, mmap.mmap):
         slack = start % mmap.PAGESIZE
         buffer.madvise(mmap.MADV_DONTNEED, start - slack, nbytes + slack)

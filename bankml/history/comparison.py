@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from bankml.report.run import Run
 
 Reference: TypeAlias = "Run | str | os.PathLike[str]"
-Side = dict[Case, dict[str, list[Series]]]  # by case and contender: one series from each run
+SeriesByCase = dict[Case, dict[str, list[Series]]]  # then by contender: one from each run
 
 DRIFT = 1.03  # a control that moves less than this is not worth a warning
 TOO_FEW = "too few samples"
@@ -123,8 +123,8 @@ def _documents(side: "Reference | Sequence[Reference]", store: Location) -> list
     return list(documents.values())
 
 
-def _side(documents: Sequence[Document], relative: bool) -> Side:
-    side: Side = defaultdict(lambda: defaultdict(list))
+def _side(documents: Sequence[Document], relative: bool) -> SeriesByCase:
+    side: SeriesByCase = defaultdict(lambda: defaultdict(list))
     wrong = wrong_in(documents)  # what is wrong in one repeat is not rated in the others
     for document in documents:
         every = series_of(document)
@@ -192,7 +192,7 @@ def _kernels(runs: list[Series]) -> str:
 
 
 def _cautions(
-    table: pd.DataFrame, a: Side, b: Side, pairs: Sequence[tuple[list[Series], ...]]
+    table: pd.DataFrame, a: SeriesByCase, b: SeriesByCase, pairs: Sequence[tuple[list[Series], ...]]
 ) -> Iterator[str]:
     controls = table[(table["role"] != OURS) & table["verdict"].isin(["faster", "slower"])]
     if not controls.empty and (moves := np.abs(np.log(controls["ratio"]))).max() > np.log(DRIFT):
@@ -210,7 +210,7 @@ def _cautions(
             yield f"Only {letter} timed {_listed(alone)}."
 
 
-def _listed(things: Side | Sequence[str]) -> str:
+def _listed(things: SeriesByCase | Sequence[str]) -> str:
     names = [str(thing) for thing in things]
     more = f"; and {len(names) - _SHOWN_CASES} more" if len(names) > _SHOWN_CASES else ""
     return "; ".join(names[:_SHOWN_CASES]) + more

@@ -13,7 +13,7 @@ from bankml.matmul.threads import resolve_threads
 from bankml.progress import Bar
 from bankml.reference.llama import LlamaCpp
 from bankml.reference.threadpools import pause_threadpools
-from bankml.scoring.sides import Located, Side, SideChoice, locate, start
+from bankml.scoring.sides import Located, ScoredContender, SideChoice, locate, start
 from bankml.scoring.texts import Text, text_of, windows_of
 from bankml.text import Tokenizer
 from bankml.text.checks import is_integer
@@ -35,7 +35,7 @@ class Scores:
     `surprise` is minus the log-probability of the text's token. It and `kl` are in nats.
     """
 
-    sides: dict[str, Side]
+    sides: dict[str, ScoredContender]
     window: int
     windows: int
     tokens: list[str]
@@ -155,7 +155,7 @@ def _named(candidates: Candidates) -> list[tuple[str | None, SideChoice]]:
     return named
 
 
-def _labels(given: Sequence[str | None], sides: Sequence[Side]) -> list[str]:
+def _labels(given: Sequence[str | None], sides: Sequence[ScoredContender]) -> list[str]:
     labels: list[str] = []
     for number, (name, side) in enumerate(zip(given, sides, strict=True), 1):
         label = name or f"{side.format} {side.runner}"

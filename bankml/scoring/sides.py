@@ -20,7 +20,7 @@ SideChoice = Engine | str | os.PathLike[str]
 
 
 @dataclass(frozen=True)
-class Side:
+class ScoredContender:
     """`format` is the one that holds the most weights. `kernels` are those that really ran."""
 
     runner: str
@@ -56,7 +56,7 @@ def locate(choice: SideChoice, progress: bool) -> Located:
 
 def start(
     side: Located, window: int, threads: int | None, stack: ExitStack
-) -> tuple[Side, Session | LlamaCpp]:
+) -> tuple[ScoredContender, Session | LlamaCpp]:
     if side.runner == LLAMA_CPP:
         llama = stack.enter_context(LlamaCpp(side.file.path, resolve_threads(threads), window))
         return _described(side.file, LLAMA_CPP, llama.threads, library.build_info().name), llama
@@ -70,10 +70,12 @@ def start(
     return replace(described, faults=tuple(engine.model.faults)), engine.session()
 
 
-def _described(file: ModelFile, runner: str, threads: int, kernels: str) -> Side:
+def _described(file: ModelFile, runner: str, threads: int, kernels: str) -> ScoredContender:
     weights: Counter[str] = Counter()
     for tensor in file.tensors.values():
         weights[tensor.format.name] += tensor.rows * tensor.cols
     nbytes = sum(tensor.nbytes for tensor in file.tensors.values())
     format = weights.most_common(1)[0][0]
-    return Side(runner, file.name, file.synthetic, file.path.resolve(), format, nbytes, threads, kernels)
+    return ScoredContender(
+        runner, file.name, file.synthetic, file.path.resolve(), format, nbytes, threads, kernels
+    )
