@@ -8,6 +8,7 @@ from bs4 import BeautifulSoup
 
 import bankml
 from bankml import lab
+from bankml.bench.measure import measure
 from bankml.lab import workbench
 from support.lab import VECTORS, Notebook, edited
 from support.panels import change, control, descendants, page
@@ -47,15 +48,15 @@ def test_the_workbench_measures_what_its_controls_say(engine):
 def test_cancel_stops_a_measurement(engine, monkeypatch):
     panel, stages = lab.Workbench(engine, namespace={}), []
 
-    def cancelled_as_it_starts(*arguments, progress, **options):
+    def cancelled_as_it_starts(engine, threads, kernels, options, peers, progress, labels):
         def follow(stage, share):
             stages.append(stage)
             control(panel, "Cancel").click()
             progress(stage, share)
 
-        return bankml.benchmark(*arguments, progress=follow, **options)
+        return measure(engine, threads, kernels, options, peers, follow, labels)
 
-    monkeypatch.setattr(workbench, "benchmark", cancelled_as_it_starts)
+    monkeypatch.setattr(workbench, "measure", cancelled_as_it_starts)
     control(panel, "Measure").click()
     panel.wait()
     assert (len(stages), panel.run, page(panel).text) == (1, None, "Stopped.")

@@ -7,7 +7,6 @@ from functools import cache, partial
 import numpy as np
 
 from bankml.bench.kernel_sets import KernelSet
-from bankml.bench.records import KERNEL_SEPARATOR
 from bankml.bench.workload import Job, sharing_an_input
 from bankml.matmul.generic import GENERIC
 from bankml.matmul.linear import MULTIPLY, PREPARE, Linear, Workspace, compile_steps, projection_steps
@@ -34,7 +33,7 @@ def names_by_kind(pairs: Iterable[tuple[str, str]]) -> dict[str, str]:
     names: dict[str, list[str]] = {}
     for kind, name in dict.fromkeys(pairs):
         names.setdefault(kind, []).append(name)
-    return {kind: KERNEL_SEPARATOR.join(each) for kind, each in names.items()}
+    return {kind: " and ".join(each) for kind, each in names.items()}
 
 
 def uses_generic(kernel_set: KernelSet, job: Job) -> bool:

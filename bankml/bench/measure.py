@@ -43,8 +43,9 @@ def measure(
     options: Options,
     peers: PeerSpec | Sequence[PeerSpec] = (),
     progress: bool | Listener = False,
+    labels: Sequence[str] = (),
 ) -> RunRecord:
-    """`bankml.benchmark` explains the arguments."""
+    """`bankml.benchmark` explains the arguments. `labels` name the contenders, in place of their kernels."""
     engine = source if isinstance(source, Engine) else None
     counts = [engine.threads] if engine and threads is None else thread_counts(threads)
     if peers_of(peers, ()) and END_TO_END not in options.sections:
@@ -54,6 +55,8 @@ def measure(
     start, host = time.perf_counter(), machine.describe_machine()
     model, jobs = token_workload(file)
     chosen = _kernel_sets(kernels, jobs, file, engine)
+    if labels:
+        chosen = [replace(side, label=label) for side, label in zip(chosen, labels, strict=True)]
     rungs = kernel_sets.ladder_sets(formats_by_bytes(jobs)) if LADDER in options.sections else []
     gpu.device_of(chosen)  # refuses two before anything is timed
     rungs += gpu.ladder_sets(next(iter(rungs[0].kernels)), chosen) if rungs else []

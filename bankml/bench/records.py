@@ -51,7 +51,6 @@ CEILING: Final = "ceiling"  # one small slice of a matrix, multiplied in cache
 LADDER_CEILING: Final = "ladder ceiling"
 _WITH_A_FLOOR = END_TO_END_DECODE, TOKEN, DEPTH, DECODE, LADDER
 
-KERNEL_SEPARATOR = " and "  # in an entry, between the kernels that share a format or an op
 
 Group = Literal[
     "matmuls", "activation preparation", "attention", "convolution", "other ops", "sampler", "Python"
@@ -203,9 +202,6 @@ class Entry:
     gpu_shares: tuple[
         Annotated[float, Field(ge=0, le=1)], ...
     ] = ()  # of rows; set if a kernel may use the GPU
-
-    def formats_on(self, kernel: str) -> list[str]:
-        return [format for format, names in self.kernels.items() if kernel in names.split(KERNEL_SEPARATOR)]
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from bankml.bench.records import RunRecord
 from bankml.history.documents import Document
-from bankml.history.facts import NOT_RECORDED, TOPICS, WHERE_STATED, Facts, facts
+from bankml.history.facts import NOT_RECORDED, TOPICS, Facts, facts, of_one_contender
 
 _FEW = 3
 _FREQUENCY_GAP = 1.05  # a reading wanders by less than this
@@ -13,10 +13,12 @@ _FREQUENCY_GAP = 1.05  # a reading wanders by less than this
 def differences(a: Sequence[Document], b: Sequence[Document]) -> Iterator[str]:
     sides = [[facts(document) for document in side] for side in (a, b)]
     # Each build of llama-bench has its own fields. Between bankml's runs, a missing fact may hide a change.
-    all_ours = all(isinstance(document.content, RunRecord) for document in (*a, *b))
+    ours = [document.content for document in (*a, *b) if isinstance(document.content, RunRecord)]
+    all_ours, optional = len(ours) == len(a) + len(b), set().union(*map(of_one_contender, ours))
     for topic, verb in TOPICS.items():
         names = dict.fromkeys(name for side in sides for run in side for name in run[topic])
-        if found := [text for name in names if (text := _difference(sides, topic, name, all_ours))]:
+        texts = (_difference(sides, topic, name, all_ours and name not in optional) for name in names)
+        if found := list(filter(None, texts)):
             yield f"{topic} {verb}: {'; '.join(found)}."
     yield from _frequencies(a, b)
     if len({document.summary.kind for document in (*a, *b)}) > 1:
@@ -32,8 +34,8 @@ def differences(a: Sequence[Document], b: Sequence[Document]) -> Iterator[str]:
         yield "The same run is on both sides."
 
 
-def _difference(sides: Sequence[Sequence[Facts]], topic: str, name: str, all_ours: bool) -> str | None:
-    absent = NOT_RECORDED if all_ours and not name.startswith(WHERE_STATED) else None
+def _difference(sides: Sequence[Sequence[Facts]], topic: str, name: str, expected: bool) -> str | None:
+    absent = NOT_RECORDED if expected else None
     in_a, in_b = (
         list(dict.fromkeys(value for run in side if (value := run[topic].get(name, absent)) is not None))
         for side in sides

@@ -17,9 +17,6 @@ Facts = dict[str, dict[str, Value | None]]  # by topic, then by name; None where
 MACHINES, MODELS, SOFTWARE, SETTINGS = "Machines", "Models", "Software", "Settings"
 TOPICS = {MACHINES: "differ", MODELS: "differ", SOFTWARE: "differs", SETTINGS: "differ"}
 NOT_RECORDED = "not recorded"
-_PLAN, _GPU_SHARE = "the plan of", "the GPU's share of"
-_CODE = "the code of"
-WHERE_STATED = _PLAN, _GPU_SHARE, _CODE  # these are of one contender, which the other side need not have
 _HASH_DIGITS = 12
 
 _WORDS = {
@@ -75,11 +72,7 @@ def facts(document: Document) -> Facts:
         MODELS: {"the name": summary.model, "the sha256": content.model.sha256[:_HASH_DIGITS]},
         SOFTWARE: {
             **software_facts(content.software),
-            **{
-                f"{_CODE} {c.kernel} for {c.format}": c.sha256[:_HASH_DIGITS]
-                for c in content.checks
-                if c.sha256
-            },
+            **_code_facts(content),
             "the shaders' hash": gpu.shader_sha256[:_HASH_DIGITS] if gpu else None,
         },
         SETTINGS: {"the effort": "quick" if content.quick else "full", **_contender_facts(content)},
@@ -104,15 +97,26 @@ def software_facts(software: Software) -> dict[str, Value]:
     return found
 
 
+def of_one_contender(record: RunRecord) -> set[str]:
+    """The names of facts that another run lacks if it lacks that contender."""
+    return {*_code_facts(record), *_contender_facts(record)}
+
+
+def _code_facts(record: RunRecord) -> dict[str, Value]:
+    return {
+        f"the code of {c.kernel} for {c.format}": c.sha256[:_HASH_DIGITS] for c in record.checks if c.sha256
+    }
+
+
 def _contender_facts(record: RunRecord) -> dict[str, Value]:
     found: dict[str, Value] = {}
     for label, plan in record.plans.items():
         # Two plans can use the same kernels, and at different tensors.
         digest = hashlib.sha256(ascii([(op.site, op.kernel, op.custom) for op in plan.ops]).encode())
-        found[f"{_PLAN} {label}"] = digest.hexdigest()[:_HASH_DIGITS]
+        found[f"the plan of {label}"] = digest.hexdigest()[:_HASH_DIGITS]
     for race in record.races:
         for entry in (entry for entry in race.entries if entry.gpu_shares):
-            name = f"{_GPU_SHARE} {entry.label} in {race.section} at {race.threads} threads"
+            name = f"the GPU's share of {entry.label} in {race.section} at {race.threads} threads"
             found[name] = f"{np.mean(entry.gpu_shares):.0%}"
     return found
 

@@ -6,19 +6,22 @@ from typing import Any
 
 import ipywidgets as widgets
 
+from bankml.bench.kernel_sets import CUSTOM, resolve_sets, unused_label
+from bankml.bench.measure import measure
+from bankml.bench.options import options_of
 from bankml.bench.records import OURS, TOKEN, RunRecord
 from bankml.bench.statistics import paired_ratio
 from bankml.engine import Engine, load
 from bankml.hub.synthetic import CONFIGS
 from bankml.lab.background import Background, Checkpoint, as_warning
 from bankml.lab.displays import fault_notices, named_with_code
-from bankml.lab.labels import named_by_kernels
 from bankml.lab.picker import CONTROL, Picker
 from bankml.lab.pictures import decode_plot
 from bankml.matmul.threads import resolve_threads
+from bankml.model.choice import resolve_at
 from bankml.report import depth, gpu, rates, tables, token_budget, verdict
 from bankml.report.document import Block, Document, Folded, Paragraph, Picture, to_html_fragment
-from bankml.report.run import Run, benchmark
+from bankml.report.run import Run
 from bankml.report.wording import against, subject
 
 _DECODED_TOKENS = 4  # the most that a measurement adds to its depth
@@ -122,16 +125,11 @@ class Workbench(widgets.VBox):
         # An engine that is wrong as loaded has no speed for the mended one to be compared with.
         faults = fault_notices(self._loaded)
         others = [] if engine is self._loaded or faults else [self._loaded]
-        measured = benchmark(
-            engine,
-            self._threads.value,
-            quick=True,
-            kernels=others or None,
-            progress=follow,
-            only=("token", "depth"),
-            depth=(0, self._depth.value),
-        )
-        record = named_by_kernels(measured.record, [engine, *others])
+        labels: list[str] = []
+        for each in engine, *others:
+            labels.append(unused_label(_label(each, others[0] if others else engine), labels))
+        options = options_of(("token", "depth"), True, None, None, (0, self._depth.value), None)
+        record = measure(engine, self._threads.value, others or None, options, (), follow, labels)
         blocks = [*faults, *_blocks(record, _changes(engine, self._loaded))]
         checkpoint()
         self.engine, self.run = engine, Run(record)
@@ -155,6 +153,17 @@ class Workbench(widgets.VBox):
 
     def _deepest(self) -> int:
         return max(0, self._loaded.context - _DECODED_TOKENS)
+
+
+def _label(engine: Engine, baseline: Engine) -> str:
+    """Its set of kernels, or else what sets it apart from the baseline, or from fast."""
+    (named,) = resolve_sets(engine, list(dict.fromkeys(site.kind for site in engine.model.layers)))
+    if named.label != CUSTOM:
+        return named.label
+    kernels = engine.model.kernels
+    sites = [site for site in kernels if kernels[site] != baseline.model.kernels[site]]
+    sites = sites or [site for site in kernels if kernels[site] != resolve_at(site, "fast")]
+    return ", ".join(dict.fromkeys(f"{site.kind} {kernels[site].name}" for site in sites)) or CUSTOM
 
 
 def _changes(engine: Engine, loaded: Engine) -> list[str]:

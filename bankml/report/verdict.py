@@ -94,7 +94,8 @@ def _beaten_floor(record: RunRecord) -> Iterator[Notice]:
 
 def _generic(record: RunRecord) -> Iterator[Notice]:
     entries = [entry for race in record.rated_races for entry in race.with_role(OURS)]
-    formats = dict.fromkeys(format for entry in entries for format in entry.formats_on(GENERIC))
+    untuned = {check.format for check in record.checks if check.kernel == GENERIC}
+    formats = dict.fromkeys(format for entry in entries for format in entry.kernels if format in untuned)
     if formats:
         text = f"bankml has no tuned kernel for {', '.join(formats)}, which ran on its slow generic kernel."
         if any(entry.timed_rows for entry in entries):
