@@ -22,7 +22,7 @@ from bankml.matmul.catalogue import ladder
 from bankml.outputs import Kind, Output, json_kind, text_in
 from bankml.parsing import parse_versioned
 from bankml.scoring.texts import text_of
-from bankml.text.checks import is_integer
+from bankml.text.checks import checked_count
 
 RECORD_VERSION = 1
 MAX_REQUESTS = 10_000
@@ -69,11 +69,8 @@ def requests(
     engine: Engine, prompt: int, decode: int, warm_ups: int, samples: int, frozen: Frozen | None
 ) -> Iterator[dict[str, Any]]:
     """Each starts from an empty cache, takes a token from the prompt's logits, and decodes `decode` more."""
-    for name, count, least in ("warm-ups", warm_ups, 0), ("samples", samples, 1):
-        if not (is_integer(count) and least <= count <= MAX_REQUESTS):
-            raise BankmlError(
-                f"{name} must be a whole number from {least} to {MAX_REQUESTS:,}, not {count!r}"
-            )
+    checked_count("warm-ups", warm_ups, 0, MAX_REQUESTS)
+    checked_count("samples", samples, 1, MAX_REQUESTS)
     if prompt + decode > engine.context:
         raise BankmlError(f"{prompt:,} and {decode:,} tokens exceed the context of {engine.context:,}")
     ids = prompt_ids(engine, prompt)

@@ -16,7 +16,7 @@ from bankml.conformance.op_cases import ordinary_call
 from bankml.conformance.result import Shape
 from bankml.matmul.linear import compile_steps
 from bankml.reference import library
-from bankml.reference.ggml_pass import OpPass
+from bankml.reference.ggml_ops import OpPass
 from bankml.timing import PAUSE_SECONDS, Contender, interleave
 from bankml_kernels import ops
 from bankml_kernels.ops import OpKernel

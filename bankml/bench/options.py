@@ -15,7 +15,7 @@ from bankml.bench.records import (
     Section,
 )
 from bankml.errors import BankmlError
-from bankml.text.checks import is_integer
+from bankml.text.checks import checked_count
 from bankml.timing import ROUND_COUNTS
 
 END_TO_END, MATMULS = "end-to-end", "matmuls"
@@ -95,16 +95,20 @@ def options_of(only: Any, quick: Any, prompt: Any, decode: Any, depth: Any, roun
     asked = [str(name).lower() for name in listed("only", only)] if only is not None else SECTIONS
     if unknown := [name for name in asked if name not in SECTIONS]:
         raise BankmlError(f"there is no section {unknown[0]!r}; the sections are {', '.join(SECTIONS)}")
-    depths = None if depth is None else {_whole("depth", each, 0) for each in listed("depth", depth)}
+    depths = (
+        None
+        if depth is None
+        else {checked_count("depth", each, 0, MAX_TOKENS) for each in listed("depth", depth)}
+    )
     if depths and len(depths) > MAX_DEPTHS:
         raise BankmlError(f"depth lists {len(depths)} depths, and the most is {MAX_DEPTHS}")
     return Options(
         sections=tuple(name for name in SECTIONS if name in asked),
         quick=bool(quick),
-        prompt=None if prompt is None else _whole("prompt", prompt, 1),
-        decode=None if decode is None else _whole("decode", decode, 1),
+        prompt=None if prompt is None else checked_count("prompt", prompt, 1, MAX_TOKENS),
+        decode=None if decode is None else checked_count("decode", decode, 1, MAX_TOKENS),
         depths=tuple(sorted(depths)) if depths else None,
-        rounds=None if rounds is None else _whole("rounds", rounds, 1, MAX_ROUNDS),
+        rounds=None if rounds is None else checked_count("rounds", rounds, 1, MAX_ROUNDS),
     )
 
 
@@ -136,9 +140,3 @@ def lengths_of(options: Options, weights: int, context: int) -> Lengths:
             "ask for a smaller depth, prompt or decode, or pass an engine loaded with a larger `context`"
         )
     return Lengths(prompt, decode, token_depths, sweep_depths, sweep_tokens, needed)
-
-
-def _whole(name: str, value: Any, least: int, most: int = MAX_TOKENS) -> int:
-    if not is_integer(value) or not least <= value <= most:
-        raise BankmlError(f"{name} must be a whole number from {least} to {most:,}, not {value!r}")
-    return int(value)

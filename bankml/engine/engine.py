@@ -27,7 +27,7 @@ from bankml.model.plan import Plan
 from bankml.model.planning import plan_of, planned_kernels
 from bankml.progress import Bar
 from bankml.text import ChatTemplate, Tokenizer
-from bankml.text.checks import checked_ids, checked_text, is_integer
+from bankml.text.checks import checked_count, checked_ids, checked_text
 from bankml.text.length import refuse_far_too_long
 from bankml.text.messages import plain_data
 
@@ -82,12 +82,11 @@ def load(
         context = plan.context if context is None else context
     overrides = overrides_of(kernels, {})
     asked = [None if count is None else resolve_threads(count) for count in (threads, prefill_threads)]
-    if context is not None and not (is_integer(context) and 1 <= context <= MAX_CONTEXT):
-        raise BankmlError(f"context must be a whole number from 1 to {MAX_CONTEXT:,}, not {context!r}")
+    context = None if context is None else checked_count("context", context, 1, MAX_CONTEXT)
     file = open_model(resolve_source(source))
     decoder = read_decoder(file, context)
     counts = _thread_counts(decoder, *asked)
-    context = int(context or min(decoder.config.trained_context, MAX_CONTEXT))
+    context = context or min(decoder.config.trained_context, MAX_CONTEXT)
     planned = None if plan is None else planned_kernels(plan, decoder, overrides)
     model = bind(decoder, overrides, counts.prefill, planned=planned)
     return Engine(_Text(file, decoder.vocabulary_size), model, counts, context)

@@ -13,7 +13,6 @@ from bankml.errors import BankmlError
 from bankml.gate.checks import (
     DEFAULT_SOURCE,
     Check,
-    NotRunError,
     Outcome,
     Setup,
     each_engine,
@@ -21,7 +20,7 @@ from bankml.gate.checks import (
     needed,
 )
 from bankml.gate.records import Tally
-from bankml.reference.llama_server import find_llama_server, llama_server
+from bankml.reference.llama_server import llama_server, require_llama_server
 from bankml.server import serve
 from bankml.server.running import require_libraries
 
@@ -133,9 +132,8 @@ def _counts(engine: Engine) -> Iterator[Outcome]:
 def _against_llama_server(setup: Setup) -> Iterator[Tally]:
     """Always on SmolLM2, which any build of llama-server can run."""
     with needed():
-        program, file = find_llama_server(), setup.open(DEFAULT_SOURCE)
-    if program is None:
-        raise NotRunError("llama-server is not on PATH, and BANKML_LLAMA_SERVER does not name it")
+        require_llama_server()
+        file = setup.open(DEFAULT_SOURCE)
     return each_engine(setup, [file], _counts)
 
 

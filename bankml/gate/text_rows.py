@@ -16,7 +16,7 @@ from bankml.gate.texts import seeded_conversations, seeded_texts
 from bankml.gguf import ModelFile
 from bankml.gguf.writer import pending_values, write_gguf
 from bankml.reference.llama import LlamaCpp
-from bankml.reference.llama_server import LlamaServer, find_llama_server, llama_server
+from bankml.reference.llama_server import LlamaServer, llama_server, require_llama_server
 from bankml.text import ChatTemplate, Tokenizer
 from bankml_kernels.ops import Rope
 
@@ -68,9 +68,8 @@ def _rendered(metadata: dict[str, Any], tokenizer: Tokenizer, server: LlamaServe
 def _chat_template(setup: Setup) -> Iterator[Tally]:
     file = setup.model
     with needed():
-        tokenizer, program = Tokenizer(file.metadata), find_llama_server()
-    if program is None:
-        raise NotRunError("llama-server is not on PATH, and BANKML_LLAMA_SERVER does not name it")
+        tokenizer = Tokenizer(file.metadata)
+        require_llama_server()
     if not file.metadata.get(_TEMPLATE_KEY):
         raise NotRunError(f"{file.name} has no chat template")
     others = {path.name: path.read_text(encoding="utf-8-sig") for path in _vectors("*.jinja")}

@@ -28,7 +28,7 @@ from bankml.matmul.rungs import pick_rung
 from bankml.report.document import Block, Document, Paragraph, printable, to_html_fragment
 from bankml.report.frames import figures, table_of
 from bankml.report.wording import counted
-from bankml.text.checks import is_integer
+from bankml.text.checks import checked_count
 from bankml_kernels.matmul.kernel import Kernel
 from bankml_kernels.ops import OpKernel
 from bankml_kernels.ops.cache import append
@@ -125,8 +125,7 @@ class Assembly:
 
 def assembly(kernel: Kernel | OpKernel, tokens: int = 1) -> Assembly:
     """Of a shipped kernel or your own. More than one token shows its code for prompts."""
-    if not (is_integer(tokens) and 1 <= tokens <= MAX_TOKENS):
-        raise BankmlError(f"tokens must be a whole number from 1 to {MAX_TOKENS}, not {tokens!r}")
+    checked_count("tokens", tokens, 1, MAX_TOKENS)
     if not can_count():
         raise BankmlError("instructions can be counted on x86-64 only")
     if isinstance(kernel := as_draft(kernel), SharedKernel):

@@ -20,7 +20,7 @@ from bankml.gguf import ModelFile
 from bankml.lab.candidates import Candidate, require_memory
 from bankml.lab.op_standings import OpStandings
 from bankml.model.choice import ladder as runnable_rungs
-from bankml.text.checks import is_integer
+from bankml.text.checks import checked_count
 
 DEFAULT_DEPTH, MAX_DEPTH = 1024, MAX_CELLS - PREFILL_TOKENS
 # Bonsai-1.7B's, and for the convolution LFM2.5-2.6B's.
@@ -40,12 +40,10 @@ def raced_shapes(op: str, file: ModelFile | None = None, depth: int | None = Non
             f"a {op} kernel computes nothing of its own; race it inside a model, as in "
             "bankml.benchmark(engine, kernels=[engine.with_kernels(mine)])"
         )
-    if depth is not None and not (is_integer(depth) and 0 <= depth <= MAX_DEPTH):
-        raise BankmlError(f"depth must be a whole number from 0 to {MAX_DEPTH:,}, not {depth!r}")
+    depth = DEFAULT_DEPTH if depth is None else checked_count("depth", depth, 0, MAX_DEPTH)
     shapes = [shape for shape, _ in Counter(model_shapes(file, op) if file else [_SHAPES[op]]).most_common()]
     if op == "attention":
-        cells = (DEFAULT_DEPTH if depth is None else int(depth)) + PREFILL_TOKENS
-        return [(*shape[:3], max(shape[3], cells)) for shape in shapes]
+        return [(*shape[:3], max(shape[3], depth + PREFILL_TOKENS)) for shape in shapes]
     return shapes
 
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from bankml.errors import BankmlError
 from bankml.persona.records import Exchange
-from bankml.text.checks import checked_text, is_integer
+from bankml.text.checks import checked_count, checked_text
 
 MAX_QUERY_LENGTH = 2000
 # Chinese and Japanese put no spaces between words, so each character is indexed as one.
@@ -27,8 +27,7 @@ class Hit:
 
 
 def ranked(query: str, history: Sequence[Exchange], notes: str, limit: int) -> list[Hit]:
-    if not (is_integer(limit) and limit > 0):
-        raise BankmlError(f"limit must be a whole number above 0, not {limit!r}")
+    limit = checked_count("limit", limit, 1)
     if len(checked_text(query, "the query")) > MAX_QUERY_LENGTH:
         raise BankmlError(f"a query has at most {MAX_QUERY_LENGTH:,} characters")
     paragraphs = filter(None, map(str.strip, re.split(r"\n\s*\n", notes)))
@@ -45,7 +44,7 @@ def ranked(query: str, history: Sequence[Exchange], notes: str, limit: int) -> l
         index.executemany("INSERT INTO texts VALUES (?)", ([_indexed(text)] for *_, text in documents))
         found = index.execute(
             "SELECT rowid - 1, -rank FROM texts(?) ORDER BY rank, rowid DESC LIMIT ?",
-            (words, min(int(limit), len(documents))),
+            (words, min(limit, len(documents))),
         )
         return [Hit(*documents[int(place)], score) for place, score in found]
 

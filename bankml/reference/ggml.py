@@ -2,7 +2,6 @@
 
 import ctypes
 from ctypes import c_int, c_int64, c_size_t, c_void_p
-from typing import Any
 
 import numpy as np
 
@@ -55,19 +54,14 @@ def mul_mat(blocks: np.ndarray, format: str, x: np.ndarray, threads: int = 1) ->
     return graph.output(0)[0] if np.ndim(x) == 1 else graph.output(0)
 
 
-def generic_dot_function(format: str) -> Any:
-    """ggml's portable dot product of one row with quantised activations, as a ctypes function."""
-    pair = f"{type_named(format).name}_{activation_format(format)}".lower().replace("_k", "_K")
-    name = f"ggml_vec_dot_{pair}_generic"
-    try:
-        return _VEC_DOT((name, open_library("ggml-cpu")))
-    except AttributeError as error:
-        raise BankmlError(f"ggml has no portable dot product of {format} ({name})") from error
-
-
 def generic_dot(blocks: np.ndarray, format: str, x: np.ndarray) -> np.ndarray:
     """Like `mul_mat`, but each row goes through ggml's portable scalar loop."""
-    matrix, dot = checked_matrix(blocks, format), generic_dot_function(format)
+    matrix = checked_matrix(blocks, format)
+    pair = f"{matrix.type.name}_{activation_format(format)}".lower().replace("_k", "_K")
+    try:
+        dot = _VEC_DOT((name := f"ggml_vec_dot_{pair}_generic", open_library("ggml-cpu")))
+    except AttributeError as error:
+        raise BankmlError(f"ggml has no portable dot product of {format} ({name})") from error
     quantised = quantise_activations(checked_activations(x, matrix.cols), activation_format(format))
     out = np.empty((len(quantised), matrix.rows), np.float32)
     first_row, row_bytes = matrix.blocks.ctypes.data, matrix.blocks.shape[1]

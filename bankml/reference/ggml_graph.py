@@ -7,16 +7,16 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from ctypes import POINTER, c_void_p
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from itertools import count, takewhile
 
 import numpy as np
 
 from bankml.errors import BankmlError
 from bankml.reference.ggml_types import F32, Matrix, can_multiply, checked_activations, checked_matrix
-from bankml.reference.library import MAX_THREADS, InitParams, Plan, TensorHead, backend_function, load
+from bankml.reference.library import MAX_THREADS, InitParams, Tensor, backend_function, load
 from bankml.reference.threadpools import computing, threadpool
-from bankml_kernels.runtime.memory import advise_huge_pages
+from bankml_kernels.runtime.memory import advise_huge_pages, aligned_zeros
 
 _PROBE_TOKENS = 512  # the batch with which llama.cpp asks a buffer type whether it can take a weight
 _PLACEMENT_NAMES = {"CPU": "plain", "CPU_REPACK": "repacked"}
@@ -53,6 +53,23 @@ class Weights:
         self.placements = [_PLACEMENT_NAMES.get(name, name) for name in names]
 
 
+class Computation:
+    """A graph's plan for one number of threads, with its work buffer."""
+
+    def __init__(self, graph: int, threads: int) -> None:
+        if not isinstance(threads, int | np.integer) or not 1 <= threads <= MAX_THREADS:
+            raise BankmlError(f"ggml takes 1 to {MAX_THREADS} threads, not {threads!r}")
+        self._graph, self._plan = graph, load().graph_plan(graph, threads, threadpool(threads))
+        self._work = aligned_zeros(self._plan.work_size + 1, np.uint8)  # its scratch is in cache lines
+        self._plan.work_data = self._work.ctypes.data
+
+    def run(self, callback: int | None = None, callback_data: int | None = None) -> None:
+        with computing:
+            self._plan.abort_callback, self._plan.abort_callback_data = callback, callback_data
+            if status := load().graph_compute(self._graph, self._plan):
+                raise BankmlError(f"ggml could not compute the graph (status {status})")
+
+
 class Graph:
     """One mul_mat node for each input. Plans, work buffers and threads are made once and kept."""
 
@@ -71,7 +88,6 @@ class Graph:
         ggml = load()
         self._weights, owned = weights, _owner(self)
         self._shapes = [(len(x), weights.shapes[i][0]) for x, i in zip(values, indices, strict=True)]
-        self._plans: dict[int, tuple[Plan, np.ndarray]] = {}
         context = _new_context(owned, 2 * len(inputs), graph_size=3 * len(inputs))
         distinct = {id(given): x for given, x in zip(inputs, values, strict=True)}
         sources = {key: ggml.new_tensor_2d(context, F32, x.shape[1], len(x)) for key, x in distinct.items()}
@@ -85,10 +101,10 @@ class Graph:
         _allocate(owned, context, ggml.backend_cpu_buffer_type())
         for key, x in distinct.items():
             ggml.backend_tensor_set(sources[key], x.ctypes.data, 0, x.nbytes)
+        self._plan = cache(partial(Computation, self._graph))
 
     def run(self, threads: int) -> None:
-        with computing:
-            self._compute(self._plan(threads), None, None)
+        self._plan(threads).run()
 
     def run_timed(self, threads: int) -> Timing:
         """Runs the same graph, and times it as a whole and node by node.
@@ -102,7 +118,7 @@ class Graph:
         with computing:
             plan, callback, data = self._plan(threads), stamp_callback().address, stamps.ctypes.data
             start_ns = time.clock_gettime_ns(CLOCK)
-            self._compute(plan, callback, data)
+            plan.run(callback, data)
             end_ns = time.clock_gettime_ns(CLOCK)
         node_ns = np.diff(stamps[1:, 0] * 10**9 + stamps[1:, 1], prepend=start_ns)
         return Timing((end_ns - start_ns) * 1e-9, node_ns * 1e-9)
@@ -113,21 +129,6 @@ class Graph:
         with computing:
             load().backend_tensor_get(self._nodes[node], out.ctypes.data, 0, out.nbytes)
         return out
-
-    def _compute(self, plan: Plan, callback: int | None, callback_data: int | None) -> None:
-        plan.abort_callback, plan.abort_callback_data = callback, callback_data
-        if status := load().graph_compute(self._graph, plan):
-            raise BankmlError(f"ggml could not compute the graph (status {status})")
-
-    def _plan(self, threads: int) -> Plan:
-        if not isinstance(threads, int | np.integer) or not 1 <= threads <= MAX_THREADS:
-            raise BankmlError(f"ggml takes 1 to {MAX_THREADS} threads, not {threads!r}")
-        if threads not in self._plans:
-            plan = load().graph_plan(self._graph, threads, threadpool(threads))
-            work = np.zeros(plan.work_size + 64, np.uint8)
-            plan.work_data = work.ctypes.data + -work.ctypes.data % 64  # its scratch is in cache lines
-            self._plans[threads] = plan, work
-        return self._plans[threads][0]
 
 
 def _owner(holder: object) -> ExitStack:
@@ -174,7 +175,7 @@ def _buffer_type_for(matrix: Matrix) -> int:
         for buffer_type in extras:
             empty = ggml.backend_buft_alloc_buffer(buffer_type, 0)
             owned.callback(ggml.backend_buffer_free, empty)
-            ctypes.cast(weight, POINTER(TensorHead)).contents.buffer = empty
+            ctypes.cast(weight, POINTER(Tensor)).contents.buffer = empty
             if ggml.backend_dev_supports_op(device, product):
                 return buffer_type
     return int(ggml.backend_cpu_buffer_type())

@@ -3,6 +3,7 @@
 Arrays have the shapes that the builders in bankml_kernels.ops take.
 """
 
+from collections.abc import Sequence
 from ctypes import c_float, c_int, c_int64, c_void_p
 from functools import cache
 from typing import Any
@@ -10,12 +11,10 @@ from typing import Any
 import numpy as np
 
 from bankml.errors import BankmlError
-from bankml.reference.ggml_graph import _allocate, _new_context, _owner
+from bankml.reference.ggml_graph import Computation, _allocate, _new_context, _owner
 from bankml.reference.ggml_types import Matrix, checked_matrix
-from bankml.reference.library import MAX_THREADS, function, load
-from bankml.reference.threadpools import computing, threadpool
+from bankml.reference.library import function, load
 from bankml_kernels.ops import Rope
-from bankml_kernels.runtime.memory import aligned_zeros
 
 _P = c_void_p
 # The arguments that follow the context. Each function returns a tensor.
@@ -65,8 +64,6 @@ class OpGraph:
         return tensor
 
     def finish(self, result: int, shape: tuple[int, ...], threads: int) -> "OpGraph":
-        if not 1 <= threads <= MAX_THREADS:
-            raise BankmlError(f"ggml takes 1 to {MAX_THREADS} threads, not {threads!r}")
         ggml = load()
         self._result, self._shape = result, shape
         self._graph = ggml.new_graph_custom(self._context, _MOST_TENSORS, False)
@@ -75,21 +72,29 @@ class OpGraph:
         while self._inputs:
             tensor, values = self._inputs.pop()
             ggml.backend_tensor_set(tensor, values.ctypes.data, 0, values.nbytes)
-        self._plan = ggml.graph_plan(self._graph, threads, threadpool(threads))
-        self._work = aligned_zeros(self._plan.work_size + 1, np.uint8)
-        self._plan.work_data = self._work.ctypes.data
+        self.run = Computation(self._graph, threads).run
         return self
-
-    def run(self) -> None:
-        with computing:
-            if status := load().graph_compute(self._graph, self._plan):
-                raise BankmlError(f"ggml could not compute the graph (status {status})")
 
     def evaluate(self) -> np.ndarray:
         self.run()
         out = np.empty(self._shape, np.float32)
         load().backend_tensor_get(self._result, out.ctypes.data, 0, out.nbytes)
         return out
+
+
+class OpPass(Computation):
+    """Each of `graphs` in turn, `repeats` times over, in one launch, as ggml runs a token."""
+
+    def __init__(self, graphs: Sequence[OpGraph], repeats: int, threads: int) -> None:
+        ggml, size = load(), _MOST_TENSORS * len(graphs) * repeats
+        self._graphs = graphs  # they own the tensors
+        whole = ggml.new_graph_custom(_new_context(_owner(self), 0, graph_size=size), size, False)
+        for graph in graphs:
+            ggml.build_forward_expand(whole, graph._result)
+        nodes = [ggml.graph_node(whole, place) for place in range(ggml.graph_n_nodes(whole))]
+        for node in nodes * (repeats - 1):
+            ggml.graph_add_node(whole, node)
+        super().__init__(whole, threads)
 
 
 def _require(fits: bool, wanted: str, *arrays: np.ndarray) -> None:

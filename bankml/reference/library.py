@@ -41,10 +41,13 @@ class InitParams(ctypes.Structure):
     _fields_ = (("mem_size", c_size_t), ("mem_buffer", c_void_p), ("no_alloc", c_bool))
 
 
-class TensorHead(ctypes.Structure):
-    """The first fields of ggml_tensor."""
+class Tensor(ctypes.Structure):
+    """The first fields of ggml_tensor: lengths and byte strides, innermost first."""
 
-    _fields_ = (("type", c_int), ("buffer", c_void_p))
+    _fields_ = (
+        *(("type", c_int), ("buffer", c_void_p), ("lengths", c_int64 * 4), ("strides", c_size_t * 4)),
+        *(("op", c_int), ("op_parameters", c_int * 16), ("flags", c_int), ("sources", c_void_p * 10)),
+    )
 
 
 class TypeTraits(ctypes.Structure):
@@ -103,6 +106,9 @@ _FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "mul_mat": (_P, _P, _P, _P),
     "new_graph_custom": (_P, _P, c_size_t, c_bool),
     "build_forward_expand": (None, _P, _P),
+    "graph_n_nodes": (c_int, _P),
+    "graph_node": (_P, _P, c_int),
+    "graph_add_node": (None, _P, _P),
     "threadpool_params_default": (ThreadpoolParams, c_int),
     "backend_cpu_buffer_type": (_P,),
     "backend_buft_name": (c_char_p, _P),

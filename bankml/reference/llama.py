@@ -9,7 +9,7 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import cache
 from pathlib import Path
 from typing import Any, Self
@@ -24,7 +24,7 @@ from bankml.reference.llama_state import stretched_state
 from bankml.reference.loading import build
 from bankml.reference.threadpools import computing, threadpool
 from bankml.text import Sampling
-from bankml.text.checks import checked_id, checked_ids, checked_text, is_integer
+from bankml.text.checks import checked_count, checked_id, checked_ids, checked_text, is_integer
 
 _LOG_LEVEL_ERROR = 4
 _PARTIAL_ONLY = 1  # of a sequence's state, what cannot be rewound
@@ -74,8 +74,8 @@ class _Native:
     def __init__(self) -> None:
         self._api = _api()
         self._lock = threading.RLock()
-        self._owned: list[tuple[Any, Any]] = []  # (free, pointer)
-        self._release = weakref.finalize(self, _free_all, self._owned)
+        self._owned = ExitStack()
+        self._release = weakref.finalize(self, self._owned.close)
         self._release.atexit = False  # another thread may still be inside a call
 
     @contextmanager
@@ -100,11 +100,6 @@ def _bytes_at(array: NDArray[np.uint8]) -> Any:
     return array.ctypes.data_as(ctypes.POINTER(ctypes.c_uint8))
 
 
-def _free_all(owned: list[tuple[Any, Any]]) -> None:
-    for free, pointer in reversed(owned):
-        free(pointer)
-
-
 class LlamaCpp(_Native):
     """One model and one sequence of at most `context` tokens.
 
@@ -121,14 +116,12 @@ class LlamaCpp(_Native):
         vocab_only: bool = False,
         capture: str | Iterable[str] = (),
     ) -> None:
-        for name, value, limit in ("threads", threads, library.MAX_THREADS), ("context", context, 2**24):
-            if not is_integer(value) or not 1 <= value <= limit:
-                raise BankmlError(f"{name} must be an integer from 1 to {limit}, not {value!r}")
+        self.threads = checked_count("threads", threads, 1, library.MAX_THREADS)
+        self.context = checked_count("context", context, 1, 2**24)
         if not Path(path).is_file():
             raise BankmlError(f"there is no file {str(path)!r}")
         super().__init__()
-        self.threads, self.context, self.position = int(threads), int(context), 0
-        self._origin = 0
+        self.position = self._origin = 0
         self._checkpoint: tuple[int, Any] | None = None
         self._recorder = Recorder([capture] if isinstance(capture, str) else list(capture))
         self._model = self._load(Path(path), vocab_only)
@@ -150,7 +143,7 @@ class LlamaCpp(_Native):
         model = self._api.llama_model_load_from_file(os.fsencode(path), parameters)
         if not model:
             raise _failure(f"load {str(path)!r}")
-        self._owned.append((self._api.llama_model_free, model))
+        self._owned.callback(self._api.llama_model_free, model)
         return model
 
     def _new_context(self) -> Any:
@@ -163,7 +156,7 @@ class LlamaCpp(_Native):
         if not context:
             self.close()
             raise _failure(f"make a context of {self.context} tokens")
-        self._owned.append((self._api.llama_free, context))
+        self._owned.callback(self._api.llama_free, context)
         return context
 
     @contextmanager
@@ -306,7 +299,7 @@ class LlamaSampler(_Native):
         super().__init__()
         api, self.size = self._api, size
         self._chain = api.llama_sampler_chain_init(api.llama_sampler_chain_default_params())
-        self._owned.append((api.llama_sampler_free, self._chain))
+        self._owned.callback(api.llama_sampler_free, self._chain)
         penalties = sampling.repeat_penalty, sampling.frequency_penalty, sampling.presence_penalty
         for stage in (
             # The window is allocated up front, so one that means "everything" is capped.

@@ -1,7 +1,7 @@
 """Copies intermediate tensors out of llama.cpp through its evaluation callback."""
 
 import ctypes
-from ctypes import c_char_p, c_int, c_int64, c_size_t, c_void_p
+from ctypes import c_char_p, c_size_t, c_void_p
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from functools import cache
@@ -10,18 +10,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from bankml.reference.library import function
+from bankml.reference.library import Tensor, function
 
 _DTYPE_OF_TYPE_ID = {0: np.float32, 1: np.float16, 26: np.int32, 27: np.int64}
-
-
-class _Tensor(ctypes.Structure):
-    """The first fields of ggml_tensor: lengths and byte strides, innermost first."""
-
-    _fields_ = (
-        *(("type", c_int), ("buffer", c_void_p), ("lengths", c_int64 * 4), ("strides", c_size_t * 4)),
-        *(("op", c_int), ("op_parameters", c_int * 16), ("flags", c_int), ("sources", c_void_p * 10)),
-    )
 
 
 @dataclass(frozen=True)
@@ -54,7 +45,7 @@ class Recorder:
 
     def __call__(self, address: int, asking: bool, _: int) -> bool:
         try:
-            name, tensor = _name(address), _Tensor.from_address(address)
+            name, tensor = _name(address), Tensor.from_address(address)
             if asking:
                 return tensor.type in _DTYPE_OF_TYPE_ID and any(fnmatchcase(name, p) for p in self.patterns)
             op, sources = _ggml("op_desc", c_char_p)(address).decode(), filter(None, tensor.sources)
@@ -68,7 +59,7 @@ def _name(address: int) -> str:
     return _ggml("get_name", c_char_p)(address).decode(errors="replace")
 
 
-def _values(tensor: _Tensor) -> NDArray[Any]:
+def _values(tensor: Tensor) -> NDArray[Any]:
     address = ctypes.addressof(tensor)
     data = ctypes.string_at(_ggml("get_data", c_void_p)(address), _ggml("nbytes", c_size_t)(address))
     dtype = _DTYPE_OF_TYPE_ID[tensor.type]

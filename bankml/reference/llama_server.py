@@ -18,6 +18,7 @@ from typing import Any
 from bankml.errors import BankmlError
 
 _HOST = "127.0.0.1"
+_START_SECONDS = 120
 
 
 @dataclass(frozen=True)
@@ -58,17 +59,18 @@ def find_llama_server() -> str | None:
     return program
 
 
+def require_llama_server() -> str:
+    if (program := find_llama_server()) is None:
+        raise BankmlError("llama-server is not on PATH, and BANKML_LLAMA_SERVER does not name it")
+    return program
+
+
 @contextmanager
 def llama_server(
-    model: str | os.PathLike[str],
-    template: str | None = None,
-    arguments: Sequence[str] = (),
-    start_seconds: float = 120,
+    model: str | os.PathLike[str], template: str | None = None, arguments: Sequence[str] = ()
 ) -> Iterator[LlamaServer]:
     """Serves `model` for the length of the block, with the Jinja source `template` in place of its own."""
-    program = find_llama_server()
-    if program is None:
-        raise BankmlError("llama-server is not on PATH; install llama.cpp or set BANKML_LLAMA_SERVER")
+    program = require_llama_server()
     with socket.create_server((_HOST, 0)) as probe:
         server = LlamaServer(probe.getsockname()[1], secrets.token_hex(16))
     # The user's LLAMA_ARG_* variables would silently change the oracle.
@@ -88,21 +90,19 @@ def llama_server(
                 command, stdin=subprocess.DEVNULL, stdout=output, stderr=output, env=environment
             )
         try:
-            _wait_until_ready(server, process, log, start_seconds)
+            _wait_until_ready(server, process, log)
             yield server
         finally:
             process.kill()
             process.wait()
 
 
-def _wait_until_ready(
-    server: LlamaServer, process: subprocess.Popen[bytes], log: Path, seconds: float
-) -> None:
-    deadline = time.monotonic() + seconds
+def _wait_until_ready(server: LlamaServer, process: subprocess.Popen[bytes], log: Path) -> None:
+    deadline = time.monotonic() + _START_SECONDS
     while process.poll() is None and time.monotonic() < deadline:
         with suppress(BankmlError):
             server.request("/health")
             return
         time.sleep(0.05)
-    outcome = f"was not ready in {seconds:g} s" if process.poll() is None else "stopped as it started"
+    outcome = f"was not ready in {_START_SECONDS} s" if process.poll() is None else "stopped as it started"
     raise BankmlError(f"llama-server {outcome}; its log ends: {log.read_text(errors='replace')[-600:]!r}")

@@ -16,7 +16,7 @@ from bankml.reference.threadpools import pause_threadpools
 from bankml.scoring.sides import Located, ScoredContender, SideChoice, locate, start
 from bankml.scoring.texts import Text, text_of, windows_of
 from bankml.text import Tokenizer
-from bankml.text.checks import is_integer
+from bankml.text.checks import checked_count
 
 PREFILL, DECODE = PATHS = "prefill", "decode"
 DEFAULT_WINDOW, MIN_WINDOW, MAX_WINDOW = 512, 32, 1 << 17
@@ -52,7 +52,8 @@ def measure(
     threads: int | None,
     progress: bool,
 ) -> Scores:
-    _check_counts(window, windows)
+    window = checked_count("window", window, MIN_WINDOW, MAX_WINDOW)
+    windows = None if windows is None else checked_count("windows", windows, 1)
     paths, threads, content = _checked_paths(paths), resolve_threads(threads), text_of(text)
     given, choices = zip((None, reference), *_named(candidates), strict=True)
     located = [locate(choice, progress) for choice in choices]
@@ -68,7 +69,7 @@ def measure(
                 parts[key].append(scores)
     return Scores(
         sides=dict(zip(labels, sides, strict=True)),
-        window=int(window),
+        window=window,
         windows=len(ids),
         tokens=[tokenizer.token_bytes(n).decode(errors="replace") for n in ids[:, window // 2 + 1 :].ravel()],
         scores={key: np.concatenate(arrays) for key, arrays in parts.items()},
@@ -124,15 +125,6 @@ def _softmax(logits: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     weights = np.exp(shifted)
     total = weights.sum()
     return weights / total, shifted - np.log(total)
-
-
-def _check_counts(window: int, windows: int | None) -> None:
-    if not is_integer(window) or not MIN_WINDOW <= window <= MAX_WINDOW:
-        raise BankmlError(
-            f"window must be a whole number from {MIN_WINDOW} to {MAX_WINDOW:,}, not {window!r}"
-        )
-    if windows is not None and not (is_integer(windows) and windows >= 1):
-        raise BankmlError(f"windows must be a whole number of at least 1, not {windows!r}")
 
 
 def _checked_paths(paths: str | Sequence[str]) -> list[str]:

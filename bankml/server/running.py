@@ -15,7 +15,7 @@ from bankml.errors import BankmlError
 from bankml.model.choice import Request
 from bankml.server.registry import Registry
 from bankml.server.worker import Worker
-from bankml.text.checks import is_integer
+from bankml.text.checks import checked_count
 
 DEFAULT_PORT, DEFAULT_QUEUE = 8080, 16
 MAX_QUEUE, MAX_CONNECTIONS = 256, 512
@@ -94,9 +94,8 @@ def serve(
     from bankml.server.app import make_app
     from bankml.server.auth import Rules
 
-    for what, value, most in ("port", port, 65535), ("queue", queue, MAX_QUEUE):
-        if not (is_integer(value) and 0 <= value <= most):
-            raise BankmlError(f"{what} must be a whole number from 0 to {most}, not {value!r}")
+    checked_count("port", port, 0, 65535)
+    checked_count("queue", queue, 0, MAX_QUEUE)
     if api_key is not None and not (api_key.isascii() and api_key.isprintable() and api_key.strip()):
         raise BankmlError("an API key must be printable ASCII, and not empty")
     with ExitStack() as on_failure:

@@ -42,3 +42,10 @@ def checked_ids(ids: Any, size: int) -> list[int]:
     if isinstance(listed, str | bytes) or not isinstance(listed, Iterable):
         raise BankmlError(f"token ids must be a sequence of integers, not {type(listed).__name__}")
     return [checked_id(token, size) for token in listed]
+
+
+def checked_count(name: str, value: Any, least: int, most: int | None = None) -> int:
+    if not is_integer(value) or value < least or (most is not None and value > most):
+        span = f"of at least {least}" if most is None else f"from {least} to {most:,}"
+        raise BankmlError(f"{name} must be a whole number {span}, not {value!r}")
+    return int(value)
