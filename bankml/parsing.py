@@ -1,12 +1,15 @@
-"""Reads a stored record from its JSON, and says what is wrong with one that does not fit."""
+"""Writes a record as JSON and reads it back, and says what is wrong with one that does not fit."""
 
+import json
 from dataclasses import dataclass
 from functools import cache
+from pathlib import Path
 from typing import Any, TypeVar
 
 from pydantic import PositiveInt, TypeAdapter, ValidationError
 
 from bankml.errors import BankmlError
+from bankml.files import read_text
 
 Record = TypeVar("Record")
 
@@ -30,6 +33,24 @@ def parse_versioned(kind: type[Record], text: str | bytes, origin: str, noun: st
             "upgrade bankml to open it"
         )
     return parse_json(kind, text, origin, noun)
+
+
+def read_versioned(kind: type[Record], path: Path, most_bytes: int, noun: str, newest: int = 1) -> Record:
+    return parse_versioned(kind, read_text(path, most_bytes), str(path), noun, newest)
+
+
+def dump_json(record: Any, **options: Any) -> bytes:
+    return _adapter(record.__class__).dump_json(record, **options) + b"\n"
+
+
+def json_object(text: str, origin: str) -> dict[str, Any]:
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise BankmlError(f"{origin} is not valid JSON: {error}") from error
+    if not isinstance(value, dict):
+        raise BankmlError(f"{origin} must be a JSON object, not {type(value).__name__}")
+    return value
 
 
 def first_problem(error: ValidationError) -> str:

@@ -10,17 +10,14 @@ from itertools import cycle, islice
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import TypeAdapter
-
 from bankml import outputs
 from bankml.bench import machine
 from bankml.bench.validity import request_disturbances
 from bankml.engine import Engine, Session
 from bankml.errors import BankmlError
-from bankml.files import read_text
 from bankml.matmul.catalogue import ladder
 from bankml.outputs import Kind, Output, json_kind, text_in
-from bankml.parsing import parse_versioned
+from bankml.parsing import dump_json, read_versioned
 from bankml.scoring.texts import text_of
 from bankml.text.checks import checked_count
 
@@ -45,18 +42,17 @@ def _holds_requests(path: Path) -> bool:
     return all(isinstance(record, dict) and record.keys() >= keys for record in records)
 
 
-_FROZEN = TypeAdapter(Frozen)
 FROZEN = json_kind("frozen record", "version", "model_sha256", "prompt_sha256", "generated_ids", more=False)
 REQUESTS = Kind("file of requests", _holds_requests)
 
 
 def read_frozen(path: Path) -> Frozen:
-    return parse_versioned(Frozen, read_text(path, _MAX_FROZEN_BYTES), str(path), "frozen record", 1)
+    return read_versioned(Frozen, path, _MAX_FROZEN_BYTES, "frozen record")
 
 
 def write_frozen(path: Path, record: dict[str, Any]) -> None:
     frozen = Frozen(1, record["model_sha256"], record["prompt_sha256"], tuple(record["generated_ids"]))
-    outputs.write({Output(path, FROZEN): _FROZEN.dump_json(frozen) + b"\n"})
+    outputs.write({Output(path, FROZEN): dump_json(frozen)})
 
 
 def prompt_ids(engine: Engine, length: int) -> list[int]:

@@ -5,12 +5,12 @@ from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Final, Literal
 
-from pydantic import Field, TypeAdapter
+from pydantic import Field
 
 from bankml.errors import BankmlError
 from bankml.files import read_text
 from bankml.model.plan import Plan
-from bankml.parsing import parse_versioned
+from bankml.parsing import dump_json, parse_versioned
 from bankml.timing import Role
 
 RUN_VERSION = 1
@@ -298,11 +298,8 @@ class RunRecord:
         ]
 
 
-_RUN = TypeAdapter(RunRecord)
-
-
 def to_json(record: RunRecord) -> bytes:
-    return _RUN.dump_json(record, exclude_defaults=True) + b"\n"
+    return dump_json(record, exclude_defaults=True)
 
 
 def read_record(path: Path) -> RunRecord:

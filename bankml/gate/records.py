@@ -1,14 +1,10 @@
 """What a run of the gate returns, and gate.json stores."""
 
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Literal
 
-from pydantic import TypeAdapter
-
 from bankml.bench.records import Count, Machine, Real, Software
-from bankml.files import read_text
-from bankml.parsing import parse_versioned
+from bankml.parsing import dump_json
 
 MAX_GATE_BYTES = 16 * 2**20
 
@@ -64,12 +60,5 @@ class GateRecord:
     software: Software
 
 
-_GATE = TypeAdapter(GateRecord)
-
-
 def to_json(record: GateRecord) -> bytes:
-    return _GATE.dump_json(record, indent=1) + b"\n"
-
-
-def read_record(path: Path) -> GateRecord:
-    return parse_versioned(GateRecord, read_text(path, MAX_GATE_BYTES), str(path), "gate record", 1)
+    return dump_json(record, indent=1)

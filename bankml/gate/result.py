@@ -7,8 +7,9 @@ from pathlib import Path
 
 import pandas as pd
 
-from bankml.gate.records import GateRecord, Row, read_record, to_json
+from bankml.gate.records import MAX_GATE_BYTES, GateRecord, Row, to_json
 from bankml.outputs import Output, json_kind
+from bankml.parsing import read_versioned
 from bankml.report.document import (
     Block,
     Document,
@@ -37,7 +38,8 @@ class GateResult:
     def load(cls, path: str | os.PathLike[str]) -> "GateResult":
         """From a gate.json, or the folder that holds one."""
         path = Path(path).expanduser()
-        return cls(read_record(path / RECORD_FILE if path.is_dir() else path))
+        path = path / RECORD_FILE if path.is_dir() else path
+        return cls(read_versioned(GateRecord, path, MAX_GATE_BYTES, "gate record"))
 
     @property
     def rows(self) -> dict[str, Row]:

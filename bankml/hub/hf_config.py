@@ -1,6 +1,5 @@
 """Reads a Hugging Face config.json. What GGUF and llama.cpp cannot express is refused, never approximated."""
 
-import json
 import math
 from dataclasses import replace
 from pathlib import Path
@@ -14,6 +13,7 @@ from bankml.architectures.settings import Settings, flag, positive, require, siz
 from bankml.errors import BankmlError
 from bankml.gguf.header import MAX_HEADER_BYTES
 from bankml.gguf.hyperparameters import MAX_LAYERS
+from bankml.parsing import json_object
 from bankml_kernels.ops import Rope
 
 MAX_VOCABULARY = 1 << 20
@@ -30,13 +30,7 @@ def read_text(path: Path) -> str:
 
 def read_json(path: Path) -> dict[str, Any]:
     """The file's object without its null members, which transformers treats as absent."""
-    try:
-        content = json.loads(read_text(path))
-    except (ValueError, RecursionError) as error:
-        raise BankmlError(f"{path} is not valid JSON: {error}") from error
-    if not isinstance(content, dict):
-        raise BankmlError(f"{path} must hold a JSON object")
-    return _without_nulls(content)
+    return _without_nulls(json_object(read_text(path), str(path)))
 
 
 def read_optional_json(path: Path) -> dict[str, Any]:

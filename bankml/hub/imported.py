@@ -7,13 +7,12 @@ from pathlib import Path
 from typing import Literal
 
 import platformdirs
-from pydantic import TypeAdapter
 
 from bankml import outputs
 from bankml.errors import BankmlError
 from bankml.files import read_text
 from bankml.outputs import Kind, Output, text_in
-from bankml.parsing import parse_versioned
+from bankml.parsing import dump_json, parse_versioned
 
 RECORD_FILE = "model.json"
 _MAX_RECORD_BYTES = 2**20
@@ -82,8 +81,7 @@ def find_imported(name: str) -> ImportedModel | None:
 
 
 def write_record(folder: Path, record: ImportedModel) -> None:
-    content = TypeAdapter(ImportedModel).dump_json(record, indent=2) + b"\n"
-    outputs.write({Output(folder / RECORD_FILE, RECORD): content})
+    outputs.write({Output(folder / RECORD_FILE, RECORD): dump_json(record, indent=2)})
 
 
 def own_files(folder: Path) -> list[Path]:

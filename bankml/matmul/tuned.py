@@ -8,14 +8,14 @@ from pathlib import Path
 from typing import Annotated, Literal
 
 from llvmlite.binding import get_host_cpu_name
-from pydantic import Field, TypeAdapter
+from pydantic import Field
 
 from bankml import outputs
 from bankml.errors import BankmlError
-from bankml.files import cache_folder, read_text
+from bankml.files import cache_folder
 from bankml.matmul.threads import resolve_threads
 from bankml.outputs import Output, json_kind
-from bankml.parsing import parse_versioned
+from bankml.parsing import dump_json, read_versioned
 from bankml_kernels.runtime.cpu import target_features
 from bankml_kernels.runtime.pool import MAX_THREADS
 
@@ -56,12 +56,11 @@ def winners() -> dict[str, Winner]:
     if not (path := tuning_path()).exists():
         return {}
     try:
-        return parse_versioned(_Tuning, read_text(path, _MAX_BYTES), str(path), "tuning", newest=1).formats
+        return read_versioned(_Tuning, path, _MAX_BYTES, "tuning").formats
     except BankmlError as error:
         raise BankmlError(f"{error}. To go on untuned, delete it") from error
 
 
 def save_winners(found: dict[str, Winner]) -> None:
     """Those of other formats stay."""
-    content = TypeAdapter(_Tuning).dump_json(_Tuning(1, winners() | found), indent=2)
-    outputs.write({tuning_output(): content + b"\n"})
+    outputs.write({tuning_output(): dump_json(_Tuning(1, winners() | found), indent=2)})

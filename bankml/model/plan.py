@@ -5,12 +5,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Literal
 
-from pydantic import Field, TypeAdapter
+from pydantic import Field
 
 from bankml import outputs
-from bankml.files import read_text
 from bankml.outputs import Output, json_kind
-from bankml.parsing import parse_versioned
+from bankml.parsing import dump_json, read_versioned
 
 PLAN_VERSION = 1
 MAX_PLAN_BYTES = 16 * 2**20  # 512 layers take about 1 MiB
@@ -47,15 +46,11 @@ class Plan:
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Plan":
-        path = Path(path).expanduser()
-        return parse_versioned(cls, read_text(path, MAX_PLAN_BYTES), str(path), "plan", PLAN_VERSION)
+        return read_versioned(cls, Path(path).expanduser(), MAX_PLAN_BYTES, "plan", PLAN_VERSION)
 
     def __repr__(self) -> str:
         return f"<Plan of {len(self.ops)} ops; {self.threads} threads, context {self.context:,}>"
 
 
-_PLAN = TypeAdapter(Plan)
-
-
 def to_json(plan: Plan) -> bytes:
-    return _PLAN.dump_json(plan, indent=1, exclude_defaults=True) + b"\n"
+    return dump_json(plan, indent=1, exclude_defaults=True)

@@ -9,8 +9,8 @@ from itertools import pairwise
 from pymerkle import InmemoryTree
 
 from bankml.errors import BankmlError
-from bankml.parsing import parse_versioned
-from bankml.persona.card import Card, card_of, json_object
+from bankml.parsing import json_object, parse_versioned
+from bankml.persona.card import Card, card_of
 from bankml.persona.records import (
     CARD,
     EMPTY,

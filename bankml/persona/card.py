@@ -1,6 +1,5 @@
 """Who a persona is. Its JSON is read with mindXtrain's keys, in mindXtrain's order."""
 
-import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -32,16 +31,6 @@ def card_of(described: Mapping[str, Any], system: str = "") -> Card:
     for text in card.name, card.system_prompt, *card.voice:
         checked_text(text, "the persona")
     return card
-
-
-def json_object(text: str, origin: str) -> dict[str, Any]:
-    try:
-        value = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise BankmlError(f"{origin} is not JSON: {error}") from error
-    if not isinstance(value, dict):
-        raise BankmlError(f"{origin} must be a JSON object, not {type(value).__name__}")
-    return value
 
 
 def _read(described: Mapping[str, Any], system: str) -> Card:

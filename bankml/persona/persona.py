@@ -13,10 +13,10 @@ from typing import Any
 from bankml.engine import Engine, Reply
 from bankml.errors import BankmlError
 from bankml.files import read_text
-from bankml.parsing import parse_json
+from bankml.parsing import json_object, parse_json
 from bankml.persona import folder as disk
 from bankml.persona.audit import Audit, Verification, card_in, text_of
-from bankml.persona.card import MAX_CARD_BYTES, Card, card_of, json_object
+from bankml.persona.card import MAX_CARD_BYTES, Card, card_of
 from bankml.persona.ledger import Ledger, audited, first_generation
 from bankml.persona.proofs import proof_of
 from bankml.persona.ranking import Hit, ranked
