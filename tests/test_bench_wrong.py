@@ -77,7 +77,7 @@ def test_a_stored_run_gives_no_speed_anywhere_to_a_contender_that_was_far_off_on
 
 def test_a_wrong_contender_is_in_no_plot():
     record = stored("decode", ["fast"])
-    for plot in filter(None, (draw(record) for draw, _ in sections.PLOTS.values())):
+    for plot in filter(None, (sections.draw(record, name) for name in sections.PLOTS)):
         texts = [text.get_text() for text in plot.findobj(lambda artist: hasattr(artist, "get_text"))]
         assert not [text for text in texts if "fast" in text]
 

@@ -121,8 +121,8 @@ def _lines(block: Block) -> Iterator[str]:
     match block:
         case Paragraph(text):
             yield printable(text)
-        case Notice(title, text):
-            yield printable(f"{title} {text}")
+        case Notice():
+            yield printable(str(block))
         case Table(headers, rows, numeric):
             cells = [[printable(text) for text in row] for row in (headers, *rows)]
             widths = [max(map(len, column)) for column in zip(*cells, strict=True)]

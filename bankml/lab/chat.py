@@ -99,7 +99,7 @@ class Chat(widgets.VBox):
         try:
             self._background.say("Preparing the kernels…")
             self.engine = self._picker.applied_to(self._loaded)
-            warning.value = "".join(as_warning(f"{n.title} {n.text}") for n in fault_notices(self.engine))
+            warning.value = "".join(as_warning(str(notice)) for notice in fault_notices(self.engine))
             reply = self._stream(
                 self._conversation.prompt(self.engine, text, self._options), answer, checkpoint
             )

@@ -63,7 +63,7 @@ class Standings(ABC):
 
     @property
     def verdict(self) -> str:
-        texts = (f"{b.title} {b.text}" if isinstance(b, Notice) else b.text for b in self._opening())
+        texts = (str(b) if isinstance(b, Notice) else b.text for b in self._opening())
         return "\n".join(map(document.printable, texts))
 
     @property

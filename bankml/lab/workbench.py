@@ -19,7 +19,7 @@ from bankml.lab.picker import CONTROL, Picker
 from bankml.lab.pictures import decode_plot
 from bankml.matmul.threads import resolve_threads
 from bankml.model.choice import resolve_at
-from bankml.report import depth, gpu, rates, tables, token_budget, verdict
+from bankml.report import gpu, rates, sections, tables, verdict
 from bankml.report.document import Block, Document, Folded, Paragraph, Picture, to_html_fragment
 from bankml.report.run import Run
 from bankml.report.wording import against, subject
@@ -191,11 +191,8 @@ def _blocks(record: RunRecord, changes: list[str]) -> Iterator[Block]:
             f"{against(row, f'the model as loaded, which is {sides[1].label} below')}.",
             lead=True,
         )
-    for plot, caption in (
-        (decode_plot(record), "All in the same rounds."),
-        (token_budget.draw(record), "Each part's median time and its share of the token."),
-    ):
-        if plot:
-            yield Picture(plot.png(), caption)
+    if plot := decode_plot(record):
+        yield Picture(plot.png(), "All in the same rounds.")
+    yield from sections.pictures(record, "token")
     yield from (notice for notice in cautions if not notice.severe)
-    yield Folded("The tables", [*token_budget.blocks(record), *depth.blocks(record), *gpu.blocks(record)])
+    yield Folded("The tables", [*sections.tabulated(record, "token", "depth"), *gpu.blocks(record)])

@@ -126,10 +126,8 @@ def _with_rates(record: RunRecord, frame: pd.DataFrame, key: str) -> pd.DataFram
     return frame.drop(columns="in_cache_ms")
 
 
-def blocks(record: RunRecord) -> Iterator[Block]:
-    kinds, layers = by_kind(record), by_layer(record)
-    if kinds.empty:
-        return
+def blocks(record: RunRecord, kinds: pd.DataFrame) -> Iterator[Block]:
+    layers = by_layer(record)
     yield Heading("Matmul budget")
     yield Paragraph(
         "Each matmul's median time. The remainder brings their sum to the median token: it holds the start "
@@ -162,10 +160,8 @@ def _budget_table(rows: pd.DataFrame, key: str) -> Table:
     return table_of(shown, {key: (key.capitalize(), "text")} | _BUDGET)
 
 
-def draw_kinds(record: RunRecord) -> Plot | None:
-    rows, threads = _at_most_threads(by_kind(record))
-    if rows.empty:
-        return None
+def draw_kinds(record: RunRecord, rows: pd.DataFrame) -> Plot:
+    rows, threads = _at_most_threads(rows)
     largest = rows.groupby("kind", sort=False)["ms"].max().nlargest(_MAX_KINDS).index
     rows = rows[rows["kind"].isin(largest) & (rows["bytes"] > 0)]
     names, sides = rows["kind"].unique(), rows["contender"].unique()
@@ -183,9 +179,9 @@ def draw_kinds(record: RunRecord) -> Plot | None:
     return plot
 
 
-def draw_layers(record: RunRecord) -> Plot | None:
-    rows, threads = _at_most_threads(by_layer(record))
-    if rows.empty or (rows := rows[rows["layer"].str.isdigit()])["layer"].nunique() < 2:
+def draw_layers(record: RunRecord, rows: pd.DataFrame) -> Plot | None:
+    rows, threads = _at_most_threads(rows)
+    if (rows := rows[rows["layer"].str.isdigit()])["layer"].nunique() < 2:
         return None
     plot, axes = canvas(record, f"Time in each layer, on {counted(threads, 'thread')}", 3.3)
     handles, sides, colours = [], rows["contender"].unique(), colours_of(record)
@@ -200,6 +196,4 @@ def draw_layers(record: RunRecord) -> Plot | None:
 
 
 def _at_most_threads(rows: pd.DataFrame) -> tuple[pd.DataFrame, int]:
-    if rows.empty:
-        return rows, 0
     return rows[rows["threads"] == rows["threads"].max()], int(rows["threads"].max())

@@ -26,10 +26,7 @@ def table(record: RunRecord) -> pd.DataFrame:
     )
 
 
-def blocks(record: RunRecord) -> Iterator[Block]:
-    rows = table(record)
-    if rows.empty:
-        return
+def blocks(record: RunRecord, rows: pd.DataFrame) -> Iterator[Block]:
     tokens = counted(rows["tokens"].iloc[0], "token")
     filled = f" {SYNTHETIC_CACHE}" * bool(rows["synthetic_cache"].any())
     yield Heading("Depth")
@@ -39,10 +36,7 @@ def blocks(record: RunRecord) -> Iterator[Block]:
         yield speed_table(own, DEPTH_COLUMN)
 
 
-def draw(record: RunRecord) -> Plot | None:
-    rows = table(record)
-    if rows.empty:
-        return None
+def draw(record: RunRecord, rows: pd.DataFrame) -> Plot:
     most, colours = rows["threads"].max(), colours_of(record)
     plot, axes = canvas(record, f"Decoding at depth, on {counted(most, 'thread')}", 3.9, whole_model=True)
     handles, names = [], []

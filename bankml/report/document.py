@@ -26,6 +26,9 @@ class Notice:
     text: str
     severe: bool = False
 
+    def __str__(self) -> str:
+        return f"{self.title} {self.text}"
+
 
 @dataclass(frozen=True)
 class Bullets:

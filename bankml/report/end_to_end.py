@@ -46,10 +46,7 @@ def _lead(record: RunRecord, race: Race, peer: Entry) -> Ratio | None:
     return paired_ratio(peer.pass_ns, race.entries[0].pass_ns[: len(peer.pass_ns)])
 
 
-def blocks(record: RunRecord) -> Iterator[Block]:
-    rows = table(record)
-    if rows.empty:
-        return
+def blocks(record: RunRecord, rows: pd.DataFrame) -> Iterator[Block]:
     yield Heading("End to end")
     if not (decode := rows[rows["section"] == END_TO_END_DECODE]).empty:
         tokens, depth = decode["tokens"].iloc[0], decode["depth"].iloc[0]
@@ -64,10 +61,7 @@ def blocks(record: RunRecord) -> Iterator[Block]:
     )
 
 
-def draw(record: RunRecord) -> Plot | None:
-    rows = table(record)
-    if rows.empty:
-        return None
+def draw(record: RunRecord, rows: pd.DataFrame) -> Plot:
     races = [rows[rows["section"] == section] for section in (END_TO_END_DECODE, END_TO_END_PREFILL)]
     races = [own for own in races if not own.empty]
     height = 1.9 + 0.36 * max(map(len, races))

@@ -42,10 +42,7 @@ def read_patterns(record: RunRecord) -> pd.DataFrame:
     )
 
 
-def blocks(record: RunRecord) -> Iterator[Block]:
-    rows = table(record)
-    if rows.empty:
-        return
+def blocks(record: RunRecord, rows: pd.DataFrame) -> Iterator[Block]:
     yield Heading("Memory floor")
     yield Paragraph(f"The fastest of several ways to read {size(rows['bytes_read'].iloc[0])}.")
     columns = {
@@ -57,10 +54,7 @@ def blocks(record: RunRecord) -> Iterator[Block]:
     yield table_of(rows, THREADS_COLUMN | columns)
 
 
-def draw(record: RunRecord) -> Plot | None:
-    rows = read_patterns(record)
-    if rows.empty:
-        return None
+def draw(record: RunRecord, rows: pd.DataFrame) -> Plot:
     counts, patterns = rows["threads"].unique(), rows["pattern"].unique()
     plot, axes = canvas(record, "What memory delivers, by read pattern", 3.8)
     width, best = 0.84 / len(patterns), rows.groupby("threads")["gb_per_s"].transform("max")

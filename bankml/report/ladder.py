@@ -32,10 +32,7 @@ def table(record: RunRecord) -> pd.DataFrame:
     return results(record, record.section(LADDER), LADDER_CEILING)
 
 
-def blocks(record: RunRecord) -> Iterator[Block]:
-    rows = table(record)
-    if rows.empty:
-        return
+def blocks(record: RunRecord, rows: pd.DataFrame) -> Iterator[Block]:
     format = record.model.matmuls[record.section(LADDER)[0].matmuls[0]].format
     yield Heading(f"The {format} ladder")
     text = f"Every kernel that this machine runs, on one thread, through {extent(record, rows)}."
@@ -59,10 +56,7 @@ def paragraphs(record: RunRecord) -> list[str]:
     ]
 
 
-def draw(record: RunRecord) -> Plot | None:
-    rows = table(record)
-    if rows.empty:
-        return None
+def draw(record: RunRecord, rows: pd.DataFrame) -> Plot:
     format = label(record.model.matmuls[record.section(LADDER)[0].matmuls[0]].format)
     plot, axes = canvas(record, f"The {format} ladder, on one thread", 1.7 + 0.34 * len(rows))
     colours = {OURS: OUR_COLOURS[0], GGML: GGML_COLOUR, HISTORICAL: MUTED}

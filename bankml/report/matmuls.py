@@ -31,10 +31,7 @@ def table(record: RunRecord) -> pd.DataFrame:
     return results(record, [*record.section(DECODE), *record.section(PREFILL)], CEILING)
 
 
-def blocks(record: RunRecord) -> Iterator[Block]:
-    rows = table(record)
-    if rows.empty:
-        return
+def blocks(record: RunRecord, rows: pd.DataFrame) -> Iterator[Block]:
     decode, prefill = (rows[rows["section"] == section] for section in (DECODE, PREFILL))
     yield Heading("Decode matmuls")
     yield Paragraph(f"One token through {extent(record, decode)}.")
@@ -55,10 +52,7 @@ def method(record: RunRecord) -> Sequence[str]:
     return _METHOD if record.section(DECODE, LADDER) else ()
 
 
-def draw(record: RunRecord) -> Plot | None:
-    rows = table(record)
-    if rows.empty:
-        return None
+def draw(record: RunRecord, rows: pd.DataFrame) -> Plot:
     rows, floors = rows[rows["section"] == DECODE], floor.table(record).set_index("threads")["token_ms"]
     height = 1.1 + 0.3 * (len(rows) + 1.6 * len(floors))
     plot, axes = canvas(record, "Time for one token's matmuls", height)
@@ -78,9 +72,8 @@ def draw(record: RunRecord) -> Plot | None:
     return plot
 
 
-def draw_speedup(record: RunRecord) -> Plot | None:
-    rows = table(record)
-    if rows.empty or rows["speedup"].isna().all():
+def draw_speedup(record: RunRecord, rows: pd.DataFrame) -> Plot | None:
+    if rows["speedup"].isna().all():
         return None
     results = rows.dropna(subset="speedup").to_dict("records")
     plot, axes = canvas(record, "Matmuls against ggml, with 95% intervals", 1.3 + 0.3 * len(results))

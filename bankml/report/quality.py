@@ -178,7 +178,6 @@ def _plain(block: Block) -> str:
             return frame.to_string(index=False)
         case Bullets(items):
             return "\n".join(map(printable, items))
-        case Notice(title, text):
-            return f"{title} {text}"
-    assert isinstance(block, Paragraph)
-    return printable(block.text)
+        case Paragraph(text):
+            return printable(text)
+    return str(block)

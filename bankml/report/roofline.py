@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from bankml.bench.records import DECODE, GGML, OURS, PREFILL, RunRecord
 from bankml.report import floor, rates
@@ -11,10 +12,8 @@ from bankml.report.frames import figures
 from bankml.report.wording import counted
 
 
-def roofline(record: RunRecord) -> Plot | None:
-    if not any(race.with_role(OURS, GGML) for race in record.section(DECODE)):
-        return None
-    threads = max(race.threads for race in record.section(DECODE))
+def roofline(record: RunRecord, budget: pd.DataFrame) -> Plot:
+    threads = budget["threads"].max()
     gb_per_s = floor.table(record).set_index("threads")["gb_per_s"][threads]
     plot, axes = canvas(record, f"The roofline, on {counted(threads, 'thread')}", 4.4)
     points: dict[str, list[tuple[float, float]]] = {}

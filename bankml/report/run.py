@@ -55,11 +55,8 @@ class Run:
     @property
     def verdict(self) -> str:
         record = self.record
-        invalid, cautions = (
-            [f"{notice.title} {notice.text}" for notice in notices]
-            for notices in (verdict.invalidity(record), verdict.cautions(record))
-        )
-        return "\n".join(map(printable, [*invalid, *verdict.sentences(record), *cautions]))
+        parts = *verdict.invalidity(record), *verdict.sentences(record), *verdict.cautions(record)
+        return "\n".join(printable(str(part)) for part in parts)
 
     @property
     def invalid_reasons(self) -> tuple[str, ...]:
@@ -113,10 +110,10 @@ class Run:
     def plot(self, name: str | None = None) -> Plot:
         """By default, the first that this run has figures for."""
         if name is None:
-            return next(filter(None, (draw(self.record) for draw, _ in PLOTS.values())))
+            return next(filter(None, (sections.draw(self.record, name) for name in PLOTS)))
         if name not in PLOTS:
             raise BankmlError(f"there is no plot {name!r}; the plots are {', '.join(PLOTS)}")
-        if (plot := PLOTS[name][0](self.record)) is None:
+        if (plot := sections.draw(self.record, name)) is None:
             raise BankmlError(f"this run measured nothing for the {name} plot")
         return plot
 

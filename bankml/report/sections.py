@@ -45,36 +45,56 @@ TABLES: dict[str, Callable[[RunRecord], pd.DataFrame]] = {
     "conditions": tables.conditions,
     "samples": tables.samples,
 }
-# Each drawing, and its caption in a report. A drawing is None if the run has nothing to show in it.
-PLOTS: dict[str, tuple[Callable[[RunRecord], Plot | None], str]] = {
+# Each plot's table, its drawing from that table's rows, and its caption in a report.
+PLOTS: dict[str, tuple[str, Callable[[RunRecord, pd.DataFrame], Plot | None], str]] = {
     "end_to_end": (
+        "end_to_end",
         end_to_end.draw,
         "The whole model, with each contender's ratio to llama.cpp in the same rounds. Longer is better.",
     ),
-    "token": (token_budget.draw, "Each part's median time and its share of the token."),
+    "token": ("token", token_budget.draw, "Each part's median time and its share of the token."),
     "depth": (
+        "depth",
         depth.draw,
         "Bands are 95% intervals. The floor falls because the KV cache is read too.",
     ),
     "matmuls": (
+        "ab",
         matmuls.draw,
         "Median time for every matmul of one token. The floor is the time just to read the weights.",
     ),
     "speedup": (
+        "ab",
         matmuls.draw_speedup,
         "The median ratio of paired rounds. An interval that spans 1 means no difference.",
     ),
-    "kinds": (budget.draw_kinds, "Time by kind of tensor, with activation preparation included."),
-    "layers": (budget.draw_layers, "The sum of each layer's median matmul times."),
+    "kinds": ("budget", budget.draw_kinds, "Time by kind of tensor, with activation preparation included."),
+    "layers": ("layers", budget.draw_layers, "The sum of each layer's median matmul times."),
     "ladder": (
+        "ladder",
         ladder.draw,
         "Every kernel for the format. A wide gap to its in-cache mark means it waits on memory.",
     ),
-    "floor": (floor.draw, "Plain reads of a buffer far larger than the cache. The best one is the floor."),
+    "floor": (
+        "read_patterns",
+        floor.draw,
+        "Plain reads of a buffer far larger than the cache. The best one is the floor.",
+    ),
     "roofline": (
+        "budget",
         roofline,
         "A point near the sloping line waits on memory, and one far below it on arithmetic.",
     ),
+}
+# By its table. A section whose table is empty is left out.
+_SECTIONS: dict[str, Callable[[RunRecord, pd.DataFrame], Iterator[Block]]] = {
+    "end_to_end": end_to_end.blocks,
+    "token": token_budget.blocks,
+    "depth": depth.blocks,
+    "ab": matmuls.blocks,
+    "floor": floor.blocks,
+    "budget": budget.blocks,
+    "ladder": ladder.blocks,
 }
 _METHOD = (
     "A contender has no speed if a kernel of its failed the conformance check, or if its results on this "
@@ -90,26 +110,19 @@ _METHOD = (
 
 def summary(record: RunRecord) -> Document:
     """What a notebook shows: the verdict, and the first section that was measured."""
-    blocks: list[Block] = []
-    for plot, section in (
-        ("end_to_end", end_to_end.blocks),
-        ("token", token_budget.blocks),
-        ("depth", depth.blocks),
-        ("matmuls", matmuls.blocks),
-        ("ladder", ladder.blocks),
-    ):
-        if blocks := list(section(record)):
-            blocks = [*_pictures(record, [plot]), *blocks]
-            break
+    names = "end_to_end", "token", "depth", "matmuls", "ladder"
+    first = [name for name in names if not TABLES[PLOTS[name][0]](record).empty][:1]
+    blocks = [*pictures(record, *first), *tabulated(record, *(PLOTS[name][0] for name in first))]
     return Document(subject(record), [*_opening(record), *blocks])
 
 
 def full(record: RunRecord) -> Document:
-    sections = end_to_end, token_budget, depth, matmuls, floor, budget, ladder, gpu, kernels
     blocks = [
         *_opening(record),
-        *_pictures(record, list(PLOTS)),
-        *(block for section in sections for block in section.blocks(record)),
+        *pictures(record, *PLOTS),
+        *tabulated(record, *_SECTIONS),
+        *gpu.blocks(record),
+        *kernels.blocks(record),
         *kernels.left_out_blocks(record),
         Heading("Method"),
         Bullets([*_METHOD, *speeds.method(record), *matmuls.method(record), *record.model.notes]),
@@ -123,7 +136,17 @@ def _opening(record: RunRecord) -> list[Block]:
     return [*verdict.invalidity(record), *lead, *verdict.cautions(record)]
 
 
-def _pictures(record: RunRecord, names: list[str]) -> Iterator[Block]:
-    for draw, caption in (PLOTS[name] for name in names):
-        if plot := draw(record):
-            yield Picture(plot.png(), caption)
+def draw(record: RunRecord, name: str) -> Plot | None:
+    """None if the run has nothing to show in it."""
+    table, drawing, _ = PLOTS[name]
+    return None if (rows := TABLES[table](record)).empty else drawing(record, rows)
+
+
+def pictures(record: RunRecord, *names: str) -> list[Block]:
+    return [Picture(plot.png(), PLOTS[name][2]) for name in names if (plot := draw(record, name))]
+
+
+def tabulated(record: RunRecord, *names: str) -> Iterator[Block]:
+    for name in names:
+        if not (rows := TABLES[name](record)).empty:
+            yield from _SECTIONS[name](record, rows)

@@ -72,10 +72,7 @@ def _budget(record: RunRecord, race: Race, entry: Entry) -> pd.DataFrame:
     )
 
 
-def blocks(record: RunRecord) -> Iterator[Block]:
-    rows = table(record)
-    if rows.empty:
-        return
+def blocks(record: RunRecord, rows: pd.DataFrame) -> Iterator[Block]:
     yield Heading("Whole-token budget")
     yield Paragraph(
         "From a token's id to the next one's. Each part is its median, and the remainder brings their sum to "
@@ -100,14 +97,15 @@ def _parts(rows: pd.DataFrame) -> Table:
     return table_of(rows.assign(mb=mb, calls=calls), _PARTS)
 
 
-def draw(record: RunRecord) -> Plot | None:
-    """The first contender on the most threads, at the shallowest depth and the deepest."""
-    rows = table(record)
-    if rows.empty:
-        return None
+def _headline(rows: pd.DataFrame) -> tuple[pd.DataFrame, int, str, list[int]]:
+    """The first contender on the most threads, with the shallowest depth and the deepest."""
     threads, contender = rows["threads"].max(), rows["contender"].iloc[0]
     rows = rows[(rows["threads"] == threads) & (rows["contender"] == contender)]
-    depths = list(dict.fromkeys((rows["depth"].min(), rows["depth"].max())))
+    return rows, threads, contender, sorted({rows["depth"].min(), rows["depth"].max()})
+
+
+def draw(record: RunRecord, rows: pd.DataFrame) -> Plot:
+    rows, threads, contender, depths = _headline(rows)
     title = f"Where a whole token goes: {label(contender)} kernels, {counted(threads, 'thread')}"
     plot, first = canvas(record, title, 1.7 + 0.26 * rows["part"].nunique(), len(depths), whole_model=True)
     for place, depth in enumerate(depths):
@@ -140,9 +138,8 @@ def sentences(record: RunRecord) -> Iterator[str]:
     rows = table(record)
     if rows.empty:
         return
-    threads, contender = rows["threads"].max(), rows["contender"].iloc[0]
-    rows = rows[(rows["threads"] == threads) & (rows["contender"] == contender)]
-    for depth in dict.fromkeys((rows["depth"].min(), rows["depth"].max())):
+    rows, threads, contender, depths = _headline(rows)
+    for depth in depths:
         own = rows[rows["depth"] == depth]
         shares = own.groupby("group")["share_of_token"].sum().drop(REMAINDER).sort_values(ascending=False)
         named = ", ".join(f"{group} {share:.0%}" for group, share in shares.items() if share >= _NAMED_SHARE)
