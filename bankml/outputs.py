@@ -73,9 +73,9 @@ def write(contents: Mapping[Output, bytes], inputs: Inputs = ()) -> None:
             file.flush()
 
 
-def remove(outputs: Iterable[Output], inputs: Inputs = ()) -> None:
+def remove(outputs: Iterable[Output]) -> None:
     """In order. Of a link, only the link goes."""
-    check(outputs := list(outputs), inputs, removing=True)
+    check(outputs := list(outputs), removing=True)
     for output in outputs:
         try:
             output.path.unlink(missing_ok=True)

@@ -5,9 +5,9 @@ import dataclasses
 import numpy as np
 import pytest
 
+from bankml.conformance.op_calls import Norm, Rotation, Swiglu
 from bankml.errors import BankmlError
-from bankml.gate import op_calls as run
-from bankml.gate.op_calls import normal
+from bankml.gate.op_calls import normal, result_of
 from bankml.gate.op_rows import SWIGLU_VALUES
 from bankml.reference.ggml_ops import norm_graph, rope_graph, swiglu_graph
 from bankml_kernels import ops
@@ -33,7 +33,7 @@ def test_norm_matches_float64(kernel):
     for width in WIDTHS:
         x, weight = normal(0, 5, width, scale=0.01), normal(1, width)
         expected = x / np.sqrt(np.mean(x.astype(float) ** 2, 1, keepdims=True) + 1e-5) * weight
-        np.testing.assert_allclose(run.norm(kernel, x, weight, 1e-5), expected, 5e-7)
+        np.testing.assert_allclose(result_of(Norm(x, weight, 1e-5), kernel), expected, 5e-7)
 
 
 @pytest.mark.parametrize("width", WIDTHS)
@@ -43,7 +43,9 @@ def test_exact_norm_is_ggml(width):
         normal(1, width),
     )
     x[0] = 0
-    assert_same_bits(run.norm(exact_rung("norm"), x, weight, 1e-6), norm_graph(x, weight, 1e-6).evaluate())
+    assert_same_bits(
+        result_of(Norm(x, weight, 1e-6), exact_rung("norm")), norm_graph(x, weight, 1e-6).evaluate()
+    )
 
 
 def test_exact_norm_is_ggml_where_the_order_of_the_sum_decides():
@@ -52,8 +54,8 @@ def test_exact_norm_is_ggml_where_the_order_of_the_sum_decides():
     x[:, 0], x[:, 1], x[:, 2] = 1 + np.arange(64) / 256, 0.5, 2.0**-12
     forwards, backwards = (norm_graph(rows, weight, 0).evaluate() for rows in (x, x[:, ::-1]))
     assert (forwards != backwards[:, ::-1]).any()
-    assert_same_bits(run.norm(exact_rung("norm"), x, weight, 0), forwards)
-    assert_same_bits(run.norm(exact_rung("norm"), x[:, ::-1].copy(), weight, 0), backwards)
+    assert_same_bits(result_of(Norm(x, weight, 0), exact_rung("norm")), forwards)
+    assert_same_bits(result_of(Norm(x[:, ::-1].copy(), weight, 0), exact_rung("norm")), backwards)
 
 
 def rope_in_float64(x, position, rope):
@@ -78,10 +80,12 @@ def rope_in_float64(x, position, rope):
 def test_rope_matches_float64_and_exact_is_ggml(rope, pairing):
     rope, x = dataclasses.replace(rope, pairing=pairing), normal(0, 50, 3, 128)
     for kernel in every_rung("rope"):
-        np.testing.assert_allclose(run.rope(kernel, x, 3, rope), rope_in_float64(x, 3, rope), 0, 5e-5)
+        np.testing.assert_allclose(
+            result_of(Rotation(x, rope, 3), kernel), rope_in_float64(x, 3, rope), 0, 5e-5
+        )
     for position in () if rope.dims % EXACT_MULTIPLE else (0, 1000, 16_380, 65_000):
         expected = rope_graph(x, position, rope).evaluate()
-        assert_same_bits(run.rope(exact_rung("rope"), x, position, rope), expected)
+        assert_same_bits(result_of(Rotation(x, rope, position), exact_rung("rope")), expected)
 
 
 @pytest.mark.parametrize("kernel", every_rung("swiglu"), ids=repr)
@@ -89,7 +93,7 @@ def test_swiglu_matches_float64(kernel):
     gate = np.linspace(-150, 150, 3 * 4099, dtype=np.float32).reshape(3, -1)
     up = normal(0, *gate.shape)
     expected = gate / (1 + np.exp(-gate.astype(float))) * up
-    np.testing.assert_allclose(run.swiglu(kernel, gate, up), expected, 6e-7, 1e-35)
+    np.testing.assert_allclose(result_of(Swiglu(gate, up), kernel), expected, 6e-7, 1e-35)
 
 
 @pytest.mark.parametrize("width", WIDTHS)
@@ -97,7 +101,7 @@ def test_exact_swiglu_is_ggml(width):
     values = np.concatenate([SWIGLU_VALUES, np.linspace(-135, 135, 999)])
     gate = np.resize(values.astype(np.float32), (len(values) // width + 1, width))
     up = normal(0, *gate.shape)
-    assert_same_bits(run.swiglu(exact_rung("swiglu"), gate, up), swiglu_graph(gate, up).evaluate())
+    assert_same_bits(result_of(Swiglu(gate, up), exact_rung("swiglu")), swiglu_graph(gate, up).evaluate())
 
 
 @pytest.mark.parametrize("width", WIDTHS)

@@ -39,11 +39,9 @@ class Finding:
     failed: tuple[str, ...]
 
     def __str__(self) -> str:
-        kernel, threads, prefill_threads = (
-            self.winner.kernel,
-            self.winner.threads,
-            self.winner.prefill_threads,
-        )
+        kernel = self.winner.kernel
+        threads = self.winner.threads
+        prefill_threads = self.winner.prefill_threads
         gain = f"{self.decode:.2f}x {self.default} in decode and {self.prefill:.2f}x in prefill"
         failed = f" {', '.join(self.failed)} failed the check." if self.failed else ""
         return (

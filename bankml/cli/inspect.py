@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from bankml.gguf import Inspection, inspect
+from bankml.report.document import printable
 
 EXIT_CODES = {"play": 0, "refuse": 2, "need_more": 3}
 JSON_VERSION = 1
@@ -22,7 +23,7 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.json:
         print(json.dumps(_record(inspection), indent=2))
     else:
-        print(*map(_printable, _lines(inspection)), sep="\n")
+        print(*map(printable, _lines(inspection)), sep="\n")
     return EXIT_CODES[inspection.verdict]
 
 
@@ -64,8 +65,3 @@ def _lines(inspection: Inspection) -> Iterator[str]:
         yield f"KV cache: {inspection.kv_bytes_per_token:,} bytes per token, as f16"
     yield f"verdict: {inspection.verdict}"
     yield from (f"reason: {reason}" for reason in inspection.reasons)
-
-
-def _printable(line: str) -> str:
-    """Names come from the file, and must not steer the terminal."""
-    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in line)

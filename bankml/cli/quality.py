@@ -21,10 +21,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    paths, plot = (
-        [arguments.path] if arguments.path else PATHS,
-        arguments.plot and arguments.plot.expanduser(),
-    )
+    paths = [arguments.path] if arguments.path else PATHS
+    plot = arguments.plot and arguments.plot.expanduser()
     if plot:
         if plot.suffix.lower() != ".png" or DECODE not in paths:
             raise BankmlError("--plot needs the decode path, and a file name that ends in .png")

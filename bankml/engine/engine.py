@@ -103,11 +103,13 @@ def _thread_counts(decoder: Decoder, decode: int | None, prefill: int | None) ->
     return Threads(resolve_threads(None), resolve_threads(prefill))
 
 
-def _variables(template_variables: Any, enable_thinking: bool | None) -> dict[str, Any]:
-    if not isinstance(template_variables, Mapping | None):
-        raise BankmlError(f"template_variables must be a dict, not {type(template_variables).__name__}")
-    thinking = {} if enable_thinking is None else {"enable_thinking": enable_thinking}
-    return {**(template_variables or {}), **thinking}
+def _take_prompt_options(options: dict[str, Any]) -> tuple[Any, bool, dict[str, Any]]:
+    """Removes those of `Engine.stream` that shape the prompt: the tools, `special`, and the variables."""
+    given, thinks = options.pop("template_variables", None), options.pop("enable_thinking", None)
+    if not isinstance(given, Mapping | None):
+        raise BankmlError(f"template_variables must be a dict, not {type(given).__name__}")
+    thinking = {} if thinks is None else {"enable_thinking": thinks}
+    return options.pop("tools", None), options.pop("special", False), {**(given or {}), **thinking}
 
 
 class Engine:
@@ -197,9 +199,8 @@ class Engine:
         prompt_logprobs, logit_bias, ignore_eos and the fields of `bankml.text.Sampling`. Those default to the
         file's settings, and then to llama.cpp's.
         """
-        return self.stream_to(
-            Listener(), messages, tools, special, enable_thinking, template_variables, **options
-        )
+        options |= {"enable_thinking": enable_thinking, "template_variables": template_variables}
+        return self.stream_to(Listener(), messages, tools=tools, special=special, **options)
 
     def complete(self, prompt: str | Iterable[int], *, special: bool = False, **options: Any) -> Reply:
         """Continues text, or token ids, with no chat template. Text gets a BOS if the model takes one."""
@@ -218,27 +219,15 @@ class Engine:
     def _repr_html_(self) -> str:
         return str(hooks.engine_html(self))
 
-    def stream_to(
-        self,
-        listener: Listener,
-        /,
-        messages: Messages,
-        tools: Messages | None = None,
-        special: bool = False,
-        enable_thinking: bool | None = None,
-        template_variables: Mapping[str, Any] | None = None,
-        **options: Any,
-    ) -> Stream:
-        variables = _variables(template_variables, enable_thinking)
+    def stream_to(self, listener: Listener, /, messages: Messages, **options: Any) -> Stream:
+        tools, special, variables = _take_prompt_options(options)
         ids = self.chat_ids(messages, tools, special, variables)
         switches = variables | ({"special": True} if special else {})
         return self.generate(ids, options, plain_request(messages, tools), switches, listener)
 
     def prompt_tokens(self, messages: Messages, options: Mapping[str, Any]) -> int:
         """That `stream` would feed with these options."""
-        variables = _variables(options.get("template_variables"), options.get("enable_thinking"))
-        tools, special = options.get("tools"), options.get("special", False)
-        return len(self._text.template._prompt(messages, tools, special, variables))
+        return len(self.template._prompt(messages, *_take_prompt_options(dict(options))))
 
     def chat_ids(self, messages: Any, tools: Any, special: bool, variables: dict[str, Any]) -> list[int]:
         if taken := [name for name in variables if not isinstance(name, str) or name in _NOT_VARIABLES]:

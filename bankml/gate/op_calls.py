@@ -1,9 +1,10 @@
-"""Runs one op's kernel on arrays, as bankml.reference.ggml_ops runs ggml's."""
+"""Runs one op's kernel on arrays."""
 
 import numpy as np
 
+from bankml.conformance.op_calls import OpCall
 from bankml_kernels import ops
-from bankml_kernels.ops import OpKernel, Rope
+from bankml_kernels.ops import OpKernel
 from bankml_kernels.runtime.program import Program
 
 _SPARE_CELLS = 70  # more than a tile
@@ -13,23 +14,10 @@ def normal(seed: int, *shape: int, scale: float = 1.0) -> np.ndarray:
     return np.random.default_rng(seed).standard_normal(shape, np.float32) * np.float32(scale)
 
 
-def norm(kernel: OpKernel, x: np.ndarray, weight: np.ndarray, epsilon: float, threads: int = 2) -> np.ndarray:
-    out = np.full_like(x, np.nan)
-    Program(ops.norm_steps(kernel, x, weight, epsilon, out)).run(threads)
-    return out
-
-
-def rope(kernel: OpKernel, x: np.ndarray, position: int, settings: Rope, threads: int = 2) -> np.ndarray:
-    out, table = x.copy(), ops.rope_table(settings, len(x))
-    tabulate = ops.rope_table_step(settings, np.array([position]), table)
-    Program([tabulate, *ops.rope_steps(kernel, out, table, settings)]).run(threads)
-    return out
-
-
-def swiglu(kernel: OpKernel, gate: np.ndarray, up: np.ndarray, threads: int = 2) -> np.ndarray:
-    out = np.full_like(gate, np.nan)
-    Program(ops.swiglu_steps(kernel, gate, up, out)).run(threads)
-    return out
+def result_of(call: OpCall, kernel: OpKernel, threads: int = 2) -> np.ndarray:
+    bound = call.bind(kernel, np.copy, threads)
+    Program(bound.steps).run(threads)
+    return bound.outputs[0]
 
 
 def convolution(

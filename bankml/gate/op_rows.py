@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from bankml.conformance.op_calls import Norm, Rotation, Swiglu
 from bankml.gate import op_calls
 from bankml.gate.bits import same_bits, same_rows
 from bankml.gate.checks import Check, Outcome, Setup, tally
@@ -32,14 +33,17 @@ _EDGES = 0, 1e-45, 1e-38, 87.3, 87.7, 88.4, 88.8, 103.9, 133, 134, 1e7, 1e10, 3e
 SWIGLU_VALUES = np.array([*np.linspace(-120, 120, 24_600), *_EDGES, *np.negative(_EDGES)], np.float32)
 
 
+def _both(call: Norm | Rotation | Swiglu, kernel: Any, setup: Setup) -> tuple[np.ndarray, np.ndarray]:
+    return op_calls.result_of(call, kernel, setup.threads), call.ggml_graph(setup.threads).evaluate()
+
+
 def _norm(setup: Setup) -> Iterator[Tally]:
     kernel: Any = setup.kernel("norm")
 
     def compare(width: int) -> Outcome:
         sizes = np.array([0, *np.geomspace(1e-25, 1e15, _ROWS - 1)], np.float32)
-        arguments = normal(0, _ROWS, width) * sizes[:, None], normal(1, width), 1e-6, setup.threads
-        ours, theirs = op_calls.norm(kernel, *arguments), ggml_ops.norm_graph(*arguments).evaluate()
-        return f"width {width}", same_rows(ours, theirs)
+        call = Norm(normal(0, _ROWS, width) * sizes[:, None], normal(1, width), 1e-6)
+        return f"width {width}", same_rows(*_both(call, kernel, setup))
 
     yield tally(kernel.name, map(compare, (100, 128, 576, 4096)))
 
@@ -48,9 +52,8 @@ def _rope(setup: Setup) -> Iterator[Tally]:
     kernel: Any = setup.kernel("rope")
 
     def compare(rope: Rope, position: int) -> Outcome:
-        arguments = normal(position, _ROWS // 4, 4, rope.dims), position, rope, setup.threads
-        ours, theirs = op_calls.rope(kernel, *arguments), ggml_ops.rope_graph(*arguments).evaluate()
-        return f"from position {position}", same_rows(ours, theirs)
+        call = Rotation(normal(position, _ROWS // 4, 4, rope.dims), rope, position)
+        return f"from position {position}", same_rows(*_both(call, kernel, setup))
 
     for name, rope in _ROPES.items():
         yield tally(f"{kernel.name}, {name}", (compare(rope, position) for position in FAR_POSITIONS))
@@ -61,8 +64,7 @@ def _swiglu(setup: Setup) -> Iterator[Tally]:
     # ggml rounds a row's last, partial vector differently, so one width has such an end.
     for width in 1536, 100:
         gate = np.resize(SWIGLU_VALUES, (-(-len(SWIGLU_VALUES) // width), width))
-        arguments = gate, normal(0, *gate.shape), setup.threads
-        same = same_bits(op_calls.swiglu(kernel, *arguments), ggml_ops.swiglu_graph(*arguments).evaluate())
+        same = same_bits(*_both(Swiglu(gate, normal(0, *gate.shape)), kernel, setup))
         yield tally(f"{kernel.name}, rows of {width}", [("the values", same.ravel()[: len(SWIGLU_VALUES)])])
 
 

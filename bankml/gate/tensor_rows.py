@@ -74,10 +74,8 @@ def _dot_product(setup: Setup) -> Iterator[Tally]:
 def _embedding(setup: Setup) -> Iterator[Tally]:
     for file in setup.models:
         decoder = decoder_of(file)
-        table, ids = (
-            decoder.token_embd,
-            np.linspace(0, decoder.vocabulary_size - 1, _EMBEDDED_ROWS, dtype=int),
-        )
+        table = decoder.token_embd
+        ids = np.linspace(0, decoder.vocabulary_size - 1, _EMBEDDED_ROWS, dtype=int)
         theirs = embedding_graph(table.blocks, table.format.name, ids, setup.threads).evaluate()
         yield tally(title(file), [(table.name, same_rows(decoder.embed(ids.tolist()), theirs))])
 

@@ -1,6 +1,6 @@
 """Finds by measurement how many of a matrix's rows a GPU should take."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 
 import numpy as np
 
@@ -17,13 +17,13 @@ _STREAMED_BYTES, _MOST_COPIES = 128 << 20, 64
 Timer = Callable[[], float]
 
 
-def best_share(timer_for: Callable[[float], Timer], shares: Iterable[float] = SHARES) -> float:
+def best_share(timer_for: Callable[[float], Timer]) -> float:
     """Climbs from none, while each share beats the last by LEAST_GAIN in every one of several paired rounds.
 
     The CPU's time falls with the share and the GPU's rises, so the first that does not is past the best.
     """
     best, best_timer = 0.0, timer_for(0.0)
-    for share in shares:
+    for share in SHARES:
         timer = timer_for(share)
         if not all(best_timer() > LEAST_GAIN * timer() for _ in range(_ROUNDS)):
             break

@@ -14,14 +14,14 @@ from bankml.engine.generation import Listener
 from bankml.lab.background import Background, Checkpoint, as_text, as_warning
 from bankml.lab.conversations import conversation_of
 from bankml.lab.displays import fault_notices, named_with_code
-from bankml.lab.picker import Picker
+from bankml.lab.picker import Panel, Picker
 
 _REDRAW_SECONDS = 0.05  # Jupyter drops messages from a kernel that sends a thousand a second
 _BUBBLE = "padding:.4em .8em;margin:.2em 0;border-radius:6px;color:#1c2430;background:"
 _QUESTION, _ANSWER, _NOTE = f"{_BUBBLE}#e3eefa", f"{_BUBBLE}#f3f4f6", "font-size:.85em;opacity:.75"
 
 
-class Chat(widgets.VBox):
+class Chat(Panel):
     """Talks to a model. The menus take effect from the next turn. `options` are those of `Engine.stream`.
 
     The menus also offer the kernels in `namespace`, which by default is the notebook's.
@@ -51,10 +51,8 @@ class Chat(widgets.VBox):
         self._input.on_msg(
             lambda _, content, __: self._submit() if content.get("event") == "submit" else None
         )
-        send, clear = (
-            widgets.Button(description="Send", button_style="primary"),
-            widgets.Button(description="Clear"),
-        )
+        send = widgets.Button(description="Send", button_style="primary")
+        clear = widgets.Button(description="Clear")
         send.on_click(lambda _: self._submit())
         clear.on_click(lambda _: self._background.start(self._clear))
         self.children = (
@@ -68,18 +66,6 @@ class Chat(widgets.VBox):
     def send(self, text: str) -> None:
         """Returns at once. A reply that is still being written is stopped first."""
         self._background.start(partial(self._answer, text))
-
-    def wait(self) -> None:
-        self._background.wait()
-
-    def close(self) -> None:
-        if hasattr(self, "_picker"):
-            self._background.cancel()
-            self._picker.close()
-        super().close()
-
-    def __repr__(self) -> str:
-        return "<Chat panel: run this cell in JupyterLab to use it>"
 
     def _submit(self) -> None:
         text, self._input.value = self._input.value, ""

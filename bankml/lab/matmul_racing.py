@@ -12,7 +12,7 @@ from bankml.bench import baselines, gpu, kernel_sets, machine, matmuls, measure
 from bankml.bench.kernel_sets import KernelSet
 from bankml.bench.options import Options
 from bankml.bench.progress import Progress
-from bankml.bench.records import LADDER, PREFILL, Matmul, Model, RunRecord
+from bankml.bench.records import LADDER, PREFILL, Matmul, Model
 from bankml.bench.validity import wrong_contenders
 from bankml.bench.workload import Job, first_layers, token_workload, total_bytes
 from bankml.gguf import ModelFile, format_named
@@ -45,27 +45,9 @@ def matmul_standings(
     told: Progress,
 ) -> MatmulStandings:
     """A kernel that turns out to be far from ggml on these weights fails, as if its check had found that."""
-    record = _timed(candidates, file, threads, ladder, options, told)
-    wrong = wrong_contenders(record) if record else {}
-    candidates = tuple(
-        each.condemned(wrong[each.label]) if each.check.passed and each.label in wrong else each
-        for each in candidates
-    )
-    return MatmulStandings(candidates, record if any(each.check.passed for each in candidates) else None)
-
-
-def _timed(
-    candidates: Sequence[Candidate],
-    file: ModelFile | None,
-    threads: int,
-    ladder: bool,
-    options: Options,
-    told: Progress,
-) -> RunRecord | None:
-    """None if no kernel passed its check."""
     ours = [KernelSet(e.label, {e.kernel.format: e.kernel}) for e in candidates if e.check.passed]
     if not ours:
-        return None
+        return MatmulStandings(tuple(candidates), None)
     gpu.device_of(ours)  # refuses two before anything is timed
     start, host, format = time.perf_counter(), machine.describe_machine(), candidates[0].kernel.format
     build = reference.build_info() if reference.available() else None
@@ -97,7 +79,13 @@ def _timed(
         for race in matmuls.run_group(group, floor, host, options, fits_cache, bool(build), told)
     ]
     device = gpu.measure_gpu(ours, jobs, options, told)
-    return measure.record_of(start, model, host, build, options, checks.values(), races, device)
+    record = measure.record_of(start, model, host, build, options, checks.values(), races, device)
+    wrong = wrong_contenders(record)
+    candidates = tuple(
+        each.condemned(wrong[each.label]) if each.check.passed and each.label in wrong else each
+        for each in candidates
+    )
+    return MatmulStandings(candidates, record if any(each.check.passed for each in candidates) else None)
 
 
 def _of_model(file: ModelFile, format: str) -> tuple[Model, list[Job]]:

@@ -57,11 +57,9 @@ def op_standings(
     options: Options,
     told: Progress,
 ) -> OpStandings:
-    op, host, depth = (
-        candidates[0].kernel.op,
-        machine.describe_machine(),
-        DEFAULT_DEPTH if depth is None else depth,
-    )
+    op = candidates[0].kernel.op
+    host = machine.describe_machine()
+    depth = DEFAULT_DEPTH if depth is None else depth
     cases = op_races.planned_cases(op, shape, depth, host)
     raced = [(f"the race's {case.section} input", case.call) for case in cases]
     candidates = tuple(e.after(raced) if e.check.passed else e for e in candidates)

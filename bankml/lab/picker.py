@@ -10,6 +10,7 @@ from bankml.conformance.draft import Draft, Version, as_draft
 from bankml.conformance.references import digest
 from bankml.engine import Engine
 from bankml.errors import BankmlError
+from bankml.lab.background import Background
 from bankml.matmul.catalogue import ladder, opt_in_rungs
 from bankml.matmul.rungs import runs_here
 from bankml.model.binding import users_kernels
@@ -118,3 +119,22 @@ class Picker(widgets.Box):
         if (kernel := self._variables(kind).get(name)) is None:
             raise BankmlError(f"{name} is no longer a {kind} kernel in this notebook; choose another")
         return kernel
+
+
+class Panel(widgets.VBox):
+    """Menus of kernels, and work that runs in the background."""
+
+    _background: Background
+    _picker: Picker
+
+    def wait(self) -> None:
+        self._background.wait()
+
+    def close(self) -> None:
+        if hasattr(self, "_picker"):
+            self._background.cancel()
+            self._picker.close()
+        super().close()
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} panel: run this cell in JupyterLab to use it>"

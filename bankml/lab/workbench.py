@@ -15,7 +15,7 @@ from bankml.engine import Engine, load
 from bankml.hub.synthetic import CONFIGS
 from bankml.lab.background import Background, Checkpoint, as_warning
 from bankml.lab.displays import fault_notices, named_with_code
-from bankml.lab.picker import CONTROL, Picker
+from bankml.lab.picker import CONTROL, Panel, Picker
 from bankml.lab.pictures import decode_plot
 from bankml.matmul.threads import resolve_threads
 from bankml.model.choice import resolve_at
@@ -31,7 +31,7 @@ _SUGGESTED_MODELS = (
 )
 
 
-class Workbench(widgets.VBox):
+class Workbench(Panel):
     """Measures again whenever a control changes. `run` is the latest Run, and `engine` what it measured.
 
     The menus also offer the kernels in `namespace`, which by default is the notebook's.
@@ -66,10 +66,8 @@ class Workbench(widgets.VBox):
         self._depth = widgets.BoundedIntText(
             depth, max=self._deepest(), step=128, description="depth", **CONTROL
         )
-        self._background, self._picker = (
-            Background("Cancel"),
-            Picker(namespace, self.measure, self._mark_edits),
-        )
+        self._background = Background("Cancel")
+        self._picker = Picker(namespace, self.measure, self._mark_edits)
         self._picker.show(self.engine)
         self._background.say("Press Measure, or change a control.")
         self._bar, self._stale, self._result = widgets.FloatProgress(max=1), widgets.HTML(), widgets.HTML()
@@ -89,18 +87,6 @@ class Workbench(widgets.VBox):
     def measure(self) -> None:
         """Returns at once. A measurement that is under way is cancelled first."""
         self._background.start(self._measure)
-
-    def wait(self) -> None:
-        self._background.wait()
-
-    def close(self) -> None:
-        if hasattr(self, "_picker"):
-            self._background.cancel()
-            self._picker.close()
-        super().close()
-
-    def __repr__(self) -> str:
-        return "<Workbench panel: run this cell in JupyterLab to use it>"
 
     def _measure(self, checkpoint: Checkpoint) -> None:
         def follow(stage: str, share: float) -> None:
@@ -143,10 +129,8 @@ class Workbench(widgets.VBox):
         if outcome := self._outcome:
             edited, remedy = self._picker.edited(), "Press Measure"
             if not edited:
-                edited, remedy = (
-                    self._picker.left_behind(),
-                    "The engine keeps its code, so pick it in the menu",
-                )
+                edited = self._picker.left_behind()
+                remedy = "The engine keeps its code, so pick it in the menu"
             text = f"What is below is from before the edit to {' and '.join(edited)}. {remedy}."
             self._stale.value = as_warning(text) if edited else ""
             self._background.say("Stale" if edited else outcome)

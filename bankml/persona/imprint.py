@@ -45,11 +45,9 @@ def score(
     persona: Described | Persona, before: Sequence[str], after: Sequence[str], inquiries: Sequence[str] = ()
 ) -> Imprint:
     """`before` and `after` are the answers to the same inquiries, in the same order."""
-    before, after, inquiries = (
-        _texts(before, "before"),
-        _texts(after, "after"),
-        _texts(inquiries, "inquiries"),
-    )
+    before = _texts(before, "before")
+    after = _texts(after, "after")
+    inquiries = _texts(inquiries, "inquiries")
     voice, old, new = (
         [set(_WORD.findall(t.lower())) for t in texts] for texts in (card_from(persona).voice, before, after)
     )

@@ -15,13 +15,11 @@ from pydantic import Field
 from bankml.errors import BankmlError
 
 MANIFEST_VERSION = 2
-CARD, SYSTEM, NOTES, HISTORY, GENERATIONS = (
-    "persona.json",
-    "system.md",
-    "notes.md",
-    "history.jsonl",
-    "generations.jsonl",
-)
+CARD = "persona.json"
+SYSTEM = "system.md"
+NOTES = "notes.md"
+HISTORY = "history.jsonl"
+GENERATIONS = "generations.jsonl"
 SALTS = "generations.salts"
 PUBLIC, LOGS = (CARD, SYSTEM, GENERATIONS), (SALTS, HISTORY, GENERATIONS)
 EMPTY = hashlib.sha256().hexdigest()

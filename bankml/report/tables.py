@@ -114,10 +114,8 @@ def _limits(
 ) -> dict[str, Any]:
     if rates.best_floor(record, race) is None:
         return {"share_of_floor": np.nan, "in_cache_gb_per_s": np.nan, "bound": None, "beats_floor": False}
-    seconds, floor_seconds = (
-        rates.median_seconds(record, race, entry),
-        rates.floor_seconds(record, race, entry),
-    )
+    seconds = rates.median_seconds(record, race, entry)
+    floor_seconds = rates.floor_seconds(record, race, entry)
     matmuls = (record.model.matmuls[index] for index in race.matmuls)
     in_cache_seconds = sum(
         m.nbytes / ceilings.get((race.threads, entry.label, m.format), np.nan) for m in matmuls

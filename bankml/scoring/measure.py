@@ -6,6 +6,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 
 import numpy as np
+from scipy.special import log_softmax
 
 from bankml.engine import Session
 from bankml.errors import BankmlError
@@ -88,11 +89,9 @@ def _score_window(
         for session in sessions.values():
             session.rewind(half)
         for at in range(half, len(ids) - 1, _BATCH_TOKENS):
-            batch, following, expected = (
-                ids[at : at + _BATCH_TOKENS],
-                ids[at + 1 : at + 1 + _BATCH_TOKENS],
-                None,
-            )
+            batch = ids[at : at + _BATCH_TOKENS]
+            following = ids[at + 1 : at + 1 + _BATCH_TOKENS]
+            expected = None
             for label, session in sessions.items():
                 pause_threadpools()  # or llama.cpp's idle workers would spin through this side's turn
                 logits, seconds = _run(session, batch, path)
@@ -116,15 +115,12 @@ def _run(session: Session | LlamaCpp, ids: list[int], path: str) -> tuple[np.nda
 
 def _score(expected: np.ndarray, logits: np.ndarray, token: int) -> tuple[float, float, bool]:
     """In float64, since two kernels' divergence can be far below float32's rounding of these sums."""
-    (p, log_p), (_, log_q) = _softmax(expected), _softmax(logits)
-    return -log_q[token], max(0.0, (p * (log_p - log_q)).sum()), expected.argmax() == logits.argmax()
-
-
-def _softmax(logits: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    shifted = logits.astype(np.float64) - logits.max()
-    weights = np.exp(shifted)
-    total = weights.sum()
-    return weights / total, shifted - np.log(total)
+    log_p, log_q = (log_softmax(row.astype(np.float64)) for row in (expected, logits))
+    return (
+        -log_q[token],
+        max(0.0, (np.exp(log_p) * (log_p - log_q)).sum()),
+        expected.argmax() == logits.argmax(),
+    )
 
 
 def _checked_paths(paths: str | Sequence[str]) -> list[str]:

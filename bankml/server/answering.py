@@ -103,10 +103,8 @@ def _generate(loaded: Loaded, ask: Ask, prompt: Prompt, job: Job, loading: Endin
 
     if not ask.uses_cache:
         engine.reset()
-    room, asked = (
-        min(engine.context, ask.context or engine.context) - len(prompt.ids),
-        ask.options["max_tokens"],
-    )
+    room = min(engine.context, ask.context or engine.context) - len(prompt.ids)
+    asked = ask.options["max_tokens"]
     options = ask.options | {"max_tokens": room if asked is None else min(asked, room)}
     listener = Listener(on_step, prompt.markers, on_prompt)
     stream = engine.generate(prompt.ids, options, prompt.request, prompt.switches, listener)

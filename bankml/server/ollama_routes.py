@@ -129,10 +129,8 @@ async def generate(request: Request) -> Response:
 
 
 def _ask(request: Request, fields: Fields) -> Ask:
-    served, think = (
-        request.app.state.registry.find(fields.take("model", str)),
-        fields.take("think", bool, str),
-    )
+    served = request.app.state.registry.find(fields.take("model", str))
+    think = fields.take("think", bool, str)
     if isinstance(think, str) and think not in _EFFORTS:
         raise fields.refusal("think", f"must be true, false or one of {', '.join(_EFFORTS)}")
     variables: Json = {} if think is None else {"enable_thinking": bool(think)}

@@ -6,9 +6,9 @@ import socket
 import threading
 import time
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from importlib.util import find_spec
-from typing import Any, Self
+from typing import Any
 
 from bankml.engine import Engine
 from bankml.errors import BankmlError
@@ -22,7 +22,7 @@ MAX_QUEUE, MAX_CONNECTIONS = 256, 512
 _GRACE_SECONDS = 2
 
 
-class Server:
+class Server(AbstractContextManager["Server"]):
     """It runs in the background until `stop`, or the end of a `with` block."""
 
     def __init__(self, app: Any, listener: socket.socket, worker: Worker, model: str) -> None:
@@ -56,9 +56,6 @@ class Server:
         self._worker.close()
         self._uvicorn.should_exit = True
         self._thread.join()
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.stop()
