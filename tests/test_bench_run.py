@@ -58,12 +58,25 @@ def test_each_contender_meets_ggml_and_exact_gives_its_bits(folder):
 
 
 @pytest.mark.parametrize("table", ["budget", "layers", "matmuls"])
-def test_the_rows_add_up_to_the_measured_token(folder, table):
+def test_the_remainder_hides_no_matmul_and_no_preparation(folder, table):
     run = Run.load(folder)
-    tokens = run.ab.query("section == 'decode'").set_index(["threads", "contender"])
-    sums = run.table(table).groupby(["threads", "contender"])[["ms", "bytes"]].sum()
-    assert sums["ms"].to_dict() == pytest.approx(tokens["ms"].to_dict())
-    assert sums["bytes"].to_dict() == tokens["bytes"].to_dict()
+    rows, key = run.table(table), {"budget": "kind", "layers": "layer", "matmuls": "tensor"}[table]
+    sums = rows[rows[key] != "(remainder)"].groupby(["threads", "contender"])[["ms", "bytes"]].sum()
+    assert len(sums) == 6
+    for race in run.record.section("decode"):
+        for entry in race.with_role("ours", "ggml"):
+            ns = sum(
+                np.median(steps, axis=0).sum() for steps in (entry.matmul_ns, entry.preparation_ns) if steps
+            )
+            assert list(sums.loc[race.threads, entry.label]) == pytest.approx([ns / 1e6, race.nbytes])
+
+
+def test_the_matmuls_account_for_a_pass_that_another_clock_timed():
+    """Slow kernels make the launch a small part, and the best round is one that nothing interrupted."""
+    run = bankml.benchmark(TINY, 1, True, "reference", False, only="matmuls", rounds=9)
+    for entry in run.record.section("decode")[0].with_role("ours", "ggml"):
+        steps = sum(np.sum(own, axis=1) for own in (entry.matmul_ns, entry.preparation_ns) if own)
+        assert 0.8 < max(steps / entry.pass_ns) < 1
 
 
 def test_no_step_is_counted_twice_and_preparation_is_charged(folder):

@@ -67,8 +67,9 @@ def test_a_wrong_op_gets_no_speed(engine):
     assert "silence for norm failed its check" in wrong_contenders(run.record)["custom"]
 
 
-def test_a_tokens_parts_add_up_in_every_round_and_in_the_table(run):
-    totals = run.token.groupby(["threads", "depth", "contender"])[["ms", "bytes"]].sum()
+def test_the_remainder_hides_no_part_of_a_token(run):
+    rows = run.token[run.token["part"] != "(remainder)"]
+    totals = rows.groupby(["threads", "depth", "contender"])[["ms", "bytes"]].sum()
     weights = sum(matmul.nbytes for matmul in run.record.model.matmuls)
     assert len(totals) == 8
     for race in run.record.section("token"):
@@ -77,8 +78,16 @@ def test_a_tokens_parts_add_up_in_every_round_and_in_the_table(run):
             assert each == pytest.approx(entry.pass_ns, abs=len(entry.parts))
             assert min(min(part.ns) for part in entry.parts) > 0
             ms, nbytes = totals.loc[race.threads, race.depth, entry.label]
-            assert ms == pytest.approx(np.median(entry.pass_ns) / 1e6)
+            assert ms == pytest.approx(sum(np.median(part.ns) for part in entry.parts) / 1e6)
             assert nbytes == weights + KV_BYTES * (race.depth + 1)
+
+
+def test_the_ops_account_for_a_token_that_another_clock_timed():
+    """Python's part is whatever they leave. Slow kernels make it small, in an uninterrupted round."""
+    run = bench(TINY, "token", threads=1, kernels="reference", depth=2000, rounds=9)
+    (entry,) = run.record.section("token")[0].with_role("ours")
+    (python,) = (np.array(part.ns) for part in entry.parts if part.group == "Python")
+    assert 0 < min(python / entry.pass_ns) < 0.2
 
 
 def test_every_part_names_its_kernel_and_those_that_read_memory_have_a_floor(run):
