@@ -7,7 +7,7 @@ import pytest
 
 import bankml
 from bankml.gguf import open_model, resolve_source
-from bankml.hub.hugging_face import download_checkpoint
+from bankml.hub.sources import locate_source
 from bankml.reference import transformers_model
 from bankml.reference.llama import LlamaCpp
 from support.engine import TINY, edited, random_ids, relative_rms
@@ -29,7 +29,7 @@ def test_smollm2_at_f16_agrees_with_transformers(smollm2):
     engine = bankml.load(smollm2("F16"), threads=2, context=128)
     text = "<|im_start|>user\nThe miller's 12 geese walked to the mill. How many legs is that?<|im_end|>\n"
     ids = engine.tokenizer.encode(text * 3, special=True)
-    theirs = transformers_model.logits(download_checkpoint("HuggingFaceTB/SmolLM2-135M-Instruct", False), ids)
+    theirs = transformers_model.logits(locate_source("HuggingFaceTB/SmolLM2-135M-Instruct", False)[0], ids)
     for ours in batched_and_stepwise(engine.session(), ids):
         assert relative_rms(ours, theirs) < 0.001  # transformers keeps keys and values in float32
         assert (ours.argmax(axis=1) == theirs.argmax(axis=1)).mean() > 0.97

@@ -247,7 +247,7 @@ def test_what_is_not_a_persona_is_refused_and_nothing_is_overwritten(persona, tm
         (persona.folder, {}, "not empty"),
         (tmp_path / "a", {"Name": "Keeper"}, "write 'Name' as 'name'"),
         (tmp_path / "a", {"name": "\ud800"}, "surrogate"),
-        (tmp_path / "a", DATA / "exchanges.csv", "not JSON"),
+        (tmp_path / "a", DATA / "exchanges.csv", "not valid JSON"),
         (tmp_path / "a", tmp_path / "absent.json", "cannot read"),
         (tmp_path / "a", tmp_path, "not a persona's folder"),
     ):

@@ -6,6 +6,7 @@ import pytest
 from pytest import approx  # noqa: PT013
 
 from bankml import BankmlError, Run
+from bankml.bench.records import KernelCheck
 from support.bench import MS, made_up_record, made_up_whole_record
 
 
@@ -87,7 +88,8 @@ def test_beating_the_floor_shows_that_the_floor_is_wrong():
 
 
 def test_a_partly_timed_matrix_is_scaled_up_and_called_an_estimate():
-    run = Run(with_fast(made_up_record(), timed_rows=(10, 10, 5), kernels={"Q8_0": "generic"}))
+    record = with_fast(made_up_record(), timed_rows=(10, 10, 5), kernels={"Q8_0": "generic"})
+    run = Run(replace(record, checks=(KernelCheck("Q8_0", "generic", True, (), 1),)))
     assert [fast(run.ab)["ms"].item(), fast(run.budget)["ms"].sum()] == approx([58, 58])
     assert "an estimated 58.0 ms" in run.verdict
     assert "slow generic kernel" in run.verdict
