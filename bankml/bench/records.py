@@ -5,12 +5,12 @@ from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Final, Literal
 
-from pydantic import Field, TypeAdapter
+from pydantic import Field
 
 from bankml.errors import BankmlError
 from bankml.files import read_text
 from bankml.model.plan import Plan
-from bankml.parsing import parse_versioned
+from bankml.parsing import dump_json, parse_versioned
 from bankml.timing import Role
 
 RUN_VERSION = 1
@@ -51,7 +51,6 @@ CEILING: Final = "ceiling"  # one small slice of a matrix, multiplied in cache
 LADDER_CEILING: Final = "ladder ceiling"
 _WITH_A_FLOOR = END_TO_END_DECODE, TOKEN, DEPTH, DECODE, LADDER
 
-KERNEL_SEPARATOR = " and "  # in an entry, between the kernels that share a format or an op
 
 Group = Literal[
     "matmuls", "activation preparation", "attention", "convolution", "other ops", "sampler", "Python"
@@ -204,9 +203,6 @@ class Entry:
         Annotated[float, Field(ge=0, le=1)], ...
     ] = ()  # of rows; set if a kernel may use the GPU
 
-    def formats_on(self, kernel: str) -> list[str]:
-        return [format for format, names in self.kernels.items() if kernel in names.split(KERNEL_SEPARATOR)]
-
 
 @dataclass(frozen=True)
 class Race:
@@ -302,11 +298,8 @@ class RunRecord:
         ]
 
 
-_RUN = TypeAdapter(RunRecord)
-
-
 def to_json(record: RunRecord) -> bytes:
-    return _RUN.dump_json(record, exclude_defaults=True) + b"\n"
+    return dump_json(record, exclude_defaults=True)
 
 
 def read_record(path: Path) -> RunRecord:

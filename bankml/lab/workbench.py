@@ -6,19 +6,22 @@ from typing import Any
 
 import ipywidgets as widgets
 
+from bankml.bench.kernel_sets import CUSTOM, resolve_sets, unused_label
+from bankml.bench.measure import measure
+from bankml.bench.options import options_of
 from bankml.bench.records import OURS, TOKEN, RunRecord
 from bankml.bench.statistics import paired_ratio
 from bankml.engine import Engine, load
 from bankml.hub.synthetic import CONFIGS
 from bankml.lab.background import Background, Checkpoint, as_warning
 from bankml.lab.displays import fault_notices, named_with_code
-from bankml.lab.labels import named_by_kernels
-from bankml.lab.picker import CONTROL, Picker
+from bankml.lab.picker import CONTROL, Panel, Picker
 from bankml.lab.pictures import decode_plot
 from bankml.matmul.threads import resolve_threads
-from bankml.report import depth, gpu, rates, tables, token_budget, verdict
+from bankml.model.choice import resolve_at
+from bankml.report import gpu, rates, sections, tables, verdict
 from bankml.report.document import Block, Document, Folded, Paragraph, Picture, to_html_fragment
-from bankml.report.run import Run, benchmark
+from bankml.report.run import Run
 from bankml.report.wording import against, subject
 
 _DECODED_TOKENS = 4  # the most that a measurement adds to its depth
@@ -28,7 +31,7 @@ _SUGGESTED_MODELS = (
 )
 
 
-class Workbench(widgets.VBox):
+class Workbench(Panel):
     """Measures again whenever a control changes. `run` is the latest Run, and `engine` what it measured.
 
     The menus also offer the kernels in `namespace`, which by default is the notebook's.
@@ -63,10 +66,8 @@ class Workbench(widgets.VBox):
         self._depth = widgets.BoundedIntText(
             depth, max=self._deepest(), step=128, description="depth", **CONTROL
         )
-        self._background, self._picker = (
-            Background("Cancel"),
-            Picker(namespace, self.measure, self._mark_edits),
-        )
+        self._background = Background("Cancel")
+        self._picker = Picker(namespace, self.measure, self._mark_edits)
         self._picker.show(self.engine)
         self._background.say("Press Measure, or change a control.")
         self._bar, self._stale, self._result = widgets.FloatProgress(max=1), widgets.HTML(), widgets.HTML()
@@ -86,18 +87,6 @@ class Workbench(widgets.VBox):
     def measure(self) -> None:
         """Returns at once. A measurement that is under way is cancelled first."""
         self._background.start(self._measure)
-
-    def wait(self) -> None:
-        self._background.wait()
-
-    def close(self) -> None:
-        if hasattr(self, "_picker"):
-            self._background.cancel()
-            self._picker.close()
-        super().close()
-
-    def __repr__(self) -> str:
-        return "<Workbench panel: run this cell in JupyterLab to use it>"
 
     def _measure(self, checkpoint: Checkpoint) -> None:
         def follow(stage: str, share: float) -> None:
@@ -122,16 +111,11 @@ class Workbench(widgets.VBox):
         # An engine that is wrong as loaded has no speed for the mended one to be compared with.
         faults = fault_notices(self._loaded)
         others = [] if engine is self._loaded or faults else [self._loaded]
-        measured = benchmark(
-            engine,
-            self._threads.value,
-            quick=True,
-            kernels=others or None,
-            progress=follow,
-            only=("token", "depth"),
-            depth=(0, self._depth.value),
-        )
-        record = named_by_kernels(measured.record, [engine, *others])
+        labels: list[str] = []
+        for each in engine, *others:
+            labels.append(unused_label(_label(each, others[0] if others else engine), labels))
+        options = options_of(("token", "depth"), True, None, None, (0, self._depth.value), None)
+        record = measure(engine, self._threads.value, others or None, options, (), follow, labels)
         blocks = [*faults, *_blocks(record, _changes(engine, self._loaded))]
         checkpoint()
         self.engine, self.run = engine, Run(record)
@@ -145,16 +129,25 @@ class Workbench(widgets.VBox):
         if outcome := self._outcome:
             edited, remedy = self._picker.edited(), "Press Measure"
             if not edited:
-                edited, remedy = (
-                    self._picker.left_behind(),
-                    "The engine keeps its code, so pick it in the menu",
-                )
+                edited = self._picker.left_behind()
+                remedy = "The engine keeps its code, so pick it in the menu"
             text = f"What is below is from before the edit to {' and '.join(edited)}. {remedy}."
             self._stale.value = as_warning(text) if edited else ""
             self._background.say("Stale" if edited else outcome)
 
     def _deepest(self) -> int:
         return max(0, self._loaded.context - _DECODED_TOKENS)
+
+
+def _label(engine: Engine, baseline: Engine) -> str:
+    """Its set of kernels, or else what sets it apart from the baseline, or from fast."""
+    (named,) = resolve_sets(engine, list(dict.fromkeys(site.kind for site in engine.model.layers)))
+    if named.label != CUSTOM:
+        return named.label
+    kernels = engine.model.kernels
+    sites = [site for site in kernels if kernels[site] != baseline.model.kernels[site]]
+    sites = sites or [site for site in kernels if kernels[site] != resolve_at(site, "fast")]
+    return ", ".join(dict.fromkeys(f"{site.kind} {kernels[site].name}" for site in sites)) or CUSTOM
 
 
 def _changes(engine: Engine, loaded: Engine) -> list[str]:
@@ -182,11 +175,8 @@ def _blocks(record: RunRecord, changes: list[str]) -> Iterator[Block]:
             f"{against(row, f'the model as loaded, which is {sides[1].label} below')}.",
             lead=True,
         )
-    for plot, caption in (
-        (decode_plot(record), "All in the same rounds."),
-        (token_budget.draw(record), "Each part's median time and its share of the token."),
-    ):
-        if plot:
-            yield Picture(plot.png(), caption)
+    if plot := decode_plot(record):
+        yield Picture(plot.png(), "All in the same rounds.")
+    yield from sections.pictures(record, "token")
     yield from (notice for notice in cautions if not notice.severe)
-    yield Folded("The tables", [*token_budget.blocks(record), *depth.blocks(record), *gpu.blocks(record)])
+    yield Folded("The tables", [*sections.tabulated(record, "token", "depth"), *gpu.blocks(record)])

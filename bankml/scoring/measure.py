@@ -6,6 +6,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 
 import numpy as np
+from scipy.special import log_softmax
 
 from bankml.engine import Session
 from bankml.errors import BankmlError
@@ -13,10 +14,10 @@ from bankml.matmul.threads import resolve_threads
 from bankml.progress import Bar
 from bankml.reference.llama import LlamaCpp
 from bankml.reference.threadpools import pause_threadpools
-from bankml.scoring.sides import Located, Side, SideChoice, locate, start
+from bankml.scoring.sides import Located, ScoredContender, SideChoice, locate, start
 from bankml.scoring.texts import Text, text_of, windows_of
 from bankml.text import Tokenizer
-from bankml.text.checks import is_integer
+from bankml.text.checks import checked_count
 
 PREFILL, DECODE = PATHS = "prefill", "decode"
 DEFAULT_WINDOW, MIN_WINDOW, MAX_WINDOW = 512, 32, 1 << 17
@@ -35,7 +36,7 @@ class Scores:
     `surprise` is minus the log-probability of the text's token. It and `kl` are in nats.
     """
 
-    sides: dict[str, Side]
+    sides: dict[str, ScoredContender]
     window: int
     windows: int
     tokens: list[str]
@@ -52,7 +53,8 @@ def measure(
     threads: int | None,
     progress: bool,
 ) -> Scores:
-    _check_counts(window, windows)
+    window = checked_count("window", window, MIN_WINDOW, MAX_WINDOW)
+    windows = None if windows is None else checked_count("windows", windows, 1)
     paths, threads, content = _checked_paths(paths), resolve_threads(threads), text_of(text)
     given, choices = zip((None, reference), *_named(candidates), strict=True)
     located = [locate(choice, progress) for choice in choices]
@@ -68,7 +70,7 @@ def measure(
                 parts[key].append(scores)
     return Scores(
         sides=dict(zip(labels, sides, strict=True)),
-        window=int(window),
+        window=window,
         windows=len(ids),
         tokens=[tokenizer.token_bytes(n).decode(errors="replace") for n in ids[:, window // 2 + 1 :].ravel()],
         scores={key: np.concatenate(arrays) for key, arrays in parts.items()},
@@ -87,11 +89,9 @@ def _score_window(
         for session in sessions.values():
             session.rewind(half)
         for at in range(half, len(ids) - 1, _BATCH_TOKENS):
-            batch, following, expected = (
-                ids[at : at + _BATCH_TOKENS],
-                ids[at + 1 : at + 1 + _BATCH_TOKENS],
-                None,
-            )
+            batch = ids[at : at + _BATCH_TOKENS]
+            following = ids[at + 1 : at + 1 + _BATCH_TOKENS]
+            expected = None
             for label, session in sessions.items():
                 pause_threadpools()  # or llama.cpp's idle workers would spin through this side's turn
                 logits, seconds = _run(session, batch, path)
@@ -115,24 +115,12 @@ def _run(session: Session | LlamaCpp, ids: list[int], path: str) -> tuple[np.nda
 
 def _score(expected: np.ndarray, logits: np.ndarray, token: int) -> tuple[float, float, bool]:
     """In float64, since two kernels' divergence can be far below float32's rounding of these sums."""
-    (p, log_p), (_, log_q) = _softmax(expected), _softmax(logits)
-    return -log_q[token], max(0.0, (p * (log_p - log_q)).sum()), expected.argmax() == logits.argmax()
-
-
-def _softmax(logits: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    shifted = logits.astype(np.float64) - logits.max()
-    weights = np.exp(shifted)
-    total = weights.sum()
-    return weights / total, shifted - np.log(total)
-
-
-def _check_counts(window: int, windows: int | None) -> None:
-    if not is_integer(window) or not MIN_WINDOW <= window <= MAX_WINDOW:
-        raise BankmlError(
-            f"window must be a whole number from {MIN_WINDOW} to {MAX_WINDOW:,}, not {window!r}"
-        )
-    if windows is not None and not (is_integer(windows) and windows >= 1):
-        raise BankmlError(f"windows must be a whole number of at least 1, not {windows!r}")
+    log_p, log_q = (log_softmax(row.astype(np.float64)) for row in (expected, logits))
+    return (
+        -log_q[token],
+        max(0.0, (np.exp(log_p) * (log_p - log_q)).sum()),
+        expected.argmax() == logits.argmax(),
+    )
 
 
 def _checked_paths(paths: str | Sequence[str]) -> list[str]:
@@ -155,7 +143,7 @@ def _named(candidates: Candidates) -> list[tuple[str | None, SideChoice]]:
     return named
 
 
-def _labels(given: Sequence[str | None], sides: Sequence[Side]) -> list[str]:
+def _labels(given: Sequence[str | None], sides: Sequence[ScoredContender]) -> list[str]:
     labels: list[str] = []
     for number, (name, side) in enumerate(zip(given, sides, strict=True), 1):
         label = name or f"{side.format} {side.runner}"

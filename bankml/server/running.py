@@ -6,23 +6,23 @@ import socket
 import threading
 import time
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from importlib.util import find_spec
-from typing import Any, Self
+from typing import Any
 
 from bankml.engine import Engine
 from bankml.errors import BankmlError
 from bankml.model.choice import Request
-from bankml.server.shelf import Shelf
+from bankml.server.registry import Registry
 from bankml.server.worker import Worker
-from bankml.text.checks import is_integer
+from bankml.text.checks import checked_count
 
 DEFAULT_PORT, DEFAULT_QUEUE = 8080, 16
 MAX_QUEUE, MAX_CONNECTIONS = 256, 512
 _GRACE_SECONDS = 2
 
 
-class Server:
+class Server(AbstractContextManager["Server"]):
     """It runs in the background until `stop`, or the end of a `with` block."""
 
     def __init__(self, app: Any, listener: socket.socket, worker: Worker, model: str) -> None:
@@ -57,9 +57,6 @@ class Server:
         self._uvicorn.should_exit = True
         self._thread.join()
 
-    def __enter__(self) -> Self:
-        return self
-
     def __exit__(self, *_: object) -> None:
         self.stop()
 
@@ -92,11 +89,10 @@ def serve(
     """
     require_libraries()
     from bankml.server.app import make_app
-    from bankml.server.door import Rules
+    from bankml.server.auth import Rules
 
-    for what, value, most in ("port", port, 65535), ("queue", queue, MAX_QUEUE):
-        if not (is_integer(value) and 0 <= value <= most):
-            raise BankmlError(f"{what} must be a whole number from 0 to {most}, not {value!r}")
+    checked_count("port", port, 0, 65535)
+    checked_count("queue", queue, 0, MAX_QUEUE)
     if api_key is not None and not (api_key.isascii() and api_key.isprintable() and api_key.strip()):
         raise BankmlError("an API key must be printable ASCII, and not empty")
     with ExitStack() as on_failure:
@@ -107,10 +103,10 @@ def serve(
         )
         is_local = ipaddress.ip_address(address).is_loopback
         rules = Rules.of(api_key and api_key.strip(), [host, *hosts] if is_local or hosts else None, origins)
-        shelf = Shelf(model, name, {"kernels": kernels, "threads": threads, "context": context})
-        worker = Worker(shelf, queue)
+        registry = Registry(model, name, {"kernels": kernels, "threads": threads, "context": context})
+        worker = Worker(registry, queue)
         on_failure.callback(worker.close)
-        server = Server(make_app(shelf, worker, rules), listener, worker, shelf.first_name)
+        server = Server(make_app(registry, worker, rules), listener, worker, registry.first_name)
         on_failure.pop_all()
     return server
 
