@@ -5,7 +5,7 @@ weight, in the level-1 cache, and then serve many tokens, whose loop is left wit
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -13,11 +13,12 @@ from bankml_kernels.blocks import SPAN
 from bankml_kernels.formats.record import SUPERBLOCK, Coded
 from bankml_kernels.matmul.dot import QUAD, int8_dot
 from bankml_kernels.matmul.kernel import Kernel
+from bankml_kernels.matmul.panel import Panel, Shape, panel_of
 from bankml_kernels.matmul.planes import planes_of
 from bankml_kernels.matmul.schedule import Schedule, prefetcher, streamed_matvec
 from bankml_kernels.matmul.shuffle import record_packer
 from bankml_kernels.matmul.summed import Q8_1, centred
-from bankml_kernels.matmul.unpack import STATE, Operands, Sums, sums_of, tile_operands
+from bankml_kernels.matmul.unpack import Operands, State, sums_of, tile_operands
 from bankml_kernels.runtime.cpu import InstructionSet
 from bankml_kernels.runtime.jit import inline, jit
 from bankml_kernels.runtime.memory import CACHE_LINE
@@ -42,39 +43,13 @@ _TOGETHER = 4  # tokens whose partial sums are in registers at once
 _A_PASS = 64  # tokens that one unpacking serves
 
 
-class Shape(NamedTuple):
-    """A block is chunks, a chunk is steps, and a step is runs. Steps are what a prompt's loop repeats."""
-
-    format: Coded
-    isa: InstructionSet
-    sums: Sums
-    block_bytes: int  # of a tile
-
-    @property
-    def chunks(self) -> int:
-        return self.format.block_weights // self.sums.chunk
-
-    @property
-    def steps(self) -> int:
-        return max(1, self.sums.chunk // max(SPAN, self.sums.run))
-
-    @property
-    def runs(self) -> int:
-        return self.sums.chunk // self.steps // self.sums.run
-
-    @property
-    def min_pairs(self) -> int:
-        """In a chunk."""
-        return -(-self.sums.chunk // self.sums.group // 2) * self.format.has_mins
-
-
 def generated(format: Coded, isa: InstructionSet, schedule: Schedule) -> Kernel:
     planes = planes_of(format)
     sums = sums_of(planes, isa)
     shape, operands = Shape(format, isa, sums, isa.rows * planes.nbytes), tile_operands(planes, isa, sums)
     # The high digit takes all of the bias.
     zero = sums.zero >> 4 * (sums.digits - 1)
-    bias = (zero, sums.run, int8_dot(isa).in_pairs) if zero else ()
+    prepared = centred(format.activations, sums.group, zero, sums.run, int8_dot(isa).in_pairs, shape.is_wide)
     add_block = _block_adder(shape, operands, schedule.prefetch_bytes)
     return Kernel(
         name=f"interleaved_{isa.name}",
@@ -83,7 +58,7 @@ def generated(format: Coded, isa: InstructionSet, schedule: Schedule) -> Kernel:
         matmul=_unpacking_matmul(shape, operands),
         pack=record_packer(format, isa.rows),
         tile_rows=isa.rows,
-        activations=Q8_1 if format.activations == "Q8_1" else centred(format.activations, sums.group, *bias),
+        activations=Q8_1 if format.activations == "Q8_1" else prepared,
         features=isa.features,
         order=f"one sum a row, {sums.chunk} values at a time",
     )
@@ -98,7 +73,7 @@ def _step_adder(shape: Shape, operands: Operands, tokens: int) -> Callable[..., 
 
     @inline
     def add_step(
-        source: Any, at: int, step: int, x: Any, block: int, blocks: int, totals: Vectors, state: Vectors
+        source: Any, at: int, step: int, x: Any, block: int, blocks: int, totals: Vectors, state: Any
     ) -> None:
         for part in unrolled(runs * digits):
             run, digit, partials = runs * step + part // digits, part % digits, vectors(ints, tokens)
@@ -111,9 +86,29 @@ def _step_adder(shape: Shape, operands: Operands, tokens: int) -> Callable[..., 
                 for token in unrolled(tokens):
                     q = load_repeated(ints, x.q, weights * (block + token * blocks) + QUAD * quad, 4)
                     partials[token] = pin(add(partials[token], codes, q))
-            scale = read_scale(source, at, run, digit)
+            scale = read_scale(source, at, run, digit, state)
             for token in unrolled(tokens):
                 totals[token] = pin(totals[token] + scaled(partials[token], scale))
+
+    return add_step
+
+
+def _wide_step_adder(shape: Shape, operands: Operands, tokens: int) -> Callable[..., None]:
+    """The same totals, from a panel's 16-bit weights, which hold their scales already."""
+    shorts, read_codes = Vec("i16", 2 * shape.isa.rows), operands.codes
+    weights, quads = shape.format.block_weights, shape.runs * shape.sums.run // QUAD
+
+    @inline
+    def add_step(
+        panel: Vectors, at: int, step: int, x: Any, block: int, blocks: int, totals: Vectors, _: Any
+    ) -> None:
+        for i in unrolled(2 * quads):
+            codes = bitcast(shorts, read_codes(panel, at, quads * step + i // 2, i % 2, None))
+            for token in unrolled(tokens):
+                q = load_repeated(
+                    shorts, x.wide, weights * (block + token * blocks) + QUAD * quads * step + 2 * i, 4
+                )
+                totals[token] = pin(totals[token] + dot_word_pairs(codes, q))
 
     return add_step
 
@@ -156,13 +151,14 @@ def _block_adder(shape: Shape, operands: Operands, ahead: int) -> Callable[..., 
     )
     add_step, finish = _step_adder(shape, operands, 1), _finisher(shape, operands)
     step_bytes = shape.block_bytes // (chunks * steps)
-    prefetch_step = prefetcher(step_bytes if ahead else 0)
+    prefetch_step, start, places = prefetcher(step_bytes if ahead else 0), operands.start, operands.places
 
     @inline
     def add_block(
         weights: np.ndarray, at: int, x: Any, block: int, blocks: int, sums: Vectors, slot: int
     ) -> None:
-        state, total = vectors(words, STATE), sums[slot]
+        state, total = State(vectors(words, 2), vectors(words, places)), sums[slot]
+        start(weights, at, state)
         for chunk in unrolled(chunks):
             totals = vectors(ints, 1)
             for part in unrolled(steps):
@@ -176,56 +172,10 @@ def _block_adder(shape: Shape, operands: Operands, ahead: int) -> Callable[..., 
     return add_block
 
 
-class Unpacked(NamedTuple):
-    size: int  # in vectors, of a block
-    fill: Callable[..., None]  # (weights, at, vectors, first)
-    operands: Operands  # from those vectors
-
-
-def _unpacked(shape: Shape, tile: Operands) -> Unpacked:
-    format, digits, chunks, pairs = shape.format, shape.sums.digits, shape.chunks, shape.min_pairs
-    read_codes, read_scale, read_mins, read_factor = tile.codes, tile.scale, tile.mins, tile.factor
-    quads, runs = (
-        format.block_weights // QUAD,
-        format.block_weights // shape.sums.run * bool(format.scales.bits),
-    )
-    scales_at, mins_at = digits * quads, digits * (quads + runs)
-    factors_at, words, factors = mins_at + chunks * pairs, Vec("u32", shape.isa.rows), 1 + format.has_mins
-
-    @inline
-    def fill(weights: np.ndarray, at: int, unpacked: Vectors, first: int) -> None:
-        state = vectors(words, STATE)
-        for i in unrolled(digits * quads):
-            unpacked[first + i] = read_codes(weights, at, i // digits, i % digits, state)
-        for i in unrolled(digits * runs):
-            unpacked[first + scales_at + i] = read_scale(weights, at, i // digits, i % digits)
-        for chunk in unrolled(chunks):
-            for pair in unrolled(pairs):
-                unpacked[first + mins_at + pairs * chunk + pair] = read_mins(weights, at, chunk, pair)
-            for which in unrolled(factors):
-                unpacked[first + factors_at + factors * chunk + which] = read_factor(
-                    weights, at, chunk, which
-                )
-
-    @inline
-    def codes(unpacked: Vectors, first: int, quad: int, digit: int, _: Any) -> Vector:
-        return unpacked[first + digits * quad + digit]
-
-    def reader(start: int, width: int) -> Callable[..., Vector]:
-        @inline
-        def read(unpacked: Vectors, first: int, outer: int, inner: int) -> Vector:
-            return unpacked[first + start + width * outer + inner]
-
-        return read
-
-    scale = reader(scales_at, digits) if runs else read_scale  # a constant, which must be seen to be one
-    operands = Operands(codes, scale, reader(mins_at, pairs), reader(factors_at, factors))
-    return Unpacked(factors_at + factors * chunks, fill, operands)
-
-
-def _panel_adder(shape: Shape, unpacked: Unpacked, tokens: int) -> Callable[..., None]:
+def _panel_adder(shape: Shape, unpacked: Panel, tokens: int) -> Callable[..., None]:
     ints, size, chunks, steps = Vec("i32", shape.isa.rows), unpacked.size, shape.chunks, shape.steps
-    add_step, finish = _step_adder(shape, unpacked.operands, tokens), _finisher(shape, unpacked.operands)
+    add_step = (_wide_step_adder if shape.is_wide else _step_adder)(shape, unpacked.operands, tokens)
+    finish = _finisher(shape, unpacked.operands)
 
     @inline
     def add_panel(
@@ -245,7 +195,7 @@ def _panel_adder(shape: Shape, unpacked: Unpacked, tokens: int) -> Callable[...,
 
 def _unpacking_matmul(shape: Shape, tile: Operands) -> Callable[..., None]:
     rows, block_bytes, together, a_pass = shape.isa.rows, shape.block_bytes, _TOGETHER, _A_PASS
-    ints, floats, unpacked = Vec("i32", rows), Vec("f32", rows), _unpacked(shape, tile)
+    ints, floats, unpacked = Vec("i32", rows), Vec("f32", rows), panel_of(shape, tile)
     add_many, add_one = _panel_adder(shape, unpacked, together), _panel_adder(shape, unpacked, 1)
     unpack, size, width = unpacked.fill, unpacked.size, max(1, SUPERBLOCK // shape.format.block_weights)
     panel_size, panel_bytes = width * size, width * block_bytes

@@ -21,7 +21,10 @@ from bankml_kernels.simd import (
     Vec,
     absolute,
     bitcast,
+    concat,
     convert,
+    halves,
+    interleave,
     load,
     max_lanes,
     maximum,
@@ -34,7 +37,7 @@ from bankml_kernels.simd import (
 # Adding it rounds to a whole number, ties to even, and leaves that number in the float's low bits.
 _ROUNDER = np.float32(3 << 22)
 
-f32x16 = Vec("f32", 16)
+f32x16, i16x16, i32x8 = Vec("f32", 16), Vec("i16", 16), Vec("i32", 8)
 
 
 class Summed(NamedTuple):
@@ -65,6 +68,7 @@ class Centred(NamedTuple):
     d: np.ndarray  # float32, the scale of each 32 values, or of each 256 in Q8_K
     sums: np.ndarray  # int16, of each group of codes
     bias: np.ndarray  # int32, for each run of codes: -zero * their sum
+    wide: np.ndarray  # int16, the codes again: of each four the first, third, second and fourth
 
 
 @inline
@@ -101,7 +105,7 @@ def _quantise_q8_0(x: np.ndarray, span: int, q: np.ndarray) -> np.float32:
 
 @cache
 def centred(
-    scheme: str, group: int = SPAN, zero: int = 0, run: int = SPAN, in_pairs: bool = False
+    scheme: str, group: int = SPAN, zero: int = 0, run: int = SPAN, in_pairs: bool = False, wide: bool = False
 ) -> Activations:
     """Q8_0 or Q8_K, with the sums that mins meet, and the bias for codes that are `zero` above their levels.
 
@@ -119,11 +123,24 @@ def centred(
             into.d[block] = quantise(x, block, into.q)
             for i in range(groups * block, groups * (block + 1)):
                 into.sums[i] = sum_lanes(convert(group_shorts, load(group_bytes, into.q, group * i)))
+            for i in range(span * block, span * (block + wide), SPAN):
+                pairs = load(i16x16, into.q, i)
+                evens, odds = bitcast(i32x8, pairs << 8 >> 8), bitcast(i32x8, pairs >> 8)
+                for half in unrolled(2):
+                    store(
+                        into.wide, i + 16 * half, concat(*interleave(halves(evens)[half], halves(odds)[half]))
+                    )
             for i in range(runs * block, runs * (block + 1)):
                 q = convert(run_ints, load(run_bytes, into.q, run * i))
                 into.bias[i] = -zero * sum_lanes(q << load(run_ints, shifts, 0)) + borrow ^ borrow
 
-    fields = (np.int8, span), (np.float32, 1), (np.int16, groups), (np.int32, max(runs, 1))
+    fields = (
+        (np.int8, span),
+        (np.float32, 1),
+        (np.int16, groups),
+        (np.int32, runs or 1),
+        (np.int16, span if wide else 1),
+    )
     return Activations(scheme.lower(), Centred, fields, prepare, span, scheme=scheme)
 
 

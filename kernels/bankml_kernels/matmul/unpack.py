@@ -20,6 +20,7 @@ from bankml_kernels.simd import (
     absolute,
     bitcast,
     convert,
+    interleave,
     load,
     load_repeated,
     lookup_bytes,
@@ -29,7 +30,7 @@ from bankml_kernels.simd import (
 )
 from bankml_kernels.simd.registers import gather
 
-STATE = 3  # vectors that a reader of codes keeps from one quad to the next
+_TRANSPOSE = np.arange(16, dtype=np.uint8).reshape(4, 4).T.flatten()
 _NOTHING = 0x80  # as a byte's place, for `lookup_bytes`
 _LONGEST_RUN = 128
 
@@ -44,13 +45,22 @@ class Sums(NamedTuple):
     digits: int  # 2 where operands would saturate 16 bits, so are multiplied a nibble at a time
 
 
-class Operands(NamedTuple):
-    """Each is `read(source, at, ...)`, and gives an i32 lane for each row of the block at `at`."""
+class State(NamedTuple):
+    """What readers keep from one call to the next. LLVM would load and unpack it again after every `pin`."""
 
-    codes: Callable[..., Vector]  # (quad, digit, state). Quads must be read in order.
-    scale: Callable[..., Vector]  # (run, digit)
+    held: Vectors  # a word of codes, and a quad of scales
+    places: Vectors  # in memory: a grid's codes, of 16 bits each
+
+
+class Operands(NamedTuple):
+    """Each is `read(source, at, ...)`. The first four give an i32 lane for each row of the block at `at`."""
+
+    codes: Callable[..., Vector]  # (quad, digit, state), in order
+    scale: Callable[..., Vector]  # (run, digit, state), in order
     mins: Callable[..., Vector]  # (chunk, pair): two, of 16 bits each
     factor: Callable[..., Vector]  # (chunk, which): the bits of d, or with 1 of dmin, as float32
+    start: Callable[..., None]  # (state), before a block's first quad
+    places: int
 
 
 def sums_of(planes: Planes, isa: InstructionSet) -> Sums:
@@ -72,9 +82,8 @@ def sums_of(planes: Planes, isa: InstructionSet) -> Sums:
 
 def tile_operands(planes: Planes, isa: InstructionSet, sums: Sums) -> Operands:
     scale, mins = _scale_readers(planes, isa, sums)
-    return Operands(
-        _operand_reader(planes, isa.rows, sums), scale, mins, _factor_reader(planes, isa.rows, sums)
-    )
+    codes, factor = _operand_reader(planes, isa.rows, sums), _factor_reader(planes, isa.rows, sums)
+    return Operands(codes, scale, mins, factor, *_starter(planes, isa.rows))
 
 
 def _are_consecutive(levels: Any) -> bool:
@@ -110,16 +119,35 @@ def _trit_reader(planes: Planes, rows: int) -> Callable[..., Vector]:
     words, signed, first = Vec("u32", rows), Vec("i8", 4 * rows), planes.codes.at
 
     @inline
-    def read(weights: np.ndarray, at: int, quad: int, state: Vectors) -> Vector:
+    def read(weights: np.ndarray, at: int, quad: int, state: State) -> Vector:
         if quad % TRITS:
-            fraction = bitcast(signed, state[0])
+            fraction = bitcast(signed, state.held[0])
             fraction = pin(pin(fraction + fraction) + fraction)
         else:
             fraction = load(signed, weights, at + rows * (first + 4 * (quad // TRITS)))
-        state[0] = bitcast(words, fraction)
+        state.held[0] = bitcast(words, fraction)
         return bitcast(words, absolute(pin((fraction > -43) + (fraction > 42))))
 
     return read
+
+
+def _starter(planes: Planes, rows: int) -> tuple[Callable[..., None], int]:
+    """A grid's codes are all widened to 16 bits first, so that no gather has to wait for its own."""
+    words, octets = Vec("u32", rows), Vec("u8", 4 * rows)
+    read_low, read_top = _quad_reader(planes.codes, rows), _quad_reader(planes.tops, rows)
+    quads = 0 if planes.format.grid is None else planes.codes.count // QUAD
+
+    @inline
+    def by_code(quad: Vector) -> Vector:
+        return lookup_bytes(bitcast(octets, quad), load_repeated(octets, _TRANSPOSE, 0, 16))
+
+    @inline
+    def start(weights: np.ndarray, at: int, state: State) -> None:
+        for i in unrolled(quads):
+            front, back = interleave(by_code(read_low(weights, at, i)), by_code(read_top(weights, at, i)))
+            state.places[2 * i], state.places[2 * i + 1] = bitcast(words, front), bitcast(words, back)
+
+    return start, max(1, 2 * quads)
 
 
 def _grid_reader(planes: Planes, rows: int) -> Callable[..., Vector]:
@@ -129,7 +157,6 @@ def _grid_reader(planes: Planes, rows: int) -> Callable[..., Vector]:
     quads, sign_span, signs_at = format.codes.span // QUAD, format.signs.span, planes.signs_at
     nibbles = format.grid.reshape(-1, quads, QUAD) << np.uint8([0, 4])[:quads, None]
     grid = np.ascontiguousarray(nibbles.sum(axis=1, dtype=np.uint8)).view(np.uint32).ravel()
-    read_low, read_top = _quad_reader(planes.codes, rows), _quad_reader(planes.tops, rows)
 
     @inline
     def signs(weights: np.ndarray, at: int, eight: int) -> Vector:
@@ -142,19 +169,15 @@ def _grid_reader(planes: Planes, rows: int) -> Callable[..., Vector]:
         )
 
     @inline
-    def read(weights: np.ndarray, at: int, quad: int, state: Vectors) -> Vector:
+    def read(weights: np.ndarray, at: int, quad: int, state: State) -> Vector:
         code = quad // quads
-        if quad % (QUAD * quads) == 0:
-            low, top = read_low(weights, at, code // QUAD), read_top(weights, at, code // QUAD)
-            state[1] = low & 0x00FF00FF | (top & 0x00FF00FF) << 8
-            state[2] = low >> 8 & 0x00FF00FF | top & 0xFF00FF00
         if quads == 1:
-            entry = gather(grid, state, 1 + code % 2, code // 2 % 2)
+            entry = gather(grid, state.places, code // 2, code % 2)
             return entry | signs(weights, at, quad // 2) >> 4 * (quad % 2) & 8 * EACH_BYTE
         if quad % 2 == 0:
-            entry = gather(grid, state, 1 + code % 2, code // 2 % 2)
-            state[0] = pin(entry | signs(weights, at, code) & 0x88 * EACH_BYTE)
-        return _moved(state[0], 4 * (quad % 2), 0, 4)
+            entry = gather(grid, state.places, code // 2, code % 2)
+            state.held[0] = pin(entry | signs(weights, at, code) & 0x88 * EACH_BYTE)
+        return _moved(state.held[0], 4 * (quad % 2), 0, 4)
 
     return read
 
@@ -182,7 +205,7 @@ def _operand_reader(planes: Planes, rows: int, sums: Sums) -> Callable[..., Vect
     tables = np.stack([table & 15, table >> 4]) if in_digits and parts == 1 else table[None]
 
     @inline
-    def read(weights: np.ndarray, at: int, quad: int, digit: int, state: Vectors) -> Vector:
+    def read(weights: np.ndarray, at: int, quad: int, digit: int, state: State) -> Vector:
         codes = bitcast(octets, read_codes(weights, at, quad, state))
         if is_plain:
             values = codes + lift
@@ -220,12 +243,13 @@ def _scale_readers(planes: Planes, isa: InstructionSet, sums: Sums) -> tuple[Cal
         return bitcast(ints, lookup_bytes(bitcast(octets, quad), bitcast(octets, places)))
 
     @inline
-    def scale(weights: np.ndarray, at: int, index: int, digit: int) -> Vector:
+    def scale(weights: np.ndarray, at: int, index: int, digit: int, state: State) -> Vector:
         if bits == 0:
             return splat(ints, unit << 4 * digit)
         number = index * run // span
-        quad = read_quad(weights, at, number // QUAD) * step + early * EACH_BYTE
-        picked = pick(quad, number % QUAD, number % QUAD if in_pairs else _NOTHING)
+        if index * run % (QUAD * span) == 0 and digit == 0:
+            state.held[1] = read_quad(weights, at, number // QUAD) * step + early * EACH_BYTE
+        picked = pick(state.held[1], number % QUAD, number % QUAD if in_pairs else _NOTHING)
         return bitcast(ints, bitcast(numbers, picked) + (offset - early) << 4 * digit)
 
     @inline

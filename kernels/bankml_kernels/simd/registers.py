@@ -81,9 +81,9 @@ def _set(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir
 
 @intrinsic
 def gather(_: Any, table: Any, places: Any, index: Any, half: Any) -> Typed:
-    """gather(u32 table, vectors, index, half): the entries that 16-bit halves of `vectors[index]` name.
+    """gather(u32 table, vectors, index, half): a lane for each 16-bit place in those halves of 16 bytes.
 
-    Lane by lane and through memory, as AMD's gathers are slow, and so is taking a lane out of a register.
+    By scalar loads. AMD's gathers are slower, and so is taking lanes from a register.
     """
     require(isinstance(places, Registers) and places.vec.bits == 32, f"expected 32-bit vectors, not {places}")
     require(isinstance(table, types.Array) and table.dtype == types.uint32, f"{table} is no table of uint32")
@@ -94,10 +94,10 @@ def gather(_: Any, table: Any, places: Any, index: Any, half: Any) -> Typed:
         shorts = builder.bitcast(builder.gep(values[1], [values[2]]), _I16.as_pointer())
         # LLVM cannot see through this, or it would take the lanes from the register after all.
         shorts = builder.asm(ir.FunctionType(shorts.type, [shorts.type]), "", "=r,0", [shorts], True)
+        shorts = builder.gep(shorts, [builder.mul(values[3], _I64(4))])
         for lane in range(vec.lanes):
-            place = builder.load(builder.gep(shorts, [builder.add(values[3], _I64(2 * lane))]))
-            entry = builder.load(builder.gep(entries, [builder.zext(place, _I64)]))
-            result = builder.insert_element(result, entry, _I32(lane))
+            place = builder.zext(builder.load(builder.gep(shorts, [_I64(lane // 4 * 8 + lane % 4)])), _I64)
+            result = builder.insert_element(result, builder.load(builder.gep(entries, [place])), _I32(lane))
         return result
 
     return vec(table, places, types.intp, types.intp), emit
