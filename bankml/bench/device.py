@@ -13,9 +13,11 @@ from typing import Any, Literal
 from bankml import outputs
 from bankml.bench import machine
 from bankml.bench.validity import request_disturbances
+from bankml.conformance.result import kind_of
 from bankml.engine import Engine, Session
 from bankml.errors import BankmlError
 from bankml.matmul.catalogue import ladder
+from bankml.model.binding import users_kernels
 from bankml.outputs import Kind, Output, json_kind, text_in
 from bankml.parsing import dump_json, read_versioned
 from bankml.scoring.texts import text_of
@@ -69,6 +71,8 @@ def requests(
     checked_count("samples", samples, 1, MAX_REQUESTS)
     if prompt + decode > engine.context:
         raise BankmlError(f"{prompt:,} and {decode:,} tokens exceed the context of {engine.context:,}")
+    for name, failure in engine.model.faults.items():
+        raise BankmlError(f"{name} gives wrong answers, so it gets no speed: {failure}")
     ids = prompt_ids(engine, prompt)
     common = _provenance(engine, ids)
     if frozen:
@@ -96,12 +100,16 @@ def requests(
 
 def _provenance(engine: Engine, ids: list[int]) -> dict[str, Any]:
     host = machine.describe_machine()
+    code = {
+        f"{kind_of(kernel)} {kernel.name}": kernel.sha256 for kernel in users_kernels(engine.model.kernels)
+    }
     return {
         "model": engine.name,
         "synthetic": engine.file.synthetic,
         "model_sha256": engine.file.sha256(),
         "prompt_sha256": hashlib.sha256(json.dumps(ids).encode()).hexdigest(),
         "kernels": engine.kernel_names,
+        **({"kernels_sha256": code} if code else {}),
         "threads": engine.threads,
         "prefill_threads": engine.prefill_threads,
         "cpu": host.cpu,

@@ -10,18 +10,21 @@ from typing import Any
 from bankml.bench.records import GGML, KernelCheck, Matmul
 from bankml.conformance import draft
 from bankml.conformance.draft import AnyKernel, Version, as_draft
+from bankml.conformance.kernel_files import KernelFile, names_a_file
 from bankml.conformance.result import Conformance, Shape, kind_of
 from bankml.engine import Engine
-from bankml.errors import BankmlError
+from bankml.errors import BankmlError, KernelFaultError
 from bankml.matmul.catalogue import ladder, resolve_kernel
 from bankml.matmul.generic import GENERIC
 from bankml.matmul.offload import SharedKernel
 from bankml.matmul.rungs import SETS, pick_rung
-from bankml.model.binding import BoundModel, users_kernels
+from bankml.model.binding import BoundModel, shapes_at, users_kernels
+from bankml.model.choice import Override, overridden
+from bankml.model.decoder import Decoder
 from bankml_kernels.matmul.kernel import GGML_ORDER, Kernel
 from bankml_kernels.ops import LADDERS, OpKernel
 
-KernelChoice = str | Kernel | Engine
+KernelChoice = str | Kernel | OpKernel | Engine
 CUSTOM = "custom"  # labels an engine whose kernels are no named set
 
 
@@ -33,6 +36,7 @@ class KernelSet:
     # Of an engine, which is measured as it is: its model, and a kernel for each tensor.
     bound: BoundModel | None = None
     tensors: dict[str, Kernel] = field(default_factory=dict)
+    own_op: OpKernel | None = None  # if that is all that sets it apart from "fast"
 
     def kernel_for(self, matmul: Matmul) -> Kernel:
         return self.tensors.get(matmul.name, self.kernels[matmul.format])
@@ -68,7 +72,23 @@ def distinct_kernels(kernel_sets: Sequence[KernelSet]) -> list[AnyKernel]:
     """Every matmul kernel, and the ops' that a user wrote. The gate holds bankml's own ops to ggml."""
     matmuls = (kernel for side in kernel_sets for kernel in (side.tensors or side.kernels).values())
     users = (kernel for side in kernel_sets if side.bound for kernel in users_kernels(side.bound.kernels))
-    return list(dict.fromkeys([*matmuls, *users]))
+    ops = (kernel for side in kernel_sets for kernel in side.ops.values() if isinstance(kernel, Version))
+    return list(dict.fromkeys([*matmuls, *users, *ops]))
+
+
+def files_in(choices: object) -> list[KernelFile]:
+    """Read, and not yet run."""
+    listed = choices if isinstance(choices, list | tuple) else [choices]
+    return [KernelFile.named(choice) for choice in listed if names_a_file(choice)]
+
+
+def meet_the_model(side: KernelSet, decoder: Decoder) -> None:
+    """Tries a contender's own op on the model's shapes, so that its check has them before it is timed."""
+    if side.own_op:
+        sites = list(overridden(decoder.sites, [Override(side.own_op.op, side.own_op)]))
+        if isinstance(side.own_op, Version):
+            with suppress(KernelFaultError):  # its trials hold the fault
+                side.own_op.trials.meet(shapes_at(decoder, sites))
 
 
 def uses_gpu(side: KernelSet) -> bool:
@@ -76,7 +96,7 @@ def uses_gpu(side: KernelSet) -> bool:
 
 
 def check(kernel: AnyKernel, matmuls: Iterable[Matmul] = ()) -> KernelCheck:
-    """On the shapes of a model's `matmuls` too. An engine's ops have met the model's already."""
+    """On the shapes of a model's `matmuls` too. Ops have met the model's already."""
     shapes = frozenset((matmul.rows, matmul.cols) for matmul in matmuls if matmul.format == kind_of(kernel))
     try:
         result = (draft.check if isinstance(kernel, Version) else _check_shipped)(kernel, shapes)
@@ -104,13 +124,18 @@ def _listed(choices: object, formats: Sequence[str], after_engine: bool) -> list
         return [] if after_engine else ["fast", "exact"] if _has_exact(formats[0]) else ["fast"]
     listed = [choices] if isinstance(choices, KernelChoice) else choices
     if not (isinstance(listed, Sequence) and listed and all(isinstance(c, KernelChoice) for c in listed)):
-        raise BankmlError(f"kernels must be a name, a Kernel, an Engine or a list of these, not {choices!r}")
-    return list(listed)
+        raise BankmlError(
+            f"kernels must be a name, a Kernel, an OpKernel, an Engine or a list of these, not {choices!r}"
+        )
+    return [KernelFile.named(choice).load() if names_a_file(choice) else choice for choice in listed]
 
 
-def _of_choice(choice: str | Kernel, formats: Sequence[str]) -> KernelSet:
+def _of_choice(choice: str | AnyKernel, formats: Sequence[str]) -> KernelSet:
     name = choice.lower() if isinstance(choice, str) else choice.name
     ops = {op: pick_rung(op, rungs, "fast") for op, rungs in LADDERS.items()}
+    if isinstance(choice, OpKernel):
+        own = pick_rung(choice.op, (), as_draft(choice))
+        return KernelSet(name, _resolved("fast", formats), ops | {choice.op: own}, own_op=own)
     for op in ops if isinstance(choice, str) and name in SETS else ():
         with suppress(BankmlError):
             ops[op] = pick_rung(op, LADDERS[op], name)
@@ -145,8 +170,14 @@ def _has_exact(format: str) -> bool:
 
 
 def _resolved(choice: str | Kernel, formats: Sequence[str]) -> dict[str, Kernel]:
+    if not isinstance(choice, str):
+        kernel = as_draft(choice)
+        if (own := kernel.format.upper()) not in formats:
+            raise BankmlError(
+                f"kernel {kernel.name!r} multiplies {own} weights, not {' or '.join(formats)}, as this model has"
+            )
+        return {format: resolve_kernel(format, kernel if format == own else "fast") for format in formats}
     kernels, refusals = {}, []
-    choice = choice if isinstance(choice, str) else as_draft(choice)
     for format in formats:
         try:
             kernels[format] = resolve_kernel(format, choice)

@@ -50,6 +50,7 @@ def measure(
     counts = [engine.threads] if engine and threads is None else thread_counts(threads)
     if peers_of(peers, ()) and END_TO_END not in options.sections:
         raise BankmlError(f"peers race in the {END_TO_END} section, which `only` leaves out")
+    kernel_sets.files_in(kernels)  # a slip should not wait for a download
     build = reference.build_info() if reference.available() else None
     file = _opened(source, progress is True)
     start, host = time.perf_counter(), machine.describe_machine()
@@ -71,6 +72,14 @@ def measure(
         if theirs < min(pairs[0].decode, pairs[0].prefill):
             pairs = swept = [Threads(theirs, theirs), *pairs]
     config, skipped = _config(file, jobs, chosen, engine, pairs, swept, options, cache_bytes)
+    for side in chosen:
+        if config:
+            kernel_sets.meet_the_model(side, config.decoder)
+        elif side.own_op:
+            why = skipped[0].reason if skipped else f"`only` leaves out {', '.join(NEED_THE_ENGINE)}"
+            raise BankmlError(
+                f"{side.label} is for {side.own_op.op}, which runs only in the whole model: {why}"
+            )
     if LADDER in options.sections and not rungs:
         skipped.append(Skipped(LADDER, "none of the model's formats has a tuned kernel"))
 

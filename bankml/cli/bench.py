@@ -8,12 +8,14 @@ from bankml.bench.records import RunRecord, to_json
 from bankml.bench.tuning import tune
 from bankml.bench.validity import wrong_contenders
 from bankml.cli import requests
+from bankml.cli.planned import stand_ins
 from bankml.cli.runs import add_store_argument
 from bankml.engine import load
 from bankml.errors import BankmlError
 from bankml.history.archive import save_measured
 from bankml.matmul.tuned import tuning_output, tuning_path
 from bankml.report.document import printable
+from bankml.report.provenance import users_code
 from bankml.report.run import PLAN_FILE, benchmark, export_run, report_outputs
 from bankml.store import Store
 
@@ -35,7 +37,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--quick", action="store_true", help="fewer rounds and tokens, so wider intervals")
     parser.add_argument("--only", nargs="+", metavar="SECTION", help=f"any of: {', '.join(SECTIONS)}")
     parser.add_argument(
-        "--kernels", nargs="+", metavar="NAME", help="sets or rungs to race (default: fast, and exact if any)"
+        "--kernels",
+        nargs="+",
+        action="extend",
+        metavar="NAME",
+        help="sets, rungs or FILE.py:NAME to race (default: fast, and exact if any)",
     )
     parser.add_argument("--prompt", type=int, metavar="N", help="tokens in the prompt (default: 512)")
     parser.add_argument(
@@ -85,15 +91,16 @@ def run(arguments: argparse.Namespace) -> int:
     outputs.check(
         [*written, *[tuning_output()] * arguments.tune], [arguments.source, arguments.plan, arguments.frozen]
     )
+    own, others = stand_ins(arguments.source, arguments.plan, arguments.kernels or [])
     if arguments.tune:
         print(*tune(arguments.source, arguments.quick), printable(f"Saved in {tuning_path()}."), sep="\n")
     if arguments.jsonl is not None:
-        return requests.run(arguments)
+        return requests.run(arguments, own, others)
     result = benchmark(
-        load(arguments.source, plan=arguments.plan) if arguments.plan else arguments.source,
+        load(arguments.source, own, plan=arguments.plan) if arguments.plan else arguments.source,
         arguments.threads,
         arguments.quick,
-        arguments.kernels,
+        others or None,
         only=arguments.only,
         prompt=arguments.prompt,
         decode=arguments.decode,
@@ -102,7 +109,10 @@ def run(arguments: argparse.Namespace) -> int:
         peers=arguments.peer,
     )
     page = printable(str(export_run(result, folder, to_json(result.record), kept)))
-    print(result.verdict, f"Wrote {page}, with report.md, run.json and CSV tables beside it.", sep="\n")
+    yours = [printable(f"Your kernels: {', '.join(code)}.")] if (code := users_code(result.record)) else []
+    print(
+        result.verdict, *yours, f"Wrote {page}, with report.md, run.json and CSV tables beside it.", sep="\n"
+    )
     if not arguments.no_store:
         _store(result.record, arguments.store, folder)
     return 1 if wrong_contenders(result.record) else 0

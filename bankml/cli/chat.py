@@ -8,15 +8,19 @@ from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
+from bankml.cli.kernel_choices import add_kernels_argument, request_of, split_target
+from bankml.conformance.kernel_files import KernelFile, names_a_file
 from bankml.engine import Engine, Usage, load
 from bankml.engine.conversation import Conversation
 from bankml.engine.settings import settings_of
 from bankml.errors import BankmlError
 from bankml.lab.conversations import conversation_of
+from bankml.model.choice import Choice, Request
 
 HELP = """\
 /kernels               show what runs where
-/kernels CHOICE ...    swap: a set (fast, exact, reference), or TARGET=KERNEL such as q4_0=reference
+/kernels CHOICE ...    swap: a set (fast, exact, reference), or TARGET=KERNEL such as q4_0=reference;
+                       a kernel that --kernels gave from a file goes by its name
 /reset                 start a new conversation
 /quit                  leave; so does Ctrl-D. Ctrl-C abandons a reply."""
 _OPTIONS = {
@@ -37,7 +41,7 @@ _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("source", help="a GGUF file, a Hugging Face folder or id, or synthetic:NAME:FORMAT")
-    parser.add_argument("--kernels", nargs="+", default=[], metavar="CHOICE", help="a set, or TARGET=KERNEL")
+    add_kernels_argument(parser)
     parser.add_argument("--threads", type=int)
     parser.add_argument("--prefill-threads", type=int, help="for prompts; by default as --threads")
     parser.add_argument("--context", type=int, help="the most tokens in a conversation")
@@ -54,13 +58,13 @@ def run(arguments: argparse.Namespace) -> int:
     conversation = conversation_of(arguments.system, arguments.persona)
     engine = load(
         arguments.source,
-        _request(arguments.kernels),
+        request_of(arguments.kernels),
         arguments.threads,
         arguments.context,
         prefill_threads=arguments.prefill_threads,
     )
     options["enable_thinking"] = arguments.thinking
-    chat, interactive = _Chat(engine, options, conversation), sys.stdin.isatty()
+    chat, interactive = _Chat(engine, options, conversation, _own(arguments.kernels)), sys.stdin.isatty()
     if not interactive and isinstance(sys.stdin, io.TextIOWrapper):
         sys.stdin.reconfigure(encoding="utf-8-sig", errors="strict", newline=None)
     _note(f"{engine!r}\n/help lists the commands.")
@@ -85,13 +89,16 @@ class _Chat:
     engine: Engine
     options: dict[str, Any]
     conversation: Conversation
+    own: dict[str, Choice]  # the kernels from the command line's files, by what they may be called
 
     def take(self, line: str) -> None:
         match line.lower().split():
             case []:
                 pass
             case ["/kernels", *choices]:
-                self.engine = self.engine.with_kernels(_request(choices)) if choices else self.engine
+                self.engine = (
+                    self.engine.with_kernels([*map(self._request, choices)]) if choices else self.engine
+                )
                 _note(repr(self.engine))
             case ["/reset"]:
                 self.conversation.clear()
@@ -102,6 +109,16 @@ class _Chat:
                 raise BankmlError(f"{line!r} is not a command. They are:\n{HELP}")
             case _:
                 self._answer(line)
+
+    def _request(self, word: str) -> Request:
+        target, choice = split_target(word)
+        if choice in self.own:
+            return {target: self.own[choice]} if target else self.own[choice]
+        if names_a_file(choice):  # the input may be anybody's text, piped in
+            raise BankmlError(
+                "code runs only from a file that the command line names; start with --kernels FILE.py:NAME"
+            )
+        return {target or "*": choice}
 
     def _answer(self, text: str) -> None:
         messages = self.conversation.prompt(self.engine, text, self.options)
@@ -114,8 +131,10 @@ class _Chat:
         _note(_summary(reply.usage) + ("; cut off" if reply.finish_reason == "length" else ""))
 
 
-def _request(choices: list[str]) -> dict[str, str]:
-    return {target or "*": kernel for target, _, kernel in (choice.rpartition("=") for choice in choices)}
+def _own(words: list[str]) -> dict[str, Choice]:
+    files = (choice for _, choice in map(split_target, words) if names_a_file(choice))
+    kernels = {choice: KernelFile.named(choice).load() for choice in files}
+    return {name.lower(): kernel for choice, kernel in kernels.items() for name in (choice, kernel.name)}
 
 
 def _summary(usage: Usage) -> str:

@@ -4,6 +4,7 @@ import sys
 from pathlib import Path
 
 from bankml import outputs
+from bankml.cli.kernel_choices import add_kernels_argument, request_of
 from bankml.gate.records import to_json
 from bankml.gate.result import gate_outputs
 from bankml.gate.runner import CHECKS, run_gate
@@ -25,6 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--threads", type=int, metavar="N", help="for both sides (default: all cores)")
     rows = ", ".join(name.replace(" ", "-") for name in CHECKS)
     parser.add_argument("--only", nargs="+", action="extend", metavar="ROW", help=f"some of: {rows}")
+    add_kernels_argument(parser, "in place of the exact ones: ")
     parser.add_argument("--strict", action="store_true", help="also fail if a row could not run")
 
 
@@ -33,7 +35,7 @@ def run(arguments: argparse.Namespace) -> int:
     os.environ.setdefault("OMP_WAIT_POLICY", "passive")
     if arguments.out:
         outputs.check(gate_outputs(arguments.out.expanduser()), [arguments.source])
-    result = run_gate(arguments.source, arguments.threads, arguments.only)
+    result = run_gate(arguments.source, arguments.threads, arguments.only, request_of(arguments.kernels))
     print(to_json(result.record).decode().rstrip() if arguments.json else result)
     if arguments.out:
         page = printable(str(result.export(arguments.out)))

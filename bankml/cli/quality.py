@@ -2,16 +2,24 @@ import argparse
 from pathlib import Path
 
 from bankml import outputs
+from bankml.cli.kernel_choices import add_kernels_argument, request_of
 from bankml.errors import BankmlError
 from bankml.outputs import Output
 from bankml.report.kinds import PLOT
 from bankml.report.quality import quality
 from bankml.scoring.measure import DECODE, DEFAULT_WINDOW, PATHS
+from bankml.scoring.sides import split_runner
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("reference", help="a model; llama.cpp:MODEL or exact:MODEL says what runs it")
-    parser.add_argument("candidates", nargs="+", metavar="candidate", help="models to compare with it")
+    parser.add_argument(
+        "candidates",
+        nargs="*",
+        metavar="candidate",
+        help="models to compare with it (default: itself, on --kernels)",
+    )
+    add_kernels_argument(parser, "for the candidates: ")
     parser.add_argument("--text", type=Path, metavar="FILE", help="UTF-8 (default: a built-in sample)")
     parser.add_argument("--window", type=int, default=DEFAULT_WINDOW, help="in tokens (default: %(default)s)")
     parser.add_argument("--windows", type=int, help="the most to use, spread over the text (default: all)")
@@ -23,18 +31,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     paths = [arguments.path] if arguments.path else PATHS
     plot = arguments.plot and arguments.plot.expanduser()
+    if not (arguments.candidates or arguments.kernels):
+        raise BankmlError("give a model to compare with the reference, or --kernels")
     if plot:
         if plot.suffix.lower() != ".png" or DECODE not in paths:
             raise BankmlError("--plot needs the decode path, and a file name that ends in .png")
         outputs.check([Output(plot, PLOT)], [arguments.text, arguments.reference, *arguments.candidates])
     result = quality(
         arguments.reference,
-        arguments.candidates,
+        arguments.candidates or [split_runner(arguments.reference)[1]],
         arguments.text,
         window=arguments.window,
         windows=arguments.windows,
         paths=paths,
         threads=arguments.threads,
+        kernels=request_of(arguments.kernels),
     )
     print(result)
     if plot:

@@ -7,8 +7,11 @@ from pathlib import Path
 from bankml import outputs
 from bankml.bench import device
 from bankml.bench.options import options_of
+from bankml.cli.kernel_choices import request_of
+from bankml.conformance.kernel_files import names_a_file
 from bankml.engine import Engine, load
 from bankml.errors import BankmlError
+from bankml.model.choice import Request
 from bankml.outputs import Output
 
 EXIT_WRONG_IDS = 4  # as the gate's miss
@@ -42,12 +45,13 @@ def written(arguments: argparse.Namespace) -> list[Output]:
     return [Output(path, device.REQUESTS), *frozen]
 
 
-def run(arguments: argparse.Namespace) -> int:
+def run(arguments: argparse.Namespace, planned: Request, words: list[str]) -> int:
+    """`planned` are the kernels that a plan needs, and `words` the rest of --kernels."""
     output = written(arguments)[0]
     options = options_of(None, arguments.quick, arguments.prompt, arguments.decode, None, None)
     frozen = arguments.frozen and device.read_frozen(arguments.frozen.expanduser())
     records = device.requests(
-        _engine(arguments),
+        _engine(arguments, planned, words),
         options.prompt or options.effort.prompt,
         options.decode or options.effort.decode[0],
         _WARM_UPS if arguments.warm_ups is None else arguments.warm_ups,
@@ -67,8 +71,8 @@ def run(arguments: argparse.Namespace) -> int:
     return EXIT_WRONG_IDS if any(record["matches_frozen"] is False for record in done) else 0
 
 
-def _engine(arguments: argparse.Namespace) -> Engine:
-    (threads, *more_threads), (name, *more_names) = arguments.threads or [None], arguments.kernels or [None]
-    if more_threads or more_names:
-        raise BankmlError("--jsonl takes one thread count and one choice of kernels")
-    return load(arguments.source, name, threads, plan=arguments.plan)
+def _engine(arguments: argparse.Namespace, planned: Request, words: list[str]) -> Engine:
+    threads, *more_threads = arguments.threads or [None]
+    if more_threads or sum(not names_a_file(word) for word in words) > 1:
+        raise BankmlError("--jsonl takes one thread count and one choice of kernels, beside any of your own")
+    return load(arguments.source, [*request_of(words), planned], threads, plan=arguments.plan)

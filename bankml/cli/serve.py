@@ -2,6 +2,7 @@ import argparse
 import os
 import signal
 
+from bankml.cli.kernel_choices import add_kernels_argument, request_of
 from bankml.engine import load
 from bankml.errors import BankmlError
 from bankml.server import DEFAULT_PORT, DEFAULT_QUEUE, serve
@@ -9,12 +10,17 @@ from bankml.server import DEFAULT_PORT, DEFAULT_QUEUE, serve
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("source", metavar="SOURCE", help="a model, as `bankml chat` takes it; imported ones are served too")
+    add(
+        "source",
+        nargs="?",
+        metavar="SOURCE",
+        help="a model, as `bankml chat` takes it; imported ones are served too",
+    )
     add("--host", default="127.0.0.1", help="any address but loopback needs a key (default: %(default)s)")
     add("--port", type=int, default=DEFAULT_PORT, help="0 picks a free one (default: %(default)s)")
     add("--api-key", help="other users can see a command line, so prefer BANKML_API_KEY")
     add("--name", help="what clients call the model (default: from its own name)")
-    add("--kernels", metavar="SET", help="fast (the default), exact or reference")
+    add_kernels_argument(parser)
     add("--threads", type=int, metavar="N")
     add("--context", type=int, metavar="N", help="the most tokens in a conversation")
     add("--queue", type=int, default=DEFAULT_QUEUE, metavar="N", help="requests that may wait (%(default)s)")
@@ -24,7 +30,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    loading = {name: getattr(arguments, name) for name in ("kernels", "threads", "context")}
+    if arguments.source is None:
+        if len(arguments.kernels) < 2:
+            raise BankmlError("name the model to serve, as in: bankml serve model.gguf")
+        arguments.source = arguments.kernels.pop()  # of `--kernels exact model.gguf`
+    loading = {
+        "kernels": request_of(arguments.kernels),
+        "threads": arguments.threads,
+        "context": arguments.context,
+    }
     if arguments.benchmark:
         from bankml.server.overhead import overhead
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from bankml import outputs
 from bankml.cli.runs import add_store_argument
+from bankml.conformance.result import DIGEST_LENGTH
 from bankml.errors import BankmlError
 from bankml.history.sweep import Sweep, run_sweep, stored_runs
 from bankml.history.sweep_table import sweep_blocks, sweep_table
@@ -23,7 +24,13 @@ _TABLE = text_kind("sweep's table", r"host,model,.*,over_llama_cpp,.*,run\n", 1 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("models", nargs="+", metavar="SOURCE", help="models, as `bankml bench` takes them")
-    add("--kernels", nargs="+", default=["fast"], metavar="NAME", help="sets or rungs (default: fast)")
+    add(
+        "--kernels",
+        nargs="+",
+        default=["fast"],
+        metavar="NAME",
+        help="sets, rungs or FILE.py:NAME (default: fast)",
+    )
     add("--threads", nargs="+", type=int, metavar="N", help="default: each host's cores")
     add("--depths", nargs="+", type=int, metavar="N", help="decode at these depths (default: end to end)")
     add("--quick", action="store_true", help="fewer rounds, and so wider intervals")
@@ -51,6 +58,8 @@ def run(arguments: argparse.Namespace) -> int:
     table, gaps = sweep_table(stored_runs(sweep))
     if not table.empty:
         print(to_text(sweep_blocks(table, gaps)))
+        for choice, name, sha256 in cells[0].own_kernels:
+            print(printable(f"{name} (code {sha256[:DIGEST_LENGTH]}) is {choice}."))
         outputs.write(dict.fromkeys(written, to_csv(table)))
     if failures:
         raise BankmlError(f"{failures} of the cells failed; run the same command to try those again")

@@ -48,7 +48,7 @@ def kernel(
             matmul=matmul,
             pack=pack,
             tile_rows=tile_rows,
-            activations=_usual_activations(format) if activations is None else activations,
+            activations=usual_activations(format) if activations is None else activations,
             features=_feature_set(features),
             order=order,
         )
@@ -80,14 +80,20 @@ def bare(function: Callable[..., Any], kind: str) -> AnyKernel:
     """As if it were decorated, for the op or format of the site where it is to run."""
     if kind in LADDERS:
         return _op_draft(function.__name__, kind, function)
-    return MatmulDraft(function.__name__, kind, function, activations=_usual_activations(kind))
+    return MatmulDraft(function.__name__, kind, function, activations=usual_activations(kind))
+
+
+def could_make(draft: Any) -> bool:
+    """Whether a decorator gives such a kernel. Otherwise it came from a hand-made record."""
+    rungs = all_rungs(draft.format) if isinstance(draft, Kernel) else LADDERS[draft.op]
+    return not draft.in_python and not _is_taken(draft.name, rungs)
 
 
 def _op_draft(name: str, op: str, function: Callable[..., Any], **more: Any) -> OpKernel:
     return OpDraft(name, op, plan=function, **more) if op == SHARING else OpDraft(name, op, function, **more)
 
 
-def _usual_activations(format: str) -> Activations:
+def usual_activations(format: str) -> Activations:
     plainest = all_rungs(format)[0]
     # The generic kernel takes floats only because it is NumPy. A real one for such blocks wants ggml's int8.
     in_blocks = plainest.name == GENERIC and format_named(format).block_weights % Q8.span == 0
@@ -96,9 +102,13 @@ def _usual_activations(format: str) -> Activations:
 
 def _own_name(name: str | None, function: Any, rungs: Sequence[AnyKernel]) -> str:
     name = getattr(function, "__name__", "kernel") if name is None else name
-    if str(name).lower() in SETS or any(rung.name == name for rung in rungs):
+    if _is_taken(name, rungs):
         raise BankmlError(f"{name!r} is the name of one of bankml's kernels; give yours another")
     return name
+
+
+def _is_taken(name: Any, rungs: Sequence[AnyKernel]) -> bool:
+    return str(name).lower() in SETS or any(rung.name == name for rung in rungs)
 
 
 def _feature_set(features: Iterable[str]) -> frozenset[str]:

@@ -1,9 +1,11 @@
 """A user's kernel, of a matmul or an op, which is guarded and checked whenever it has changed."""
 
+import os
 from collections.abc import Collection
 from dataclasses import dataclass, field, fields, replace
 from functools import lru_cache, partial
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numba.core.compiler_lock import global_compiler_lock
@@ -25,11 +27,22 @@ from bankml_kernels.matmul.kernel import Kernel, keep_layout
 from bankml_kernels.ops import OpKernel
 from bankml_kernels.runtime.memory import huge_empty
 
+if TYPE_CHECKING:
+    from bankml.conformance.saving import Source
+
 MAX_TILE_ROWS = 1024
 AnyKernel = Kernel | OpKernel
 
 
-class Version:
+class Saveable:
+    def save(self, path: str | os.PathLike[str]) -> Path:
+        """Writes a module with this kernel and all that it uses. Commands take `--kernels PATH:NAME`."""
+        from bankml.conformance.saving import save  # which builds on this module
+
+        return save(self, path)  # type: ignore[arg-type]
+
+
+class Version(Saveable):
     """What a Draft's code was at one moment. It has been through the guards, and never changes.
 
     These are not fields, so a record that is made from it with `replace` starts afresh, and is guarded again.
@@ -39,6 +52,7 @@ class Version:
     sha256: str
     draft: "Draft"
     trials: Trials
+    source: "Source"
 
     @property
     def conformance(self) -> Conformance:
@@ -51,7 +65,7 @@ class Version:
 
 
 @dataclass(frozen=True, repr=False)
-class Draft:
+class Draft(Saveable):
     """Holds the functions as the user wrote them. Whatever runs it asks for `current()` and runs that."""
 
     in_python: bool = field(default=False, kw_only=True)  # its plain functions are not compiled
@@ -59,7 +73,7 @@ class Draft:
     @property
     def sha256(self) -> str:
         """Of its code, with the helpers and constants that it uses as they are now."""
-        return digest(replace(_record(self), name=""))
+        return digest(replace(record_of(self), name=""))
 
     def version(self, shapes: Collection[Shape] = ()) -> Any:
         with one_at_a_time:
@@ -81,8 +95,10 @@ class Draft:
         return version
 
     def _build(self, shapes: Collection[Shape]) -> Version:
-        pick_rung(kind_of(self), (), _record(self))
-        sha256 = self.sha256
+        from bankml.conformance.saving import source_of
+
+        pick_rung(kind_of(self), (), record_of(self))
+        source = source_of(self)  # now, as the cells may be edited before this version is saved
         try:
             (trials := Trials(self._snapshot(allocates=False))).meet(shapes)
         except KernelFaultError:
@@ -94,7 +110,7 @@ class Draft:
             version = _as(MatmulVersion, trials.kernel, pack=partial(_pack_when_tried, trials))
         else:
             version = _as(OpVersion, trials.kernel)
-        vars(version).update(sha256=sha256, draft=self, trials=trials)
+        vars(version).update(sha256=source.sha256, source=source, draft=self, trials=trials)
         return version
 
     def _compiled(self, copier: Copier, function: Any) -> Any:
@@ -135,7 +151,7 @@ class MatmulDraft(Draft, Kernel):
         prepare = self._compiled(copier, activations.prepare)
         pack = None if self.pack is keep_layout else Copier(allocates=True).copy(self.pack)
         return replace(
-            _record(self),
+            record_of(self),
             matvec=self._compiled(copier, self.matvec),
             matmul=self._compiled(copier, self.matmul),
             pack=partial(_pack_whole_tiles, pack, self.tile_rows),
@@ -156,7 +172,7 @@ class OpDraft(Draft, OpKernel):
     @global_compiler_lock
     def _snapshot(self, allocates: bool) -> OpKernel:
         function = self._compiled(Copier(allocates), self.function)
-        return replace(_record(self), function=function, plan=Copier(allocates=True).copy(self.plan))
+        return replace(record_of(self), function=function, plan=Copier(allocates=True).copy(self.plan))
 
 
 _ARGUMENTS = {
@@ -177,7 +193,7 @@ def as_draft(kernel: Any) -> Any:
         )
     if isinstance(kernel, Draft | SharedKernel) or hasattr(kernel, "trials") or _is_shipped(kernel):
         return kernel
-    return _draft_of(replace(_record(kernel), features=frozenset(kernel.features)))
+    return _draft_of(replace(record_of(kernel), features=frozenset(kernel.features)))
 
 
 def check(kernel: Any, shapes: Collection[Shape] = ()) -> Conformance:
@@ -213,7 +229,7 @@ def _is_shipped(kernel: AnyKernel) -> bool:
     )
 
 
-def _record(kernel: Any) -> Any:
+def record_of(kernel: Any) -> Any:
     return _as(Kernel if isinstance(kernel, Kernel) else OpKernel, kernel)
 
 

@@ -3,17 +3,20 @@
 import dataclasses
 import dis
 import hashlib
+from collections import deque
 from collections.abc import Iterator, Mapping, MutableSequence
 from enum import Enum, EnumType
 from functools import cached_property, lru_cache, partial
+from itertools import chain
 from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numba.core import types
 from numba.core.typing import Signature
 from numba.extending import is_jitted
 
+from bankml.conformance.bytecode import code_digest
 from bankml.conformance.definitions import Extension, definition_of, extensions_named, overloads_of
 from bankml.conformance.origins import (
     KERNELS,
@@ -27,15 +30,14 @@ from bankml.conformance.origins import (
 )
 
 _METHODS = FunctionType | staticmethod | classmethod | property | cached_property
-_CODE_FIELDS = (
-    "co_code",
-    "co_consts",
-    "co_names",
-    "co_varnames",  # keyword arguments and `locals` go by these
-    "co_argcount",
-    "co_kwonlyargcount",
-    "co_exceptiontable",
-)
+
+
+class Reach(NamedTuple):
+    """What is known only once all of a value has been followed."""
+
+    attributes: dict[ModuleType, list[str]]  # that may be in use
+    shared: set[int]  # the ids of the functions and containers that are met more than once
+    extensions: list[Extension]
 
 
 def digest(value: Any, extensions: bool = True) -> str:
@@ -45,6 +47,12 @@ def digest(value: Any, extensions: bool = True) -> str:
     for extension in walk.names.extensions() if extensions else ():
         parts += *walk.parts(extension.function, None), *walk.attributes()
     return hashlib.sha256(repr(parts).encode()).hexdigest()
+
+
+def reach_of(value: Any) -> Reach:
+    walk = _Walk()
+    deque(chain(walk.parts(value, None), walk.attributes()), maxlen=0)
+    return Reach(walk.used_attributes, walk.shared, walk.names.extensions())
 
 
 def global_values(function: FunctionType) -> dict[str, Any]:
@@ -112,10 +120,13 @@ class Names:
 class _Walk:
     def __init__(self) -> None:
         self.names = Names()
+        self.used_attributes: dict[ModuleType, list[str]] = {}
+        self.shared: set[int] = set()
         self._seen: dict[int, tuple[int, Any]] = {}  # holds each value, so that its id is not used again
 
     def attributes(self) -> Iterator[Any]:
         for module, name, referrer in self.names.new_attributes():
+            self.used_attributes.setdefault(module, []).append(name)
             yield self._seen[id(module)][0], name
             yield from self.parts(vars(module)[name], referrer)
 
@@ -126,11 +137,12 @@ class _Walk:
         elif (isinstance(value, FunctionType) or is_jitted(value)) and is_shipped(value):
             yield getattr(value, "py_func", value).content_digest
         elif id(value) in self._seen:
+            self.shared.add(id(value))
             yield self._seen[id(value)][0]
         elif (members := _members(value)) is None:
             yield _description(value)
         else:
-            if not isinstance(value, tuple | CodeType):  # equal ones may or may not be the same object
+            if not isinstance(value, tuple):  # equal ones may or may not be the same object
                 self._seen[id(value)] = len(self._seen), value
             if isinstance(value, FunctionType):
                 self.names.add_function(referrer := value)
@@ -150,10 +162,11 @@ def _members(value: Any) -> list[Any] | None:
     """What its meaning depends on. None if it holds nothing that could be followed."""
     if isinstance(value, FunctionType):
         # bankml's own modules are not edited in a notebook, but they may close over what is.
-        named = [] if package_of(value) == KERNELS else [global_values(value), overloads_of(value)]
-        return [value.__code__, value.__defaults__, value.__kwdefaults__, cell_values(value), *named]
-    if isinstance(value, CodeType):
-        return [getattr(value, name) for name in _CODE_FIELDS]
+        named, overloads = (
+            ({}, []) if package_of(value) == KERNELS else (global_values(value), overloads_of(value))
+        )
+        outer = sorted([*named.items(), *cell_values(value).items()], key=lambda pair: pair[0])
+        return [code_digest(value.__code__), value.__defaults__, value.__kwdefaults__, outer, overloads]
     if isinstance(value, ModuleType):
         return []  # its attributes come last, when every name is known
     if definition := definition_of(value):
@@ -200,6 +213,8 @@ def _class_members(kind: type) -> list[Any] | None:
 
 
 def _description(value: Any) -> Any:
+    if isinstance(value, CodeType):
+        return code_digest(value)
     if isinstance(value, type):
         return repr(value), getattr(value, "_fields", None)
     if hasattr(type(value), "__array__"):

@@ -8,6 +8,7 @@ import numpy as np
 
 # What a model adds to a check: (rows, cols) for a matmul, and for an op what `op_cases` describes.
 Shape = tuple[int, ...]
+DIGEST_LENGTH = 12
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,12 @@ class Conformance:
 def kind_of(kernel: Any) -> str:
     """An op, or the format of a matmul's weights."""
     return str(kernel.op if hasattr(kernel, "op") else kernel.format)
+
+
+def named_with_code(kernel: Any, label: str | None = None) -> str:
+    """A user's kernel keeps its name through edits, so its digest tells one version from another."""
+    code = f" (code {kernel.sha256[:DIGEST_LENGTH]})" if hasattr(kernel, "sha256") else ""
+    return f"{label or kernel.name}{code}"
 
 
 def failed(kernel: Any, problem: str) -> Conformance:

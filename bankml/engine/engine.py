@@ -21,7 +21,7 @@ from bankml.matmul.generic import GENERIC
 from bankml.matmul.threads import Threads, resolve_threads
 from bankml.matmul.tuned import winners
 from bankml.model.binding import PROGRESS_DELAY_SECONDS, BoundModel, Pass, bind
-from bankml.model.choice import Choice, Request, overrides_of
+from bankml.model.choice import Choice, Request, overrides_of, requested
 from bankml.model.decoder import Decoder, read_decoder
 from bankml.model.plan import Plan
 from bankml.model.planning import plan_of, planned_kernels
@@ -73,18 +73,19 @@ def load(
     `context` is the most tokens that a session may hold; by default, what the model was trained for.
     `threads` serves prompts too unless `prefill_threads` is given. By default both are what tuning found,
     or else the usable physical cores. Kernels are "fast" by default. A `plan`, or its file, sets the defaults
-    of all of these.
+    of all of these. `kernels` is as in `Engine.with_kernels`.
     """
     if plan is not None:
         plan = plan if isinstance(plan, Plan) else Plan.load(plan)
         if threads is None:
             threads, prefill_threads = plan.threads, prefill_threads or plan.prefill_threads
         context = plan.context if context is None else context
-    overrides = overrides_of(kernels, {})
+    requested(kernels)  # a slip should not wait for a download
     asked = [None if count is None else resolve_threads(count) for count in (threads, prefill_threads)]
     context = None if context is None else checked_count("context", context, 1, MAX_CONTEXT)
     file = open_model(resolve_source(source))
     decoder = read_decoder(file, context)
+    overrides = overrides_of(kernels, {})  # only now, as the model may declare the format of a file's kernel
     counts = _thread_counts(decoder, *asked)
     context = context or min(decoder.config.trained_context, MAX_CONTEXT)
     planned = None if plan is None else planned_kernels(plan, decoder, overrides)
@@ -170,7 +171,8 @@ class Engine:
         """A new engine on the same file. It shares the weights that need no repacking.
 
         `kernels` is a set, a kernel, or a dict from formats, ops or patterns such as "blk.*.ffn_down" to a
-        set, a rung's name, a kernel or a function. Later choices win, and the rest stays as it is here.
+        set, a rung's name, a kernel or a function; or a list of these. "mine.py:NAME" stands for a kernel, and
+        runs that file. Later choices win, and the rest stays as it is here.
         """
         overrides = overrides_of(kernels, by_format_or_op)
         model = bind(self.model.decoder, overrides, self.prefill_threads, self.model)
@@ -213,8 +215,9 @@ class Engine:
         self._cache.clear()
 
     def __repr__(self) -> str:
-        kernels = ", ".join(f"{kind} {'+'.join(names)}" for kind, names in self.kernel_names.items())
-        return f"<Engine {self.name!r}: {kernels}; {self.threads} threads, context {self.context:,}>"
+        return (
+            f"<Engine {self.name!r}: {self.model.summary}; {self.threads} threads, context {self.context:,}>"
+        )
 
     def _repr_html_(self) -> str:
         return str(hooks.engine_html(self))

@@ -8,6 +8,7 @@ from datetime import UTC, datetime
 
 from bankml import reference
 from bankml.bench.machine import describe_machine, describe_software
+from bankml.conformance.result import named_with_code
 from bankml.errors import BankmlError
 from bankml.gate import (
     generation_rows,
@@ -24,12 +25,13 @@ from bankml.gate import (
 from bankml.gate.checks import DEFAULT_SOURCE, SMALL_SOURCES, Check, NotRunError, Setup, formats_of
 from bankml.gate.records import GatedModel, GateRecord, Row, Tally
 from bankml.gate.result import GateResult
-from bankml.gguf import format_named, open_model
+from bankml.gguf import ModelFile, format_named, open_model
 from bankml.hub.sources import resolve_source
 from bankml.matmul.threads import resolve_threads
-from bankml.model.choice import Choice, Request, overrides_of
+from bankml.model.choice import AnyKernel, Choice, Request, overrides_of, requested
 from bankml.progress import Bar
 from bankml.reference.loading import INSTALL_COMMAND
+from bankml_kernels.matmul.kernel import Kernel
 from bankml_kernels.ops import LADDERS
 
 # To add rows, write a module with CHECKS and list it here.
@@ -60,8 +62,10 @@ def run_gate(
     `only` names rows. `kernels` puts other kernels in the place of the exact ones: a kernel, a set, or a
     dict from formats and ops to what `Engine.with_kernels` takes.
     """
-    chosen, stand_ins, threads = _chosen(only), _stand_ins(kernels), resolve_threads(threads)
+    chosen, threads = _chosen(only), resolve_threads(threads)
+    requested(kernels)  # a slip should not wait for a download
     given = None if source is None else open_model(resolve_source(source, progress))
+    stand_ins = _stand_ins(kernels, given)  # only now, as the model may declare a kernel's format
     setup, rows = Setup(given, threads, stand_ins, progress), []
     build = reference.build_info() if reference.available() else None
     with Bar(chosen, "gate", unit="row", leave=False, disable=None if progress else True) as bar:
@@ -123,7 +127,7 @@ def _chosen(only: str | Iterable[str] | None) -> list[Check]:
     return [check for name, check in CHECKS.items() if plain(name) in wanted]
 
 
-def _stand_ins(kernels: Request | None) -> dict[str, Choice]:
+def _stand_ins(kernels: Request | None, given: ModelFile | None) -> dict[str, Choice]:
     stand_ins = {override.target.lower(): override.choice for override in overrides_of(kernels, {})}
     for target in stand_ins.keys() - {"*", *LADDERS}:
         try:
@@ -132,8 +136,18 @@ def _stand_ins(kernels: Request | None) -> dict[str, Choice]:
             raise BankmlError(
                 f"the gate takes kernels by format or by op ({', '.join(LADDERS)}), not for {target!r}"
             ) from None
+    built_in = (source.rpartition(":")[2] for source in (DEFAULT_SOURCE, *SMALL_SOURCES))
+    formats = dict.fromkeys([*(formats_of(given) if given else ()), *built_in])
+    for kernel in stand_ins.values():
+        if isinstance(kernel, Kernel) and kernel.format.upper() not in formats:  # or it would pass untried
+            raise BankmlError(
+                f"kernel {kernel.name!r} is for {kernel.format}, and the gate's models have only "
+                f"{', '.join(formats)}; give a model in that format"
+            )
     return stand_ins
 
 
 def _name(choice: Choice) -> str:
-    return str(getattr(choice, "name", getattr(choice, "__name__", choice)))
+    return (
+        named_with_code(choice) if isinstance(choice, AnyKernel) else str(getattr(choice, "__name__", choice))
+    )

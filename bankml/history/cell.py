@@ -34,6 +34,14 @@ class Cell:
     quick: bool
     code: str  # the bankml and the kernels that must measure it
     file_state: str = ""  # a digest of a local or imported model
+    # For each of `kernels` that is in a file: that choice, the kernel's name, and its digest.
+    own_kernels: tuple[tuple[str, str, str], ...] = ()
+
+    @property
+    def first_contender(self) -> str:
+        return next(
+            (name for choice, name, _ in self.own_kernels if choice == self.kernels[0]), self.kernels[0]
+        )
 
     @property
     def key(self) -> str:
@@ -119,8 +127,14 @@ def _measure(cell: Cell) -> bytes:
     from bankml.bench.measure import measure
     from bankml.bench.options import END_TO_END, options_of
     from bankml.bench.records import DEPTH, to_json
+    from bankml.history.own_kernels import own_kernels
     from bankml.matmul.threads import resolve_threads
 
+    for (choice, _, sha256), (*_, found) in zip(
+        cell.own_kernels, own_kernels(cell.kernels, [cell.model]), strict=True
+    ):
+        if found != sha256:
+            raise BankmlError(f"{choice} is not the code that the sweep began with")
     # Depth 0 is timed beside every depth, so that the cost of depth is a ratio within one host too.
     only, depths = (END_TO_END, None) if cell.depth is None else (DEPTH, (0, cell.depth))
     options = options_of(only, cell.quick, None, None, depths, None)

@@ -55,7 +55,7 @@ def _rows(cell: Cell, document: Document) -> Iterator[dict[str, Any]]:
 def _ratios(series: Series, every: Sequence[Series], cell: Cell) -> Iterator[Ratio | None]:
     yield None if series.baseline is None else paired_ratio(series.baseline, series.seconds)
     # If the first kernels are wrong, the second do not take their place.
-    first = next((s for s in every if (s.case, s.contender) == (series.case, cell.kernels[0])), series)
+    first = next((s for s in every if (s.case, s.contender) == (series.case, cell.first_contender)), series)
     yield paired_ratio(first.seconds, series.seconds) if series.role == OURS and series is not first else None
     # Depths are raced one after another, so their rounds are not paired.
     shallow = (other for other in every if other.contender == series.contender and not other.case.depth)

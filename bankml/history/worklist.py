@@ -5,9 +5,11 @@ from collections.abc import Iterable, Sequence
 from itertools import product
 
 from bankml.bench.options import MAX_TOKENS
+from bankml.conformance.kernel_files import KernelFile, names_a_file
 from bankml.errors import BankmlError
 from bankml.history.cell import Cell, code_version
 from bankml.history.model_state import located
+from bankml.history.own_kernels import own_kernels
 from bankml.history.setups import Setups
 from bankml.matmul.threads import resolve_threads
 
@@ -28,9 +30,13 @@ def grid(
     starts: Sequence[int | None] = depths or [None]
     if (size := len(models) * len(counts) * len(starts)) > MAX_CELLS:
         raise BankmlError(f"this grid has {size:,} cells, and a sweep can have {MAX_CELLS:,}")
-    names, code = tuple(dict.fromkeys(name.lower() for name in kernels)), code_version()
+    # A path is made absolute, as workers start elsewhere.
+    names = tuple(
+        dict.fromkeys(str(KernelFile.named(name)) if names_a_file(name) else name.lower() for name in kernels)
+    )
+    code, own = code_version(), own_kernels(names, models)
     cells = (
-        Cell(model, names, count, depth, quick, code, state)
+        Cell(model, names, count, depth, quick, code, state, own)
         for (model, state), count, depth in product(map(located, models), counts, starts)
     )
     return list(dict.fromkeys(cells))

@@ -13,6 +13,7 @@ from bankml.conformance.draft import Draft, Version, as_draft
 from bankml.conformance.op_cases import NamedCall
 from bankml.conformance.op_check import check_op
 from bankml.conformance.result import Conformance, Shape, failed, kind_of, together
+from bankml.conformance.saving import Source, source_of
 from bankml.errors import BankmlError, KernelFaultError
 
 MAX_KERNELS = 64
@@ -24,6 +25,7 @@ class Candidate:
     label: str
     check: Conformance
     parameters: dict[str, Any] = field(default_factory=dict)  # in a sweep
+    source: Source | None = None  # of a user's kernel, as it was entered
 
     @property
     def kernel(self) -> Any:
@@ -70,7 +72,8 @@ def checked_candidates(
                 raise
             result = failed(kernel, str(error))
         assert not (result.passed and isinstance(result.kernel, Draft))  # what was checked is what is timed
-        candidates.append(Candidate(label, result, swept[place] if swept else {}))
+        source = source_of(result.kernel) if isinstance(result.kernel, Draft | Version) else None
+        candidates.append(Candidate(label, result, swept[place] if swept else {}, source))
     return tuple(candidates)
 
 

@@ -9,11 +9,12 @@ from typing import Any
 
 import ipywidgets as widgets
 
+from bankml.conformance.result import named_with_code
 from bankml.engine import Engine, Reply, load
 from bankml.engine.generation import Listener
 from bankml.lab.background import Background, Checkpoint, as_text, as_warning
 from bankml.lab.conversations import conversation_of
-from bankml.lab.displays import fault_notices, named_with_code
+from bankml.lab.displays import fault_notices
 from bankml.lab.picker import Panel, Picker
 
 _REDRAW_SECONDS = 0.05  # Jupyter drops messages from a kernel that sends a thousand a second

@@ -2,8 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from bankml.conformance.draft import Draft, Version
-from bankml.conformance.result import kind_of
+from bankml.conformance.result import kind_of, named_with_code
 from bankml.gpu.rungs import GpuKernel
 from bankml.model.binding import users_kernels
 from bankml.report.document import Block, Document, Notice, Paragraph, Table, to_html_fragment
@@ -14,15 +13,7 @@ from bankml_kernels.ops import OpKernel
 if TYPE_CHECKING:
     from bankml.engine import Engine
 
-DIGEST_LENGTH = 12
 _ORDERS = {GGML_ORDER: "ggml's, so it has ggml's bits", GENERIC_ORDER: "that of ggml's portable loop"}
-
-
-def named_with_code(kernel: Kernel | OpKernel, label: str | None = None) -> str:
-    """A user's kernel keeps its name through edits, so its digest tells one version from another."""
-    if isinstance(kernel, Draft | Version):
-        return f"{label or kernel.name} (code {kernel.sha256[:DIGEST_LENGTH]})"
-    return label or kernel.name
 
 
 def fault_notices(engine: "Engine") -> list[Notice]:

@@ -3,7 +3,7 @@
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -13,10 +13,11 @@ import pandas as pd
 
 from bankml.bench.records import DECODE, GGML, PREFILL
 from bankml.bench.statistics import paired_ratio
-from bankml.conformance.result import kind_of
+from bankml.conformance.result import kind_of, named_with_code
+from bankml.conformance.saving import SAVED_KERNEL
 from bankml.errors import BankmlError
 from bankml.lab.candidates import Candidate
-from bankml.lab.displays import named_with_code
+from bankml.lab.sources import sources_of
 from bankml.report import document, tables, verdict
 from bankml.report.canvas import Plot
 from bankml.report.document import Block, Document, Notice, Paragraph
@@ -77,10 +78,16 @@ class Standings(ABC):
         return self._plot()
 
     def export(self, folder: str | os.PathLike[str]) -> Path:
-        """Writes race.md, race.html and every timed pass as samples.csv; returns the Markdown's path."""
+        """Writes race.md, race.html and every timed pass as samples.csv; returns the Markdown's path.
+
+        Each kernel of yours, as it was raced, is in the page and in race_NAME.py.
+        """
         folder, report = Path(folder).expanduser(), self._document(with_provenance=True)
         samples = self._samples() if self.record else pd.DataFrame()
-        return _FILES.write(folder, report, {"samples.csv": to_csv(samples)}).with_suffix(".md")
+        listings, modules = sources_of(self.candidates)
+        files = replace(_FILES, beside={**_FILES.beside, **dict.fromkeys(modules, SAVED_KERNEL)})
+        report = replace(report, blocks=[*report.blocks, *listings])
+        return files.write(folder, report, {"samples.csv": to_csv(samples), **modules}).with_suffix(".md")
 
     def __repr__(self) -> str:
         return self.verdict

@@ -11,10 +11,11 @@ from bankml.bench.measure import measure
 from bankml.bench.options import options_of
 from bankml.bench.records import OURS, TOKEN, RunRecord
 from bankml.bench.statistics import paired_ratio
+from bankml.conformance.result import named_with_code
 from bankml.engine import Engine, load
 from bankml.hub.synthetic import CONFIGS
 from bankml.lab.background import Background, Checkpoint, as_warning
-from bankml.lab.displays import fault_notices, named_with_code
+from bankml.lab.displays import fault_notices
 from bankml.lab.picker import CONTROL, Panel, Picker
 from bankml.lab.pictures import decode_plot
 from bankml.matmul.threads import resolve_threads

@@ -10,7 +10,7 @@ import numpy as np
 
 from bankml.architectures.config import Config
 from bankml.conformance.draft import AnyKernel, Version
-from bankml.conformance.result import Shape
+from bankml.conformance.result import Shape, named_with_code
 from bankml.errors import BankmlError
 from bankml.matmul.linear import Linear, compile_steps
 from bankml.model.choice import Override, Site, apply_overrides, overridden
@@ -33,6 +33,14 @@ class BoundModel:
         """The first failure of each kernel that is known to give wrong answers, by its name."""
         results = (kernel.conformance for kernel in users_kernels(self.kernels))
         return {result.kernel.name: result.failures[0] for result in results if not result.passed}
+
+    @property
+    def summary(self) -> str:
+        """The kernels of each format and op. A user's has its digest."""
+        names: dict[str, dict[str, None]] = {}
+        for site, kernel in self.kernels.items():
+            names.setdefault(site.kind, {})[named_with_code(kernel)] = None
+        return ", ".join(f"{kind} {'+'.join(own)}" for kind, own in names.items())
 
 
 def users_kernels(kernels: Mapping[Site, AnyKernel]) -> dict[Any, list[Site]]:

@@ -10,6 +10,8 @@ from numba.extending import is_jitted
 
 from bankml.conformance.decorators import bare
 from bankml.conformance.draft import AnyKernel, as_draft
+from bankml.conformance.kernel_files import KernelFile, names_a_file
+from bankml.conformance.result import kind_of
 from bankml.errors import BankmlError, KernelFaultError
 from bankml.matmul import catalogue
 from bankml.matmul.rungs import SETS, pick_rung, runs_here
@@ -17,7 +19,7 @@ from bankml_kernels.matmul.kernel import Kernel
 from bankml_kernels.ops import LADDERS, OpKernel
 
 Choice = str | AnyKernel | Callable[..., None]
-Request = Choice | Mapping[str, Choice]
+Request = Choice | Mapping[str, Choice] | Sequence[Any]  # a sequence is of requests, in order
 
 
 @dataclass(frozen=True)
@@ -51,19 +53,32 @@ def ladder(format: str, gpu: bool = False) -> tuple[Any, ...]:
 
 
 def overrides_of(request: Request | None, named: Mapping[str, Choice]) -> list[Override]:
-    if isinstance(request, Kernel | OpKernel):
-        request = {request.format if isinstance(request, Kernel) else request.op: request}
-    elif isinstance(request, str) and request.lower() in SETS:
-        request = {"*": request}
-    elif request is not None and not isinstance(request, Mapping):
-        raise BankmlError(
-            f"kernels must be one of {', '.join(SETS)}, a kernel, or a dict from formats, ops or "
-            f"tensor patterns to kernels; not {request!r}"
-        )
-    return [
-        Override(str(target), _checked(choice))
-        for target, choice in [*(request or {}).items(), *named.items()]
-    ]
+    """Runs any file that is named, so `request` must be the user's own, and never one that was stored."""
+    overrides = []
+    for target, choice in requested([request, named]):
+        kernel = choice.load() if isinstance(choice, KernelFile) else choice
+        overrides.append(Override(kind_of(kernel) if target is None else target, kernel))
+    return overrides
+
+
+def requested(request: Request | None) -> list[tuple[str | None, Choice | KernelFile]]:
+    """Checks all that can be checked before a model is opened. A kernel by itself has no target."""
+    if request is None:
+        return []
+    if isinstance(request, list | tuple):
+        return [pair for each in request for pair in requested(each)]
+    if isinstance(request, Override):
+        return [(request.target, request.choice)]
+    if isinstance(request, Mapping):
+        return [(str(target), _checked(choice)) for target, choice in request.items()]
+    if isinstance(request, Kernel | OpKernel) or names_a_file(request):
+        return [(None, _checked(request))]
+    if isinstance(request, str) and request.lower() in SETS:
+        return [("*", request)]
+    raise BankmlError(
+        f"kernels must be one of {', '.join(SETS)}, a kernel, FILE.py:NAME, a dict from formats, ops or "
+        f"tensor patterns to kernels, or a list of these; not {request!r}"
+    )
 
 
 def apply_overrides(
@@ -82,7 +97,9 @@ def overridden(sites: Sequence[Site], overrides: Sequence[Override]) -> dict[Sit
     return {site: override.choice for override in overrides for site in _targets(sites, override)}
 
 
-def _checked(choice: Any) -> Choice:
+def _checked(choice: Any) -> Choice | KernelFile:
+    if names_a_file(choice):
+        return KernelFile.named(choice)
     if not isinstance(choice, str | Kernel | OpKernel | FunctionType) and not is_jitted(choice):
         raise BankmlError(f"a kernel is a name, a function or a kernel record, not {choice!r}")
     return choice
@@ -95,6 +112,10 @@ def _targets(sites: Sequence[Site], override: Override) -> list[Site]:
     ]
     if not matched:
         kinds = ", ".join(dict.fromkeys(site.kind.lower() for site in sites))
+        if isinstance(choice, Kernel | OpKernel) and kind_of(choice).lower() == target:
+            raise BankmlError(
+                f"kernel {choice.name!r} is for {kind_of(choice)}, which matches nothing in this model; it has {kinds}"
+            )
         raise BankmlError(
             f"{override.target!r} matches nothing in this model; give one of {kinds}, "
             "or a pattern such as 'blk.*.ffn_down'"

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from itertools import zip_longest
 
+from bankml.conformance.kernel_files import names_a_file
 from bankml.errors import BankmlError
 from bankml.matmul.threads import Threads
 from bankml.model.binding import BoundModel
@@ -34,10 +35,11 @@ def planned_kernels(plan: Plan, decoder: Decoder, overrides: Sequence[Override])
             )
     replaced = overridden(decoder.sites, overrides)
     for site, op in zip(decoder.sites, plan.ops, strict=True):
-        if op.custom and site not in replaced:
+        if (op.custom or names_a_file(op.kernel)) and site not in replaced:
             raise BankmlError(
-                f"the plan runs the custom kernel {op.kernel!r} at {op.site}, and holds only its name; "
-                "pass the kernel itself in `kernels`"
+                f"the plan runs the custom kernel {op.kernel!r} at {op.site}, and holds only its name, as no "
+                "code is run from a plan. Name its file yourself, with --kernels FILE.py:NAME, or pass the "
+                "kernel itself in `kernels`"
             )
     return {site: op.kernel for site, op in zip(decoder.sites, plan.ops, strict=True)}
 

@@ -51,6 +51,13 @@ class Picture:
 
 
 @dataclass(frozen=True)
+class Listing:
+    """Source code. It goes inside a Folded, as only a page shows it."""
+
+    text: str
+
+
+@dataclass(frozen=True)
 class Folded:
     """Detail that a page shows on request, and that Markdown leaves out."""
 
@@ -58,7 +65,7 @@ class Folded:
     blocks: Sequence["Block"]
 
 
-Block = Heading | Paragraph | Notice | Bullets | Table | Picture | Folded
+Block = Heading | Paragraph | Notice | Bullets | Table | Picture | Listing | Folded
 
 
 @dataclass(frozen=True)
@@ -118,6 +125,8 @@ def _html_block(block: Block) -> str:
             source = f"data:image/png;base64,{base64.b64encode(png).decode()}"
             image = f'<img alt="{_escaped(caption)}" src="{source}">'
             return f"<figure>{image}{_tag('figcaption', caption)}</figure>"
+        case Listing(text):
+            return "<pre>{}</pre>".format("\n".join(map(_escaped, text.expandtabs(4).split("\n"))))
         case Folded(title, blocks):
             return "\n".join(["<details>", _tag("summary", title), *map(_html_block, blocks), "</details>"])
 

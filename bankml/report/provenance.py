@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 import pandas as pd
 
 from bankml.bench.records import Machine, RunRecord, Software
+from bankml.conformance.result import named_with_code
 from bankml.reference.loading import FOLDER_VARIABLE
 from bankml.report import tables
 from bankml.report.document import Block, Heading, Table
@@ -31,11 +32,17 @@ def provenance(record: RunRecord) -> Iterator[Block]:
         ("Other processes", f"{others.sum():.2f} CPUs on average"),
         ("Hypervisor steal", f"{steal.sum():.2f} CPUs on average" if steal.notna().any() else ABSENT),
         *software_rows(record.software),
+        *((f"{c.format} kernel {c.kernel} sha256", c.sha256) for c in record.checks if c.sha256),
     ]
     if gpu := record.gpu:
         fma = f"fma is {'fused' if gpu.fused_fma else 'not fused'}"
         rows += ("GPU", f"{gpu.name} ({gpu.kind}; {gpu.driver}; {fma})"), ("Shader sha256", gpu.shader_sha256)
     return provenance_blocks(rows)
+
+
+def users_code(record: RunRecord) -> list[str]:
+    """Each kernel that a user wrote, with its digest."""
+    return [f"{c.format} {named_with_code(c, c.kernel)}" for c in record.checks if c.sha256]
 
 
 def provenance_blocks(rows: Sequence[tuple[str, str]]) -> Iterator[Block]:

@@ -10,6 +10,7 @@ import pandas as pd
 
 from bankml.bench.statistics import Estimate, geometric_mean_of, mean_of, rate_of, skewed_mean_of
 from bankml.errors import BankmlError
+from bankml.model.choice import Request
 from bankml.report.canvas import Plot
 from bankml.report.document import (
     Block,
@@ -155,6 +156,7 @@ def quality(
     paths: str | Sequence[str] = PATHS,
     threads: int | None = None,
     progress: bool = True,
+    kernels: Request | None = None,
 ) -> Quality:
     """Perplexity, KL divergence from `reference` and same-top-token rate, through prefill and decode.
 
@@ -162,8 +164,9 @@ def quality(
     that set of kernels. `candidates` is one side, a list of them, or a dict from labels to sides.
     `text` is a string, a pathlib.Path, or by default a sample. It is cut into windows of `window` tokens, of
     which at most `windows` are used. `threads` is for sides that are not engines already.
+    `kernels`, as `Engine.with_kernels` takes them, go into every candidate that bankml runs.
     """
-    return Quality(measure(reference, candidates, text, window, windows, paths, threads, progress))
+    return Quality(measure(reference, candidates, text, window, windows, paths, threads, progress, kernels))
 
 
 def _shown(measure: str, estimate: Estimate) -> str:

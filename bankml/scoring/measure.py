@@ -3,7 +3,7 @@
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy.special import log_softmax
@@ -11,10 +11,11 @@ from scipy.special import log_softmax
 from bankml.engine import Session
 from bankml.errors import BankmlError
 from bankml.matmul.threads import resolve_threads
+from bankml.model.choice import Request, requested
 from bankml.progress import Bar
 from bankml.reference.llama import LlamaCpp
 from bankml.reference.threadpools import pause_threadpools
-from bankml.scoring.sides import Located, ScoredContender, SideChoice, locate, start
+from bankml.scoring.sides import LLAMA_CPP, Located, ScoredContender, SideChoice, locate, start
 from bankml.scoring.texts import Text, text_of, windows_of
 from bankml.text import Tokenizer
 from bankml.text.checks import checked_count
@@ -52,12 +53,20 @@ def measure(
     paths: str | Sequence[str],
     threads: int | None,
     progress: bool,
+    kernels: Request | None = None,
 ) -> Scores:
+    swaps = requested(kernels)
     window = checked_count("window", window, MIN_WINDOW, MAX_WINDOW)
     windows = None if windows is None else checked_count("windows", windows, 1)
     paths, threads, content = _checked_paths(paths), resolve_threads(threads), text_of(text)
     given, choices = zip((None, reference), *_named(candidates), strict=True)
     located = [locate(choice, progress) for choice in choices]
+    if swaps:
+        if all(side.runner == LLAMA_CPP for side in located[1:]):
+            raise BankmlError(
+                "kernels are for the candidates that bankml runs, and llama.cpp runs all of these"
+            )
+        located[1:] = [replace(side, kernels=kernels) for side in located[1:]]
     tokenizer = _shared_tokenizer(located)
     ids = windows_of(content, tokenizer, window, windows)
     with ExitStack() as stack:

@@ -12,6 +12,7 @@ from bankml.gguf import ModelFile, open_model
 from bankml.hub.sources import resolve_source
 from bankml.matmul.rungs import SETS
 from bankml.matmul.threads import resolve_threads
+from bankml.model.choice import Request
 from bankml.reference import library
 from bankml.reference.llama import LlamaCpp
 
@@ -40,6 +41,7 @@ class Located:
 
     file: ModelFile
     runner: str | Engine  # or else a set of kernels, or llama.cpp
+    kernels: Request | None = None  # on top of the runner's own
 
 
 def locate(choice: SideChoice, progress: bool) -> Located:
@@ -47,11 +49,13 @@ def locate(choice: SideChoice, progress: bool) -> Located:
         return Located(choice.file, choice)
     if not isinstance(choice, str | os.PathLike):
         raise BankmlError(f"a side is an engine or a model's source, not {type(choice).__name__}")
-    prefix, colon, rest = choice.partition(":") if isinstance(choice, str) else ("", "", "")
-    runner, source = (
-        (prefix.lower(), rest) if colon and prefix.lower() in (LLAMA_CPP, *SETS) else ("fast", choice)
-    )
+    runner, source = split_runner(choice) if isinstance(choice, str) else ("fast", choice)
     return Located(open_model(resolve_source(source, progress)), runner)
+
+
+def split_runner(choice: str) -> tuple[str, str]:
+    prefix, colon, rest = choice.partition(":")
+    return (prefix.lower(), rest) if colon and prefix.lower() in (LLAMA_CPP, *SETS) else ("fast", choice)
 
 
 def start(
@@ -60,13 +64,13 @@ def start(
     if side.runner == LLAMA_CPP:
         llama = stack.enter_context(LlamaCpp(side.file.path, resolve_threads(threads), window))
         return _described(side.file, LLAMA_CPP, llama.threads, library.build_info().name), llama
-    engine = (
-        side.runner if isinstance(side.runner, Engine) else load(side.file.path, side.runner, threads, window)
-    )
+    if isinstance(side.runner, Engine):
+        engine = side.runner.with_kernels(side.kernels) if side.kernels else side.runner
+    else:
+        engine = load(side.file.path, [side.runner, side.kernels], threads, window)
     if engine.context < window:
         raise BankmlError(f"a window of {window:,} tokens exceeds an engine's context of {engine.context:,}")
-    kernels = ", ".join(f"{kind} {'+'.join(names)}" for kind, names in engine.kernel_names.items())
-    described = _described(side.file, BANKML, engine.threads, kernels)
+    described = _described(side.file, BANKML, engine.threads, engine.model.summary)
     return replace(described, faults=tuple(engine.model.faults)), engine.session()
 
 

@@ -1,0 +1,72 @@
+"""The Numba decorators that would make a helper again, with only the options that were given."""
+
+from types import FunctionType
+from typing import Any, NamedTuple
+
+import numba
+from numba.core.compiler import Compiler
+from numba.extending import _overload_default_jit_options, intrinsic, overload, register_jitable
+
+from bankml.conformance.definitions import Overload, definition_of, overloads_of
+from bankml.conformance.function_text import UnwritableError
+
+_DEFAULTS = {
+    "boundscheck": None,
+    "identity": None,
+    "inline": "never",
+    "jit_options": {},
+    "locals": {},
+    "pipeline_class": Compiler,
+    "prefer_literal": False,
+    "strict": True,
+    "writable_args": (),
+}
+
+
+class Decorator(NamedTuple):
+    function: Any
+    arguments: tuple[Any, ...]
+    options: dict[str, Any]
+
+
+def decorators_of(value: Any) -> list[Decorator]:
+    if not (definition := definition_of(value)):
+        jitable = [each for each in _overloads(value) if not each.chooser]
+        return [
+            Decorator(register_jitable, (), _jit_options(each) | _given(each.options)) for each in jitable
+        ]
+    options, signatures = _given(definition.options), [*definition.signatures]
+    arguments: list[Any] = [signatures] if signatures else []
+    if definition.decorator == "guvectorize":
+        options.pop("is_dynamic")
+        arguments.append(options.pop("signature"))
+    elif definition.decorator == "cfunc":
+        arguments = signatures
+    function = intrinsic if definition.decorator == "intrinsic" else getattr(numba, definition.decorator)
+    return [Decorator(function, (*arguments,), options)]
+
+
+def choosers_of(function: FunctionType) -> list[tuple[FunctionType, Decorator]]:
+    """Each function that is under `@overload(function)`, with that decorator."""
+    return [
+        (
+            each.chooser,
+            Decorator(overload, (function,), _given({"jit_options": _jit_options(each)} | each.options)),
+        )
+        for each in _overloads(function)
+        if each.chooser
+    ]
+
+
+def _overloads(function: FunctionType) -> list[Overload]:
+    if (overloads := overloads_of(function)) is None:
+        raise UnwritableError("a function that is typed by hand. Use numba.extending.overload or intrinsic")
+    return overloads
+
+
+def _jit_options(each: Overload) -> dict[str, Any]:
+    return _given(each.jit_options, _overload_default_jit_options)
+
+
+def _given(options: dict[str, Any], defaults: dict[str, Any] = _DEFAULTS) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if name not in defaults or value != defaults[name]}
