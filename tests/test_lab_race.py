@@ -10,6 +10,7 @@ from markdown_it import MarkdownIt
 
 import bankml
 from bankml import lab
+from bankml.conformance.kernel_files import KernelFile
 from bankml.lab import matmul_racing
 from support.lab import VECTORS, Notebook, edited
 
@@ -82,6 +83,17 @@ def test_the_report_names_the_code_and_keeps_names_as_text(result, tmp_path):
         assert not soup.find("b")
         assert any(cell.text.replace("\u2060", "") == "<b>mine</b> | @all" for cell in soup.find_all("td"))
     assert pd.read_csv(tmp_path / "samples.csv").groupby(["race", "contender"]).size().eq(5).all()
+
+
+def test_the_export_has_the_source_in_the_page_and_as_a_module(result, tmp_path):
+    result.export(tmp_path)
+    (module,) = tmp_path.glob("*.py")
+    assert KernelFile.named(f"{module}:{result.best.name}").load().sha256 == result.best.sha256
+    page = BeautifulSoup((tmp_path / "race.html").read_text(), "html.parser")
+    assert (page.find("pre").text, page.find("b")) == (module.read_text(), None)
+    module.write_text(module.read_text() + "# a note\n")
+    with pytest.raises(bankml.BankmlError, match=f"{module.name}: it is not a"):
+        result.export(tmp_path)
 
 
 def test_a_sweep_checks_every_variant_and_times_only_the_right_ones():

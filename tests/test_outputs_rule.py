@@ -27,6 +27,7 @@ from bankml.persona import Persona, author, publish, restore
 from bankml.report.canvas import Plot
 from support.bench import made_up_record, made_up_whole_record
 from support.history import SAMPLES
+from support.lab import PLAIN, Notebook
 from support.persona import TINY
 
 ROOT = Path(__file__).parents[1]
@@ -41,6 +42,7 @@ OTHERS = {
     '{"role": "assistant", "content": "b"}]}\n',
     ".md": "# Q8_0: my report\n\n| a | b |\n| --- | --- |\n| 1 | 2 |\n",
     ".html": '<!doctype html>\n<html lang="en"><body>bankml is fast</body></html>\n',
+    ".py": '"""The Q8_0 kernel mine."""\n\nimport bankml\n',
     ".csv": "host,model,ms\nmine,large,3\n",
 }
 
@@ -142,6 +144,7 @@ WRITERS = {
     "GateResult.export": Writer(GATE.export, "out", GATE_FILES),
     "History.add": Writer(lambda out: bankml.History(out).add(RUN), **STORE),
     "Plan.save": Writer(PLAN.save, "plan.json"),
+    "Saveable.save": Writer(lambda out: Notebook(PLAIN)["mine"].save(out), "mine.py"),
     "Run.export": Writer(RUN.export, "out", REPORT),
     "Standings.export": Writer(race, "out", ("race.md", "race.html", "samples.csv")),
     "Standings.export #op": Writer(op_race, "out", ("race.md", "race.html", "samples.csv")),

@@ -13,6 +13,7 @@ import nbformat
 
 from bankml import BankmlError
 from bankml.cli import COMMANDS
+from bankml.conformance.draft import Saveable
 from bankml.engine import Usage
 from bankml.gguf import Tensor
 from bankml.server import ollama_routes, openai_routes
@@ -81,7 +82,7 @@ def members(kind, returned):
 
 
 def python_lines():
-    classes, described = {Usage, Tensor}, set()
+    classes, described = {Usage, Tensor, Saveable}, set()
     exported = {package: import_module(package).__all__ for package in PACKAGES}
     for module, names in (exported | {module: names.split() for module, names in HELPERS.items()}).items():
         for name in names:

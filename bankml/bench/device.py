@@ -71,8 +71,7 @@ def requests(
     checked_count("samples", samples, 1, MAX_REQUESTS)
     if prompt + decode > engine.context:
         raise BankmlError(f"{prompt:,} and {decode:,} tokens exceed the context of {engine.context:,}")
-    for name, failure in engine.model.faults.items():
-        raise BankmlError(f"{name} gives wrong answers, so it gets no speed: {failure}")
+    engine.model.refuse_to_time_faults()
     ids = prompt_ids(engine, prompt)
     common = _provenance(engine, ids)
     if frozen:

@@ -174,7 +174,7 @@ def _resolved(choice: str | Kernel, formats: Sequence[str]) -> dict[str, Kernel]
         kernel = as_draft(choice)
         if (own := kernel.format.upper()) not in formats:
             raise BankmlError(
-                f"kernel {kernel.name!r} multiplies {own} weights, not {' or '.join(formats)}, as this model has"
+                f"kernel {kernel.name!r} multiplies {own} weights, not this model's {', '.join(formats)}"
             )
         return {format: resolve_kernel(format, kernel if format == own else "fast") for format in formats}
     kernels, refusals = {}, []

@@ -1,10 +1,14 @@
 import argparse
 import os
 import signal
+import sys
 
 from bankml.cli.kernel_choices import add_kernels_argument, request_of
+from bankml.conformance.result import named_with_code
 from bankml.engine import load
 from bankml.errors import BankmlError
+from bankml.model.choice import overrides_of
+from bankml.report.document import printable
 from bankml.server import DEFAULT_PORT, DEFAULT_QUEUE, serve
 
 
@@ -56,6 +60,9 @@ def run(arguments: argparse.Namespace) -> int:
         allow_origins=arguments.allow_origin,
         **loading,
     ) as server:
+        for override in overrides_of(loading["kernels"], {}):
+            if not isinstance(override.choice, str):
+                print(printable(f"{override.target}: {named_with_code(override.choice)}"), file=sys.stderr)
         print(f"Serving {server.model} at {server.url}", flush=True)
         server.wait()
     raise BankmlError("the server stopped by itself")

@@ -28,7 +28,7 @@ def home_of(value: Any) -> tuple[str, str] | None:
             if isinstance(own, str) and values.get(own) is value:
                 names = [own]
             else:
-                is_near = module.partition(".")[0] == parts[0] != "builtins"
+                is_near = module.partition(".")[0] == ("types" if parts[0] == "builtins" else parts[0])
                 names = [name for name, held in values.items() if held is value] if is_near else []
             if names and not is_users(sys.modules[module]):
                 return module, names[0]

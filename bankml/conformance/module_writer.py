@@ -112,7 +112,7 @@ class ModuleWriter:
                 self.assign(name, f"{decorator}({self.expression(function, 'matvec')})")
 
     def will_define(self, function: Any) -> bool:
-        """Whether `decorated` puts the decorator over its `def`, as nothing else needs the function itself."""
+        """Whether `decorated` puts the decorator over its `def`, as nothing else needs the function."""
         is_own = isinstance(function, FunctionType) and is_users(function)
         return is_own and id(function) not in self._reach.shared and not choosers_of(function)
 

@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 
 import numba
 from numba.core.compiler import Compiler
-from numba.extending import _overload_default_jit_options, intrinsic, overload, register_jitable
+from numba.core.extending import _overload_default_jit_options
+from numba.extending import intrinsic, overload, register_jitable
 
 from bankml.conformance.definitions import Overload, definition_of, overloads_of
 from bankml.conformance.function_text import UnwritableError

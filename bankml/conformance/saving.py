@@ -91,8 +91,8 @@ def _written(kernel: Any) -> tuple[str, ModuleWriter]:
     reach = reach_of(record)
     for extension in reach.extensions:
         raise BankmlError(
-            f"{extension.function.__name__} gives Numba its `{extension.name}` for this whole process, which a "
-            "module cannot carry. Make it a function that the kernel calls, and restart Python"
+            f"{extension.function.__name__} gives Numba its `{extension.name}` for the whole process, which "
+            "a module cannot carry. Make it a function that the kernel calls, and restart Python"
         )
     writer = ModuleWriter(reach, kernel.format if is_matmul else None)
     writer.values[variable := writer.unused(kernel.name)] = None

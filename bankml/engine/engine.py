@@ -171,8 +171,8 @@ class Engine:
         """A new engine on the same file. It shares the weights that need no repacking.
 
         `kernels` is a set, a kernel, or a dict from formats, ops or patterns such as "blk.*.ffn_down" to a
-        set, a rung's name, a kernel or a function; or a list of these. "mine.py:NAME" stands for a kernel, and
-        runs that file. Later choices win, and the rest stays as it is here.
+        set, a rung's name, a kernel or a function; or a list of these. "mine.py:NAME" stands for a kernel,
+        and runs that file. Later choices win, and the rest stays as it is here.
         """
         overrides = overrides_of(kernels, by_format_or_op)
         model = bind(self.model.decoder, overrides, self.prefill_threads, self.model)

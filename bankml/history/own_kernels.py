@@ -1,4 +1,4 @@
-"""The kernels that a sweep's command line takes from files. A stored cell is only ever compared with these."""
+"""The kernels that a sweep's command line takes from files. A stored cell never supplies one."""
 
 import os
 from collections.abc import Sequence

@@ -34,6 +34,10 @@ class BoundModel:
         results = (kernel.conformance for kernel in users_kernels(self.kernels))
         return {result.kernel.name: result.failures[0] for result in results if not result.passed}
 
+    def refuse_to_time_faults(self) -> None:
+        for name, failure in self.faults.items():
+            raise BankmlError(f"{name} gives wrong answers, so it gets no speed: {failure}")
+
     @property
     def summary(self) -> str:
         """The kernels of each format and op. A user's has its digest."""

@@ -114,7 +114,8 @@ def _targets(sites: Sequence[Site], override: Override) -> list[Site]:
         kinds = ", ".join(dict.fromkeys(site.kind.lower() for site in sites))
         if isinstance(choice, Kernel | OpKernel) and kind_of(choice).lower() == target:
             raise BankmlError(
-                f"kernel {choice.name!r} is for {kind_of(choice)}, which matches nothing in this model; it has {kinds}"
+                f"kernel {choice.name!r} is for {kind_of(choice)}, which matches nothing in this model; "
+                f"it has {kinds}"
             )
         raise BankmlError(
             f"{override.target!r} matches nothing in this model; give one of {kinds}, "

@@ -148,7 +148,7 @@ def benchmark(
     which is measured with its own kernels and threads.
 
     `only` picks from the sections "end-to-end", "token", "depth", "matmuls" and "ladder".
-    `kernels` are the contenders, as set names, rung names, kernels, "mine.py:NAME" or Engines on the same file.
+    `kernels` are the contenders: sets, rungs' names, kernels, "mine.py:NAME" or Engines on the same file.
     `prompt` and `decode` are the end-to-end lengths. `depth` is where the token's budget is taken and the
     sweep ends; several depths are used as they are. `rounds` fixes the number of rounds in every race.
     `peers` are llama-bench programs, each as a path or as "[NAME=]PATH [ARGUMENTS]".

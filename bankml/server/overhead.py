@@ -19,6 +19,7 @@ _MESSAGES = [{"role": "user", "content": "Tell a long story about a lighthouse k
 
 def overhead(engine: Engine, rounds: int = ROUNDS) -> str:
     """Whole replies are timed, on a cached prompt. The client is in this process, and is charged too."""
+    engine.model.refuse_to_time_faults()
     options: dict[str, Any] = {"max_tokens": TOKENS, "seed": 1}
     expected = engine.chat(_MESSAGES, **options)
     with serve(engine, port=0) as server, requests.Session() as client:

@@ -11,14 +11,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from bankml.conformance.result import kind_of, named_with_code
 from bankml.engine import Engine, load
 from bankml.errors import BankmlError
 from bankml.gguf import ModelFile, open_model
 from bankml.hub.cache import Hold
 from bankml.hub.imported import checked_name, find_imported, imported_names, name_from
 from bankml.hub.sources import resolve_source
-from bankml.model.binding import users_kernels
 from bankml.model.choice import overrides_of
 from bankml.server.errors import RefusalError
 
@@ -57,8 +55,6 @@ class Registry:
         file = engine.file
         # A kernel's file is run now, and never for a request.
         self._loading = loading | {"kernels": overrides_of(loading["kernels"], {})}
-        for kernel in users_kernels(engine.model.kernels):
-            _log.warning("%s runs on your kernel %s", kind_of(kernel), named_with_code(kernel))
         self._hold = Hold(file.path)  # the file is served for as long as this lives, loaded or not
         if file.has_changed() or (imported and file.sha256() != imported.sha256):
             raise BankmlError(f"{file.path} has changed since it was {'imported' if imported else 'loaded'}")
