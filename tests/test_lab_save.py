@@ -1,5 +1,6 @@
 """`kernel.save`: the module is the kernel, or there is no module."""
 
+import runpy
 import subprocess
 import sys
 from dataclasses import replace
@@ -281,6 +282,13 @@ def test_a_script_that_was_edited_as_it_ran_is_not_believed(tmp_path):
     script.write_text(IMPORTS + edited(PLAIN, "+ 2 + i", "+ 3 + i"))
     exec(compile(IMPORTS + PLAIN, str(script), "exec"), values)
     assert "mine uses weight: a function whose text in" in source_of(values["mine"]).refusal
+
+
+def test_a_module_that_was_edited_and_reloaded_is_saved_as_it_now_is(tmp_path):
+    for gain in 2, 30:
+        (tmp_path / "own.py").write_text(f"{IMPORTS}def f(): return {gain}\n{ENTRY.format('f()')}")
+        mine = runpy.run_path(str(tmp_path / "own.py"))["mine"]
+        assert loaded(mine.save(tmp_path / "mine.py")).function(0, 0, 0) == gain
 
 
 @pytest.mark.slow

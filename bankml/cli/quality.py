@@ -13,12 +13,14 @@ from bankml.scoring.sides import split_runner
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("reference", help="a model; llama.cpp:MODEL or exact:MODEL says what runs it")
-    parser.add_argument(
+    candidates = parser.add_argument(
         "candidates",
-        nargs="*",
+        nargs="+",
+        default=[],
         metavar="candidate",
         help="models to compare with it (default: itself, on --kernels)",
     )
+    candidates.required = False  # with nargs="*", none could follow an option
     add_kernels_argument(parser, "for the candidates: ")
     parser.add_argument("--text", type=Path, metavar="FILE", help="UTF-8 (default: a built-in sample)")
     parser.add_argument("--window", type=int, default=DEFAULT_WINDOW, help="in tokens (default: %(default)s)")

@@ -14,12 +14,12 @@ from bankml.server import DEFAULT_PORT, DEFAULT_QUEUE, serve
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add(
+    source = add(
         "source",
-        nargs="?",
         metavar="SOURCE",
         help="a model, as `bankml chat` takes it; imported ones are served too",
     )
+    source.required = False  # --kernels may have taken it
     add("--host", default="127.0.0.1", help="any address but loopback needs a key (default: %(default)s)")
     add("--port", type=int, default=DEFAULT_PORT, help="0 picks a free one (default: %(default)s)")
     add("--api-key", help="other users can see a command line, so prefer BANKML_API_KEY")

@@ -7,7 +7,10 @@ import linecache
 import re
 import warnings
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from functools import lru_cache
+from importlib.util import decode_source
+from pathlib import Path
 from types import CodeType, FunctionType
 
 from bankml.conformance.bytecode import code_digest
@@ -24,21 +27,20 @@ class UnwritableError(BankmlError):
 def text_of(function: FunctionType, name: str) -> str:
     """Under this name, and without decorators. Only text that compiles to the function's code is taken."""
     code = function.__code__
-    if not (lines := linecache.getlines(code.co_filename, function.__globals__)):
+    if not (sources := _sources(function)):
         raise UnwritableError(
             "a function whose text Python has not kept, as under exec, %%time or at a plain prompt. "
             "Define it in a file or an ordinary cell"
         )
-    source = "".join(lines)
-    namesakes = [node for node in _functions(source) if getattr(node, "name", "<lambda>") == code.co_name]
-    for node in sorted(namesakes, key=lambda node: abs(node.lineno - code.co_firstlineno)):
-        text = _as_def(source, node, name)
-        if any(
-            isinstance(each, ast.Nonlocal) and {*each.names} & {*code.co_freevars} for each in ast.walk(node)
-        ):
-            raise UnwritableError("a function that assigns to a variable of its factory")
-        if code_digest(code) in map(code_digest, _compiled(text, code.co_flags & POSTPONED_ANNOTATIONS)):
-            return text
+    for source in sources:
+        namesakes = [node for node in _functions(source) if getattr(node, "name", "<lambda>") == code.co_name]
+        for node in sorted(namesakes, key=lambda node: abs(node.lineno - code.co_firstlineno)):
+            assigned = {n for each in ast.walk(node) if isinstance(each, ast.Nonlocal) for n in each.names}
+            if assigned & {*code.co_freevars}:
+                raise UnwritableError("a function that assigns to a variable of its factory")
+            text = _as_def(source, node, name)
+            if code_digest(code) in map(code_digest, _compiled(text, code.co_flags & POSTPONED_ANNOTATIONS)):
+                return text
     raise UnwritableError(f"a function whose text in {code.co_filename} is not what is running. Run it again")
 
 
@@ -65,6 +67,16 @@ def replaced(text: str, replacements: Mapping[ast.expr, str]) -> str:
 def indented(text: str) -> str:
     lines, kept = text.split("\n"), _inside_strings(ast.parse(text))
     return "\n".join(line if at in kept or not line else f"    {line}" for at, line in enumerate(lines, 1))
+
+
+def _sources(function: FunctionType) -> list[str]:
+    """Python's copy may be older than a module that was reloaded, and the file newer than one that was not."""
+    filename = function.__code__.co_filename
+    sources = ["".join(linecache.getlines(filename, function.__globals__))]
+    with suppress(OSError, SyntaxError, ValueError):
+        if Path(filename).is_file():
+            sources.append(decode_source(Path(filename).read_bytes()))
+    return [source for source in sources if source]
 
 
 @lru_cache(maxsize=32)

@@ -19,6 +19,7 @@ def home_of(value: Any) -> tuple[str, str] | None:
     origin = getattr(value, "__module__", None) or type(value).__module__
     parts, own = str(origin).lstrip("_").split("."), getattr(value, "__name__", None)
     packages = [".".join(parts[:end]) for end in range(1, len(parts) + 1)]
+    packages[1:1] = ["numba.extending"] * (parts[0] == "numba")
     for modules in (
         packages,
         sorted(sys.modules, key=lambda name: ("._" in f".{name}", name.count("."), name)),

@@ -40,6 +40,7 @@ from bankml.conformance.references import Reach, cell_values, global_values, nam
 from bankml.conformance.refusals import refusal_of, refuse_imports
 from bankml.errors import BankmlError
 from bankml.matmul.catalogue import resolve_kernel
+from bankml_kernels.activations import Activations
 from bankml_kernels.simd import Vec
 
 _BRACKETS = {tuple: "()", list: "[]", set: "{}"}
@@ -321,9 +322,11 @@ class ModuleWriter:
                 return f"{self.expression(sys.modules[module])}.{name}"
             self._bind(name := name if self.values.get(name) is value else self.unused(name), value)
             return name
-        if made := call_that_made(value):
+        made, borrowed = call_that_made(value), self._borrowed(value)
+        # Of bankml's factories, only those for activations are public.
+        if made and (isinstance(value, Activations) or not borrowed):
             return self.call(made[0], *made[1], **made[2])
-        if borrowed := self._borrowed(value):
+        if borrowed:
             return borrowed
         if dataclasses.is_dataclass(value) and not hasattr(value, "sha256"):
             fields = {field: getattr(value, field.name) for field in dataclasses.fields(value)}
