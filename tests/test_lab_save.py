@@ -84,8 +84,8 @@ WRITTEN = {
         "f(2)",
     ),
     "overload": (
-        "def f(x): ...\n@overload(f, jit_options={'fastmath': True})\ndef choose(x):\n    return lambda x: x * K\n"
-        "@numba.njit\ndef g(x): return f(x)",
+        "def f(x): ...\n@overload(f, jit_options={'fastmath': True})\n"
+        "def choose(x):\n    return lambda x: x * K\n@numba.njit\ndef g(x): return f(x)",
         "g(2)",
     ),
     "intrinsic": (
@@ -249,7 +249,8 @@ def test_the_module_reads_as_the_cell_did(tmp_path):
 
 
 def test_names_options_and_borrowed_parts_are_kept(tmp_path):
-    options = '"Q4_0", name="my own: 2", order="mine", features="sse2", pack=rung.pack, activations=rung.activations'
+    options = '"Q4_0", name="my own: 2", order="mine", features="sse2", pack=rung.pack, '
+    options += "activations=rung.activations, matmul=rung.matmul, tile_rows=rung.tile_rows"
     notebook = Notebook('rung = bankml.ladder("Q4_0")[-1]', edited(VECTORS, '"Q8_0"', options))
     again = loaded(notebook["mine"].save(tmp_path / "mine.py"), "my_own_2")
     assert replace(again, matvec=notebook["mine"].matvec) == notebook["mine"]
@@ -259,7 +260,8 @@ def test_activations_of_ones_own_and_a_hand_made_record(tmp_path):
     cell = (
         "from bankml_kernels.activations import Activations\nR = namedtuple('R', 'values')\n"
         "def prepare(x, into): into.values[:] = x\ndef f(weights, x, out): out[:] = 0\n"
-        "mine = bankml.Kernel('mine', 'F32', f, f, activations=Activations('a', R, ((np.float32, 1),), prepare, 1))"
+        "own = Activations('own', R, ((np.float32, 1),), prepare, 1)\n"
+        "mine = bankml.Kernel('mine', 'F32', f, f, activations=own)"
     )
     mine = as_draft(Notebook(MORE_IMPORTS, cell)["mine"])
     again = loaded(mine.save(tmp_path / "mine.py"))

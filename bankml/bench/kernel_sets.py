@@ -76,7 +76,7 @@ def distinct_kernels(kernel_sets: Sequence[KernelSet]) -> list[AnyKernel]:
     return list(dict.fromkeys([*matmuls, *users, *ops]))
 
 
-def files_in(choices: object) -> list[KernelFile]:
+def files_in(choices: Any) -> list[KernelFile]:
     """Read, and not yet run."""
     listed = choices if isinstance(choices, list | tuple) else [choices]
     return [KernelFile.named(choice) for choice in listed if names_a_file(choice)]

@@ -70,7 +70,7 @@ def indented(text: str) -> str:
 
 
 def _sources(function: FunctionType) -> list[str]:
-    """Python's copy may be older than a module that was reloaded, and the file newer than one that was not."""
+    """Python's copy may be older than a reloaded module, and the file newer than one that was not."""
     filename = function.__code__.co_filename
     sources = ["".join(linecache.getlines(filename, function.__globals__))]
     with suppress(OSError, SyntaxError, ValueError):

@@ -9,7 +9,6 @@ from typing import Any
 
 from bankml.conformance.origins import KERNELS, is_users
 from bankml.matmul.catalogue import ladder, opt_in_rungs
-from bankml_kernels.matmul.variants import variants
 
 _PARTS = "activations", "pack", "matvec", "matmul"
 
@@ -56,7 +55,7 @@ def call_that_made(value: Any) -> tuple[Any, tuple[Any, ...], dict[str, Any]] | 
 
 def rung_with(value: Any, format: str) -> tuple[str, str] | None:
     """For a part that is borrowed from a shipped kernel: that kernel's name, and the part's."""
-    rungs = *ladder(format), *opt_in_rungs(format), *variants(format)
+    rungs = *ladder(format), *opt_in_rungs(format)
     return next(
         ((rung.name, part) for rung in rungs for part in _PARTS if getattr(rung, part) is value), None
     )

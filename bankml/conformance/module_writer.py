@@ -21,6 +21,8 @@ from typing import Any
 import numba
 import numpy as np
 from numba.core import types
+from numba.core.types import containers
+from numba.core.types.misc import CPointer
 from numba.core.typing import Signature
 
 from bankml.conformance.definitions import definition_of
@@ -43,7 +45,7 @@ from bankml.matmul.catalogue import resolve_kernel
 from bankml_kernels.activations import Activations
 from bankml_kernels.simd import Vec
 
-_BRACKETS = {tuple: "()", list: "[]", set: "{}"}
+_BRACKETS: dict[type, tuple[str, str]] = {tuple: ("(", ")"), list: ("[", "]"), set: ("{", "}")}
 
 
 class ModuleWriter:
@@ -302,14 +304,14 @@ class ModuleWriter:
         module = f"{self.expression(numba)}.types"
         if isinstance(kind, Signature):
             return self.call(self.expression(kind.return_type), *kind.args)
-        if getattr(types, kind.name, None) is kind or kind is types.boolean:
-            return f"{module}.{'boolean' if kind is types.boolean else kind.name}"
+        if getattr(types, name := "boolean" if kind.name == "bool" else kind.name, None) is kind:
+            return f"{module}.{name}"
         if type(kind) is types.Array:
             options = {} if kind.mutable else {"readonly": True}
             return self.call(f"{module}.Array", kind.dtype, kind.ndim, kind.layout, **options)
-        if type(kind) in (types.Tuple, types.UniTuple):
+        if type(kind) in (containers.Tuple, containers.UniTuple):
             return self.call(f"{module}.Tuple", [*kind])
-        if type(kind) is types.CPointer:
+        if type(kind) is CPointer:
             return self.call(f"{module}.CPointer", kind.dtype)
         raise UnwritableError(f"the Numba type {kind}, which cannot be written")
 
@@ -376,8 +378,8 @@ def _is_data(value: Any) -> bool:
     if isinstance(value, _lru_cache_wrapper):
         return is_users(value.__wrapped__)
     held = np.ndarray | np.generic | np.dtype | types.Type | Signature | Enum | SimpleNamespace | partial
-    containers = tuple | list | Mapping | set | frozenset | bytearray
-    return type(value) in PLAIN or isinstance(value, held | containers) or is_users(type(value))
+    holders = tuple | list | Mapping | set | frozenset | bytearray
+    return type(value) in PLAIN or isinstance(value, held | holders) or is_users(type(value))
 
 
 def _import_group(module: str) -> int:

@@ -54,7 +54,7 @@ class Registry:
         engine = self._given or load(resolve_source(model), **loading)  # type: ignore[arg-type]
         file = engine.file
         # A kernel's file is run now, and never for a request.
-        self._loading = loading | {"kernels": overrides_of(loading["kernels"], {})}
+        self._loading: dict[str, Any] = loading | {"kernels": overrides_of(loading["kernels"], {})}
         self._hold = Hold(file.path)  # the file is served for as long as this lives, loaded or not
         if file.has_changed() or (imported and file.sha256() != imported.sha256):
             raise BankmlError(f"{file.path} has changed since it was {'imported' if imported else 'loaded'}")
