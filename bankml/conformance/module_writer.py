@@ -10,21 +10,17 @@ import dataclasses
 import keyword
 import re
 import sys
-from collections import defaultdict, namedtuple
-from collections.abc import Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from enum import Enum, EnumType
-from functools import _lru_cache_wrapper, lru_cache, partial
-from types import FunctionType, ModuleType, SimpleNamespace
+from functools import partial
+from types import FunctionType, ModuleType
 from typing import Any
 
-import numba
 import numpy as np
 from numba.core import types
-from numba.core.types import containers
-from numba.core.types.misc import CPointer
-from numba.core.typing import Signature
 
+from bankml.conformance.data_text import data_text, is_data
 from bankml.conformance.definitions import definition_of
 from bankml.conformance.function_text import (
     POSTPONED_ANNOTATIONS,
@@ -35,7 +31,7 @@ from bankml.conformance.function_text import (
     text_of,
 )
 from bankml.conformance.library_names import call_that_made, home_of, rung_with
-from bankml.conformance.literals import PLAIN, array_text, dtype_text, enclosed, plain
+from bankml.conformance.literals import PLAIN, enclosed, plain
 from bankml.conformance.numba_decorators import Decorator, choosers_of, decorators_of
 from bankml.conformance.origins import is_users
 from bankml.conformance.references import Reach, cell_values, global_values, names_in
@@ -43,9 +39,6 @@ from bankml.conformance.refusals import refusal_of, refuse_imports
 from bankml.errors import BankmlError
 from bankml.matmul.catalogue import resolve_kernel
 from bankml_kernels.activations import Activations
-from bankml_kernels.simd import Vec
-
-_BRACKETS: dict[type, tuple[str, str]] = {tuple: ("(", ")"), list: ("[", "]"), set: ("{", "}")}
 
 
 class ModuleWriter:
@@ -144,7 +137,7 @@ class ModuleWriter:
             self._function(name, value)
             self._blocks += self._unfinished.pop(name)
         else:
-            if not _is_data(value) and (home := home_of(value)):
+            if not is_data(value) and (home := home_of(value)):
                 self._from[home[0]].add(home[1] if home[1] == name else f"{home[1]} as {name}")
             else:
                 self.assign(name, self._spelled(value))
@@ -240,7 +233,7 @@ class ModuleWriter:
         if self.values.get(name) is value:
             return name not in self._unfinished and not (isinstance(value, ModuleType) and is_users(value))
         is_library = (
-            not is_users(value) if isinstance(value, ModuleType) else not _is_data(value) and home_of(value)
+            not is_users(value) if isinstance(value, ModuleType) else not is_data(value) and home_of(value)
         )
         return bool(is_library) and not _is_defined_by_user(value) and self._bind(name, value)
 
@@ -248,72 +241,10 @@ class ModuleWriter:
         if id(value) in self._open:
             raise UnwritableError(f"a {type(value).__name__} that holds itself")
         self._open.add(id(value))
-        text = self._data(value) if _is_data(value) else self._from_library(value)
+        borrowed = self._borrowed(value) if type(value) is partial else None
+        text = borrowed or (data_text(self, value) if is_data(value) else self._from_library(value))
         self._open.remove(id(value))
         return text
-
-    def _data(self, value: Any) -> str:
-        kind = type(value)
-        if kind is np.ndarray or isinstance(value, np.generic):
-            return array_text(value, self.expression(np))
-        if isinstance(value, np.dtype):
-            text = dtype_text(value, numpy := self.expression(np))
-            return text if text.endswith(")") else f"{numpy}.dtype({text})"
-        if isinstance(value, types.Type | Signature):
-            return self._numba_type(value)
-        if isinstance(value, type):
-            return self._class(value)
-        if isinstance(value, Enum):
-            return f"{self.expression(kind)}({self.expression(value.value)})"
-        if isinstance(value, tuple) and hasattr(kind, "_fields"):
-            return self.call(kind, *value)
-        if kind is dict:
-            pairs = (f"{self.expression(key)}: {self.expression(held)}" for key, held in value.items())
-            return enclosed("{", pairs, "}")
-        if kind in (frozenset, bytearray) or (kind is set and not value):
-            return self.call(kind, bytes(value) if kind is bytearray else sorted(value, key=repr))
-        if kind in _BRACKETS:
-            opening, closing = _BRACKETS[kind]
-            items = [*map(self.expression, sorted(value, key=repr) if kind is set else value)]
-            return enclosed(opening, items, "," * (kind is tuple and len(items) == 1) + closing)
-        if kind is SimpleNamespace:
-            return self.call(kind, **vars(value))
-        if kind is partial:
-            return self._borrowed(value) or self.call(kind, value.func, *value.args, **value.keywords)
-        if kind is _lru_cache_wrapper:
-            return f"{self.call(lru_cache, **value.cache_parameters())}({self.expression(value.__wrapped__)})"
-        raise UnwritableError(refusal_of(value) or f"an instance of {kind.__name__}, {_NO_CLASSES}")
-
-    def _class(self, kind: Any) -> str:
-        if any(
-            isinstance(held, FunctionType | property) and _is_written_out(held)
-            for held in vars(kind).values()
-        ):
-            raise UnwritableError(f"the class {kind.__name__}, which has methods, {_NO_CLASSES}")
-        if isinstance(kind, EnumType) and len(kind.__bases__) == 1:
-            members = {name: member.value for name, member in kind.__members__.items()}  # type: ignore[var-annotated]
-            return self.call(kind.__bases__[0], kind.__name__, members)
-        if kind.__bases__ == (tuple,) and hasattr(kind, "_fields"):
-            options = {"defaults": [*kind._field_defaults.values()]} if kind._field_defaults else {}
-            return self.call(namedtuple, kind.__name__, [*kind._fields], **options)
-        raise UnwritableError(refusal_of(kind) or f"the class {kind.__name__}, {_NO_CLASSES}")
-
-    def _numba_type(self, kind: Any) -> str:
-        if isinstance(kind, Vec):
-            return self.call(Vec, kind.element, kind.lanes)
-        module = f"{self.expression(numba)}.types"
-        if isinstance(kind, Signature):
-            return self.call(self.expression(kind.return_type), *kind.args)
-        if getattr(types, name := "boolean" if kind.name == "bool" else kind.name, None) is kind:
-            return f"{module}.{name}"
-        if type(kind) is types.Array:
-            options = {} if kind.mutable else {"readonly": True}
-            return self.call(f"{module}.Array", kind.dtype, kind.ndim, kind.layout, **options)
-        if type(kind) in (containers.Tuple, containers.UniTuple):
-            return self.call(f"{module}.Tuple", [*kind])
-        if type(kind) is CPointer:
-            return self.call(f"{module}.CPointer", kind.dtype)
-        raise UnwritableError(f"the Numba type {kind}, which cannot be written")
 
     def _from_library(self, value: Any) -> str:
         if home := home_of(value):
@@ -343,9 +274,6 @@ class ModuleWriter:
         return found and f"{self.call(resolve_kernel, self._format, found[0])}.{found[1]}"
 
 
-_NO_CLASSES = "and only named tuples and enums without methods are written. Use one, and functions of it"
-
-
 def identifier(wish: str) -> str:
     name = re.sub(r"\W+", "_", wish, flags=re.ASCII).rstrip("_") if not wish.isidentifier() else wish
     return name if name.isidentifier() and not keyword.iskeyword(name) else f"kernel_{name}".rstrip("_")
@@ -365,21 +293,6 @@ def _is_defined_by_user(value: Any) -> bool:
     if definition := definition_of(value):
         return is_users(definition.function)
     return isinstance(value, FunctionType | type) and is_users(value)
-
-
-def _is_written_out(method: FunctionType | property) -> bool:
-    return isinstance(method, property) or (is_users(method) and method.__code__.co_filename != "<string>")
-
-
-def _is_data(value: Any) -> bool:
-    """Whether it is written out, and not imported."""
-    if isinstance(value, type):
-        return is_users(value)
-    if isinstance(value, _lru_cache_wrapper):
-        return is_users(value.__wrapped__)
-    held = np.ndarray | np.generic | np.dtype | types.Type | Signature | Enum | SimpleNamespace | partial
-    holders = tuple | list | Mapping | set | frozenset | bytearray
-    return type(value) in PLAIN or isinstance(value, held | holders) or is_users(type(value))
 
 
 def _import_group(module: str) -> int:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numba
 from numba.core.compiler import Compiler
-from numba.core.extending import _overload_default_jit_options
+from numba.core.extending import _overload_default_jit_options  # type: ignore[attr-defined]
 from numba.extending import intrinsic, overload, register_jitable
 
 from bankml.conformance.definitions import Overload, definition_of, overloads_of
@@ -47,7 +47,7 @@ def decorators_of(value: Any) -> list[Decorator]:
     return [Decorator(function, (*arguments,), options)]
 
 
-def choosers_of(function: FunctionType) -> list[tuple[FunctionType, Decorator]]:
+def choosers_of(function: FunctionType) -> list[tuple[Any, Decorator]]:
     """Each function that is under `@overload(function)`, with that decorator."""
     return [
         (

@@ -82,7 +82,7 @@ def save(kernel: Draft | Version, path: str | os.PathLike[str]) -> Path:
         raise BankmlError(f"save takes the name of a file, such as 'mine.py', not {path!r}")
     output = Output(Path(path).expanduser(), SAVED_KERNEL)
     outputs.check([output])
-    outputs.write({output: source_of(kernel).verified().encode()})
+    outputs.write({output: source_of(as_draft(kernel)).verified().encode()})
     return output.path
 
 
