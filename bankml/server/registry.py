@@ -17,6 +17,7 @@ from bankml.gguf import ModelFile, open_model
 from bankml.hub.cache import Hold
 from bankml.hub.imported import checked_name, find_imported, imported_names, name_from
 from bankml.hub.sources import resolve_source
+from bankml.model.choice import overrides_of
 from bankml.server.errors import RefusalError
 
 _log = logging.getLogger("bankml")
@@ -46,12 +47,14 @@ class Registry:
     def __init__(
         self, model: str | os.PathLike[str] | Engine, name: str | None, loading: dict[str, Any]
     ) -> None:
-        self._loading, self._spoilt = loading, dict[Served, object]()
+        self._spoilt = dict[Served, object]()
         imported = find_imported(model) if isinstance(model, str) and not Path(model).exists() else None
         # A twin shares the weights and has a prompt cache of its own.
         self._given = model.with_kernels() if isinstance(model, Engine) else None
         engine = self._given or load(resolve_source(model), **loading)  # type: ignore[arg-type]
         file = engine.file
+        # A kernel's file is run now, and never for a request.
+        self._loading: dict[str, Any] = loading | {"kernels": overrides_of(loading["kernels"], {})}
         self._hold = Hold(file.path)  # the file is served for as long as this lives, loaded or not
         if file.has_changed() or (imported and file.sha256() != imported.sha256):
             raise BankmlError(f"{file.path} has changed since it was {'imported' if imported else 'loaded'}")
