@@ -21,7 +21,6 @@ from bankml_kernels.matmul.summed import Q8_1, centred
 from bankml_kernels.matmul.unpack import Operands, State, sums_of, tile_operands
 from bankml_kernels.runtime.cpu import InstructionSet
 from bankml_kernels.runtime.jit import inline, jit
-from bankml_kernels.runtime.memory import CACHE_LINE
 from bankml_kernels.simd import (
     Vec,
     Vector,
@@ -32,7 +31,6 @@ from bankml_kernels.simd import (
     fma,
     load_repeated,
     pin,
-    prefetch,
     splat,
     store,
     unrolled,
@@ -41,6 +39,7 @@ from bankml_kernels.simd import (
 
 _TOGETHER = 4  # tokens whose partial sums are in registers at once
 _A_PASS = 64  # tokens that one unpacking serves
+_PREFETCHING = 16  # the first tokens of a pass, which share the asking for the next panel
 
 
 def generated(format: Coded, isa: InstructionSet, schedule: Schedule) -> Kernel:
@@ -88,7 +87,8 @@ def _step_adder(shape: Shape, operands: Operands, tokens: int) -> Callable[..., 
                     partials[token] = pin(add(partials[token], codes, q))
             scale = read_scale(source, at, run, digit, state)
             for token in unrolled(tokens):
-                totals[token] = pin(totals[token] + scaled(partials[token], scale))
+                product = scaled(partials[token], scale)
+                totals[token] = pin(totals[token] + product) if tokens == 1 else totals[token] + pin(product)
 
     return add_step
 
@@ -172,10 +172,10 @@ def _block_adder(shape: Shape, operands: Operands, ahead: int) -> Callable[..., 
     return add_block
 
 
-def _panel_adder(shape: Shape, unpacked: Panel, tokens: int) -> Callable[..., None]:
-    ints, size, chunks, steps = Vec("i32", shape.isa.rows), unpacked.size, shape.chunks, shape.steps
-    add_step = (_wide_step_adder if shape.is_wide else _step_adder)(shape, unpacked.operands, tokens)
-    finish = _finisher(shape, unpacked.operands)
+def _panel_adder(shape: Shape, panel: Panel, tokens: int) -> Callable[..., None]:
+    ints, size, chunks, steps = Vec("i32", shape.isa.rows), panel.size, shape.chunks, shape.steps
+    add_step = (_wide_step_adder if shape.is_wide else _step_adder)(shape, panel.operands, tokens)
+    finish = _finisher(shape, panel.operands)
 
     @inline
     def add_panel(
@@ -199,6 +199,8 @@ def _unpacking_matmul(shape: Shape, tile: Operands) -> Callable[..., None]:
     add_many, add_one = _panel_adder(shape, unpacked, together), _panel_adder(shape, unpacked, 1)
     unpack, size, width = unpacked.fill, unpacked.size, max(1, SUPERBLOCK // shape.format.block_weights)
     panel_size, panel_bytes = width * size, width * block_bytes
+    share = -(-panel_bytes // _PREFETCHING)
+    prefetch_share = prefetcher(together * share)
 
     @jit
     def matmul(weights: np.ndarray, x: Any, out: np.ndarray) -> None:
@@ -206,16 +208,16 @@ def _unpacking_matmul(shape: Shape, tile: Operands) -> Callable[..., None]:
         for first in range(0, len(out), a_pass):
             tokens = min(a_pass, len(out) - first)
             grouped = tokens - tokens % together
-            share = panel_bytes // max(together, grouped) + 1  # of the next panel, which each token asks for
             for tile in range(len(weights)):
                 sums = vectors(floats, a_pass)
                 for start in range(0, blocks, width):
-                    count, at = min(width, blocks - start), (tile * blocks + start) * block_bytes
+                    count = 1 if width == 1 else min(width, blocks - start)
+                    at = (tile * blocks + start) * block_bytes
                     for block in range(count):
                         unpack(weights, at + block * block_bytes, panel, size * block)
                     for token in range(0, grouped, together):
-                        for line in range(share * token, share * (token + together), CACHE_LINE):
-                            prefetch(weights, at + panel_bytes + line)
+                        if token < _PREFETCHING:
+                            prefetch_share(weights, at + panel_bytes + share * token)
                         add_many(panel, count, x, (first + token) * blocks + start, blocks, sums, token)
                     for token in range(grouped, tokens):
                         add_one(panel, count, x, (first + token) * blocks + start, blocks, sums, token)

@@ -11,12 +11,15 @@ from numba.extending import intrinsic
 
 from bankml_kernels.runtime.cpu import target_features
 from bankml_kernels.simd.vector import Typed, join, pick, require, same_vec
+from bankml_kernels.simd.x86 import spelled_out_quads
 
 _LANES = 4  # of 32 bits in a register
 
 
-def _accumulate(instruction: str, feature: str, pairs: list[list[tuple[int, int]]], *operands: Any) -> Typed:
-    """`pairs` gives, for each lane of a register, the bytes whose products it gains."""
+def _accumulate(
+    instruction: str, feature: str, terms: list[tuple[list[int], list[int]]], *operands: Any
+) -> Typed:
+    """A term gives, for each lane of a register, the two quads of bytes whose dot product it gains."""
     vec, octets = same_vec(operands[0], elements=("i32",)), same_vec(*operands[1:], elements=("i8",))
     registers = vec.lanes // _LANES
     fits = vec.lanes == _LANES * registers and registers.bit_count() == 1 and octets.lanes == 4 * vec.lanes
@@ -36,14 +39,11 @@ def _accumulate(instruction: str, feature: str, pairs: list[list[tuple[int, int]
         return join(builder, results)
 
     def spelled_out(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
-        total = values[0]
-        for term in zip(*pairs, strict=True):
-            places = ([16 * n + pair[side] for n in range(registers) for pair in term] for side in (0, 1))
-            factors = (
-                builder.sext(pick(builder, order, value), vec.llvm)
-                for order, value in zip(places, values[1:], strict=True)
-            )
-            total = builder.add(total, builder.mul(*factors))
+        total, *quads = (builder.bitcast(value, vec.llvm) for value in values)
+        for term in terms:
+            orders = ([_LANES * n + quad for n in range(registers) for quad in side] for side in term)
+            factors = [pick(builder, order, value) for order, value in zip(orders, quads, strict=True)]
+            total = spelled_out_quads(vec, octets, octets)(context, builder, None, [total, *factors])
         return total
 
     return vec(vec, octets, octets), native if feature in target_features() else spelled_out
@@ -52,12 +52,11 @@ def _accumulate(instruction: str, feature: str, pairs: list[list[tuple[int, int]
 @intrinsic
 def dot_signed_quads(_: Any, total: Any, a: Any, b: Any) -> Typed:
     """dot_signed_quads(i32s, i8s, i8s): each lane gains four products (sdot)."""
-    pairs = [[(4 * lane + i, 4 * lane + i) for i in range(4)] for lane in range(_LANES)]
-    return _accumulate("sdot", "dotprod", pairs, total, a, b)
+    return _accumulate("sdot", "dotprod", [([0, 1, 2, 3], [0, 1, 2, 3])], total, a, b)
 
 
 @intrinsic
 def dot_signed_squares(_: Any, total: Any, a: Any, b: Any) -> Typed:
     """dot_signed_squares(i32s, i8s, i8s): each 16 bytes are two rows of 8; four sums gain a @ b.T (smmla)."""
-    pairs = [[(8 * (lane // 2) + i, 8 * (lane % 2) + i) for i in range(8)] for lane in range(_LANES)]
-    return _accumulate("smmla", "i8mm", pairs, total, a, b)
+    terms = [([0, 0, 2, 2], [0, 2, 0, 2]), ([1, 1, 3, 3], [1, 3, 1, 3])]
+    return _accumulate("smmla", "i8mm", terms, total, a, b)

@@ -118,14 +118,27 @@ def dot_byte_quads(_: Any, total: Any, unsigned: Any, signed: Any) -> Typed:
     vec = same_vec(total, elements=("i32",))
     operands = vec, same_vec(unsigned, elements=("u8",)), same_vec(signed, elements=("i8",))
 
-    def spelled_out(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
-        result, wide = values[0], Vec("i32", 4 * vec.lanes).llvm
-        products = builder.mul(builder.zext(values[1], wide), builder.sext(values[2], wide))
-        for byte in range(4):
-            result = builder.add(result, pick(builder, range(byte, wide.count, 4), products))
-        return result
+    return vec(*operands), _native("dot_byte_quads", vec, *operands) or spelled_out_quads(*operands)
 
-    return vec(*operands), _native("dot_byte_quads", vec, *operands) or spelled_out
+
+def spelled_out_quads(sums: Vec, left: Vec, right: Vec) -> Callable[..., ir.Value]:
+    """As two products of 16-bit pairs: of the even bytes, and of the odd ones."""
+    shorts = Vec("i16", 2 * sums.lanes)
+    native = _native("dot_word_pairs", sums, shorts, shorts)
+
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
+        total, *octets = values
+        for shift in 8, 0:
+            moved = (builder.shl(builder.bitcast(value, shorts.llvm), shorts.llvm(shift)) for value in octets)
+            pair = [
+                (builder.ashr if vec.is_signed else builder.lshr)(value, shorts.llvm(8))
+                for vec, value in zip((left, right), moved, strict=True)
+            ]
+            products = native(context, builder, None, pair) if native else _word_pairs(builder, *pair)
+            total = builder.add(total, products)
+        return total
+
+    return emit
 
 
 @intrinsic
