@@ -15,6 +15,7 @@ _HOMES = {
     "check": "bankml.bench.checking",
     "kernel": "bankml.conformance.decorators",
     "op": "bankml.conformance.decorators",
+    "define_format": "bankml.conformance.user_formats",
     "race": "bankml.lab.racing",
     "ladder": "bankml.model.choice",
     "Linear": "bankml.matmul.linear",
@@ -37,6 +38,7 @@ hooks.engine_html.register("bankml.lab.displays:engine_html")
 hooks.kernel_html.register("bankml.lab.displays:kernel_html")
 hooks.gpu_rungs.register("bankml.gpu.rungs:rungs")
 hooks.gpu_rung_named.register("bankml.gpu.rungs:named")
+hooks.ggml_quantise.register("bankml.reference.ggml_quants:quantise")
 hooks.persona_row.register("bankml.persona.gate_rows:row_named")
 
 __all__, __getattr__, __dir__ = exports(__name__, _HOMES)

@@ -7,7 +7,6 @@ from pathlib import Path
 
 from bankml import outputs
 from bankml.gguf import inspect
-from bankml.gguf.formats import FILE_TYPES
 from bankml.hub.imported import find_imported
 from bankml.hub.replacing import converted_kind
 from bankml.hub.sources import DEFAULT_FORMAT, convert_source, locate_source
@@ -21,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("out", metavar="OUT", type=Path, help="the GGUF file to write")
     parser.add_argument(
-        "--format", default=DEFAULT_FORMAT, help=f"{', '.join(FILE_TYPES)} (default: %(default)s)"
+        "--format", default=DEFAULT_FORMAT, help="the tensor type of every matrix (default: %(default)s)"
     )
     parser.add_argument("--errors", action="store_true", help="list every tensor's quantisation error")
 

@@ -53,7 +53,7 @@ def _check_case(kernel: Kernel, case: Case) -> Conformance:
     out, problems = (layer(case.x), []) if layer.offload else _run(layer, case.x)
     shares = error_shares(out, case.blocks, kernel.format, case.x, kernel.activations)
     problems += wrong_outputs(out, shares, ("token", "row"))
-    if library.available() and can_multiply(kernel.format):
+    if library.available() and format_named(kernel.format).is_in_ggml and can_multiply(kernel.format):
         theirs = ggml.mul_mat(case.blocks, kernel.format, case.x)
         # Where ggml overflows an f16 of its own, it has no bits to match.
         same_bits = (out.view(np.uint32) == theirs.view(np.uint32))[np.isfinite(theirs)]

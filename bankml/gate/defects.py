@@ -6,7 +6,6 @@ from bankml.gate.raw_gguf import (
     ARRAY,
     F32,
     FLOAT32,
-    Q2_0,
     Q8_0,
     STRING,
     TENSORS,
@@ -18,7 +17,6 @@ from bankml.gate.raw_gguf import (
 )
 
 GOOD = raw_gguf([key("general.name", "good"), key("words", ["a", "bc", ""], STRING), key("numbers", [1, 2])])
-EARLY_TERNARY = {Q2_0: (128, 34)}
 
 
 def _counts(tensors: int, keys: int) -> bytes:
@@ -65,12 +63,9 @@ MALFORMED = {
     "overlap": (raw_gguf(offsets=[0, 32, 800]), "'b.weight' overlaps 'a.weight'"),
     "misaligned": (raw_gguf(offsets=[0, 576, 780]), "'c.weight' is not aligned"),
     "gap": (raw_gguf(offsets=[0, 576, 832]) + bytes(64), "'c.weight' is out of order or follows a gap"),
-    "early ternary": (raw_gguf(blocks=EARLY_TERNARY), "34 bytes per 128 weights.*g64"),
     **{
         f"type {n}": (raw_gguf(tensors=[("t", (4,), n)]), f"tensor 't' has type {n}, which {advice}")
         for n, advice in [
-            (142, "belongs to a fork"),
-            (143, "belongs to a fork"),
             (31, "ggml has"),
             (999, "is unk"),
         ]

@@ -11,7 +11,7 @@ from typing import Any, Literal
 from bankml.errors import BankmlError
 from bankml.gguf.header import MalformedError, TensorEntry, TruncatedError, parse_header
 from bankml.gguf.hyperparameters import kv_bytes_per_token, size_faults
-from bankml.gguf.layout import layout_faults
+from bankml.gguf.layout import layout_faults, with_true_types
 from bankml.gguf.shards import Shard, map_shards
 
 Verdict = Literal["play", "refuse", "need_more"]
@@ -75,7 +75,7 @@ class DownloadGuard:
             return
         self._next_look = 2 * len(self._start)
         try:
-            header = parse_header(bytes(self._start))
+            header = with_true_types(parse_header(bytes(self._start)), self._nbytes)
         except TruncatedError:
             return
         except MalformedError as fault:

@@ -10,6 +10,7 @@ import numpy as np
 from gguf.constants import GGUFValueType
 
 from bankml.errors import BankmlError
+from bankml.gguf.carried import carried_formats
 from bankml.gguf.formats import FORMATS_BY_ID, Format
 
 MAGIC = b"GGUF"
@@ -55,10 +56,7 @@ class TensorEntry:
     shape: tuple[int, ...]  # NumPy's order: the last axis runs along a row
     type_id: int
     offset: int  # from the start of the data section
-
-    @property
-    def format(self) -> Format | None:
-        return FORMATS_BY_ID.get(self.type_id)
+    format: Format | None  # what `type_id` means in this file
 
     @property
     def type_name(self) -> str:
@@ -87,7 +85,11 @@ def parse_header(buffer: Buffer) -> Header:
     key_count = cursor.count("the metadata key count", MAX_KEYS)
     metadata, value_types = _read_metadata(cursor, key_count)
     alignment = _alignment(metadata, value_types)
-    tensors = tuple(_read_tensor(cursor) for _ in range(tensor_count))
+    try:
+        formats = FORMATS_BY_ID | carried_formats(metadata)
+    except BankmlError as error:
+        raise MalformedError(str(error)) from None
+    tensors = tuple(_read_tensor(cursor, formats) for _ in range(tensor_count))
     return Header(version, metadata, value_types, tensors, alignment, aligned(cursor.position, alignment))
 
 
@@ -220,10 +222,11 @@ def _alignment(metadata: dict[str, Any], value_types: dict[str, ValueType]) -> i
     return alignment
 
 
-def _read_tensor(cursor: _Cursor) -> TensorEntry:
+def _read_tensor(cursor: _Cursor, formats: dict[int, Format]) -> TensorEntry:
     name = cursor.name("tensor name", MAX_NAME_BYTES)
     rank = cursor.count(f"the number of dimensions of tensor {name!r}", MAX_DIMENSIONS, nbytes=4)
     shape = tuple(reversed([cursor.integer(8) for _ in range(rank)])) or (1,)
     if prod(max(extent, 1) for extent in shape) >= 1 << 60:
         raise MalformedError(f"tensor {name!r} has the impossible shape {shape}")
-    return TensorEntry(name, shape, type_id=cursor.integer(4), offset=cursor.integer(8))
+    type_id, offset = cursor.integer(4), cursor.integer(8)
+    return TensorEntry(name, shape, type_id, offset, formats.get(type_id))

@@ -2,30 +2,38 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 from math import prod
 
 from bankml.errors import BankmlError
-from bankml.gguf.formats import FORMATS_BY_ID, Format, format_named
+from bankml.gguf.carried import lacks_functions
+from bankml.gguf.formats import format_named
 from bankml.gguf.header import Header, MalformedError, TensorEntry, TruncatedError, aligned
 
-_Q2_0 = format_named("Q2_0")
-_EARLY_Q2_0 = Format("Q2_0", _Q2_0.type_id, block_weights=128, block_bytes=34)
-_FORK = "belongs to a fork of llama.cpp; use the model's Q1_0 or Q2_0 (g64) file"
+_Q2_0, _PQ2_0 = format_named("Q2_0"), format_named("PQ2_0")
 _WITHDRAWN = "ggml has withdrawn; use the model's plain Q4_0 or IQ4_NL file"
-_TYPE_ADVICE = dict.fromkeys((142, 143), _FORK) | dict.fromkeys((4, 5, 31, 32, 33, 36, 37, 38), _WITHDRAWN)
+_TYPE_ADVICE = dict.fromkeys((4, 5, 31, 32, 33, 36, 37, 38), _WITHDRAWN)
+
+
+def with_true_types(header: Header, file_bytes: int) -> Header:
+    """Early ternary Bonsai files give PQ2_0 the type id of Q2_0. Only their tensors' sizes show it."""
+    formats = {tensor.format for tensor in header.tensors}
+    if _Q2_0 not in formats or None in formats:
+        return header
+    tensors = (replace(t, format=_PQ2_0) if t.format == _Q2_0 else t for t in header.tensors)
+    early = replace(header, tensors=tuple(tensors))
+    if any(_ragged_rows(early)):
+        return header
+    (misplaced, end), (misplaced_if_early, early_end) = _walk(header), _walk(early)
+    # Where the offsets suit both layouts, only the file's size tells this from a cut.
+    size_decides = end > file_bytes and file_bytes in (early_end, aligned(early_end, header.alignment))
+    return early if not misplaced_if_early and (misplaced or size_decides) else header
 
 
 def layout_faults(header: Header, file_bytes: int) -> list[BankmlError]:
     if faults := [*_unknown_types(header), *_ragged_rows(header)]:
         return faults
-    misplaced, end = _walk(header, FORMATS_BY_ID)
-    if (misplaced or end > file_bytes) and _is_early_ternary(header, file_bytes):
-        return [
-            MalformedError(
-                "its Q2_0 tensors (type 42) take 34 bytes per 128 weights, as in early ternary Bonsai files, "
-                "where ggml's take 18 per 64; use the model's g64 file"
-            )
-        ]
+    misplaced, end = _walk(header)
     if misplaced:
         return [MalformedError(misplaced)]
     if end > file_bytes:
@@ -43,6 +51,8 @@ def _unknown_types(header: Header) -> Iterator[BankmlError]:
     for type_id, (first, *others) in names.items():
         subject = f"tensor {first!r} and {len(others)} more have" if others else f"tensor {first!r} has"
         yield MalformedError(f"{subject} type {type_id}, which {_TYPE_ADVICE.get(type_id, 'is unknown')}")
+    formats = dict.fromkeys(tensor.format for tensor in header.tensors)
+    yield from map(MalformedError, filter(None, map(lacks_functions, formats)))
 
 
 def _ragged_rows(header: Header) -> Iterator[BankmlError]:
@@ -54,7 +64,7 @@ def _ragged_rows(header: Header) -> Iterator[BankmlError]:
             )
 
 
-def _walk(header: Header, formats: dict[int, Format]) -> tuple[str | None, int]:
+def _walk(header: Header) -> tuple[str | None, int]:
     """What is wrong with the first misplaced tensor, if any, and the size that the file should have."""
     end, previous = 0, None
     for tensor in header.tensors:
@@ -62,7 +72,8 @@ def _walk(header: Header, formats: dict[int, Format]) -> tuple[str | None, int]:
         if tensor.offset != expected:
             cause = _misplacement(tensor, previous, end, header.alignment)
             return f"tensor {tensor.name!r} {cause}: its offset is {tensor.offset}, not {expected}", 0
-        format = formats[tensor.type_id]
+        format = tensor.format
+        assert format
         end, previous = expected + prod(tensor.shape) // format.block_weights * format.block_bytes, tensor
     return None, header.data_start + end if header.tensors else 0
 
@@ -73,13 +84,3 @@ def _misplacement(tensor: TensorEntry, previous: TensorEntry | None, end: int, a
     if tensor.offset % alignment:
         return f"is not aligned to {alignment} bytes"
     return "is out of order or follows a gap"
-
-
-def _is_early_ternary(header: Header, file_bytes: int) -> bool:
-    ternary = [tensor for tensor in header.tensors if tensor.format == _Q2_0]
-    if not ternary or not all(_EARLY_Q2_0.fits(tensor.shape[-1]) for tensor in ternary):
-        return False
-    misplaced, end = _walk(header, FORMATS_BY_ID | {_Q2_0.type_id: _EARLY_Q2_0})
-    # Where the offsets suit both layouts, only the file's size tells this from a cut.
-    offsets_decide = _walk(header, FORMATS_BY_ID)[0] is not None
-    return not misplaced and (offsets_decide or file_bytes in (end, aligned(end, header.alignment)))

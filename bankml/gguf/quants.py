@@ -1,37 +1,54 @@
 """Floats to blocks and back, with the same bytes and bits as ggml.
 
-Every step is a float32 operation in the order of ggml's portable quantisers.
+Every step of the quantisers here is a float32 operation in the order of ggml's portable ones. ggml itself
+quantises to its other types.
 """
 
+import os
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
+from bankml import hooks
 from bankml.errors import BankmlError
-from bankml.gguf.formats import format_named, record_of
+from bankml.gguf.declared_quants import declared_blocks, opaque_weights
+from bankml.gguf.formats import Declared, Format, format_named, record_of
+from bankml_kernels.formats.declared import Opaque
 from bankml_kernels.formats.decoding import dequantiser
-from bankml_kernels.formats.record import Plain
+from bankml_kernels.formats.record import Coded, Plain
 from bankml_kernels.runtime.memory import frozen
 
 Floats = NDArray[np.float32]
 Bytes = NDArray[np.uint8]
 
 _CACHED_WEIGHTS = 1 << 16  # NumPy's temporaries stay in the L2 cache
+_SEARCHED_WEIGHTS = 1 << 18  # a thread's share at a time
+_MAX_SEARCHED = 1e12  # a search sums squares in float32
+_LEAST_IMPORTANCE = 1e-6  # of the largest. A group with none at all would have no best scale.
 _JUST_BELOW_HALF = np.nextafter(np.float32(0.5), np.float32(0))
 
 
-def quantise(values: Floats, format: str) -> Bytes:
-    """(rows, cols) float32 to (rows, bytes a row), as `ggml_quantize_chunk` writes them."""
+def quantise(values: Floats, format: str | Format, importance: Floats | None = None) -> Bytes:
+    """(rows, cols) float32 to (rows, bytes a row). ggml's types get the bytes of `ggml_quantize_chunk`.
+
+    `importance` weights each column's squared error, as a row of llama.cpp's importance matrix does.
+    """
     kind = format_named(format)
-    if kind.name not in _QUANTISERS:
-        raise BankmlError(f"cannot quantise to {kind.name}; choose one of {', '.join(_QUANTISERS)}")
+    if not can_dequantise(kind):
+        raise BankmlError(f"cannot quantise to {kind.name}, which is not a format of weights")
     values = np.ascontiguousarray(values, dtype=np.float32)
     if values.ndim != 2:
         raise BankmlError(f"values to quantise must have shape (rows, cols), not {values.shape}")
     out = np.empty((len(values), kind.row_bytes(values.shape[1])), np.uint8)
+    if importance is not None:
+        importance = _checked_importance(importance, values.shape[1])
+    # Of the quantisers here, only Q4_0's has a weighted form in ggml.
+    if kind.name not in _QUANTISERS or (importance is not None and kind.name == "Q4_0"):
+        return _searched(values, kind, importance, out) if values.size else out
     source, target = values.reshape(-1, kind.block_weights), out.reshape(-1, kind.block_bytes)
     step = _CACHED_WEIGHTS // kind.block_weights
     with np.errstate(all="ignore"):
@@ -40,7 +57,43 @@ def quantise(values: Floats, format: str) -> Bytes:
     return out
 
 
-def dequantise(blocks: Bytes, format: str) -> Floats:
+def _checked_importance(importance: Floats, cols: int) -> Floats:
+    given = np.asarray(importance)
+    if given.shape != (cols,) or given.dtype.kind not in "fiu":
+        raise BankmlError(f"importance must be a number for each of {cols} columns, not {given.shape}")
+    if not (np.isfinite(given).all() and (given >= 0).all() and given.any()):
+        raise BankmlError("importance must be finite, not negative, and not all zero")
+    # By a power of two, which changes no rounding.
+    scaled = np.ldexp(given.astype(np.float64), -np.frexp(float(given.max()))[1])
+    return np.maximum(scaled, _LEAST_IMPORTANCE).astype(np.float32)
+
+
+def _searched(values: Floats, kind: Format, importance: Floats | None, out: Bytes) -> Bytes:
+    if not (largest := np.abs(values).max()) <= _MAX_SEARCHED:
+        raise BankmlError(f"values to quantise to {kind.name} must be finite and at most {_MAX_SEARCHED:g}")
+    step = max(1, _SEARCHED_WEIGHTS // values.shape[1])
+
+    def fill(start: int) -> None:
+        rows, target = values[start : start + step], out[start : start + step]
+        if not isinstance(kind, Declared):
+            target[:] = hooks.ggml_quantise(rows, kind.name, importance)
+            return
+        with np.errstate(all="ignore"):
+            target[:] = declared_blocks(kind, rows, importance).reshape(target.shape)
+        if not np.isfinite(dequantise(target, kind)).all():
+            raise BankmlError(f"values of up to {largest:g} in size become NaN or infinity in {kind.name}")
+
+    first, *others = range(0, len(values), step)
+    fill(first)  # alone, as it may compile, or build ggml's grids
+    if not others or getattr(kind, "quantiser", None):  # a user's function may not be safe on threads
+        list(map(fill, others))
+    else:
+        with ThreadPoolExecutor(os.cpu_count()) as pool:
+            list(pool.map(fill, others))
+    return out
+
+
+def dequantise(blocks: Bytes, format: str | Format) -> Floats:
     """(rows, bytes a row) to a new (rows, cols) float32 array."""
     kind, record = format_named(format), record_of(format)
     if record is None:
@@ -54,11 +107,15 @@ def dequantise(blocks: Bytes, format: str) -> Floats:
     if isinstance(record, Plain):
         return blocks.view(float_type(record.dtype)).astype(np.float32)
     out = np.empty((len(blocks), blocks.shape[1] // kind.block_bytes * kind.block_weights), np.float32)
-    dequantiser(record)(frozen(blocks.reshape(-1, kind.block_bytes)), out.reshape(-1, kind.block_weights))
+    source, target = blocks.reshape(-1, kind.block_bytes), out.reshape(-1, kind.block_weights)
+    if isinstance(record, Coded):
+        dequantiser(record)(frozen(source), target)
+    elif isinstance(record, Opaque) and out.size:
+        target[:] = opaque_weights(record, source)
     return out
 
 
-def can_dequantise(format: str) -> bool:
+def can_dequantise(format: str | Format) -> bool:
     return record_of(format) is not None
 
 
@@ -79,6 +136,17 @@ def _q2_0(x: Floats) -> Bytes:
     return _with_scale(
         scale, codes[:, 0::4] | codes[:, 1::4] << 2 | codes[:, 2::4] << 4 | codes[:, 3::4] << 6
     )
+
+
+def _ptq1_0(x: Floats) -> Bytes:
+    scale = np.abs(x).max(axis=1, keepdims=True)
+    inverse = _inverse(scale)
+    trits, parts = _codes(_round_away(x * inverse) + 1, inverse).astype(np.int32), []
+    for first, last, run in (0, 80, 16), (80, 120, 8), (120, 128, 2):
+        digits = trits[:, first:last].reshape(len(x), -1, run)
+        number = (digits * np.array([81, 27, 9, 3, 1])[: digits.shape[1], None]).sum(axis=1)
+        parts.append(((256 * number + 242) // 243).astype(np.uint8))
+    return np.concatenate([*parts, scale.astype("<f2").view(np.uint8)], axis=1)
 
 
 def _q4_0(x: Floats) -> Bytes:
@@ -123,4 +191,6 @@ _QUANTISERS: dict[str, Callable[[Floats], Bytes]] = {
     "Q4_0": _q4_0,
     "Q2_0": _q2_0,
     "Q1_0": _q1_0,
+    "PQ2_0": _q2_0,
+    "PTQ1_0": _ptq1_0,
 }

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from bankml.errors import BankmlError
-from bankml.gguf.formats import FORMATS_BY_ID, Format
+from bankml.gguf.formats import Format, note_opened
 from bankml.gguf.guard import admit
 from bankml.gguf.header import Buffer, TensorEntry, ValueType
 from bankml.gguf.ollama import corrected
@@ -119,6 +119,7 @@ def open_model(path: str | os.PathLike[str]) -> ModelFile:
     if not inspection.tensors:
         raise BankmlError(f"{path} holds no tensors: it may be a vocabulary, but it is not a model")
     header = corrected(shards[0].header, inspection.tensors)
+    note_opened(entry.format for entry in header.tensors if entry.format)
     homes = [shard for shard in shards for _ in shard.header.tensors]
     return ModelFile(
         paths=inspection.paths,
@@ -144,7 +145,8 @@ def read_metadata(path: str | os.PathLike[str]) -> dict[str, Any]:
 
 def _tensor(shard: Shard, entry: TensorEntry) -> Tensor:
     start = shard.header.data_start + entry.offset
-    return Tensor(entry.name, FORMATS_BY_ID[entry.type_id], entry.shape, shard.buffer, start)
+    assert entry.format  # the guard has passed it
+    return Tensor(entry.name, entry.format, entry.shape, shard.buffer, start)
 
 
 def _release(buffer: Buffer, start: int, nbytes: int) -> None:

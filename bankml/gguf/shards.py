@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from bankml.errors import BankmlError
 from bankml.gguf.header import Buffer, Header, MalformedError, TruncatedError, parse_header
-from bankml.gguf.layout import layout_faults
+from bankml.gguf.layout import layout_faults, with_true_types
 
 MAX_SHARDS = 512
 _SHARD_NAME = re.compile(
@@ -61,7 +61,7 @@ def _map(path: Path) -> Shard:
             buffer: Buffer = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if status.st_size else b""
     except (OSError, ValueError) as error:
         raise MalformedError(f"cannot be read: {getattr(error, 'strerror', error)}") from error
-    return Shard(path, buffer, parse_header(buffer), stamp_of(status))
+    return Shard(path, buffer, with_true_types(parse_header(buffer), len(buffer)), stamp_of(status))
 
 
 def _split_value(shard: Shard, key: str, default: int | None = None) -> int:

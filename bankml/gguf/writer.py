@@ -13,6 +13,7 @@ from gguf.constants import GGUFValueType
 from bankml.errors import BankmlError
 from bankml.files import atomic_write
 from bankml.gguf.authorship import marked
+from bankml.gguf.carried import carrying
 from bankml.gguf.formats import Format, format_named
 from bankml.gguf.header import DEFAULT_ALIGNMENT, DTYPES, MAGIC, ValueType, aligned, parse_header
 from bankml.gguf.quants import Bytes, Floats, quantise
@@ -62,7 +63,8 @@ def write_gguf(
     alignment = metadata.get("general.alignment", DEFAULT_ALIGNMENT)
     if type(alignment) is not int or alignment < 1:
         raise BankmlError(f"general.alignment must be a power of two, not {alignment!r}")
-    header = _encode_header(marked(metadata), value_types or {}, tensors, alignment)
+    metadata, type_ids = carrying(metadata, (tensor.format for tensor in tensors))
+    header = _encode_header(marked(metadata), value_types or {}, tensors, type_ids, alignment)
     parse_header(header)  # what the reader would refuse is never written
     total = sum(tensor.nbytes for tensor in tensors)
     with (
@@ -88,6 +90,7 @@ def _encode_header(
     metadata: Mapping[str, Any],
     value_types: Mapping[str, ValueType],
     tensors: Sequence[PendingTensor],
+    type_ids: Mapping[Format, int],
     alignment: int,
 ) -> bytes:
     parts = [MAGIC, struct.pack("<IQQ", _VERSION, len(tensors), len(metadata))]
@@ -98,8 +101,8 @@ def _encode_header(
             raise BankmlError(f"cannot store {key!r}: {error}") from error
     offset = 0
     for tensor in tensors:
-        rank = len(tensor.shape)
-        entry = struct.pack(f"<I{rank}QIQ", rank, *reversed(tensor.shape), tensor.format.type_id, offset)
+        rank, type_id = len(tensor.shape), type_ids.get(tensor.format, tensor.format.type_id)
+        entry = struct.pack(f"<I{rank}QIQ", rank, *reversed(tensor.shape), type_id, offset)
         parts += [_encode_string(tensor.name), entry]
         offset = aligned(offset + tensor.nbytes, alignment)
     return b"".join(parts)

@@ -13,7 +13,14 @@ import numpy as np
 from bankml.architectures.config import Config, derived_tensors, header_keys, is_kept_as_floats
 from bankml.architectures.record import PRE_TOKENIZER_KEY
 from bankml.errors import BankmlError
-from bankml.gguf.formats import FILE_TYPES, QUANTISATION_VERSION, Format, format_named, model_format_named
+from bankml.gguf.formats import (
+    FILE_TYPES,
+    QUANTISATION_VERSION,
+    Format,
+    file_type_of,
+    format_named,
+    model_format_named,
+)
 from bankml.gguf.header import ValueType
 from bankml.gguf.quants import Bytes, Floats, can_dequantise, dequantise, quantise
 from bankml.gguf.reader import Tensor, open_model
@@ -22,6 +29,7 @@ from bankml.hub.hf_config import checkpoint_config
 from bankml.hub.hf_generation import SAMPLING_TYPES, sampling_metadata
 from bankml.hub.hf_vocabulary import tokenizer_metadata
 from bankml.hub.hf_weights import Weight, checkpoint_weights
+from bankml.hub.mixes import fitting, require_a_fit
 
 _F32 = format_named("F32")
 _PROJECTION = re.compile(
@@ -38,13 +46,13 @@ class _Plan:
 
 
 def convert(
-    source: Path, out: Path, format: str, name: str | None = None, progress: bool = False
+    source: Path, out: Path, format: str | Format, name: str | None = None, progress: bool = False
 ) -> list[str]:
     """`source` is a checkpoint's folder or a GGUF file. Returns what the user should be told."""
     target = model_format_named(format)
     plan = _plan_checkpoint(source, out, target, name) if source.is_dir() else _plan_gguf(source, out, target)
     stamps = {
-        "general.file_type": FILE_TYPES[target.name],
+        "general.file_type": file_type_of(target),
         "general.quantization_version": QUANTISATION_VERSION,
     }
     value_types = plan.value_types | dict.fromkeys(stamps, ValueType("UINT32"))
@@ -76,7 +84,7 @@ def _plan_checkpoint(folder: Path, out: Path, target: Format, name: str | None) 
     tensors = [pending_values(*item) for item in derived_tensors(config).items()]
     for weight in weights:
         kept = is_kept_as_floats(weight.name, weight.shape)
-        tensors.append(_quantised(weight, _F32 if kept else _fitting(target, weight.shape[-1])))
+        tensors.append(_quantised(weight, _F32 if kept else fitting(target, weight.shape[-1])))
     matrices = [tensor for tensor in tensors if not is_kept_as_floats(tensor.name, tensor.shape)]
     return _Plan(metadata, tensors, SAMPLING_TYPES, _width_notes(matrices, target))
 
@@ -88,7 +96,7 @@ def _plan_gguf(path: Path, out: Path, target: Format) -> _Plan:
     metadata.setdefault("general.name", model.name)
     tensors, matrices, requantised = [], [], set()
     for tensor in model.tensors.values():
-        format = _fitting(target, tensor.cols) if _is_matrix(tensor) else tensor.format
+        format = fitting(target, tensor.cols) if _is_matrix(tensor) else tensor.format
         tensors.append(_recoded(tensor, format))
         matrices += tensors[-1:] if _is_matrix(tensor) else []
         if format != tensor.format and tensor.format.block_weights > 1:
@@ -133,15 +141,9 @@ def _is_matrix(tensor: Tensor) -> bool:
     return not special and tensor.format != _F32 and can_dequantise(tensor.format.name)
 
 
-def _fitting(target: Format, cols: int) -> Format:
-    """The narrowest format that fits, and is no narrower than the target. F16 fits any width."""
-    names = list(FILE_TYPES)
-    return next(
-        format for format in map(format_named, names[names.index(target.name) :]) if format.fits(cols)
-    )
-
-
 def _width_notes(matrices: list[PendingTensor], target: Format) -> list[str]:
+    if target.name not in FILE_TYPES:
+        require_a_fit(target, (tensor.shape[-1] for tensor in matrices))
     widened = defaultdict(list)
     for tensor in matrices:
         if tensor.format != target:
@@ -182,9 +184,11 @@ def _quantised(weight: Weight, format: Format) -> PendingTensor:
     def pieces() -> Iterator[Bytes]:
         for values in weight.pieces():
             _refuse_non_finite(values, weight.label)
-            blocks = quantise(values, format.name)
-            # Each block opens with an f16: its scale or, in F16, the weight itself.
-            if format != _F32 and np.isinf(blocks.reshape(-1, format.block_bytes).view("<f2")[:, 0]).any():
+            try:
+                blocks = quantise(values, format)
+            except BankmlError as error:
+                raise BankmlError(f"tensor {weight.label!r}: {error}") from error
+            if not np.isfinite(dequantise(blocks, format)).all():
                 largest = np.abs(values).max()
                 raise BankmlError(f"tensor {weight.label!r} reaches {largest:g}, too large for {format.name}")
             yield blocks

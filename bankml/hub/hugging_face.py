@@ -18,7 +18,7 @@ from huggingface_hub.utils import build_hf_headers
 
 from bankml.errors import BankmlError
 from bankml.gguf import inspect
-from bankml.gguf.formats import FILE_TYPES
+from bankml.gguf.formats import is_model_format
 from bankml.hub.convert import check_settings
 from bankml.hub.download import Remote, download
 from bankml.hub.hf_config import checkpoint_config
@@ -68,7 +68,7 @@ def list_repository(repository: str, revision: str | None = None) -> Listing:
 
 def download_gguf(repository: str, wanted: str | None, folder: Path, progress: bool) -> Path | None:
     """The file, or its first shard. None for a checkpoint, which is to be converted instead."""
-    is_convertible = wanted is None or wanted.upper() in FILE_TYPES
+    is_convertible = wanted is None or is_model_format(wanted)
     try:
         listing = list_repository(repository)
     except BankmlError as error:

@@ -11,11 +11,12 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from bankml.errors import BankmlError
-from bankml.gguf.formats import FILE_TYPES, model_format_named
+from bankml.gguf.formats import Declared, Format, format_named, is_model_format, model_format_named
 from bankml.gguf.guard import admit, inspect
 from bankml.hub.cache import cached_path, remove_unheld
 from bankml.hub.hf_files import files_read
 from bankml.hub.imported import find_imported
+from bankml.hub.mixes import Q4_K_M
 from bankml.hub.synthetic import GENERATOR_VERSION, config_named, synthetic_format_named, write_synthetic
 
 DEFAULT_FORMAT = "Q8_0"
@@ -44,10 +45,10 @@ def resolve_source(source: str | os.PathLike[str], progress: bool = True) -> Pat
         return path
     format = format or DEFAULT_FORMAT
     family = _family(path.resolve().name, path.resolve(), format)
-    return _converted(place, format, family, f"{family}-{_fingerprint(path)}", progress)
+    return _converted(place, format, family, f"{family}-{_fingerprint(path)}{_definition(format)}", progress)
 
 
-def convert_source(source: str, out: Path, format: str, progress: bool = True) -> list[str]:
+def convert_source(source: str, out: Path, format: str | Format, progress: bool = True) -> list[str]:
     """Writes `source` to `out`, and returns what the user should be told."""
     from bankml.hub.convert import convert
 
@@ -84,10 +85,11 @@ def _on_hub(source: str) -> tuple[str, str | None] | None:
 def _from_hub(repository: str, tag: str | None, progress: bool) -> Path:
     format = (tag or DEFAULT_FORMAT).upper()
     family = _family(repository, repository, format)
-    is_converted = format in FILE_TYPES and _is_whole(cached_path(_file_name(family)))
+    stem = family + _definition(format) if is_model_format(format) else None
+    is_converted = stem and _is_whole(cached_path(_file_name(stem)))
     if not is_converted and (path := _published(repository, tag, progress)):
         return path
-    return _converted(repository, model_format_named(format).name, family, family, progress)
+    return _converted(repository, model_format_named(format).name, family, stem or family, progress)
 
 
 def _published(repository: str, tag: str | None, progress: bool) -> Path | None:
@@ -103,6 +105,11 @@ def _published(repository: str, tag: str | None, progress: bool) -> Path | None:
 def _family(name: str, origin: object, format: str) -> str:
     """What the names of all conversions of one source to one format start with."""
     return f"{_readable(name)}@{_digest([origin])}-{format}"
+
+
+def _definition(format: str) -> str:
+    """What a cached file's name needs, to tell one definition of a format from another."""
+    return f"-{found.digest}" if isinstance(found := format_named(format), Declared) else ""
 
 
 def _file_name(stem: str) -> str:
@@ -132,7 +139,8 @@ def _synthetic(source: str, progress: bool) -> Path:
         )
     name, format, seed = parts[1], synthetic_format_named(parts[2]), int(parts[3] or 0)
     config_named(name)
-    file_name = f"synthetic-{name}-{format}-seed{seed}-v{GENERATOR_VERSION}.gguf"
+    definition = "" if format == Q4_K_M else _definition(format)
+    file_name = f"synthetic-{name}-{format}{definition}-seed{seed}-v{GENERATOR_VERSION}.gguf"
     return _cached(file_name, lambda path: write_synthetic(path, name, format, seed, progress))
 
 

@@ -7,7 +7,6 @@ from pathlib import Path
 import numpy as np
 
 from bankml.errors import BankmlError
-from bankml.gguf.formats import FILE_TYPES
 from bankml.gguf.quants import dequantise, quantise
 from bankml.gguf.reader import Tensor, open_model
 from bankml.hub.convert import source_weights
@@ -39,7 +38,7 @@ def _compare(weight: Weight, tensor: Tensor, out: Path) -> TensorError:
     for values in weight.pieces():
         blocks = tensor.blocks[row : row + len(values)]
         error = dequantise(blocks, format) - values
-        if error.any() and not (format in FILE_TYPES and np.array_equal(blocks, quantise(values, format))):
+        if error.any() and not np.array_equal(blocks, quantise(values, format)):
             raise BankmlError(
                 f"tensor {tensor.name!r} of {out} does not match {weight.label!r} in the source"
             )

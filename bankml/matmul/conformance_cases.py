@@ -1,6 +1,7 @@
 """Seeded inputs for the conformance check: ordinary ones, and the kinds that have broken kernels.
 
-Every format gets the same cases. What they need to know of it comes from its dequantiser.
+Every format gets the same cases. What they need to know of it comes from its record, or from the
+quantiser of a format that is declared by its functions.
 """
 
 from collections.abc import Iterator
@@ -11,7 +12,7 @@ import numpy as np
 
 from bankml.errors import BankmlError
 from bankml.gguf import Format, format_named
-from bankml.matmul.anatomy import extreme_blocks, factors_of
+from bankml.matmul.anatomy import extreme_blocks, factors_of, is_opaque, quantised_noise
 from bankml_kernels.blocks import SPAN
 from bankml_kernels.formats.record import SUPERBLOCK
 
@@ -20,6 +21,7 @@ _ODD_ROW = 4096  # and one block more
 _BATCH = 13  # whole groups of 4 or 6 tokens, and one left over
 _FEWEST_LONG_ROWS = 4
 _LARGEST_FACTOR = 2.0**80  # of a type with float32's range: the products must stay finite
+_WEIGHT_SIZE = 0.03
 _LARGEST_INPUT = 8e6  # its scale is near the largest f16
 
 
@@ -32,11 +34,13 @@ class Case:
 
 def random_blocks(format: Format, rows: int, blocks: int, rng: np.random.Generator) -> np.ndarray:
     """Any codes and sub-block scales, under factors of one size, so that no block drowns another."""
+    if is_opaque(format):
+        return rng.choice(quantised_noise(format, _WEIGHT_SIZE), rows * blocks).reshape(rows, -1)
     factors = factors_of(format)
     if format.block_weights == 1:
         return rng.standard_normal((rows, blocks)).astype(factors.dtype).view(np.uint8)
     data = rng.integers(0, 256, (rows * blocks, format.block_bytes), np.uint8)
-    return factors.written(data, rng.normal(0, 0.03, (len(data), len(factors)))).reshape(rows, -1)
+    return factors.written(data, rng.normal(0, _WEIGHT_SIZE, (len(data), len(factors)))).reshape(rows, -1)
 
 
 def cases(format_name: str, tile_rows: int) -> Iterator[Case]:
@@ -61,8 +65,9 @@ def cases(format_name: str, tile_rows: int) -> Iterator[Case]:
         yield from _awkward_scales(
             ordinary(f"{tokens} tokens", max(tile_rows + 3, 64), 3, tokens), format, rng
         )
-    yield from _random_rows(format, tile_rows, _ODD_ROW + format.block_weights)
-    yield from row_cases(format_name, tile_rows, LONGEST_ROW)
+    odd, longest = (cols + -cols % format.block_weights for cols in (_ODD_ROW, LONGEST_ROW))
+    yield from _random_rows(format, tile_rows, odd + format.block_weights)
+    yield from row_cases(format.name, tile_rows, longest)
 
 
 def row_cases(format_name: str, tile_rows: int, cols: int) -> Iterator[Case]:
@@ -77,7 +82,8 @@ def row_cases(format_name: str, tile_rows: int, cols: int) -> Iterator[Case]:
 def _awkward_values(case: Case, format: Format) -> Iterator[Case]:
     sparse, spiky, gaps = case.x.copy(), case.x.copy(), case.blocks.copy()
     sparse[:, : max(SPAN, format.block_weights)], spiky[:, ::45] = 0, 3000
-    gaps[::2, : format.block_bytes], gaps[1] = 0, 0
+    zero = quantised_noise(format, 0)[0] if is_opaque(format) else np.zeros(format.block_bytes, np.uint8)
+    gaps[::2, : format.block_bytes], gaps[1] = zero, np.resize(zero, gaps.shape[1])
     large = case.x * np.float32(80_000)
     large[1::2, -1] = _LARGEST_INPUT
     yield Case(f"zero blocks, {case.name}", gaps, sparse)
@@ -89,6 +95,11 @@ def _awkward_values(case: Case, format: Format) -> Iterator[Case]:
 
 def _awkward_scales(case: Case, format: Format, rng: np.random.Generator) -> Iterator[Case]:
     """A row's scales are of one size, as the bound follows the largest. Half of them are negative."""
+    if is_opaque(format):
+        for name, size in ("small", 1e-4), ("middling", 1.0), ("large", 100.0):
+            drawn = rng.choice(quantised_noise(format, size), case.blocks.size // format.block_bytes)
+            yield Case(f"{name} weights, {case.name}", drawn.reshape(case.blocks.shape), case.x)
+        return
     factors, rows = factors_of(format), len(case.blocks)
     blocks, limits = case.blocks.reshape(-1, format.block_bytes), ml_dtypes.finfo(factors.dtype)
     least, normal = float(limits.smallest_subnormal), float(limits.smallest_normal)
@@ -133,6 +144,6 @@ def _saturating(format: Format, tile_rows: int, cols: int) -> Iterator[Case]:
         ("either sign", np.resize([127, -127, -127], _BATCH)),
     ):
         x = np.repeat(np.array(values, np.float32)[:, None], cols, axis=1)
-        if format.block_weights == SUPERBLOCK:
+        if format.block_weights % SUPERBLOCK == 0:
             x[:, ::SUPERBLOCK] = 127  # Q8_K takes its sign from the first of the largest values
         yield Case(f"extreme codes against {name}, {cols} columns, {len(x)} tokens", blocks, x)

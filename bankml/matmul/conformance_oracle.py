@@ -4,6 +4,7 @@ import numpy as np
 
 from bankml.errors import BankmlError
 from bankml.gguf import Format, dequantise, format_named
+from bankml.gguf.formats import record_of
 from bankml.matmul.anatomy import factors_of
 from bankml_kernels.activations import Activations
 from bankml_kernels.blocks import SPAN
@@ -52,10 +53,10 @@ def _terms(
         codes, zero, scale = asymmetric(x)
         # The zero point meets a row's sum apart from the codes, so each is a term of its own.
         return [(blocks, (codes - zero) * scale, (np.abs(codes) + np.abs(zero)) * scale)]
-    inputs, factors = _inputs(x, activations), factors_of(format)
-    if not factors.has_mins:
+    inputs = _inputs(x, activations)
+    if not getattr(record_of(format), "has_mins", False):
         return [(blocks, inputs[0], np.abs(inputs[0]))]
-    each = blocks.reshape(-1, format.block_bytes)
+    factors, each = factors_of(format), blocks.reshape(-1, format.block_bytes)
     parts = (factors.written(each, factors.read(each) * kept) for kept in np.eye(2))
     return [(part.reshape(blocks.shape), a, np.abs(a)) for part, a in zip(parts, inputs, strict=True)]
 

@@ -6,10 +6,10 @@ from functools import cache
 import numpy as np
 
 from bankml.errors import BankmlError
+from bankml.gguf.formats import LAST_GGML_TYPE
 from bankml.reference.library import load
 
 F32 = 0
-_LAST_KNOWN_TYPE = 43  # GGML_TYPE_COUNT - 1 in the pinned version; ggml asserts on any id past its own
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class Matrix:
 
 @cache
 def type_named(format: str) -> GgmlType:
-    for type_id in range(_LAST_KNOWN_TYPE + 1):
+    for type_id in range(LAST_GGML_TYPE + 1):
         traits = load().get_type_traits(type_id).contents
         if traits.block_weights and traits.name and traits.name.decode().upper() == format.upper():
             return GgmlType(format.upper(), type_id, traits.block_weights, traits.block_bytes)

@@ -1,6 +1,11 @@
-"""The record of a format that a user declares by its sizes and levels."""
+"""The record of a format that a user declares: by its sizes and levels, or by its functions."""
 
-from bankml_kernels.formats.record import ONE, SUPERBLOCK, ZERO, Coded, packed
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from bankml_kernels.formats.record import ONE, SUPERBLOCK, ZERO, Coded, Record, packed
 
 
 def declared(
@@ -32,3 +37,10 @@ def declared(
         dmin=packed(d_at + 2, 16, block) if mins else ZERO,
         activations="Q8_0" if block % SUPERBLOCK else "Q8_K",
     )
+
+
+@dataclass(frozen=True, eq=False)
+class Opaque(Record):
+    """No terms describe it. `dequantise` takes uint8 (blocks, bytes a block) to (blocks, weights a block)."""
+
+    dequantise: Callable[[np.ndarray], np.ndarray]
