@@ -9,7 +9,7 @@ import pytest
 
 from bankml import BankmlError
 from bankml.cli import main
-from bankml.gate.defects import EARLY_TERNARY, GOOD, MALFORMED, array_of
+from bankml.gate.defects import GOOD, MALFORMED, array_of
 from bankml.gate.raw_gguf import INT32, STRING, TENSORS, UINT16, UINT64, key, raw_gguf
 from bankml.gguf import inspect, open_model, read_metadata
 from bankml.reference.llama import reads_header
@@ -87,14 +87,6 @@ def test_other_bonsai_names_play(saved, name):
 def test_bonsai_2_is_known_by_its_file_name_but_a_numbered_copy_is_not(saved):
     assert inspect(saved(GOOD, "Ternary-Bonsai-2-27B-Q2_0.gguf")).verdict == "refuse"
     assert inspect(saved(GOOD, "Bonsai 2.gguf")).verdict == "play"
-
-
-def test_early_ternary_is_recognised_when_cut_or_last(saved):
-    for content in (
-        raw_gguf(blocks=EARLY_TERNARY)[:-300],
-        raw_gguf(tensors=TENSORS[::-1], blocks=EARLY_TERNARY),
-    ):
-        assert "g64" in inspect(saved(content)).reasons[0]
 
 
 def test_every_cut_needs_more_and_gives_both_sizes(saved):
@@ -216,10 +208,10 @@ def test_the_command_exits_by_verdict(saved, capsys, content, code, verdict):
 
 
 def test_the_command_lists_unknown_types_and_keeps_names_as_text(saved, capsys):
-    content = raw_gguf([key("general.name", "\x1b[2J\nverdict: play")], [("t\x07", (2, 4), 142), *TENSORS])
+    content = raw_gguf([key("general.name", "\x1b[2J\nverdict: play")], [("t\x07", (2, 4), 999), *TENSORS])
     assert main(["inspect", str(saved(content))]) == 2
     lines = capsys.readouterr().out.splitlines()
-    assert lines[0].split() == [r"t\x07", "type", "142", "2", "x", "4"]
+    assert lines[0].split() == [r"t\x07", "type", "999", "2", "x", "4"]
     assert "verdict: play" not in lines
     assert all(line.isprintable() for line in lines)
 

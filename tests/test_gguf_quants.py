@@ -31,6 +31,12 @@ def test_blocks_are_ggmls_bytes(name):
     np.testing.assert_array_equal(quantise(values, name), ggml_quantise(values, format_named(name)))
 
 
+@pytest.mark.parametrize("name", ["BF16", "Q4_1", "Q3_K", "IQ4_XS", "MXFP4", "TQ1_0"])
+def test_ggml_quantises_to_its_other_types_in_pieces_as_it_does_whole(name):
+    values = np.random.default_rng(0).standard_normal((1100, 512), np.float32)
+    np.testing.assert_array_equal(quantise(values, name), ggml_quantise(values, format_named(name)))
+
+
 def test_q1_0_sums_in_ggmls_order():
     """The mean sits on an f16 tie, which small terms break only if they are added to each other first."""
     values = np.full((1, 128), 2.0**-18, np.float32)
@@ -41,7 +47,7 @@ def test_q1_0_sums_in_ggmls_order():
 
 
 @pytest.mark.parametrize(
-    "name", [f.name for f in FORMATS_BY_ID.values() if f.type_id and can_dequantise(f.name)]
+    "name", [f.name for f in FORMATS_BY_ID.values() if f.type_id and f.is_in_ggml and can_dequantise(f.name)]
 )
 def test_any_bytes_dequantise_to_ggmls_bits(name):
     blocks = np.random.default_rng(1).integers(0, 256, (300, format_named(name).row_bytes(256)), np.uint8)
@@ -54,7 +60,7 @@ def test_any_bytes_dequantise_to_ggmls_bits(name):
 
 
 def test_block_sizes_are_ggmls():
-    for format in FORMATS_BY_ID.values():
+    for format in (each for each in FORMATS_BY_ID.values() if each.is_in_ggml):
         assert (format.block_weights, format.block_bytes) == ggml_block(format.type_id), format.name
 
 
@@ -70,7 +76,11 @@ def test_strided_and_empty_arrays():
         (lambda: format_named("Q9"), "unknown tensor format 'Q9'"),
         (lambda: quantise(np.zeros((1, 576), np.float32), "Q1_0"), "multiple of 128 weights, not 576"),
         (lambda: quantise(np.zeros(32, np.float32), "Q8_0"), r"\(rows, cols\)"),
-        (lambda: quantise(np.zeros((1, 256), np.float32), "Q6_K"), "cannot quantise to Q6_K"),
+        (lambda: quantise(np.zeros((1, 256), np.float32), "Q8_K"), "cannot quantise to Q8_K"),
+        (lambda: quantise(np.zeros((1, 256), np.float32), "IQ2_XS"), "only with an importance"),
+        (lambda: quantise(np.full((1, 256), np.nan, np.float32), "IQ3_S"), "must be finite"),
+        (lambda: quantise(np.ones((1, 256), np.float32), "Q4_K", np.ones(255)), "each of 256 columns"),
+        (lambda: quantise(np.ones((1, 256), np.float32), "Q4_K", -np.ones(256)), "not negative"),
         (lambda: dequantise(np.zeros((1, 17), np.uint8), "Q1_0"), "multiple of 18 bytes"),
         (lambda: dequantise(np.zeros((1, 4), np.uint8), "I32"), "cannot dequantise I32"),
     ],

@@ -11,6 +11,7 @@ from bankml.gguf import inspect, open_model, resolve_source
 from bankml.gguf.formats import FILE_TYPES
 from bankml.hub.convert import convert
 from bankml.hub.synthetic import CONFIGS, GENERATOR_VERSION, write_synthetic
+from bankml_kernels.formats.registry import RECORDS
 from support.gguf_files import llama, llama_logits
 
 TINY = ["tiny-qwen3", "tiny-qwen2", "tiny-llama"]
@@ -41,11 +42,20 @@ def test_it_can_chat(name):
     assert reply["choices"][0]["message"]["content"]
 
 
-@pytest.mark.parametrize("format", FILE_TYPES)
+@pytest.mark.parametrize("format", RECORDS)
 def test_weights_are_centred_and_keep_their_inputs_size(format):
-    tensor = open_model(synthetic(f"tiny-qwen3:{format}")).tensors["blk.1.ffn_down.weight"]
+    tensor = open_model(synthetic(f"tiny-llama:{format}")).tensors["blk.1.ffn_down.weight"]
+    assert tensor.format.name == format
     values = tensor.values() * tensor.cols**0.5
     assert (values.mean(), values.std()) == pytest.approx((0, 1), abs=0.05)
+
+
+@pytest.mark.parametrize(("format", "stand_in"), [("Q3_K", "Q4_0"), ("IQ2_S", "IQ4_NL"), ("Q5_K", "Q5_1")])
+def test_a_width_that_the_block_does_not_divide_gets_llama_quantizes_stand_in(format, stand_in):
+    path = synthetic(f"tiny-qwen3:{format}")
+    tensors = open_model(path).tensors
+    assert [tensors[f"blk.0.ffn_{kind}.weight"].format.name for kind in ("up", "down")] == [format, stand_in]
+    assert 1 < llama_logits(path, [1, 2, 3])[0].std() < 4
 
 
 @pytest.mark.parametrize("name", TINY)
@@ -116,7 +126,8 @@ def test_the_cache_is_reused_in_any_letter_case_and_mended(tmp_path, monkeypatch
         ("synthetic:bonsai-8b", "synthetic:NAME:FORMAT"),
         ("synthetic:bonsai-8b:Q1_0:-1", "whole seed"),
         ("synthetic:bonsai-9b:Q1_0", "'bonsai-9b'; choose one of bonsai-1.7b"),
-        ("synthetic:tiny-llama:Q6_K", "choose one of Q1_0"),
+        ("synthetic:tiny-llama:Q8_K", "choose one of Q1_0"),
+        ("synthetic:tiny-qwen2:Q3_K", "no matrix of this model can be Q3_K"),
         ("models/absent.gguf", "no such file or folder"),
         ("./absent:Q4_0", "no such file or folder: './absent'"),
         ("", "no such file or folder"),

@@ -69,12 +69,16 @@ LAYOUTS = {
     "IQ4_XS": Layout((1,), 135, (31 * -127, -32 * -127)),
     "TQ1_0": Layout((53,), 47, (-1, 1)),
     "TQ2_0": Layout((65,), 63, (-1, 2)),
+    "PQ2_0": Layout((1,), 33, (-1, 2)),
+    "PTQ1_0": Layout((27,), 23, (-1, 1)),
     "MXFP4": Layout((0,), 16, (-6, 6), 0xFE),
     "NVFP4": Layout((0, 1, 2, 3), 35, (-6, 6), 0x78),
 }
 
 
 def activations_of(format):
+    if not format_named(format).is_in_ggml:
+        return Q8
     return {"Q8_0": Q8, "Q8_1": Q8_1, "Q8_K": Q8_K}.get(ggml.activation_format(format), FLOAT32)
 
 
@@ -197,7 +201,7 @@ def test_right_kernels_pass_and_every_fault_is_caught(format):
     assert list(uncaught) == []
 
 
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("format", [name for name in FORMATS if format_named(name).is_in_ggml])
 def test_ggmls_own_kernel_passes_wherever_it_is_finite(format):
     for case in conformance_cases.cases(format, 1):
         x = (

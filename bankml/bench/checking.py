@@ -31,5 +31,6 @@ def model_shapes(file: ModelFile, kind: str) -> list[Shape]:
         return shapes_at(decoder, sites)
     matmuls = token_workload(file)[0].matmuls
     if kind not in (formats := dict.fromkeys(matmul.format for matmul in matmuls)):
-        raise BankmlError(f"{file.name!r} has no {kind} weights, only {', '.join(formats)}")
+        others = (f"another definition of {name}" if str(name) == kind else name for name in formats)
+        raise BankmlError(f"{file.name!r} has no {kind} weights, only {', '.join(others)}")
     return [(matmul.rows, matmul.cols) for matmul in matmuls if matmul.format == kind]

@@ -25,6 +25,7 @@ from bankml.engine import Engine
 from bankml.engine.engine import MAX_CONTEXT
 from bankml.errors import BankmlError
 from bankml.gguf import ModelFile, open_model
+from bankml.gguf.formats import missing_from_ggml
 from bankml.hub.sources import resolve_source
 from bankml.matmul.threads import Threads, resolve_threads
 from bankml.model.decoder import read_decoder
@@ -55,6 +56,8 @@ def measure(
     file = _opened(source, progress is True)
     start, host = time.perf_counter(), machine.describe_machine()
     model, jobs = token_workload(file)
+    unreadable = missing_from_ggml(tensor.format for tensor in file.tensors.values())
+    with_ggml = bool(build) and not unreadable
     chosen = _kernel_sets(kernels, jobs, file, engine)
     if labels:
         chosen = [replace(side, label=label) for side, label in zip(chosen, labels, strict=True)]
@@ -67,7 +70,7 @@ def measure(
     pairs = _whole_model_threads(counts, threads is not None, engine)
     swept = pairs[-1:]
     # Efficiency cores hold llama.cpp back, so a race on all cores alone would flatter us.
-    if build and threads is None and (theirs := host.llama_cpp_threads):
+    if with_ggml and threads is None and (theirs := host.llama_cpp_threads):
         counts = sorted({*counts, min(theirs, counts[-1])})
         if theirs < min(pairs[0].decode, pairs[0].prefill):
             pairs = swept = [Threads(theirs, theirs), *pairs]
@@ -80,13 +83,15 @@ def measure(
             raise BankmlError(
                 f"{side.label} is for {side.own_op.op}, which runs only in the whole model: {why}"
             )
+    if unreadable:
+        skipped.append(Skipped(f"ggml and {LLAMA_CPP}", unreadable))
     if LADDER in options.sections and not rungs:
         skipped.append(Skipped(LADDER, "none of the model's formats has a tuned kernel"))
 
     def needed_bytes(sides: Sequence[KernelSet]) -> float:
         planned = matmuls.plan(jobs, sides, rungs, counts, host, options)
-        copies = [matmuls.copies_bytes(group, bool(build)) for group in planned]
-        copies += [whole.copies_bytes(config, sides, bool(build))] if config else []
+        copies = [matmuls.copies_bytes(group, with_ggml) for group in planned]
+        copies += [whole.copies_bytes(config, sides, with_ggml)] if config else []
         return floor_bytes + _OVERHEAD * max(copies, default=0)
 
     fitting = _fitting(chosen, needed_bytes, may_drop=kernels is None)
@@ -105,11 +110,11 @@ def measure(
         if config and chosen:
             rivals = peers_of(peers, [LLAMA_CPP, *(side.label for side in chosen)])
             shared = whole.WholeRaces(config, floor, rivals, told)
-            races, plans = run_whole_model(shared, chosen, bool(build))
+            races, plans = run_whole_model(shared, chosen, with_ggml)
             skipped += shared.skipped
         for group in planned:
             races += matmuls.run_group(
-                group, floor, host, options, total_bytes(jobs) <= cache_bytes, bool(build), told
+                group, floor, host, options, total_bytes(jobs) <= cache_bytes, with_ggml, told
             )
         if not races:
             failed = [failure_of(check) for check in checks.values() if not check.passed]

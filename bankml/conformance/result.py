@@ -41,7 +41,7 @@ class Conformance:
 
 def kind_of(kernel: Any) -> str:
     """An op, or the format of a matmul's weights."""
-    return str(kernel.op if hasattr(kernel, "op") else kernel.format)
+    return kernel.op if hasattr(kernel, "op") else kernel.format
 
 
 def named_with_code(kernel: Any, label: str | None = None) -> str:

@@ -14,6 +14,7 @@ from bankml.engine import Engine, load
 from bankml.errors import BankmlError, KernelFaultError
 from bankml.gate.records import Tally
 from bankml.gguf import ModelFile, open_model
+from bankml.gguf.formats import missing_from_ggml
 from bankml.hub.sources import resolve_source
 from bankml.model.choice import AnyKernel, Choice, Override, Site, apply_overrides
 from bankml.model.decoder import Decoder, read_decoder
@@ -57,7 +58,10 @@ class Setup:
     @cached_property
     def model(self) -> ModelFile:
         with needed():
-            return self.given or self.open(DEFAULT_SOURCE)
+            file = self.given or self.open(DEFAULT_SOURCE)
+        if unreadable := missing_from_ggml(tensor.format for tensor in file.tensors.values()):
+            raise NotRunError(unreadable)
+        return file
 
     @cached_property
     def small_models(self) -> list[ModelFile]:

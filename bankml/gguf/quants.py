@@ -59,8 +59,10 @@ def quantise(values: Floats, format: str | Format, importance: Floats | None = N
 
 def _checked_importance(importance: Floats, cols: int) -> Floats:
     given = np.asarray(importance)
-    if given.shape != (cols,) or given.dtype.kind not in "fiu":
-        raise BankmlError(f"importance must be a number for each of {cols} columns, not {given.shape}")
+    if given.shape != (cols,) or given.dtype.kind not in "fiub":
+        raise BankmlError(
+            f"importance must be a number for each of {cols} columns, not {given.dtype} {given.shape}"
+        )
     if not (np.isfinite(given).all() and (given >= 0).all() and given.any()):
         raise BankmlError("importance must be finite, not negative, and not all zero")
     # By a power of two, which changes no rounding.

@@ -12,10 +12,11 @@ from bankml.bench import baselines, gpu, kernel_sets, machine, matmuls, measure
 from bankml.bench.kernel_sets import KernelSet
 from bankml.bench.options import Options
 from bankml.bench.progress import Progress
-from bankml.bench.records import LADDER, PREFILL, Matmul, Model
+from bankml.bench.records import LADDER, PREFILL, Matmul, Model, Skipped
 from bankml.bench.validity import wrong_contenders
 from bankml.bench.workload import Job, first_layers, token_workload, total_bytes
 from bankml.gguf import ModelFile, format_named
+from bankml.gguf.formats import missing_from_ggml
 from bankml.lab.candidates import Candidate, require_memory
 from bankml.lab.matmul_standings import MatmulStandings
 from bankml.matmul.catalogue import ladder as runnable_rungs
@@ -31,9 +32,13 @@ _LAYER = (
     ("ffn_up", 6144, 2048, 2),
     ("ffn_down", 2048, 6144, 3),
 )
-SYNTHETIC_SHAPES = [(rows, cols) for _, rows, cols, _ in _LAYER]
 _DISTINCT_WEIGHTS = 1 << 22  # far more than a branch predictor can learn; the rest repeat them
 _PREFILL_SHARE = 8  # a prompt is bound by arithmetic, so it needs only a part of the weights
+
+
+def synthetic_shapes(format: str) -> list[tuple[int, int]]:
+    """Rows are lengthened to whole blocks."""
+    return [(rows, cols + -cols % format_named(format).block_weights) for _, rows, cols, _ in _LAYER]
 
 
 def matmul_standings(
@@ -51,6 +56,8 @@ def matmul_standings(
     gpu.device_of(ours)  # refuses two before anything is timed
     start, host, format = time.perf_counter(), machine.describe_machine(), candidates[0].kernel.format
     build = reference.build_info() if reference.available() else None
+    unreadable = missing_from_ggml([format])
+    with_ggml = bool(build) and not unreadable
     cache_bytes = machine.last_level_bytes(host)
     streamed_bytes = machine.STREAM_FACTOR * cache_bytes
     model, every = _synthetic(format, streamed_bytes) if file is None else _of_model(file, format)
@@ -70,16 +77,17 @@ def matmul_standings(
         planned.append(matmuls.RaceGroup(PREFILL, few, [*batched, *shipped[-1:]], [threads]))
 
     floor_bytes = baselines.floor_bytes(host)
-    require_memory(floor_bytes + matmuls.copies_bytes(planned[0], bool(build)))
+    require_memory(floor_bytes + matmuls.copies_bytes(planned[0], with_ggml))
     told.expect(group.section for group in planned)
     floor, fits_cache = baselines.floor_contenders(floor_bytes), total_bytes(every) <= cache_bytes
     races = [
         race
         for group in planned
-        for race in matmuls.run_group(group, floor, host, options, fits_cache, bool(build), told)
+        for race in matmuls.run_group(group, floor, host, options, fits_cache, with_ggml, told)
     ]
     device = gpu.measure_gpu(ours, jobs, options, told)
     record = measure.record_of(start, model, host, build, options, checks.values(), races, device)
+    record = replace(record, skipped=(Skipped("ggml", unreadable),) if unreadable else ())
     wrong = wrong_contenders(record)
     candidates = tuple(
         each.condemned(wrong[each.label]) if each.check.passed and each.label in wrong else each
@@ -100,11 +108,12 @@ def _synthetic(format: str, nbytes: int) -> tuple[Model, list[Job]]:
     """Layers enough to hold `nbytes`. They share their arrays, which each contender copies."""
     layout, rng = format_named(format), np.random.default_rng(0)
     pool = random_blocks(layout, 1, _DISTINCT_WEIGHTS // layout.block_weights, rng)
-    arrays = {(rows, cols): np.resize(pool, (rows, layout.row_bytes(cols))) for _, rows, cols, _ in _LAYER}
+    shapes = synthetic_shapes(format)
+    arrays = {(rows, cols): np.resize(pool, (rows, layout.row_bytes(cols))) for rows, cols in shapes}
     jobs: list[Job] = []
     while total_bytes(jobs) < nbytes:
         layer = len(jobs) // len(_LAYER)
-        for kind, rows, cols, source in _LAYER:
+        for (kind, _, _, source), (rows, cols) in zip(_LAYER, shapes, strict=True):
             blocks, count = arrays[rows, cols], rows * cols // layout.block_weights
             place = f"blk.{layer}.{kind}.weight", kind, layer, format
             matmul = Matmul(*place, rows, cols, blocks.nbytes, count, len(_LAYER) * layer + source)

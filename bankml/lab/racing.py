@@ -10,7 +10,7 @@ from bankml.bench.progress import Listener, following
 from bankml.conformance.draft import AnyKernel
 from bankml.errors import BankmlError
 from bankml.lab.candidates import checked_candidates, raced_kind
-from bankml.lab.matmul_racing import SYNTHETIC_SHAPES, matmul_standings
+from bankml.lab.matmul_racing import matmul_standings, synthetic_shapes
 from bankml.lab.op_racing import op_standings, raced_shapes
 from bankml.lab.standings import Standings
 from bankml.matmul.threads import resolve_threads
@@ -58,6 +58,6 @@ def run_race(
             candidates = checked_candidates(kernels, shapes, told, swept)
             return op_standings(candidates, file, shapes[0], depth, threads, ladder, options, told)
         candidates = checked_candidates(
-            kernels, model_shapes(file, kind) if file else SYNTHETIC_SHAPES, told, swept
+            kernels, model_shapes(file, kind) if file else synthetic_shapes(kind), told, swept
         )
         return matmul_standings(candidates, file, threads, ladder, options, told)

@@ -36,8 +36,9 @@ def resolve_kernel(format: str, choice: str | Kernel) -> Kernel:
     name = format_named(format).name
     if not isinstance(choice, str | Kernel):
         raise BankmlError(f"a matmul kernel is a name or a bankml.Kernel, not {choice!r}")
-    if isinstance(choice, Kernel) and choice.format.upper() != name:
-        raise BankmlError(f"kernel {choice.name!r} multiplies {choice.format} weights, not {name}")
+    if isinstance(choice, Kernel) and (theirs := format_named(choice.format).name) != name:
+        other = "another definition of " * (str(theirs) == str(name))
+        raise BankmlError(f"kernel {choice.name!r} multiplies {choice.format} weights, not {other}{name}")
     if isinstance(choice, Kernel):
         return pick_rung(name, (), choice)
     if choice.lower() == "fast" and (winner := winners().get(name)):

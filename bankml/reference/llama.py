@@ -18,6 +18,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bankml.errors import BankmlError
+from bankml.gguf import inspect
+from bankml.gguf.formats import missing_from_ggml
 from bankml.reference import library
 from bankml.reference.llama_capture import Node, Recorder
 from bankml.reference.llama_state import stretched_state
@@ -120,6 +122,8 @@ class LlamaCpp(_Native):
         self.context = checked_count("context", context, 1, 2**24)
         if not Path(path).is_file():
             raise BankmlError(f"there is no file {str(path)!r}")
+        if unreadable := missing_from_ggml(t.format for t in inspect(path).tensors if t.format):
+            raise BankmlError(f"llama.cpp cannot load {str(path)!r}: {unreadable}")
         super().__init__()
         self.position = self._origin = 0
         self._checkpoint: tuple[int, Any] | None = None
