@@ -13,6 +13,7 @@ from bankml.gguf import can_dequantise, dequantise, format_named
 from bankml.gguf.formats import FORMATS_BY_ID
 from bankml.matmul import conformance_cases
 from bankml.matmul.conformance_oracle import error_shares
+from bankml.matmul.generic import generic_kernel
 from bankml.reference import ggml
 from bankml_kernels.activations import FLOAT32, Q8
 from bankml_kernels.blocks import read_scale
@@ -224,7 +225,7 @@ def test_row_cases_have_that_length_and_the_generic_kernel_passes_them(format, c
     found = list(conformance_cases.row_cases(format, 1, cols))
     assert {case.x.shape for case in found} == {(1, cols), (13, cols)}
     for case in found:
-        out = bankml.Linear(case.blocks, format, "reference")(case.x)
+        out = bankml.Linear(case.blocks, format, generic_kernel(format))(case.x)
         assert error_shares(out, case.blocks, format, case.x, FLOAT32).max() <= 1, case.name
 
 

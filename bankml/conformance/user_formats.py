@@ -13,7 +13,7 @@ from bankml.conformance.snapshot import Copier
 from bankml.errors import BankmlError
 from bankml.gguf import formats, quants
 from bankml.gguf.declarations import ByFunctions, ByLevels, check_sizes, sample_sums
-from bankml.gguf.formats import Declared
+from bankml.gguf.formats import Declared, Format
 from bankml.text.checks import is_integer
 from bankml_kernels.formats.record import centred, unsigned
 
@@ -33,7 +33,7 @@ def define_format(
     block_bytes: int | None = None,
     quantise: Callable[..., Any] | None = None,
     dequantise: Callable[[np.ndarray], np.ndarray] | None = None,
-) -> Declared:
+) -> Format:
     """Declares a format, whose name then works wherever one of ggml's does.
 
     With `bits`, a weight is `d * scale[group] * levels[code] - dmin * min[group]`, and it gets a quantiser

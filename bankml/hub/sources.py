@@ -140,8 +140,12 @@ def _synthetic(source: str, progress: bool) -> Path:
     name, format, seed = parts[1], synthetic_format_named(parts[2]), int(parts[3] or 0)
     config_named(name)
     definition = "" if format == Q4_K_M else _definition(format)
-    file_name = f"synthetic-{name}-{format}{definition}-seed{seed}-v{GENERATOR_VERSION}.gguf"
-    return _cached(file_name, lambda path: write_synthetic(path, name, format, seed, progress))
+    family, ending = f"synthetic-{name}-{format}", f"-seed{seed}-v{GENERATOR_VERSION}.gguf"
+    path = _cached(
+        family + definition + ending, lambda out: write_synthetic(out, name, format, seed, progress)
+    )
+    remove_unheld({*path.parent.glob(f"{family}-*{ending}")} - {path})  # those of other definitions
+    return path
 
 
 def _split_format(source: str) -> tuple[str, str | None]:
