@@ -20,9 +20,8 @@ def fitting(target: Format, cols: int) -> Format:
     narrower. F16 fits any width."""
     stand_ins = [_FOR_ODD_WIDTHS[target.name]] if target.name in _FOR_ODD_WIDTHS else []
     wider = [name for name in FILE_TYPES if format_named(name).bits_per_weight >= target.bits_per_weight]
-    return next(
-        format for format in map(format_named, [target, *stand_ins, *wider, "F16"]) if format.fits(cols)
-    )
+    choices = [target, *map(format_named, [*stand_ins, *wider, "F16"])]
+    return next(format for format in choices if format.fits(cols))
 
 
 def require_a_fit(target: Format, widths: Iterable[int]) -> None:

@@ -86,7 +86,7 @@ def extreme_blocks(format: Format) -> np.ndarray:
     """uint8 (a few, bytes a block): no bits set, all set, and either end of the codes, scales and mins."""
     record = record_of(format)
     if is_opaque(format):
-        return quantise(np.outer(np.float32([1, -1]), np.ones(format.block_weights, np.float32)), format)
+        return quantise(np.repeat(np.array([[1], [-1]], np.float32), format.block_weights, axis=1), format)
     # These two are already the ends of base 3 codes, and of a grid's signs.
     found = [starts := np.repeat(np.array([[0x00], [0xFF]], np.uint8), format.block_bytes, axis=1)]
     if isinstance(record, Coded):
