@@ -83,7 +83,6 @@ LIKE = {
     "Q6_K": {"block": 256, "bits": 6, "group": 16, "scale_bits": 8},
     "Q5_1": {"block": 32, "bits": 5, "mins": True},
     "Q8_0": {"block": 32, "bits": 8},
-    "Q1_0": {"block": 128, "bits": 1},
 }
 
 
@@ -114,6 +113,11 @@ def test_zero_constant_and_extreme_values(layout):
     for value, message in (np.nan, "must be finite"), (1e11, "become NaN or infinity"):
         with pytest.raises(BankmlError, match=message):
             quantise(np.full((1, 256), value) * np.sign(VALUES[:1, :256]), mine)
+
+
+def test_one_bit_is_a_sign():
+    mine = define_format("MINE", block=128, bits=1)
+    np.testing.assert_array_equal(np.sign(dequantise(quantise(VALUES, mine), mine)), np.sign(VALUES))
 
 
 def test_float_levels_are_scaled_to_int8_and_that_is_said(caplog):

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
 import numpy as np
-from pydantic import Field, TypeAdapter
+from pydantic import Field
 
 from bankml.errors import BankmlError
 from bankml.gguf.declarations import ByFunctions, ByLevels, Declaration, sample_sums
 from bankml.gguf.formats import FIRST_DECLARED_TYPE, Declared, Format, by_functions, by_levels, definitions
 from bankml.gguf.quants import dequantise
-from bankml.parsing import parse_versioned
+from bankml.parsing import dump_json, parse_versioned
 
 FORMATS_KEY = "bankml.formats"
 MAX_FORMATS = 16
@@ -37,7 +37,7 @@ def carrying(
     kept = {key: value for key, value in metadata.items() if key != FORMATS_KEY}
     if declared:
         carried = _Carried(1, tuple(format.declaration for format in declared))
-        kept[FORMATS_KEY] = TypeAdapter(_Carried).dump_json(carried).decode()
+        kept[FORMATS_KEY] = dump_json(carried).decode().strip()
     return kept, {format: type_id for type_id, format in enumerate(declared, FIRST_DECLARED_TYPE)}
 
 

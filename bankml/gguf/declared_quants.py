@@ -26,7 +26,11 @@ def declared_blocks(format: Declared, values: np.ndarray, importance: np.ndarray
     layout, x = format.declaration, values.reshape(-1, format.block_weights)
     if format.quantiser is None:
         assert isinstance(layout, ByLevels)
-        weights = np.ones(layout.group, np.float32) if importance is None else importance
+        # As in ggml, a large weight's error counts for more. That raises the RMS error, and lowers the KL.
+        squares = np.square(x)
+        weights = np.sqrt(1 + squares / np.maximum(squares.mean(axis=1, keepdims=True), np.float32(1e-30)))
+        if importance is not None:
+            weights = weights.reshape(values.shape) * importance
         return _packed(layout, _searched(layout, x, weights))
     more = {}
     if importance is not None:

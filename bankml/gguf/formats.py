@@ -96,6 +96,7 @@ _OPENED: dict[str, set[Declared]] = defaultdict(set)  # by files
 # What bankml's own quantisers write for llama.cpp, narrowest first, with `general.file_type` for each.
 FILE_TYPES = {"Q1_0": 40, "Q2_0": 41, "Q4_0": 2, "Q8_0": 7, "F16": 1}
 _OTHER_FILE_TYPES = {"F32": 0, "MXFP4": 38, "NVFP4": 39, "PQ2_0": 141, "PTQ1_0": 143}
+SEARCH_VERSION = 1  # raise it whenever the search writes other bytes: conversions are cached under it
 QUANTISATION_VERSION = 2  # `general.quantization_version` of today's block layouts
 
 
@@ -201,7 +202,7 @@ def _declared(
     quantiser: Any,
     code: str,
 ) -> Declared:
-    digest = hashlib.sha256(f"{declaration}{code}".encode()).hexdigest()[:12]
+    digest = hashlib.sha256(f"{SEARCH_VERSION}{declaration}{code}".encode()).hexdigest()[:12]
     sizes = FIRST_DECLARED_TYPE, declaration.block, nbytes
     name.meaning = Declared(name, *sizes, declaration, record, quantiser, digest)
     return name.meaning

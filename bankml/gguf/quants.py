@@ -33,7 +33,7 @@ _JUST_BELOW_HALF = np.nextafter(np.float32(0.5), np.float32(0))
 
 
 def quantise(values: Floats, format: str | Format, importance: Floats | None = None) -> Bytes:
-    """(rows, cols) float32 to (rows, bytes a row). ggml's types get the bytes of `ggml_quantize_chunk`.
+    """(rows, cols) float32 to (rows, bytes a row). ggml's types get `ggml_quantize_chunk`'s bytes.
 
     `importance` weights each column's squared error, as a row of llama.cpp's importance matrix does.
     """

@@ -1,6 +1,6 @@
 """Finds scales, mins and codes for any table of levels, by least weighted squares.
 
-Weights `x` are float32 (groups, weights a group). Group `g` has the importance `w[g % len(w)]`.
+Weights `x` are float32 (groups, weights a group). `w` has the importance of each.
 """
 
 from typing import NamedTuple
@@ -63,7 +63,7 @@ def fit_scales(x: np.ndarray, w: np.ndarray, table: Table, scales: np.ndarray) -
     ends = 1 if table.is_symmetric or levels[0] == 0 or levels[-1] == 0 else 2
     tries = _TRIES if ends == 1 else _TRIES * 3 // 4
     for group in range(len(x)):
-        values, importance, extreme = x[group], w[group % len(w)], _ZERO
+        values, importance, extreme = x[group], w[group], _ZERO
         for value in values:
             extreme = value if abs(value) > abs(extreme) else extreme
         gain, scale = 0.0, 0.0
@@ -109,7 +109,7 @@ def fit_scales_and_mins(
     """Tries the weights' range at about that of the table. `least_min` is zero or minus infinity."""
     levels = table.levels
     for group in range(len(x)):
-        values, importance = x[group], w[group % len(w)]
+        values, importance = x[group], w[group]
         low, high = values[0], values[0]
         for value in values:
             low, high = min(low, value), max(high, value)
@@ -142,7 +142,7 @@ def choose(
     """`scales` and `mins` are (groups, candidates) that can be stored. Rounds with each group's best."""
     levels = table.levels
     for group in range(len(x)):
-        values, importance, least, best = x[group], w[group % len(w)], np.inf, 0
+        values, importance, least, best = x[group], w[group], np.inf, 0
         for candidate in range(scales.shape[1] if scales.shape[1] > 1 else 0):
             scale, minimum = scales[group, candidate], mins[group, candidate]
             grid, error = _grid(levels, scale, minimum), _ZERO
