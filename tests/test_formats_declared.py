@@ -1,6 +1,7 @@
 """`bankml.define_format`: declaring, quantising, running, and the files that result."""
 
 import json
+import runpy
 import subprocess
 import sys
 from collections import defaultdict
@@ -337,6 +338,13 @@ def test_a_two_function_format_runs_on_generic_or_on_the_users_checked_kernel():
     define_bytes(sign=-1)
     with pytest.raises(BankmlError, match="another definition of VQ"):
         bankml.Linear(quantise(VALUES, "VQ"), "VQ", right)
+
+
+def test_a_saved_kernel_takes_its_format_from_the_process_that_loads_it(tmp_path):
+    define_bytes()
+    kernel = bytes_kernel()
+    saved = runpy.run_path(str(kernel.save(tmp_path / "mine.py")))["mine"]
+    assert (saved.format, saved.sha256) == (kernel.format, kernel.sha256)
 
 
 @pytest.mark.slow

@@ -37,6 +37,7 @@ from bankml.conformance.origins import is_users
 from bankml.conformance.references import Reach, cell_values, global_values, names_in
 from bankml.conformance.refusals import refusal_of, refuse_imports
 from bankml.errors import BankmlError
+from bankml.gguf.formats import DeclaredName
 from bankml.matmul.catalogue import resolve_kernel
 from bankml_kernels.activations import Activations
 
@@ -86,6 +87,8 @@ class ModuleWriter:
         )
 
     def expression(self, value: Any, wish: str = "helper") -> str:
+        if isinstance(value, DeclaredName):  # the model that it runs on carries the declaration
+            return self.expression(str(value))
         if id(value) in self._names:
             return self._names[id(value)]
         if type(value) in PLAIN:

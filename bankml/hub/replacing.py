@@ -7,6 +7,7 @@ import numpy as np
 from bankml.errors import BankmlError
 from bankml.gguf import ModelFile, Tensor, dequantise, open_model, quantise
 from bankml.gguf.authorship import STAMPS, is_ours
+from bankml.gguf.formats import FILE_TYPES
 from bankml.hub.imported import own_files
 from bankml.outputs import Kind
 
@@ -43,5 +44,7 @@ def _is_made_from(model: ModelFile, source: ModelFile) -> bool:
 def _starts_alike(tensor: Tensor, source: Tensor) -> bool:
     row = source.blocks[:1]
     if tensor.format != source.format:
+        if tensor.format.name not in FILE_TYPES:  # all that it could write
+            return False
         row = quantise(dequantise(row, source.format.name), tensor.format.name)
     return tensor.shape == source.shape and np.array_equal(tensor.blocks[:1], row)

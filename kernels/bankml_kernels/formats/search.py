@@ -53,7 +53,7 @@ def _refit_scale(x: np.ndarray, w: np.ndarray, levels: np.ndarray, scale: float)
         xl += w[i] * level * x[i]
         ll += w[i] * level * level
     best = np.float64(xl) / ll if ll > 0 else 0.0
-    return best * xl, best
+    return best * np.float64(xl), best
 
 
 @jit
@@ -142,7 +142,7 @@ def choose(
     """`scales` and `mins` are (groups, candidates) that can be stored. Rounds with each group's best."""
     levels = table.levels
     for group in range(len(x)):
-        values, importance, least, best = x[group], w[group], np.inf, 0
+        values, importance, least, best = x[group], w[group], np.float32(np.inf), 0
         for candidate in range(scales.shape[1] if scales.shape[1] > 1 else 0):
             scale, minimum = scales[group, candidate], mins[group, candidate]
             grid, error = _grid(levels, scale, minimum), _ZERO
@@ -161,7 +161,7 @@ def pack_bits(numbers: np.ndarray, bits: int, out: np.ndarray) -> None:
     """Lays uint8 `numbers` of `bits` bits end to end, with their low bits first. They fill `out` exactly."""
     held, count, at = 0, 0, 0
     for number in numbers:
-        held, count = held | np.int64(number) << count, count + bits
+        held, count = held | int(number) << count, count + bits
         if count >= 8:
             out[at] = held & 0xFF
             held, count, at = held >> 8, count - 8, at + 1
