@@ -45,7 +45,7 @@ def _integer(field: Field) -> Callable[..., int]:
 
     @inline
     def value(block: np.ndarray, i: int) -> int:
-        return step * np.int64(read(block, i // span)) + offset
+        return step * read(block, i // span) + offset
 
     return value
 

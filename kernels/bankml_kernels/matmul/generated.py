@@ -38,7 +38,7 @@ from bankml_kernels.simd import (
 )
 
 _TOGETHER = 4  # tokens whose partial sums are in registers at once
-_A_PASS = 64  # tokens that one unpacking serves
+_A_PASS = 128  # tokens that one unpacking serves
 _PREFETCHING = 16  # the first tokens of a pass, which share the asking for the next panel
 
 
@@ -48,7 +48,9 @@ def generated(format: Coded, isa: InstructionSet, schedule: Schedule) -> Kernel:
     shape, operands = Shape(format, isa, sums, isa.rows * planes.nbytes), tile_operands(planes, isa, sums)
     # The high digit takes all of the bias.
     zero = sums.zero >> 4 * (sums.digits - 1)
-    prepared = centred(format.activations, sums.group, zero, sums.run, int8_dot(isa).in_pairs, shape.is_wide)
+    prepared = centred(
+        format.activations, sums.group, zero, sums.run, int8_dot(isa).in_pairs, sums.digits == 2
+    )
     add_block = _block_adder(shape, operands, schedule.prefetch_bytes)
     return Kernel(
         name=f"interleaved_{isa.name}",
@@ -67,27 +69,30 @@ def _step_adder(shape: Shape, operands: Operands, tokens: int) -> Callable[..., 
     """Adds a step's scaled products to each token's integer total. Tokens are `blocks` apart in `x`."""
     ints, dot, sums = Vec("i32", shape.isa.rows), int8_dot(shape.isa), shape.sums
     add, scaled, read_codes, read_scale = dot.add, dot.scaled, operands.codes, operands.scale
-    weights, runs, quads, digits = shape.format.block_weights, shape.runs, sums.run // QUAD, sums.digits
-    has_bias, biases = sums.zero != 0, weights // sums.run
+    weights, runs, quads = shape.format.block_weights, shape.runs, sums.run // QUAD
+    has_bias, biases, in_digits = sums.zero != 0, weights // sums.run, sums.digits == 2
 
     @inline
     def add_step(
         source: Any, at: int, step: int, x: Any, block: int, blocks: int, totals: Vectors, state: Any
     ) -> None:
-        for part in unrolled(runs * digits):
-            run, digit, partials = runs * step + part // digits, part % digits, vectors(ints, tokens)
-            if has_bias:
-                for token in unrolled(tokens * (digit == digits - 1)):
-                    partials[token] = load_repeated(ints, x.bias, biases * (block + token * blocks) + run, 4)
+        for part in unrolled(runs):
+            run, partials, lows = runs * step + part, vectors(ints, tokens), vectors(ints, tokens)
+            for token in unrolled(tokens * has_bias):
+                partials[token] = load_repeated(ints, x.bias, biases * (block + token * blocks) + run, 4)
             for i in unrolled(quads):
-                quad = quads * run + i
-                codes = read_codes(source, at, quad, digit, state)
+                codes = read_codes(source, at, quads * run + i, state)
                 for token in unrolled(tokens):
-                    q = load_repeated(ints, x.q, weights * (block + token * blocks) + QUAD * quad, 4)
+                    place = weights * (block + token * blocks) + QUAD * (quads * run + i)
+                    q = load_repeated(ints, x.high if in_digits else x.q, place, 4)
                     partials[token] = pin(add(partials[token], codes, q))
-            scale = read_scale(source, at, run, digit, state)
+                    if in_digits:
+                        lows[token] = pin(add(lows[token], codes, load_repeated(ints, x.low, place, 4)))
+            scale = read_scale(source, at, run, state)
             for token in unrolled(tokens):
                 product = scaled(partials[token], scale)
+                if in_digits:
+                    product = (product << 4) + scaled(lows[token], scale)
                 totals[token] = pin(totals[token] + product) if tokens == 1 else totals[token] + pin(product)
 
     return add_step
@@ -103,7 +108,7 @@ def _wide_step_adder(shape: Shape, operands: Operands, tokens: int) -> Callable[
         panel: Vectors, at: int, step: int, x: Any, block: int, blocks: int, totals: Vectors, _: Any
     ) -> None:
         for i in unrolled(2 * quads):
-            codes = bitcast(shorts, read_codes(panel, at, quads * step + i // 2, i % 2, None))
+            codes = bitcast(shorts, read_codes(panel, at, 2 * quads * step + i, None))
             for token in unrolled(tokens):
                 q = load_repeated(
                     shorts, x.wide, weights * (block + token * blocks) + QUAD * quads * step + 2 * i, 4

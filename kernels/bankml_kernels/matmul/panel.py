@@ -54,11 +54,11 @@ class Panel(NamedTuple):
 
 
 def panel_of(shape: Shape, tile: Operands) -> Panel:
-    format, digits, chunks, pairs = shape.format, shape.sums.digits, shape.chunks, shape.min_pairs
+    format, chunks, pairs = shape.format, shape.chunks, shape.min_pairs
     read_mins, read_factor, start, places = tile.mins, tile.factor, tile.start, tile.places
     runs = format.block_weights // shape.sums.run
-    scales_at = digits * format.block_weights // QUAD
-    mins_at, factors, words = scales_at + digits * runs, 1 + format.has_mins, Vec("u32", shape.isa.rows)
+    scales_at = (1 + shape.is_wide) * format.block_weights // QUAD
+    mins_at, factors, words = scales_at + runs, 1 + format.has_mins, Vec("u32", shape.isa.rows)
     factors_at = mins_at + chunks * pairs
     fill_run = _wide_filler(shape, tile) if shape.is_wide else _run_filler(shape, tile, scales_at)
 
@@ -74,33 +74,37 @@ def panel_of(shape: Shape, tile: Operands) -> Panel:
             for which in unrolled(factors):
                 panel[first + factors_at + factors * chunk + which] = read_factor(weights, at, chunk, which)
 
-    def reader(place: int, width: int) -> Callable[..., Vector]:
+    def reader(place: int) -> Callable[..., Vector]:
         @inline
-        def read(panel: Vectors, first: int, outer: int, inner: int, _: Any = None) -> Vector:
-            return panel[first + place + width * outer + inner]
+        def read(panel: Vectors, first: int, index: int, _: Any) -> Vector:
+            return panel[first + place + index]
+
+        return read
+
+    def chunk_reader(place: int, width: int) -> Callable[..., Vector]:
+        @inline
+        def read(panel: Vectors, first: int, chunk: int, index: int) -> Vector:
+            return panel[first + place + width * chunk + index]
 
         return read
 
     operands = tile._replace(
-        codes=reader(0, digits),
-        scale=reader(scales_at, digits) if format.scales.bits else tile.scale,  # a constant must stay one
-        mins=reader(mins_at, pairs),
-        factor=reader(factors_at, factors),
+        codes=reader(0),
+        scale=reader(scales_at) if format.scales.bits else tile.scale,  # a constant must stay one
+        mins=chunk_reader(mins_at, pairs),
+        factor=chunk_reader(factors_at, factors),
     )
     return Panel(factors_at + factors * chunks, fill, operands)
 
 
 def _run_filler(shape: Shape, tile: Operands, scales_at: int) -> Callable[..., None]:
-    read_codes, read_scale, digits, quads = tile.codes, tile.scale, shape.sums.digits, shape.sums.run // QUAD
-    scales = digits * bool(shape.format.scales.bits)
+    read_codes, read_scale, quads = tile.codes, tile.scale, shape.sums.run // QUAD
 
     @inline
     def fill(weights: np.ndarray, at: int, run: int, state: State, panel: Vectors, first: int) -> None:
-        for i in unrolled(digits * quads):
-            quad, digit = quads * run + i // digits, i % digits
-            panel[first + digits * quad + digit] = read_codes(weights, at, quad, digit, state)
-        for digit in unrolled(scales):
-            panel[first + scales_at + digits * run + digit] = read_scale(weights, at, run, digit, state)
+        for i in unrolled(quads):
+            panel[first + quads * run + i] = read_codes(weights, at, quads * run + i, state)
+        panel[first + scales_at + run] = read_scale(weights, at, run, state)
 
     return fill
 
@@ -112,11 +116,10 @@ def _wide_filler(shape: Shape, tile: Operands) -> Callable[..., None]:
 
     @inline
     def fill(weights: np.ndarray, at: int, run: int, state: State, panel: Vectors, first: int) -> None:
-        scale = bitcast(shorts, read_scale(weights, at, run, 0, state))
+        scale = bitcast(shorts, read_scale(weights, at, run, state))
         for i in unrolled(quads):
             quad = quads * run + i
-            low, high = read_codes(weights, at, quad, 0, state), read_codes(weights, at, quad, 1, state)
-            operands = bitcast(shorts, low | high << 4)
+            operands = bitcast(shorts, read_codes(weights, at, quad, state))
             panel[first + 2 * quad] = bitcast(ints, ((operands & 255) - zero) * scale)
             panel[first + 2 * quad + 1] = bitcast(ints, ((operands >> 8) - zero) * scale)
 

@@ -19,15 +19,16 @@ TRITS = 5  # in a byte
 
 
 class Piece(NamedTuple):
-    """In each byte of a word, `count` bits from bit `source` are a number's from bit `target`."""
+    """In each byte of a word, `length` bits from bit `source` are a number's from bit `target`."""
 
     word: int
     source: int
     target: int
-    count: int
+    length: int
 
 
-class Quads(NamedTuple):
+@dataclass(frozen=True)
+class Quads:
     """`count` numbers from byte `at`. Each four take the same bits of the four bytes of a word.
 
     Most are whole in one word, and need only a shift and a mask. The bits left over hold the others.

@@ -28,9 +28,9 @@ class Schedule(NamedTuple):
     prefetch_bytes: int
 
 
-# The busier a kernel is, the further ahead it must ask. Other cores like other walks: see `variants`.
+# The busier a kernel is, the further ahead it must ask. Other cores like others: see `variants_of`.
 COMPUTE_HEAVY, MEMORY_HEAVY = Schedule(2, 4096), Schedule(2, 512)
-WIDE, NEAR = Schedule(4, 512), Schedule(2, 1024)  # a tenth faster on Zen 3, for 4 and 8 bits and for K-quants
+WIDE, NEAR = Schedule(4, 512), Schedule(2, 1024)  # best on Zen 3: for Q4_0 and Q8_0, and for the rest
 FAR = Schedule(2, 6144)  # for K-quants on Zen 4, whose superblocks are twice as wide
 
 

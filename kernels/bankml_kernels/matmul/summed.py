@@ -68,7 +68,10 @@ class Centred(NamedTuple):
     d: np.ndarray  # float32, the scale of each 32 values, or of each 256 in Q8_K
     sums: np.ndarray  # int16, of each group of codes
     bias: np.ndarray  # int32, for each run of codes: -zero * their sum
-    wide: np.ndarray  # int16, the codes again: of each four the first, third, second and fourth
+    # The codes again, for levels that would saturate AVX2's byte products:
+    high: np.ndarray  # int8, from -8 to 8
+    low: np.ndarray  # int8: a code is 16 * high + low
+    wide: np.ndarray  # int16, of each four the first, third, second and fourth
 
 
 @inline
@@ -114,7 +117,7 @@ def centred(
     span, quantise = (SUPERBLOCK, _quantise_q8_k) if scheme == "Q8_K" else (SPAN, _quantise_q8_0)
     groups, group_bytes, group_shorts = span // group, Vec("i8", group), Vec("i16", group)
     runs, run_bytes, run_ints = span // run if zero else 0, Vec("i8", run), Vec("i32", run)
-    shifts = np.resize(np.int32([0, 0, 16, 16]) * in_pairs, run)
+    shifts = np.resize(np.array([0, 0, 16, 16], np.int32) * in_pairs, run)
     borrow = 0x8000 * in_pairs  # a negative low part takes one from the high part, and this gives it back
 
     @jit
@@ -124,6 +127,9 @@ def centred(
             for i in range(groups * block, groups * (block + 1)):
                 into.sums[i] = sum_lanes(convert(group_shorts, load(group_bytes, into.q, group * i)))
             for i in range(span * block, span * (block + wide), SPAN):
+                codes = load(i8x32, into.q, i)
+                store(into.high, i, (codes >> 4) + (codes >> 3 & 1))
+                store(into.low, i, codes << 4 >> 4)
                 pairs = load(i16x16, into.q, i)
                 evens, odds = bitcast(i32x8, pairs << 8 >> 8), bitcast(i32x8, pairs >> 8)
                 for half in unrolled(2):
@@ -134,14 +140,10 @@ def centred(
                 q = convert(run_ints, load(run_bytes, into.q, run * i))
                 into.bias[i] = -zero * sum_lanes(q << load(run_ints, shifts, 0)) + borrow ^ borrow
 
-    fields = (
-        (np.int8, span),
-        (np.float32, 1),
-        (np.int16, groups),
-        (np.int32, runs or 1),
-        (np.int16, span if wide else 1),
-    )
-    return Activations(scheme.lower(), Centred, fields, prepare, span, scheme=scheme)
+    again = span if wide else 1
+    fields = (np.int8, span), (np.float32, 1), (np.int16, groups), (np.int32, runs or 1)
+    more = (np.int8, again), (np.int8, again), (np.int16, again)
+    return Activations(scheme.lower(), Centred, fields + more, prepare, span, scheme=scheme)
 
 
 Q8_K = centred("Q8_K")

@@ -42,7 +42,7 @@ class Sums(NamedTuple):
     group: int  # shares a min
     run: int  # shares a scale, and fits one partial sum
     zero: int  # what is added to a level, to make it an operand
-    digits: int  # 2 where operands would saturate 16 bits, so are multiplied a nibble at a time
+    digits: int  # 2 where products would saturate 16 bits, so activations are taken a nibble at a time
 
 
 class State(NamedTuple):
@@ -55,8 +55,8 @@ class State(NamedTuple):
 class Operands(NamedTuple):
     """Each is `read(source, at, ...)`. The first four give an i32 lane for each row of the block at `at`."""
 
-    codes: Callable[..., Vector]  # (quad, digit, state), in order
-    scale: Callable[..., Vector]  # (run, digit, state), in order
+    codes: Callable[..., Vector]  # (quad, state), in order
+    scale: Callable[..., Vector]  # (run, state), in order
     mins: Callable[..., Vector]  # (chunk, pair): two, of 16 bits each
     factor: Callable[..., Vector]  # (chunk, which): the bits of d, or with 1 of dmin, as float32
     start: Callable[..., None]  # (state), before a block's first quad
@@ -155,7 +155,7 @@ def _grid_reader(planes: Planes, rows: int) -> Callable[..., Vector]:
     format, ints, words = planes.format, Vec("i32", rows), Vec("u32", rows)
     assert format.grid is not None
     quads, sign_span, signs_at = format.codes.span // QUAD, format.signs.span, planes.signs_at
-    nibbles = format.grid.reshape(-1, quads, QUAD) << np.uint8([0, 4])[:quads, None]
+    nibbles = format.grid.reshape(-1, quads, QUAD) << 4 * np.arange(quads, dtype=np.uint8)[:, None]
     grid = np.ascontiguousarray(nibbles.sum(axis=1, dtype=np.uint8)).view(np.uint32).ravel()
 
     @inline
@@ -197,28 +197,20 @@ def _code_reader(planes: Planes, rows: int) -> Callable[..., Vector]:
 
 
 def _operand_reader(planes: Planes, rows: int, sums: Sums) -> Callable[..., Vector]:
-    """A table of 16 levels is one shuffle, for each digit. A longer one is a shuffle for each 16."""
-    ints, words, octets = Vec("i32", rows), Vec("u32", rows), Vec("u8", 4 * rows)
+    """A table of levels is a byte shuffle for each 16."""
+    ints, octets = Vec("i32", rows), Vec("u8", 4 * rows)
     read_codes, operands = _code_reader(planes, rows), np.array(planes.levels) + sums.zero
     is_plain, lift, parts = _are_consecutive(operands), int(operands[0]) & 255, -(-len(operands) // 16)
-    in_digits, table = sums.digits == 2, np.resize(operands, 16 * parts).astype(np.uint8)
-    tables = np.stack([table & 15, table >> 4]) if in_digits and parts == 1 else table[None]
+    table = np.resize(operands, 16 * parts).astype(np.uint8)
 
     @inline
-    def read(weights: np.ndarray, at: int, quad: int, digit: int, state: State) -> Vector:
-        codes = bitcast(octets, read_codes(weights, at, quad, state))
+    def read(weights: np.ndarray, at: int, quad: int, state: State) -> Vector:
+        codes, values = bitcast(octets, read_codes(weights, at, quad, state)), splat(octets, 0)
         if is_plain:
-            values = codes + lift
-        elif parts == 1:
-            return bitcast(ints, lookup_bytes(load_repeated(octets, tables, (digit, 0), 16), codes))
-        else:
-            values = splat(octets, 0)
-            for part in unrolled(parts):  # any other part's codes get their top bit set, and so find zero
-                values |= lookup_bytes(
-                    load_repeated(octets, tables, 16 * part, 16), (codes ^ 16 * part) + 0x70
-                )
-        if in_digits:
-            return bitcast(ints, _moved(bitcast(words, values), 4 * digit, 0, 4))
+            return bitcast(ints, codes + lift)
+        for part in unrolled(parts):  # any other part's codes get their top bit set, and so find zero
+            places = codes if parts == 1 else (codes ^ 16 * part) + 0x70
+            values |= lookup_bytes(load_repeated(octets, table, 16 * part, 16), places)
         return bitcast(ints, values)
 
     return read
@@ -243,14 +235,14 @@ def _scale_readers(planes: Planes, isa: InstructionSet, sums: Sums) -> tuple[Cal
         return bitcast(ints, lookup_bytes(bitcast(octets, quad), bitcast(octets, places)))
 
     @inline
-    def scale(weights: np.ndarray, at: int, index: int, digit: int, state: State) -> Vector:
+    def scale(weights: np.ndarray, at: int, index: int, state: State) -> Vector:
         if bits == 0:
-            return splat(ints, unit << 4 * digit)
+            return splat(ints, unit)
         number = index * run // span
-        if index * run % (QUAD * span) == 0 and digit == 0:
+        if index * run % (QUAD * span) == 0:
             state.held[1] = read_quad(weights, at, number // QUAD) * step + early * EACH_BYTE
         picked = pick(state.held[1], number % QUAD, number % QUAD if in_pairs else _NOTHING)
-        return bitcast(ints, bitcast(numbers, picked) + (offset - early) << 4 * digit)
+        return bitcast(ints, bitcast(numbers, picked) + (offset - early))
 
     @inline
     def mins(weights: np.ndarray, at: int, index: int, pair: int) -> Vector:

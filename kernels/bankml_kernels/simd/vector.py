@@ -10,7 +10,8 @@ from numba.core.errors import TypingError
 from numba.extending import models, register_model
 
 # For annotating kernels: vectors exist only in compiled code.
-Vector = Vectors = Any
+Vector = Any
+Vectors = Any
 # What an intrinsic's typing function returns: a signature, and the code to emit for it.
 Typed = tuple[Any, Callable[..., Any]]
 
