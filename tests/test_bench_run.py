@@ -14,8 +14,10 @@ from bankml import BankmlError, Run, cli, reference
 from bankml.bench import kernel_sets, machine, matmuls, measure, options
 from bankml.bench.workload import token_workload, total_bytes
 from bankml.gguf import open_model, resolve_source
+from bankml.gguf.writer import pending_values, write_gguf
 from bankml.matmul.catalogue import ladder, resolve_kernel
 from support.bench import write_model
+from support.formats import define_bytes
 
 pytestmark = pytest.mark.slow
 TINY = "synthetic:tiny-qwen3:Q2_0"
@@ -134,8 +136,23 @@ def test_a_report_is_still_written_when_nothing_could_be_timed(broken, monkeypat
     assert "none was timed" in quick(kernels=broken).export(tmp_path).read_text(encoding="utf-8")
 
 
-def test_an_unknown_architecture_with_mixed_and_untuned_types(monkeypatch, tmp_path):
+def test_an_unknown_architecture_with_a_format_that_has_only_the_generic_kernel(monkeypatch, tmp_path):
     monkeypatch.setattr(options, "QUICK", replace(options.QUICK, generic_weights=2048))
+    kinds = {"attn_q": (256, "Q4_0"), "attn_k": (64, define_bytes().name), "attn_v": (13, "Q8_0")}
+    values = np.random.default_rng(0).standard_normal((256, 64), np.float32)
+    tensors = [
+        pending_values(f"blk.0.{kind}.weight", values[:rows], name) for kind, (rows, name) in kinds.items()
+    ]
+    write_gguf(tmp_path / "mixed.gguf", {"general.architecture": "novel"}, tensors)
+    run = quick(tmp_path / "mixed.gguf")
+    ours = run.ab.query("section == 'decode' and role == 'ours'")
+    assert list(ours["contender"]) == ["fast"]
+    assert "VQ generic" in ours["kernels"].item()
+    assert "estimates" in run.verdict
+    run.export(tmp_path)
+
+
+def test_an_unknown_architecture_with_mixed_types_is_compared_with_ggml(tmp_path):
     tensors = {
         "blk.0.attn_q.weight": ((256, 64), "Q4_0"),
         "blk.0.attn_k.weight": ((64, 64), "MXFP4"),
@@ -143,13 +160,10 @@ def test_an_unknown_architecture_with_mixed_and_untuned_types(monkeypatch, tmp_p
     }
     run = quick(write_model(tmp_path / "mixed.gguf", tensors))
     ours = run.ab.query("section == 'decode' and role == 'ours'")
-    assert list(ours["contender"]) == ["fast"]
-    assert ours["compared_rows"].item() == 256 + 32 + 13
-    assert ours["worst_difference"].item() < 0.1
-    assert "MXFP4 generic" in ours["kernels"].item()
-    assert "estimates" in run.verdict
+    assert ours["compared_rows"].item() == 256 + 64 + 13
+    assert ours["worst_difference"].item() < 1e-4
+    assert "MXFP4 interleaved" in ours["kernels"].item()
     assert "Q4_0 plain" not in run.ab.query("contender == 'ggml'")["kernels"].iloc[0]
-    run.export(tmp_path)
 
 
 def test_subsets_are_streamed_but_bounded():

@@ -19,6 +19,7 @@ from bankml.gguf import dequantise, format_named, formats, inspect, open_model, 
 from bankml.gguf.writer import pending_values, write_gguf
 from bankml.matmul.anatomy import extreme_blocks
 from bankml_kernels.blocks import read_scale
+from support.formats import define_bytes
 from support.gguf_files import ggml_quantise
 
 SAMPLE = Path(__file__).parent / "samples" / "declared-v1.gguf"
@@ -50,20 +51,6 @@ def error(format, values=VALUES, importance=None, blocks=None):
 def written(path, format, values=VALUES[:2, :256]):
     write_gguf(path, {}, [pending_values("w", values, format)])
     return path
-
-
-def define_bytes(sign=1):
-    """By its functions: an f16, and a signed byte for each of 32 weights."""
-
-    def encode(x):
-        d = (np.abs(x).max(axis=1, keepdims=True) / 127).astype("<f2")
-        codes = np.nan_to_num(sign * x / d).round().clip(-127, 127).astype(np.int8)
-        return np.hstack([d.view(np.uint8), codes.view(np.uint8)])
-
-    def decode(blocks):
-        return sign * blocks[:, :2].copy().view("<f2").astype(np.float32) * blocks[:, 2:].view(np.int8)
-
-    return define_format("VQ", block=32, block_bytes=34, quantise=encode, dequantise=decode)
 
 
 def test_a_block_is_its_codes_scales_mins_and_floats_with_no_padding():

@@ -10,8 +10,8 @@ import pytest
 import bankml
 from bankml.architectures.lfm2 import LFM2
 from bankml.engine import engine, generation, session
-from bankml.gate import gpu_rows, hybrid_rows, tensor_rows
-from bankml.gguf import dequantise, guard
+from bankml.gate import gpu_rows, hybrid_rows, tensor_rows, type_rows
+from bankml.gguf import dequantise, format_named, guard
 from bankml.gpu.resident import ResidentRows
 from bankml.model import decoder, graph
 from bankml.persona import audit, chain, imprint, ledger, publishing, script
@@ -86,6 +86,21 @@ def test_the_whole_model_names_the_first_tensor_that_is_wrong():
 def test_one_bit_of_a_dequantised_value(name, module, monkeypatch):
     monkeypatch.setattr(module, "dequantise", lambda *arguments: flip(dequantise(*arguments)))
     assert_caught(name)
+
+
+def test_a_type_fails_for_one_bit_of_a_value_or_for_other_activations_than_ggmls(monkeypatch):
+    monkeypatch.setattr(type_rows, "_TYPES", [format_named("Q3_K"), format_named("IQ4_NL")])
+    with monkeypatch.context() as patch:
+        patch.setattr(type_rows, "dequantise", lambda *arguments: flip(dequantise(*arguments)))
+        assert all(
+            "dequantised" in tally.first_miss for tally in gate("every type").rows["every type"].tallies
+        )
+    monkeypatch.setattr(
+        type_rows, "Linear", lambda blocks, name, *_: lambda x: x @ dequantise(blocks, name).T
+    )
+    assert [(t.passed, t.total) for t in gate("every type").rows["every type"].tallies] == [
+        (pytest.approx(72, abs=9), 216)
+    ] * 2
 
 
 @pytest.mark.parametrize("field", ["q", "d"])

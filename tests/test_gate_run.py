@@ -26,6 +26,7 @@ LEAST = {
     **dict.fromkeys(["dequantise", "Q8_0 activations", "dot product"], 211),
     **dict.fromkeys(["embedding", "rms norm", "rope", "qkv", "batches"], 100),
     **dict.fromkeys(["attention chunk", "attention tiled", "attention split"], 100),
+    "every type": 25 * 216,
     "swiglu": 24_600,
     "whole model": 28 * 30,
     "greedy": 15,

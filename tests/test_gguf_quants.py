@@ -54,9 +54,7 @@ def test_any_bytes_dequantise_to_ggmls_bits(name):
     ours, theirs = dequantise(blocks, name), ggml.dequantise(blocks, name)
     finite = np.isfinite(theirs)
     assert finite.mean() > 0.8
-    np.testing.assert_array_equal(ours[finite], theirs[finite])
-    if name in FILE_TYPES:  # the sign of a zero too
-        np.testing.assert_array_equal(ours.view(np.uint32)[finite], theirs.view(np.uint32)[finite])
+    np.testing.assert_array_equal(ours.view(np.uint32)[finite], theirs.view(np.uint32)[finite])
 
 
 def test_block_sizes_are_ggmls():

@@ -19,10 +19,8 @@ pytestmark = [
 CONFORMANCE = """
 import bankml
 from bankml.matmul.catalogue import opt_in_rungs
-ladders = [bankml.ladder(format) for format in ("Q1_0", "Q2_0", "Q4_0", "Q8_0")] + [opt_in_rungs("Q4_0")]
-for ladder in ladders:
-    for kernel in ladder[1:]:
-        print(kernel.format, kernel.name, bankml.check(kernel).failures)
+for kernel in bankml.ladder("Q8_0")[-1], opt_in_rungs("Q4_0")[-1], bankml.ladder("Q2_K")[-1]:
+    print(kernel.format, kernel.name, bankml.check(kernel).failures)
 """
 WHOLE_MODEL = """
 import sys, bankml, numpy as np
@@ -60,16 +58,18 @@ def lines_of(process):
     return printed.splitlines()
 
 
-def test_every_kernel_conforms_and_a_whole_model_gives_this_cpus_logits(tmp_path):
-    """Side by side, as the compiler is emulated too and each takes minutes."""
+def test_arms_own_instructions_conform_and_a_whole_model_gives_this_cpus_logits(tmp_path):
+    """Each kernel's logic is tested on any CPU. These use every verb that ARM has its own form of.
+
+    Side by side, as the compiler is emulated too and each takes minutes.
+    """
     path, saved = resolve_source("synthetic:tiny-lfm2:Q4_0"), tmp_path / "logits.npy"
     with (
         emulated("max", tmp_path / "kernels", CONFORMANCE) as checks,
         emulated("max", tmp_path / "model", WHOLE_MODEL, path, saved) as model,
     ):
         (kernels, *instructions), verdicts = lines_of(model), lines_of(checks)
-    families = [f"{format} interleaved" for format in ("Q1_0", "Q2_0", "Q4_0", "Q8_0")] + ["Q4_0 w4a32"]
-    assert verdicts == [f"{family}_{isa} ()" for family in families for isa in ("sdot", "i8mm")]
+    assert verdicts == ["Q8_0 interleaved_i8mm ()", "Q4_0 w4a32_i8mm ()", "Q2_K interleaved_sdot ()"]
     assert (
         kernels
         == "bracketed_neon fused_neon history_first interleaved_i8mm polynomial_neon shared tiled_neon"

@@ -1,31 +1,15 @@
-"""bankml.Linear: choosing kernels, the generic path, and bad input."""
+"""bankml.Linear: choosing kernels, and bad input."""
 
 from dataclasses import replace
 
-import gguf
 import numpy as np
 import pytest
 
 import bankml
-from bankml.gguf import can_dequantise, format_named
-from bankml.gguf.formats import FORMATS_BY_ID
+from bankml.gguf import format_named
 from bankml.matmul.conformance_cases import random_blocks
 
-DEQUANTISABLE = [format.name for format in FORMATS_BY_ID.values() if can_dequantise(format.name)]
-GENERIC = [name for name in DEQUANTISABLE if bankml.ladder(name)[0].name == "generic"]
 BLOCKS = random_blocks(format_named("Q4_0"), 21, 2, np.random.default_rng(0))
-
-
-@pytest.mark.parametrize("format", GENERIC)
-def test_any_type_that_the_gguf_package_knows_runs_and_is_labelled(format):
-    rng = np.random.default_rng(0)
-    blocks = random_blocks(format_named(format), 5, 2, rng)
-    layer = bankml.Linear(blocks, format)
-    x = rng.standard_normal((3, layer.cols), np.float32)
-    weights = gguf.dequantize(blocks, gguf.GGMLQuantizationType[format]).astype(np.float64)
-    assert layer.kernel.name == "generic"
-    assert (np.abs(layer(x) - x @ weights.T) <= 1e-5 * (np.abs(x) @ np.abs(weights).T)).all()
-    np.testing.assert_allclose(layer(x[0]), layer(x)[0], rtol=1e-5)
 
 
 def test_input_may_be_any_real_array_of_the_right_shape():

@@ -10,24 +10,31 @@ from bankml.conformance.check import check_on_any_cpu
 from bankml.gguf import format_named
 from bankml.matmul.catalogue import all_rungs, resolve_kernel
 from bankml.matmul.conformance_cases import random_blocks
+from bankml.matmul.rungs import runs_here
 from bankml.reference import ggml
 from bankml_kernels.activations import Q8
+from bankml_kernels.formats.record import Coded
+from bankml_kernels.formats.registry import RECORDS
 from bankml_kernels.matmul.kernel import GGML_ORDER
 from bankml_kernels.matmul.permute import PERMUTE
 from bankml_kernels.matmul.summed import Q8_1, Q8_K
 
 TUNED = ["Q1_0", "Q2_0", "Q4_0", "Q8_0"]
-MIXED_IN = ["Q4_K", "Q5_K", "Q6_K", "Q4_1", "Q5_0", "Q5_1"]
 EXACT = ["Q1_0", "Q2_0", "Q8_0"]
+GENERATED = [name for name, record in RECORDS.items() if isinstance(record, Coded) and name not in TUNED]
+# A decoder is the same on every CPU. These differ in all that is not: sums, scales, mins, floats and codes.
+EMULATED = ["Q4_1", "Q2_K", "Q6_K", "IQ4_XS", "NVFP4", "PTQ1_0", "IQ3_XXS"]
+# No part of a tile is smaller than a word a row, and a grid's eighth signs are stored.
+GROWTH = dict.fromkeys(["IQ4_XS", "PTQ1_0", "IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ3_XXS"], 1.1)
 
 
 def rung_cases():
-    for format in [*TUNED, *MIXED_IN, "F16", "BF16", "F32"]:
+    for format in RECORDS:
         for kernel in all_rungs(format):
             is_default = format in TUNED and kernel is resolve_kernel(format, "fast")
-            yield pytest.param(
-                kernel, id=f"{format}-{kernel.name}", marks=() if is_default else pytest.mark.slow
-            )
+            if runs_here(kernel) or format in EMULATED or format not in GENERATED:
+                marks = () if is_default else pytest.mark.slow
+                yield pytest.param(kernel, id=f"{format}-{kernel.name}", marks=marks)
 
 
 def operands(format, rows, blocks, tokens, seed=0):
@@ -40,7 +47,7 @@ def operands(format, rows, blocks, tokens, seed=0):
 def test_every_rung_conforms(kernel):
     result = check_on_any_cpu(kernel)
     assert result.failures == ()
-    assert result.compared_rows > 0
+    assert (result.compared_rows > 0) == format_named(kernel.format).is_in_ggml
     if kernel.order == GGML_ORDER:
         assert result.exact_rows == result.compared_rows
 
@@ -58,30 +65,49 @@ def test_reference_follows_ggmls_generic_dot(format):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("format", MIXED_IN)
+@pytest.mark.parametrize("format", [name for name in GENERATED if format_named(name).is_in_ggml])
 def test_every_rung_gives_ggmls_products_but_for_rounding(format):
     """A wrong kind of activations would be off by a thousand times as much."""
     blocks, x = operands(format, 40, 9, 70)
     for kernel in bankml.ladder(format):
         assert kernel.activations.scheme == ggml.activation_format(format)
         layer = bankml.Linear(blocks, format, kernel)
-        # As GCC 12 builds it for Zen 4, ggml's generic Q5_0 is far from its own mul_mat and from the truth.
-        is_generic = kernel.name == "reference" and format != "Q5_0"
-        theirs = (ggml.generic_dot if is_generic else ggml.mul_mat)(blocks, format, x)
+        theirs = ggml.mul_mat(blocks, format, x)
         np.testing.assert_allclose(layer(x), theirs, rtol=0, atol=1e-5 * theirs.std(), err_msg=kernel.name)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("format", MIXED_IN)
-def test_tuned_rungs_agree_to_the_bit_in_any_batch_and_add_no_bytes(format):
+@pytest.mark.parametrize("format", GENERATED)
+def test_tuned_rungs_agree_to_the_bit_in_any_batch_and_add_few_bytes(format):
     blocks, x = operands(format, 288, 3, 135)
     alone = bankml.Linear(blocks, format, threads=1)
     expected = np.stack([alone(token) for token in x])
     for kernel in bankml.ladder(format)[1:]:
         layer = bankml.Linear(blocks, format, kernel, threads=3)
-        assert layer.weights.nbytes == blocks.nbytes
-        for tokens in *range(1, 14), 64, 65, 135:
+        assert 1 <= layer.weights.nbytes / blocks.nbytes <= GROWTH.get(format, 1)
+        for tokens in *range(1, 14), 128, 129, 135:
             assert layer(x[:tokens]).tobytes() == expected[:tokens].tobytes(), (kernel.name, tokens)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("isa", "layout"),
+    [
+        ("avx2", {"block": 96, "bits": 5, "levels": 32, "group": 8, "scale_bits": 4, "mins": True}),
+        ("avx2", {"block": 256, "bits": 8, "group": 16, "scale_bits": 8, "mins": True}),
+        ("avx2", {"block": 128, "bits": 7, "levels": 100}),
+        ("avx2", {"block": 64, "bits": 2, "levels": [-64, 0, 3, 64]}),
+        ("avx512", {"block": 512, "bits": 7, "group": 64, "scale_bits": 7}),
+        ("sdot", {"block": 32, "bits": 8, "mins": True}),
+        ("sdot", {"block": 32, "bits": 1}),
+    ],
+    ids=str,
+)
+def test_kernels_are_generated_for_records_unlike_any_of_ggmls(isa, layout):
+    if isinstance(count := layout.get("levels"), int):
+        layout = layout | {"levels": np.random.default_rng(0).permutation(256)[:count] - 128}
+    (kernel,) = (k for k in all_rungs(bankml.define_format("ODD", **layout).name) if k.name.endswith(isa))
+    assert check_on_any_cpu(kernel).failures == ()
 
 
 @pytest.mark.slow
@@ -157,5 +183,3 @@ def test_activations_are_ggmls_q8_k_bytes():
     assert prepared.q.tobytes() == theirs[:, 4:260].tobytes()
     sums_of_16 = theirs[:, 260:].view(np.int16).astype(int).ravel()
     assert np.array_equal(prepared.sums.ravel(), sums_of_16.reshape(-1, 2).sum(axis=1))
-    assert np.array_equal(prepared.bias.ravel(), -32 * sums_of_16)
-    assert np.array_equal(prepared.pair_bias.reshape(-1, 2).sum(axis=1), -32 * sums_of_16)

@@ -77,9 +77,9 @@ def test_avx512_rungs_compile_to_avx512_whatever_the_host(tmp_path):
 import numpy as np
 from bankml.matmul.catalogue import resolve_kernel
 from bankml_kernels.runtime.program import Program, Step
-for format, name in ("Q1_0", "fast"), ("Q1_0", "exact"), ("Q2_0", "exact"), ("Q4_0", "fast"):
+for format, name in ("Q1_0", "fast"), ("Q1_0", "exact"), ("Q4_0", "fast"), ("IQ4_XS", "fast"):
     kernel = resolve_kernel(format, name)
-    x = kernel.activations.allocate(1, 128)
+    x = kernel.activations.allocate(1, 256)
     arguments = np.zeros((1, 1), np.uint8), x._make(a[0] for a in x), np.zeros(64, np.float32)
     Program([Step(kernel.matvec, arguments)])
     (assembly,) = kernel.matvec.inspect_asm().values()

@@ -4,6 +4,7 @@ import pytest
 
 import bankml
 from bankml import lab
+from bankml.matmul.generic import generic_kernel
 from support.lab import VECTORS, Notebook, edited
 
 pytestmark = pytest.mark.slow
@@ -59,7 +60,7 @@ def test_the_code_for_prompts_shares_work_between_tokens():
     [
         ("fast", 1, "expected a kernel"),
         (bankml.ladder("Q8_0")[0], 0, "tokens"),
-        (bankml.ladder("IQ2_XS")[0], 1, "NumPy"),
+        (generic_kernel("IQ2_XS"), 1, "NumPy"),
     ],
 )
 def test_what_has_no_assembly_is_refused(kernel, tokens, message):

@@ -134,12 +134,11 @@ def test_a_copy_with_another_function_is_guarded_too():
     assert "is outside" in bankml.check(replace(notebook["mine"], matvec=notebook["wild"])).failures[0]
 
 
-def test_a_format_with_no_tuned_kernel_gets_quantised_activations_like_the_others():
+def test_a_kernel_gets_ggmls_activations_for_its_format():
     def matvec(blocks, x, out):
         out[:] = x.d[0]
 
-    names = {
-        format: bankml.kernel(format)(matvec).activations.record._fields
-        for format in ("IQ4_NL", "Q3_K", "F16")
-    }
-    assert names == {"IQ4_NL": ("q", "d"), "Q3_K": ("q", "d"), "F16": ("values",)}
+    given = {name: bankml.kernel(name)(matvec).activations for name in ("IQ4_NL", "Q3_K", "F16")}
+    assert [activations.span for activations in given.values()] == [32, 256, 1]
+    fields = {name: activations.record._fields[:2] for name, activations in given.items()}
+    assert fields == {"IQ4_NL": ("q", "d"), "Q3_K": ("q", "d"), "F16": ("values",)}

@@ -71,9 +71,9 @@ class Setup:
     def models(self) -> list[ModelFile]:
         return [self.model, *(file for file in self.small_models if file.path != self.model.path)]
 
-    def kernel(self, kind: str) -> AnyKernel:
+    def kernel(self, kind: str, default: str = "exact") -> AnyKernel:
         """The kernel under test for an op or a format."""
-        site, choice = Site("the gate", kind), self.kernels.get(kind.lower(), self.kernels.get("*", "exact"))
+        site, choice = Site("the gate", kind), self.kernels.get(kind.lower(), self.kernels.get("*", default))
         try:
             return apply_overrides([site], {}, [Override(kind, choice)])[site]
         except KernelFaultError:

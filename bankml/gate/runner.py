@@ -21,6 +21,7 @@ from bankml.gate import (
     server_rows,
     tensor_rows,
     text_rows,
+    type_rows,
 )
 from bankml.gate.checks import DEFAULT_SOURCE, SMALL_SOURCES, Check, NotRunError, Setup, formats_of
 from bankml.gate.records import GatedModel, GateRecord, Row, Tally
@@ -39,6 +40,7 @@ _MODULES = (
     guard_row,
     text_rows,
     tensor_rows,
+    type_rows,
     op_rows,
     model_rows,
     generation_rows,

@@ -1,4 +1,4 @@
-"""Tensor types with no kernel of their own: dequantise a few rows in NumPy, multiply, and move on.
+"""For a format that no record describes: dequantise a few rows in NumPy, multiply, and move on.
 
 It is slow, and takes one thread, but it needs no second copy of the weights.
 """
