@@ -78,8 +78,9 @@ def _step_adder(shape: Shape, operands: Operands, tokens: int) -> Callable[..., 
     ) -> None:
         for part in unrolled(runs):
             run, partials, lows = runs * step + part, vectors(ints, tokens), vectors(ints, tokens)
-            for token in unrolled(tokens * has_bias):
-                partials[token] = load_repeated(ints, x.bias, biases * (block + token * blocks) + run, 4)
+            if has_bias:
+                for token in unrolled(tokens):
+                    partials[token] = load_repeated(ints, x.bias, biases * (block + token * blocks) + run, 4)
             for i in unrolled(quads):
                 codes = read_codes(source, at, quads * run + i, state)
                 for token in unrolled(tokens):
