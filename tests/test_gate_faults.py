@@ -103,6 +103,23 @@ def test_a_type_fails_for_one_bit_of_a_value_or_for_other_activations_than_ggmls
     ] * 2
 
 
+@pytest.mark.parametrize("error", [bankml.BankmlError, IndexError])
+def test_a_type_whose_kernel_raises_is_named_and_the_others_still_run(error, monkeypatch):
+    def linear(blocks, name, *more):
+        if name == "Q4_0":
+            raise error("broken")
+        return bankml.Linear(blocks, name, *more)
+
+    monkeypatch.setattr(type_rows, "_TYPES", [format_named("Q4_0"), format_named("Q8_0")])
+    monkeypatch.setattr(type_rows, "Linear", linear)
+    result = gate("every type")
+    assert "Failed: every type." in result.verdict
+    assert [(t.subject[:6], t.passed, t.total, t.first_miss) for t in result.rows["every type"].tallies] == [
+        ("Q4_0 (", 0, 216, f"stopped by {error.__name__}: broken"),
+        ("Q8_0 (", 216, 216, None),
+    ]
+
+
 @pytest.mark.parametrize("field", ["q", "d"])
 def test_one_bit_of_an_activation(field, monkeypatch):
     def prepare(x, into):

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from bankml.gate.bits import same_bits
-from bankml.gate.checks import Check, Outcome, Setup, tally
+from bankml.gate.checks import Check, NotRunError, Outcome, Setup, tally
 from bankml.gate.op_calls import normal
 from bankml.gate.records import Tally
 from bankml.gguf import Format, dequantise
@@ -18,6 +18,7 @@ from bankml.reference import ggml
 from bankml_kernels.formats.record import Coded
 
 _ROWS, _COLS, _TOKENS = 72, 1024, 9
+_CASES = 3 * _ROWS  # for each type
 _TYPES = [f for f in FORMATS_BY_ID.values() if f.is_in_ggml and isinstance(record_of(f.name), Coded)]
 
 
@@ -32,17 +33,27 @@ def _outcomes(format: Format, kernel: Any, threads: int) -> Iterator[Outcome]:
         yield subject, (np.abs(layer(batch) - ggml.mul_mat(blocks, name, batch, threads)) <= 2 * bound).all(0)
 
 
-def _every_type(setup: Setup) -> Iterator[Tally]:
-    for format in _TYPES:
+def _one_type(format: Format, setup: Setup) -> Tally:
+    subject = format.name
+    try:
         kernel = setup.kernel(format.name, "fast")
-        yield tally(f"{format.name} ({kernel.name})", _outcomes(format, kernel, setup.threads))
+        subject += f" ({kernel.name})"
+        return tally(subject, _outcomes(format, kernel, setup.threads))
+    except NotRunError:
+        raise
+    except Exception as error:  # of any kind: a new record's kernel may not even compile
+        return Tally(subject, 0, _CASES, f"stopped by {type(error).__name__}: {error}")
+
+
+def _every_type(setup: Setup) -> Iterator[Tally]:
+    return (_one_type(format, setup) for format in _TYPES)
 
 
 CHECKS = (
     Check(
         "every type",
         "each type dequantises to ggml's bits, and its fast kernel has ggml's products but for rounding",
-        3 * _ROWS * len(_TYPES),
+        _CASES * len(_TYPES),
         _every_type,
     ),
 )
