@@ -134,7 +134,9 @@ def test_extreme_blocks_reach_the_ends_of_a_table_in_any_order():
         ({"block": 64.0}, "block must be a whole number"),
         ({"bits": 10**9, "levels": None}, "bits must be from 1 to 8"),
         ({"bits": 2}, "from 2 to 4 different levels"),
-        ({"levels": [5, 5]}, "of which 1 differ"),
+        ({"levels": [5]}, "there are 1"),
+        ({"levels": [-9, 5, 0, 5]}, r"levels\[1\] and levels\[3\] are both 5"),
+        ({"levels": [-1, -0.0, 0.0, 0.5]}, r"levels\[1\] and levels\[2\] are both 0"),
         ({"levels": []}, "there are 0"),
         ({"levels": [-1, 200]}, "not -1 to 200"),
         ({"levels": [0, np.nan]}, "finite numbers"),
@@ -142,7 +144,8 @@ def test_extreme_blocks_reach_the_ends_of_a_table_in_any_order():
         ({"group": 24, "scale_bits": 4}, "power of two from 8"),
         ({"group": 0}, "power of two from 8"),
         ({"group": 32}, "need scale_bits"),
-        ({"group": 32, "scale_bits": 6}, "whole bytes"),
+        ({"group": 32, "scale_bits": 6}, r"whole bytes.* 64 / 32 \* 6 = 12 bits.*scale_bits=4 or 8$"),
+        ({"scale_bits": 4}, r"whole bytes.* 64 / 64 \* 4 = 4 bits.*scale_bits=0 or 8$"),
         ({"scale_bits": 16}, "from 0 to 8"),
         ({"mins": "no"}, "True or False"),
         ({"block_bytes": 20}, "do not go with block_bytes"),
@@ -196,9 +199,14 @@ def test_a_redefinition_takes_effect_and_what_was_made_before_keeps_the_old_one(
     again = bankml.load(source)
     assert again.file.sha256() != engine.file.sha256()
     assert resolve_source("synthetic:tiny-llama:NF3") != synthetic
-    for use in lambda: again.with_kernels(rung), lambda: bankml.Linear(quantise(VALUES, "NF3"), "NF3", rung):
-        with pytest.raises(BankmlError, match="another definition of NF3"):
+    for use in (
+        lambda: again.with_kernels(rung),
+        lambda: bankml.Linear(quantise(VALUES, "NF3"), "NF3", rung),
+        lambda: bankml.check(rung, source),
+    ):
+        with pytest.raises(BankmlError, match=r"another definition of NF3.*call `bankml.ladder` again"):
             use()
+    assert again.with_kernels(bankml.ladder("NF3")[0]).kernel_names["NF3"] == [rung.name]
 
 
 def test_a_conversion_is_reused_only_while_the_quantiser_is_the_same():

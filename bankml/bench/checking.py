@@ -7,6 +7,7 @@ from bankml.conformance.draft import AnyKernel, as_draft
 from bankml.conformance.result import Conformance, Shape, kind_of
 from bankml.errors import BankmlError
 from bankml.gguf import ModelFile
+from bankml.gguf.formats import AFTER_REDEFINING
 from bankml.model.binding import shapes_at
 from bankml.model.decoder import read_decoder
 from bankml_kernels.ops import LADDERS
@@ -31,6 +32,9 @@ def model_shapes(file: ModelFile, kind: str) -> list[Shape]:
         return shapes_at(decoder, sites)
     matmuls = token_workload(file)[0].matmuls
     if kind not in (formats := dict.fromkeys(matmul.format for matmul in matmuls)):
-        others = (f"another definition of {name}" if str(name) == kind else name for name in formats)
-        raise BankmlError(f"{file.name!r} has no {kind} weights, only {', '.join(others)}")
+        if str(kind) in map(str, formats):
+            raise BankmlError(
+                f"{file.name!r} has another definition of {kind} than the kernel's. {AFTER_REDEFINING}"
+            )
+        raise BankmlError(f"{file.name!r} has no {kind} weights, only {', '.join(formats)}")
     return [(matmul.rows, matmul.cols) for matmul in matmuls if matmul.format == kind]

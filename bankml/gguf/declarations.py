@@ -36,11 +36,17 @@ class ByLevels:
         check_name(self.name)
         check_sizes(self.block, self.bits)
         block, group, levels = self.block, self.group, self.levels
-        if len(set(levels)) < 2 or len(levels) > 1 << self.bits:
+        if not 2 <= len(levels) <= 1 << self.bits:
             raise BankmlError(
                 f"{self.bits}-bit codes pick from 2 to {1 << self.bits} different levels; "
-                f"there are {len(levels)}, of which {len(set(levels))} differ"
+                f"there are {len(levels)}"
             )
+        for place, level in enumerate(levels):
+            if (first := levels.index(level)) < place:
+                raise BankmlError(
+                    f"levels[{first}] and levels[{place}] are both {level}, which wastes a code; "
+                    "change one or leave it out"
+                )
         low, high = min(levels), max(levels)
         if not (low >= -128 and high <= 127) and not (low >= 0 and high <= 255):
             raise BankmlError(f"whole levels must lie in -128 to 127, or in 0 to 255; not {low} to {high}")
@@ -52,9 +58,12 @@ class ByLevels:
             raise BankmlError(f"scale_bits must be from 0 to 8, not {self.scale_bits}")
         if group != block and not self.scale_bits:
             raise BankmlError(f"groups of {group} need scale_bits, or they would all have the block's scale")
-        if block // group * self.scale_bits % 8:
+        if (total := block // group * self.scale_bits) % 8:
+            fitting = (str(bits) for bits in range(group != block, 9) if block // group * bits % 8 == 0)
             raise BankmlError(
-                f"scales must fill whole bytes, and {block // group} of {self.scale_bits} bits do not"
+                "a block's scales must fill whole bytes, but block / group * scale_bits is "
+                f"{block} / {group} * {self.scale_bits} = {total} bits; "
+                f"use more groups, or scale_bits={' or '.join(fitting)}"
             )
 
 

@@ -17,6 +17,10 @@ from bankml_kernels.formats.registry import RECORDS
 
 LAST_GGML_TYPE = 43  # in the pinned version, which asserts on any id past its own
 FIRST_DECLARED_TYPE = 4096  # a file numbers its declared formats from here
+AFTER_REDEFINING = (
+    "Each keeps the definition that it was made with, so make the older one again: "
+    "run the kernel's cell or call `bankml.ladder` again, or load or quantise the weights again"
+)
 
 
 @dataclass(frozen=True)
@@ -84,11 +88,25 @@ class Declared(Format):
         return f"<Format {self.name}: {sizes}, {self.bits_per_weight:.4g} bits a weight>"
 
 
+def formats_by_id(known: Iterable[Format], records: Iterable[Record]) -> dict[int, Format]:
+    """A record may describe a known type, but not take just its name or just its id."""
+    by_id = {format.type_id: format for format in known}
+    for record in records:
+        name, type_id = record.name, record.type_id
+        whose = f"the format record {name} has the type id {type_id}"
+        if not 0 <= type_id < FIRST_DECLARED_TYPE:
+            raise ValueError(f"{whose}; it must be from 0 to {FIRST_DECLARED_TYPE - 1}")
+        for other in by_id.values():
+            if (other.name == name) != (other.type_id == type_id):
+                raise ValueError(f"{whose}, but ggml gives {other.name} the id {other.type_id}")
+        by_id[type_id] = Format(name, type_id, record.block_weights, record.block_bytes)
+    return by_id
+
+
 # Types that no kernel multiplies. The gguf package lacks the newest, and still gives Q8_1 two float32 scales.
 _OTHERS = [Format(kind.name, int(kind), *sizes) for kind, sizes in GGML_QUANT_SIZES.items()]
 _OTHERS += [Format("Q8_1", 9, 32, 36), Format("F8_E4M3", 43, 1, 1)]
-_RECORDED = [Format(r.name, r.type_id, r.block_weights, r.block_bytes) for r in RECORDS.values()]
-FORMATS_BY_ID = {format.type_id: format for format in _OTHERS + _RECORDED}
+FORMATS_BY_ID = formats_by_id(_OTHERS, RECORDS.values())
 _BY_NAME = {format.name: format for format in FORMATS_BY_ID.values()}
 _DEFINED: dict[str, list[Declared]] = defaultdict(list)  # by the user, the latest last
 _OPENED: dict[str, set[Declared]] = defaultdict(set)  # by files

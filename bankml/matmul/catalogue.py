@@ -2,7 +2,7 @@
 
 from bankml import hooks
 from bankml.errors import BankmlError
-from bankml.gguf.formats import format_named, record_of
+from bankml.gguf.formats import AFTER_REDEFINING, format_named, record_of
 from bankml.matmul.generic import generic_kernel
 from bankml.matmul.offload import GPU_NAME
 from bankml.matmul.rungs import pick_rung, runs_here
@@ -37,8 +37,12 @@ def resolve_kernel(format: str, choice: str | Kernel) -> Kernel:
     if not isinstance(choice, str | Kernel):
         raise BankmlError(f"a matmul kernel is a name or a bankml.Kernel, not {choice!r}")
     if isinstance(choice, Kernel) and (theirs := format_named(choice.format).name) != name:
-        other = "another definition of " * (str(theirs) == str(name))
-        raise BankmlError(f"kernel {choice.name!r} multiplies {choice.format} weights, not {other}{name}")
+        if str(theirs) == str(name):
+            raise BankmlError(
+                f"kernel {choice.name!r} was made for another definition of {name} than these weights have. "
+                f"{AFTER_REDEFINING}"
+            )
+        raise BankmlError(f"kernel {choice.name!r} multiplies {choice.format} weights, not {name}")
     if isinstance(choice, Kernel):
         return pick_rung(name, (), choice)
     if choice.lower() == "fast" and (winner := winners().get(name)):

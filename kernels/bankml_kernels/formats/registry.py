@@ -4,10 +4,8 @@ import pkgutil
 from importlib import import_module
 
 from bankml_kernels import formats
-from bankml_kernels.formats.record import Record
+from bankml_kernels.formats.checks import records_in
 
-_MODULES = [
+RECORDS = records_in(
     import_module(f"{formats.__name__}.{found.name}") for found in pkgutil.iter_modules(formats.__path__)
-]
-_FOUND = {value for module in _MODULES for value in vars(module).values() if isinstance(value, Record)}
-RECORDS = {record.name: record for record in sorted(_FOUND, key=lambda record: (record.type_id, record.name))}
+)
