@@ -140,6 +140,7 @@ class Conditions:
     frequency_mhz: Real | None
     temperature_c: Real | None
     major_faults: Count = 0  # times that this process waited for a page from disk
+    discarded_seconds: Real = 0  # of disturbed turns, which were taken again; the figures above leave them out
 
 
 @dataclass(frozen=True)
@@ -205,6 +206,15 @@ class Entry:
 
 
 @dataclass(frozen=True)
+class Peak:
+    """int8 products and nothing else, on a race's threads and in its rounds: the roof over a prefill."""
+
+    instruction: str
+    products: Positive  # multiplications in one pass, over all threads; each has an addition too
+    pass_ns: Samples
+
+
+@dataclass(frozen=True)
 class Race:
     """Contenders timed in the same interleaved rounds, on the same matmuls and threads."""
 
@@ -221,6 +231,8 @@ class Race:
     conditions: Conditions
     depth: Count = 0  # tokens in the KV cache when a pass starts
     synthetic_cache: bool = False  # it was filled with random numbers, and not by a prompt
+    precision: Real | None = None  # the half-width asked of its intervals, as a share; None with fixed rounds
+    peak: Peak | None = None
 
     def with_role(self, *roles: str) -> list[Entry]:
         return [entry for entry in self.entries if entry.role in roles]
