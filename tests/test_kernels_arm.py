@@ -33,6 +33,17 @@ for function in kernel.matvec, kernel.matmul:
     text = "".join(function.inspect_asm().values())
     print(*(name for name in ("sdot", "smmla") if f"\\t{name}\\t" in text))
 """
+PEAKS = """
+import sys; sys.path.append(sys.argv[1])
+from bankml_kernels.runtime.peak import peak_arrays, peak_step, runnable_products
+from support.peak import expected_totals
+for product in runnable_products().values():
+    totals, operands = peak_arrays(product, 2)
+    expected, _ = expected_totals(product, totals, operands, 11)
+    (step := peak_step(product, totals, operands, 11)).call()
+    (text,) = step.function.inspect_asm().values()
+    print(product.instruction, (totals == expected).all(), text.count(f"\\t{product.instruction}\\t"))
+"""
 
 
 def emulated(cpu, cache, code, *arguments):
@@ -78,6 +89,10 @@ def test_arms_own_instructions_conform_and_a_whole_model_gives_this_cpus_logits(
     session = bankml.load(path, threads=1, context=128).session()
     for theirs, ids in zip(np.load(saved), (range(70), [3, 4], [5]), strict=True):
         assert relative_rms(theirs, session.feed(ids)) < 0.03
+
+
+def test_the_roof_makes_every_product_with_arms_own_instructions(tmp_path):
+    assert lines_of(emulated("max", tmp_path, PEAKS, ROOT / "tests")) == ["smmla True 96", "sdot True 96"]
 
 
 @pytest.mark.parametrize(
