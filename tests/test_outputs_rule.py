@@ -29,11 +29,12 @@ from support.bench import made_up_record, made_up_whole_record
 from support.history import SAMPLES
 from support.lab import PLAIN, Notebook
 from support.persona import TINY
+from support.timeline import with_a_timeline
 
 ROOT = Path(__file__).parents[1]
 PLAN, GATE = Plan.load(SAMPLES / "plan-v1.json"), GateResult.load(SAMPLES / "gate-v1.json")
-RUN = Run(replace(made_up_record(), plans={"fast": PLAN}))
-REPORT = "run.json", "plan.json", "report.md", "report.html", "ab.csv", "samples.csv"
+RUN = Run(replace(with_a_timeline(made_up_record()), plans={"fast": PLAN}))
+REPORT = "run.json", "plan.json", "trace.json", "report.md", "report.html", "ab.csv", "samples.csv"
 GATE_FILES = "gate.json", "gate.md", "gate.html"
 # Files of the same types as bankml's, as people have them.
 OTHERS = {

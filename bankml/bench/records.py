@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Annotated, Final, Literal
+from typing import Annotated, Final, Literal, NamedTuple
 
 from pydantic import Field
 
@@ -140,7 +140,9 @@ class Conditions:
     frequency_mhz: Real | None
     temperature_c: Real | None
     major_faults: Count = 0  # times that this process waited for a page from disk
-    discarded_seconds: Real = 0  # of disturbed turns, which were taken again; the figures above leave them out
+    discarded_seconds: Real = (
+        0  # of disturbed turns, which were taken again; the figures above leave them out
+    )
 
 
 @dataclass(frozen=True)
@@ -184,6 +186,36 @@ class Part:
     ns: tuple[Count, ...]  # one for each round
 
 
+class TimelineStep(NamedTuple):
+    """A node has one or more steps, and each ends before the next starts."""
+
+    node: str
+    op: str
+    kernel: str
+
+
+NOT_KEPT: Final = "not kept"  # the op of a step that stands for the middle of a long timeline
+
+
+class Slice(NamedTuple):
+    """One thread's work on one step."""
+
+    step: Count  # an index into the timeline's
+    start_ns: Count  # since the token began
+    ns: Count
+    items: Count
+    stolen: Count  # of those items: dealt to another thread, which had not reached them
+
+
+@dataclass(frozen=True)
+class Timeline:
+    """One token, outside the timed rounds."""
+
+    median_of: Positive  # tokens
+    steps: tuple[TimelineStep, ...]
+    tracks: tuple[tuple[Slice, ...], ...]  # one for each thread
+
+
 @dataclass(frozen=True)
 class Entry:
     """One contender's samples in one race. Inner tuples follow the race's matmuls."""
@@ -203,6 +235,7 @@ class Entry:
     gpu_shares: tuple[
         Annotated[float, Field(ge=0, le=1)], ...
     ] = ()  # of rows; set if a kernel may use the GPU
+    timeline: Timeline | None = None
 
 
 @dataclass(frozen=True)
@@ -345,6 +378,10 @@ def _check_consistent(record: RunRecord) -> None:
                 raise ValueError(f"{entry.label!r} in race {number} ran on a GPU that is not described")
             if not _samples_fit(entry, race):
                 raise ValueError(f"the samples of {entry.label!r} in race {number} have the wrong lengths")
+            if (line := entry.timeline) and any(s.step >= len(line.steps) for t in line.tracks for s in t):
+                raise ValueError(
+                    f"the timeline of {entry.label!r} in race {number} names a step that it lacks"
+                )
 
 
 def _names_its_kernels(entry: Entry, race: Race, formats: set[str]) -> bool:

@@ -11,6 +11,7 @@ import numpy as np
 
 from bankml.bench.races import nanoseconds
 from bankml.bench.records import TOKEN, Group, Part, Race
+from bankml.bench.timeline import MAX_SLICES, timeline_of
 from bankml.bench.whole import WholeRaces
 from bankml.bench.whole_contenders import ModelContender
 from bankml.engine import Session
@@ -43,6 +44,9 @@ def measure(whole: WholeRaces, ours: Sequence[ModelContender], threads: int) -> 
             assert isinstance(side.session, Session)
             rounds, kv_bytes = [sample.result for sample in samples[place]], whole.config.kv_bytes(depth + 1)
             entries[place] = replace(entries[place], parts=_parts_of(side.session, rounds, kv_bytes))
+            if not races and threads == max(count.decode for count in whole.config.thread_counts):
+                timeline = timeline_of(side.session, sampler.sample, token, depth, MAX_SLICES // len(ours))
+                entries[place] = replace(entries[place], timeline=timeline)
         races.insert(0, replace(race, entries=tuple(entries)))
     return races
 

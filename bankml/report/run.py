@@ -25,6 +25,7 @@ from bankml.report.export import ReportFiles
 from bankml.report.frames import to_csv
 from bankml.report.kinds import RUN_TABLE
 from bankml.report.sections import PLOTS, TABLES
+from bankml.report.timeline import TRACE, TRACE_FILE, trace_json
 from bankml.report.wording import subject
 
 RECORD_FILE, PLAN_FILE = "run.json", "plan.json"
@@ -34,6 +35,7 @@ _FILES = ReportFiles(
     {
         RECORD_FILE: json_kind("run", "version", "model", "machine", "software", "races"),
         PLAN_FILE: Kind("report's plan", lambda path: _is_plan_of(path.with_name(RECORD_FILE), path)),
+        TRACE_FILE: TRACE,
         **{f"{name}.csv": RUN_TABLE for name in TABLES},
     },
 )
@@ -169,6 +171,10 @@ def export_run(run: Run, folder: Path, record_json: bytes, kept: Collection[str]
     # First: the rest can be made again from the record.
     records = {RECORD_FILE: record_json} | ({PLAN_FILE: plan_json(plan)} if plan else {})
     outputs.write({files[name]: content for name, content in records.items() if name in files})
+    if trace := trace_json(record):
+        outputs.write({files[TRACE_FILE]: trace})
+    else:
+        outputs.remove([files[TRACE_FILE]])
     document, model = sections.full(record), record.model
     frames = {name: run.table(name).assign(model=model.name, synthetic=model.synthetic) for name in TABLES}
     # An empty table is written too, so that none is left over from an earlier run.

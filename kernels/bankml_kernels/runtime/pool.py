@@ -33,10 +33,13 @@ SPINS_BEFORE_YIELDING = 200
 
 # Columns of a table of steps.
 ENTRY, FRAME, ITEMS, GRAIN, COLUMNS = range(5)
+# Columns of a trace: int64 (threads, steps, columns). A thread that took no item leaves its row at zero.
+# Times are CLOCK_MONOTONIC's nanoseconds. Of the items taken, the stolen were dealt to another thread.
+START, END, TAKEN, STOLEN, TRACE_COLUMNS = range(5)
 
 # The shared board. Words that different threads write are 128 bytes apart, as caches fetch lines in pairs.
 _APART = 16
-_EPOCH, _TABLE, _STEPS, _THREADS = range(4)  # the epoch is odd while a job is open
+_EPOCH, _TABLE, _STEPS, _THREADS, _TRACE = range(5)  # the epoch is odd while a job is open
 _INSIDE, _DONE, _FAILED, _CLAIMED = (_APART * line for line in range(1, 5))
 
 _libc = ctypes.PyDLL(None)
@@ -53,11 +56,12 @@ def _relax(spins: int) -> None:
 @jit
 def _work(board: np.ndarray, me: int | np.int64, finished: np.ndarray) -> None:
     """Items are numbered on through the whole job, so no counter is reset between steps."""
-    threads = board[_THREADS]
+    threads, trace = board[_THREADS], board[_TRACE]
     base = 0
     for step in range(board[_STEPS]):
         row = int64_pointer(board[_TABLE] + 8 * COLUMNS * step)
-        items, done = row[ITEMS], 0
+        items, done, stolen = row[ITEMS], 0, 0
+        started = nanoseconds() if trace else 0
         for turn in range(threads):
             owner = (me + turn) % threads
             start, end = base + items * owner // threads, base + items * (owner + 1) // threads
@@ -72,7 +76,11 @@ def _work(board: np.ndarray, me: int | np.int64, finished: np.ndarray) -> None:
                     if call_entry(row[ENTRY], row[FRAME], first - base, last - base):
                         compare_and_swap(board, _FAILED, -1, step)
                     done += last - first
+                    stolen += last - first if turn else 0
         if done:
+            if trace:
+                mark = int64_pointer(trace + 8 * TRACE_COLUMNS * (me * board[_STEPS] + step))
+                mark[START], mark[END], mark[TAKEN], mark[STOLEN] = started, nanoseconds(), done, stolen
             atomic_add(board, _DONE, done)
         base += items
         spins = 0
@@ -84,9 +92,9 @@ def _work(board: np.ndarray, me: int | np.int64, finished: np.ndarray) -> None:
 
 
 @jit
-def _lead(board: np.ndarray, table: np.ndarray, threads: int, finished: np.ndarray) -> int:
+def _lead(board: np.ndarray, table: np.ndarray, threads: int, finished: np.ndarray, trace: int) -> int:
     board[_TABLE], board[_STEPS], board[_THREADS] = table.ctypes.data, len(table), threads
-    board[_DONE], board[_FAILED] = 0, -1
+    board[_DONE], board[_FAILED], board[_TRACE] = 0, -1, trace
     for thread in range(threads):
         board[_CLAIMED + _APART * thread] = 0
     finished[0] = nanoseconds()
@@ -117,6 +125,17 @@ def _follow(board: np.ndarray, me: int) -> None:
         spins += 1
 
 
+def _check(threads: int) -> None:
+    if not 1 <= threads <= MAX_THREADS:
+        raise ValueError(f"threads must be from 1 to {MAX_THREADS}, not {threads}")
+
+
+def empty_trace(threads: int, steps: int) -> np.ndarray:
+    """Written to, unlike `np.zeros`, so that no page fault falls in what it records."""
+    _check(threads)
+    return np.full((threads, steps, TRACE_COLUMNS), 0, np.int64)
+
+
 class _Pool:
     def __init__(self) -> None:
         self.reset()
@@ -127,16 +146,15 @@ class _Pool:
         self._workers: list[tuple[threading.Thread, threading.Event]] = []
         self._closing = False
 
-    def run(self, table: np.ndarray, threads: int) -> tuple[np.ndarray, int]:
+    def run(self, table: np.ndarray, threads: int, trace: np.ndarray | None = None) -> tuple[np.ndarray, int]:
         """Seconds for each step, and the first step that raised, or -1. Callers take turns."""
-        if not 1 <= threads <= MAX_THREADS:
-            raise ValueError(f"threads must be from 1 to {MAX_THREADS}, not {threads}")
+        _check(threads)
         finished = np.empty(len(table) + 1, np.int64)
         with self._lock:
             while len(self._workers) < threads - 1:
                 self._hire()
             self._wake(threads - 1)
-            failed = _lead(self._board, table, threads, finished)
+            failed = _lead(self._board, table, threads, finished, 0 if trace is None else trace.ctypes.data)
         return (finished[1:] - finished[:-1]) * 1e-9, failed
 
     def close(self) -> None:

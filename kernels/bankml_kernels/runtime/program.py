@@ -7,6 +7,8 @@ that slice on its own, so the thread count cannot change a bit of the result.
 import struct
 import time
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
@@ -15,7 +17,7 @@ import numpy as np
 from numba import typeof, types
 from numba.extending import is_jitted
 
-from bankml_kernels.runtime.pool import COLUMNS, pool
+from bankml_kernels.runtime.pool import COLUMNS, END, START, TAKEN, empty_trace, pool
 from bankml_kernels.simd.entry import Parameter, entry_address
 
 _array_types: dict[tuple[Any, ...], types.Array] = {}
@@ -52,6 +54,28 @@ class Step:
         self.function(*_whole(self.args))
 
 
+@dataclass(frozen=True)
+class Trace:
+    """Neighbouring steps that ran, all native or all in Python. `pool` names the columns of `marks`."""
+
+    steps: tuple[Step, ...]
+    marks: np.ndarray  # int64 (threads, steps, columns)
+
+
+_traces: ContextVar[list[Trace] | None] = ContextVar("traces", default=None)
+
+
+@contextmanager
+def tracing() -> Iterator[list[Trace]]:
+    """Gathers what each thread does in the programs that this thread runs meanwhile."""
+    traces = list[Trace]()
+    token = _traces.set(traces)
+    try:
+        yield traces
+    finally:
+        _traces.reset(token)
+
+
 class Program:
     def __init__(self, steps: Sequence[Step]) -> None:
         """Compiles whatever is not compiled yet, and keeps the steps' arrays alive."""
@@ -71,11 +95,15 @@ class _PythonStage:
     steps: tuple[Step, ...]
 
     def run(self, threads: int) -> np.ndarray:
-        finished = [time.perf_counter()]
+        finished = [time.monotonic_ns()]
         for step in self.steps:
             step.call()
-            finished.append(time.perf_counter())
-        return np.diff(finished)
+            finished.append(time.monotonic_ns())
+        if (traces := _traces.get()) is not None:
+            marks = empty_trace(1, len(self.steps))
+            marks[0, :, START], marks[0, :, END], marks[0, :, TAKEN] = finished[:-1], finished[1:], 1
+            traces.append(Trace(self.steps, marks))
+        return np.diff(finished) * 1e-9
 
 
 class _NativeStage:
@@ -90,7 +118,11 @@ class _NativeStage:
             self._table[row] = entry_address(parameters), frame.ctypes.data, _items(step), max(1, step.grain)
 
     def run(self, threads: int) -> np.ndarray:
-        seconds, failed = pool.run(self._table, threads)
+        marks = None
+        if (traces := _traces.get()) is not None:
+            marks = empty_trace(threads, len(self._steps))
+            traces.append(Trace(self._steps, marks))
+        seconds, failed = pool.run(self._table, threads, marks)
         if failed >= 0:
             self._steps[failed].call()  # from Python, the same call raises its own exception
             raise RuntimeError(f"{self._steps[failed].function.__name__} raised an exception on a slice")
