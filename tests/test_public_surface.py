@@ -42,6 +42,7 @@ INTERNAL = re.compile(
     r"|ChatTemplate\.source|Sampler\.sampling|Plot\.set|\w+\.children|Standings\.candidates|Assembly\.lines"
     r"|ModelFile\.(value_types|stamps|has_changed|trust)|Tensor\.release|Activations\."
     r"|Divergence\.(differences|subject)|ImportedModel\.(file|version)|Kernel\.pack\(|Plan\.(ops|options)"
+    r"|Cycles\.(?!measured|predicted|bound|table|ports|summary|method)"
 )
 
 

@@ -5,6 +5,8 @@ called once. It is for a child process: a symbol that the copy cannot find would
 """
 
 import re
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -33,6 +35,7 @@ class Line:
 def counted_lines(step: Step) -> list[Line]:
     """The labels and instructions of the step's function and of those that it calls."""
     Program([step])
+    llvm.initialize_native_asmparser()  # for the copy, and for any inline assembly in the kernel
     function: Any = step.function
     compiled = function.overloads[tuple(program._parameter(arg).kind for arg in step.args)]
     source = _commented_assembly(compiled.library).splitlines()
@@ -61,6 +64,15 @@ def counted_lines(step: Step) -> list[Line]:
     return _lines(found, counters)
 
 
+def hot_lines(lines: Sequence[Line]) -> list[Line]:
+    """Of the loop whose own instructions ran most."""
+    runs = Counter[str | None]()
+    for line in lines:
+        runs[line.loop] += line.runs
+    hottest = max(runs, key=lambda loop: (loop is not None and runs[loop] > 0, runs[loop]))
+    return [line for line in lines if line.loop == hottest]
+
+
 def _lines(found: list[tuple[str, int | None, str | None]], counters: np.ndarray) -> list[Line]:
     lines: list[Line] = []
     for text, counter, loop in reversed(found):
@@ -83,7 +95,6 @@ def _commented_assembly(library: Any) -> str:
 
 def _run_instead(step: Step, compiled: Any, assembly: list[str]) -> None:
     machine = cpu_target.target_context.codegen()._tm
-    llvm.initialize_native_asmparser()
     escaped = (line.replace("\\", "\\5C").replace('"', "\\22") for line in assembly)
     module = llvm.parse_assembly("\n".join(f'module asm "{line}"' for line in escaped))
     module.triple = machine.triple

@@ -58,8 +58,8 @@ PRODUCTS = (
     _product("vpdpbusd", 512, 16, "avx512vnni"),
     _product("vpdpbusd", 256, 12, "avx512vnni", "avx512vl"),
     _product("vpdpbusd", 256, 12, "avxvnni"),
-    _product("vpmaddubsw", 512, 16, "avx512bw"),
-    _product("vpmaddubsw", 256, 8, "avx2"),
+    _product("vpmaddubsw", 512, 6, "avx512bw"),
+    _product("vpmaddubsw", 256, 6, "avx2"),
     _product("smmla", 128, 24, "i8mm"),
     _product("sdot", 128, 24, "dotprod"),
 )
@@ -74,7 +74,7 @@ def runnable_products() -> dict[str, Product]:
 def _multiplier(instruction: str, bits: int, count: int) -> Callable[..., None]:
     ints, shorts = Vec("i32", bits // 32), Vec("i16", bits // 16)
     i8s, u8s = Vec("i8", bits // 8), Vec("u8", bits // 8)
-    vnni, sdot, smmla = (instruction == name for name in ("vpdpbusd", "sdot", "smmla"))
+    vnni, sdot, in_pairs = (instruction == name for name in ("vpdpbusd", "sdot", "vpmaddubsw"))
 
     @inline
     def add(total: Vector, a: Vector, b: Vector) -> Vector:
@@ -82,14 +82,12 @@ def _multiplier(instruction: str, bits: int, count: int) -> Callable[..., None]:
             return dot_byte_quads(total, bitcast(u8s, a), b)
         if sdot:
             return dot_signed_quads(total, a, b)
-        if smmla:
-            return dot_signed_squares(total, a, b)
-        # Never widened: a kernel with small codes adds many of these before it widens them once.
-        return bitcast(ints, pin(bitcast(shorts, total) + dot_byte_pairs(bitcast(u8s, a), b)))
+        return dot_signed_squares(total, a, b)
 
     @jit
     def multiply(totals: np.ndarray, operands: np.ndarray, turns: int) -> None:
         a, b, sums = load(i8s, operands, (0, 0)), load(i8s, operands, (1, 0)), vectors(ints, count)
+        pairs = vectors(shorts, count)
         for item in range(len(totals)):
             for i in unrolled(count):
                 sums[i] = load(ints, totals, (item, i, 0))
@@ -97,7 +95,15 @@ def _multiplier(instruction: str, bits: int, count: int) -> Callable[..., None]:
                 for _repeat in unrolled(PRODUCTS_PER_SUM):
                     for i in unrolled(count):
                         a = pin(a)  # or LLVM would multiply once, before the loop
-                        sums[i] = add(sums[i], a, b)
+                        if in_pairs:
+                            pairs[i] = pin(dot_byte_pairs(bitcast(u8s, a), b))
+                        else:
+                            sums[i] = add(sums[i], a, b)
+                    # Added afterwards, as Zen 4 is slower when the two alternate. Never widened, as a kernel
+                    # with small codes adds many of these before it widens them once.
+                    if in_pairs:
+                        for i in unrolled(count):
+                            sums[i] = bitcast(ints, pin(bitcast(shorts, sums[i]) + pairs[i]))
             for i in unrolled(count):
                 store(totals, (item, i, 0), sums[i])
 
