@@ -14,6 +14,7 @@ import bankml
 from bankml import BankmlError, Run
 from bankml.bench.records import NOT_KEPT, KernelCheck, Slice, parse_record, to_json
 from bankml.bench.timeline import timeline_of
+from bankml.model.graph import Node
 from bankml.report.timeline import trace_json
 from bankml_kernels.runtime.pool import END, START, STOLEN, TAKEN
 from bankml_kernels.runtime.program import Program, Split, Step, tracing
@@ -129,6 +130,24 @@ def test_the_middle_of_a_long_timeline_is_left_out_and_marked():
     assert (cut.steps[:gap], cut.steps[-tail:]) == (whole.steps[:gap], whole.steps[-tail:])
     assert cut.steps[gap].node == f"{len(whole.steps) - gap - tail} steps not kept"
     assert_end_to_end(slices_in(trace_json(with_a_timeline(made_up_record(), cut))).values())
+
+
+@pytest.mark.slow
+def test_a_program_that_a_python_kernel_runs_is_part_of_its_slice():
+    inner = Program([Step(sign, (Split(np.zeros((3, 2), np.int64)),))])
+    session = bankml.load(TINY, threads=2).session()
+    plain, forward = timeline_of(session, np.argmax, 5, 0, 10**6), session.pass_of(1)
+    step = Step(lambda: inner.run(2), ())
+    forward.nodes.append(Node("mine", "norm", "in Python", (step,), None))
+    forward._programs.append(Program([step]))
+    timeline = timeline_of(session, np.argmax, 5, 0, 10**6)
+    assert timeline.steps == (*plain.steps[:-2], ("mine", "norm", "in Python"), *plain.steps[-2:])
+    assert [timeline.steps[each.step].node for each in timeline.tracks[0][-3:]] == [
+        "mine",
+        "Python",
+        "sampler",
+    ]
+    assert timeline.tracks[0][-3].ns >= 40_000  # the three items wait 20,000 each
 
 
 def test_a_wrong_contender_has_no_trace_and_an_invalid_run_says_so():

@@ -31,12 +31,10 @@ def trace_json(record: RunRecord) -> bytes | None:
     events: list[Event] = []
     traced = [(race, e, e.timeline) for race in record.section(TOKEN) for e in race.entries if e.timeline]
     notes = ", synthetic weights" * record.model.synthetic + ", INVALID RUN" * bool(record.invalid_reasons)
-    first_tid = len(traced) + 1  # Perfetto wants ids to be unique, and takes 0 for the idle task
     for pid, (race, entry, timeline) in enumerate(traced, 1):
         name = f"{entry.label}: one token at depth {race.depth:,} on {counted(race.threads, 'thread')}{notes}"
         events.append({"ph": "M", "name": "process_name", "pid": pid, "args": {"name": name}})
-        events += _events(timeline, pid, first_tid)
-        first_tid += len(timeline.tracks)
+        events += _events(timeline, pid)
     about = {
         "generator": _GENERATOR,
         "model": record.model.name,
@@ -48,14 +46,14 @@ def trace_json(record: RunRecord) -> bytes | None:
     return json.dumps(trace, separators=(",", ":")).encode() + b"\n" if traced else None
 
 
-def _events(timeline: Timeline, pid: int, first_tid: int) -> Iterator[Event]:
+def _events(timeline: Timeline, pid: int) -> Iterator[Event]:
     ends, items = dict[int, tuple[int, int]](), Counter[int]()
     for thread, track in enumerate(timeline.tracks):
         for each in track:
             ends[each.step] = max(ends.get(each.step, (0, 0)), (each.start_ns + each.ns, thread))
             items[each.step] += each.items
     for thread, track in enumerate(timeline.tracks):
-        place = {"pid": pid, "tid": first_tid + thread}
+        place = {"pid": pid, "tid": 1000 * pid + thread}  # unique across processes, as a system's are
         yield {"ph": "M", "name": "thread_name", **place, "args": {"name": f"thread {thread}"}}
         for name, category, start, end, args in _spans(timeline, track, ends, items):
             if end > start or category not in (WAIT, IDLE):
