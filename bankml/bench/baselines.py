@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
+from itertools import cycle
 
 import numpy as np
 
@@ -33,27 +34,43 @@ def floor_contenders(nbytes: int) -> list[Contender]:
     programs = {pattern: Program([read_step(pattern, data)]) for pattern in READ_PATTERNS}
     return [
         Contender(
-            pattern, program.run, wake_our_threads, native_seconds=np.sum, role=FLOOR, bytes_read=nbytes
+            pattern,
+            program.run,
+            wake_our_threads,
+            is_rival=False,
+            native_seconds=np.sum,
+            role=FLOOR,
+            bytes_read=nbytes,
         )
         for pattern, program in programs.items()
     ]
 
 
-def ggml_contender(jobs: Sequence[Job], tokens: int, repeats: int = 1) -> Contender:
+def ggml_contender(slices: Sequence[Sequence[Job]], tokens: int, repeats: int = 1) -> Contender:
+    """A graph for each slice."""
+    jobs = [job for part in slices for job in part]
     weights = Weights([(job.blocks, job.matmul.format) for job in jobs])
-    inputs = [x for group in sharing_an_input(jobs) for x in [activations(group[0], tokens)] * len(group)]
-    graph = Graph(weights, inputs * repeats, [*range(len(jobs))] * repeats)
+    graphs, nodes = list[Graph](), list[tuple[Graph, int]]()
+    for part in slices:
+        inputs = [x for group in sharing_an_input(part) for x in [activations(group[0], tokens)] * len(group)]
+        graphs.append(
+            Graph(weights, inputs * repeats, [*range(len(nodes), len(nodes) + len(part))] * repeats)
+        )
+        nodes += [(graphs[-1], node) for node in range(len(part))]
+    coming = cycle(graphs)
     return Contender(
         label=GGML,
         role=GGML,
         kernels=names_by_kind(zip((job.matmul.format for job in jobs), weights.placements, strict=True)),
         bytes_read=total_bytes(jobs) * repeats,
-        run=graph.run_timed,
+        run=lambda threads: next(coming).run_timed(threads),
         warm_up=ggml_waker(),
         turn=ggml_turn,
         repeats=repeats,
-        output=graph.output,
-        split=lambda timing: (timing.node_seconds, None),
+        slices=len(graphs),
+        output=lambda place: Graph.output(*nodes[place]),
+        streamed=weights.memory,
+        split=lambda place, timing: timing.node_seconds[np.newaxis],
         native_seconds=lambda timing: timing.seconds,
     )
 

@@ -2,7 +2,9 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from functools import cache, partial
+from functools import cache
+from itertools import cycle
+from typing import NamedTuple
 
 import numpy as np
 
@@ -42,55 +44,67 @@ def uses_generic(kernel_set: KernelSet, job: Job) -> bool:
 
 def our_contender(
     kernel_set: KernelSet,
-    jobs: Sequence[Job],
+    slices: Sequence[Sequence[Job]],
     tokens: int,
     repeats: int,
     generic_weights: int,
     threads: int = 1,
 ) -> Contender:
-    """One Program of every matmul, in which those that share an input share its preparation.
+    """A Program for each slice, in which matmuls that share an input share its preparation.
 
     `threads` is what a split kernel measures its shares against.
     """
+    jobs = [job for part in slices for job in part]
     timed = _sampled(kernel_set, jobs, generic_weights) if repeats == 1 else jobs
     repeats = 1 if any(uses_generic(kernel_set, job) for job in jobs) else repeats
     workspace: Workspace = {}
-    groups: list[list[Linear]] = []
     outs: list[np.ndarray] = []
-    steps: list[Step] = []
-    for group in sharing_an_input(timed):
-        layers = [Linear(j.blocks, j.matmul.format, kernel_set.kernel_for(j.matmul), threads) for j in group]
-        own = [huge_empty((tokens, layer.rows), np.float32) for layer in layers]
-        steps += projection_steps(layers * repeats, activations(group[0], tokens), own * repeats, workspace)
-        groups.append(layers)
-        outs += own
+    parts: list[_Slice] = []
+    for part in slices:
+        groups, steps = list[list[Linear]](), list[Step]()
+        for group in sharing_an_input(timed[len(outs) : len(outs) + len(part)]):
+            layers = [
+                Linear(j.blocks, j.matmul.format, kernel_set.kernel_for(j.matmul), threads) for j in group
+            ]
+            own = [huge_empty((tokens, layer.rows), np.float32) for layer in layers]
+            steps += projection_steps(
+                layers * repeats, activations(group[0], tokens), own * repeats, workspace
+            )
+            groups.append(layers)
+            outs += own
+        parts.append(_Slice(groups, compile_steps(steps)))
     for out in outs:
         out.fill(np.nan)
-    rows = tuple(job.matmul.rows for job in timed)
+    layers = [layer for part in parts for group in part.groups for layer in group]
+    rows, programs = tuple(job.matmul.rows for job in timed), cycle(part.program for part in parts)
     return Contender(
         label=kernel_set.label,
         kernels=names_by_kind((job.matmul.format, kernel_set.kernel_for(job.matmul).name) for job in jobs),
-        bytes_read=repeats * sum(layer.nbytes for layers in groups for layer in layers),
-        run=compile_steps(steps).run,
+        bytes_read=repeats * sum(layer.nbytes for layer in layers),
+        run=lambda threads: next(programs).run(threads),
         warm_up=wake_our_threads,
+        slices=len(parts),
         repeats=repeats,
         output=outs.__getitem__,
-        split=partial(_by_matmul, groups, steps),
+        streamed=[layer.weights for layer in layers],
+        split=lambda place, seconds: parts[place].by_matmul(seconds),
         native_seconds=np.sum if repeats > 1 else None,  # a compute ceiling leaves the launch out
         timed_rows=() if rows == tuple(job.matmul.rows for job in jobs) else rows,
-        gpu_shares=gpu_shares([layer for layers in groups for layer in layers]),
+        gpu_shares=gpu_shares(layers),
     )
 
 
-def _by_matmul(
-    groups: Sequence[Sequence[Linear]], steps: Sequence[Step], seconds: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    totals: defaultdict[tuple[str, Linear], float] = defaultdict(float)
-    for step, taken in zip(steps, seconds, strict=True):
-        totals[step.label] += taken
-    products = [totals[MULTIPLY, layer] for layers in groups for layer in layers]
-    shares = [np.mean([totals[PREPARE, layer] for layer in layers]) for layers in groups]
-    return np.array(products), np.repeat(shares, [len(layers) for layers in groups])
+class _Slice(NamedTuple):
+    groups: Sequence[Sequence[Linear]]  # those in a group share an input
+    program: Program
+
+    def by_matmul(self, seconds: np.ndarray) -> np.ndarray:
+        totals: defaultdict[tuple[str, Linear], float] = defaultdict(float)
+        for step, taken in zip(self.program.steps, seconds, strict=True):
+            totals[step.label] += taken
+        products = [totals[MULTIPLY, layer] for layers in self.groups for layer in layers]
+        shares = [np.mean([totals[PREPARE, layer] for layer in layers]) for layers in self.groups]
+        return np.array([products, np.repeat(shares, [len(layers) for layers in self.groups])])
 
 
 def _sampled(kernel_set: KernelSet, jobs: Sequence[Job], generic_weights: int) -> Sequence[Job]:

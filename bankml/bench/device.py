@@ -138,7 +138,7 @@ def _fallbacks(engine: Engine) -> list[str]:
 
 def _request(session: Session, ids: list[int], decode: int, threads: int) -> tuple[dict[str, Any], list[str]]:
     session.reset()
-    created, before, watched = datetime.now(UTC), machine.device_state(), machine.watch()
+    created, before, used = datetime.now(UTC), machine.device_state(), machine.usage()
     start = time.perf_counter()
     logits = session.feed(ids)
     fed = time.perf_counter()
@@ -147,7 +147,7 @@ def _request(session: Session, ids: list[int], decode: int, threads: int) -> tup
     for _ in range(decode):
         generated.append(int(session.feed(generated[-1:]).argmax()))
     end = time.perf_counter()
-    conditions, after = watched(), machine.device_state()
+    conditions, after = machine.conditions_of(machine.usage() - used), machine.device_state()
     reasons = request_disturbances(conditions, threads, len(before["affinity"]))
     reasons += [f"the {name} changed" for name in ("affinity", "governor") if before[name] != after[name]]
     return {

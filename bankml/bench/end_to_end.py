@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from bankml.bench.logits import Work
-from bankml.bench.records import END_TO_END_DECODE, END_TO_END_PREFILL, Race
+from bankml.bench.records import END_TO_END_DECODE, Race
 from bankml.bench.whole import WARM_UP_PROMPT, WholeRaces
 from bankml.bench.whole_contenders import ModelContender
 from bankml.matmul.threads import Threads
@@ -15,12 +15,8 @@ def measure(whole: WholeRaces, sides: Sequence[ModelContender], threads: Threads
     whole.progress.stage("Warming up")
     for side in sides:
         side.session.feed(prompt[:WARM_UP_PROMPT])
-    prefill, prefill_samples = whole.race(
-        END_TO_END_PREFILL,
-        [whole.contender(side, 0, [prompt]) for side in sides],
-        threads.prefill,
-        len(prompt),
-        launch=lambda peer: peer.prefill(path, threads.prefill, len(prompt)),
+    prefill, prefill_samples = whole.prefill(
+        sides, threads.prefill, prompt, lambda peer: peer.prefill(path, threads.prefill, len(prompt))
     )
     decode, decode_samples = whole.decode(
         END_TO_END_DECODE,

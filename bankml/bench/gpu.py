@@ -15,7 +15,7 @@ from bankml.gpu.connection import Connection, Matrix
 from bankml.gpu.device import Device, can_offer, candidates
 from bankml.gpu.shaders import shader_sha256
 from bankml.matmul.linear import compile_steps
-from bankml.timing import Contender, interleave
+from bankml.timing import Contender, Pace, interleave
 from bankml_kernels.activations import Biased
 from bankml_kernels.matmul.kernel import GGML_ORDER
 
@@ -54,9 +54,8 @@ def measure_gpu(
     streamed = {f: first_layers([j for j in jobs if j.matmul.format == f], nbytes, 2**62) for f, _ in shaders}
     for format, exact in shaders:
         passes += _passes(device._self_tested(layout.FORMATS[format], exact), streamed[format], exact)
-    timed = interleave(
-        [_contender(device, run) for run in passes], 1, _BUDGET_SECONDS, counts=options.round_counts()
-    )
+    pace = Pace(0 if options.quick else _BUDGET_SECONDS, rounds=options.rounds)
+    timed = interleave([_contender(device, run) for run in passes], 1, pace)
     samples = (tuple(sample.ns for sample in own) for own in timed)
     read_ns = {pattern: next(samples) for pattern in reads}
     streams = tuple(
@@ -68,8 +67,7 @@ def measure_gpu(
 
 
 def _contender(device: Device, run: partial[None]) -> Contender:
-    """Its warm-up only keeps this core awake."""
-    return Contender(device.name, lambda threads: run(), lambda threads: None)
+    return Contender(device.name, lambda threads: run())
 
 
 def _on_gpus(kernels: Iterable[object]) -> list[rungs.GpuKernel]:

@@ -3,12 +3,14 @@
 import hashlib
 import importlib.metadata
 import math
+import operator
 import os
 import platform
 import re
 import resource
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from dataclasses import astuple, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -101,36 +103,41 @@ def available_memory_bytes() -> int:
     return int(min(psutil.virtual_memory().available, cgroups.memory_left_bytes()))
 
 
-def watch(with_children: bool = False) -> Callable[[], Conditions]:
-    """Starts watching this process's CPUs; call the result to learn what happened since.
+@dataclass(frozen=True)
+class Usage:
+    """Counters of this process's CPUs. Only differences mean anything."""
 
-    `with_children` counts the time of child processes that have ended as this process's own.
-    """
+    seconds: float = 0
+    other_cpu_seconds: float = 0
+    steal_seconds: float = 0
+    major_faults: int = 0
 
-    def own_seconds() -> float:
-        times = os.times()
-        return (
-            time.process_time()
-            + worker_seconds()
-            + with_children * (times.children_user + times.children_system)
-        )
+    def __add__(self, other: "Usage") -> "Usage":
+        return Usage(*map(operator.add, astuple(self), astuple(other)))
 
-    start, own_start, (busy_start, steal_start) = time.perf_counter(), own_seconds(), _cpu_seconds()
-    faults_start = _major_faults()
+    def __sub__(self, other: "Usage") -> "Usage":
+        return Usage(*map(operator.sub, astuple(self), astuple(other)))
 
-    def conditions() -> Conditions:
-        busy, steal = _cpu_seconds()
-        return Conditions(
-            seconds=time.perf_counter() - start,
-            other_cpu_seconds=max(0.0, busy - busy_start - (own_seconds() - own_start)),
-            steal_seconds=steal - steal_start,
-            load=psutil.getloadavg()[0],
-            frequency_mhz=_frequency_mhz(),
-            temperature_c=_temperature_c(),
-            major_faults=_major_faults() - faults_start,
-        )
 
-    return conditions
+def usage(with_children: bool = False) -> Usage:
+    """`with_children` counts the time of child processes that have ended as this process's own."""
+    times, (busy, steal) = os.times(), _cpu_seconds()
+    own = (
+        time.process_time() + worker_seconds() + with_children * (times.children_user + times.children_system)
+    )
+    return Usage(time.perf_counter(), busy - own, steal, _major_faults())
+
+
+def conditions_of(used: Usage) -> Conditions:
+    return Conditions(
+        seconds=used.seconds,
+        other_cpu_seconds=max(0.0, used.other_cpu_seconds),
+        steal_seconds=max(0.0, used.steal_seconds),
+        load=psutil.getloadavg()[0],
+        frequency_mhz=_frequency_mhz(),
+        temperature_c=_temperature_c(),
+        major_faults=used.major_faults,
+    )
 
 
 def device_state() -> dict[str, Any]:

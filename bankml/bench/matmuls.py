@@ -1,8 +1,8 @@
 """The races that run a model's matmuls alone: decode, a short prefill, and the ladder."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 
 from bankml.bench import baselines, machine, records
@@ -12,14 +12,14 @@ from bankml.bench.options import LADDER, MATMULS, Effort, Options
 from bankml.bench.progress import Progress, on_threads
 from bankml.bench.races import Case, run_races
 from bankml.bench.records import CEILING, DECODE, LADDER_CEILING, PREFILL, Race, Section
-from bankml.bench.workload import Job, first_layers, formats_by_bytes, total_bytes
-from bankml.timing import ROUND_COUNTS, Contender
+from bankml.bench.refereeing import Between
+from bankml.bench.workload import Job, first_layers, formats_by_bytes, sliced, total_bytes
+from bankml.timing import Contender
 
 PREFILL_TOKENS = 32
 _CEILING_REPEATS = 32  # so that starting a pass is nothing beside it
 _CEILINGS: dict[Section, Section] = {DECODE: CEILING, LADDER: LADDER_CEILING}
-_WHOLE_TILES = 32  # rows; a multiple of the tiles of every kernel, so that none is timed on padding
-_ROUND_COUNTS = ROUND_COUNTS[:3]  # every matmul's samples are stored, and more would bloat run.json
+WHOLE_TILES = 32  # rows; a multiple of the tiles of every kernel, so that none is timed on padding
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ def _cached_slice(jobs: Sequence[Job], format: str, threads: int, host: records.
         widths[job.matmul.cols] += job.matmul.nbytes
     job = max(own, key=lambda job: (widths[job.matmul.cols], job.matmul.rows))
     rows = (host.level_2_bytes or machine.ASSUMED_LEVEL_2_BYTES) // 2 // job.blocks.shape[1]
-    return job.first_rows(max(1, round(rows / _WHOLE_TILES)) * _WHOLE_TILES * threads)
+    return job.first_rows(max(1, round(rows / WHOLE_TILES)) * WHOLE_TILES * threads)
 
 
 def copies_bytes(group: RaceGroup, with_ggml: bool) -> int:
@@ -84,21 +84,20 @@ def run_group(
     title, effort = f"{group.section} matmuls" if group.section != LADDER else "the ladder", options.effort
     progress.stage(f"Preparing {title}")
     tokens = PREFILL_TOKENS if group.section == PREFILL else 1
-    sides = _contenders(group, group.jobs, tokens, 1, effort, with_ggml)
-    sides += floor if group.section in _CEILINGS else []
-    case = Case(group.section, group.jobs, tokens, model_fits_cache, sides)
-    counts = options.round_counts(_ROUND_COUNTS)
+    slices = [group.jobs] if model_fits_cache else sliced(group.jobs, tokens, max(group.thread_counts))
+    sides = _contenders(group, slices, tokens, 1, effort, with_ggml)
+    bounds = floor if group.section in _CEILINGS else []
+    case = Case(group.section, group.jobs, tokens, model_fits_cache, [*sides, *bounds])
     for threads in group.thread_counts:
         advance = progress.race(f"Timing {title} {on_threads(threads)}", group.section)
         cases = [case, *_ceiling_cases(group, threads, host, effort, with_ggml)]
-        before_round = advance if model_fits_cache else partial(_evict, floor[0], threads, advance)
-        yield from run_races(cases, threads, effort.budget_seconds[group.section], counts, before_round)
+        between = Between() if model_fits_cache else between_streamed_turns(floor, threads)
+        yield from run_races(cases, threads, options.pace(group.section), replace(between, advance=advance))
 
 
-def _evict(read: Contender, threads: int, advance: Callable[[float], None], share_done: float) -> None:
+def between_streamed_turns(floor: Sequence[Contender], threads: int) -> Between:
     """Reads the floor's buffer, so that even a few layers come from memory, as the whole model's would."""
-    advance(share_done)
-    read.run(threads)
+    return Between(evict=partial(floor[0].run, threads))
 
 
 def _ceiling_cases(
@@ -106,19 +105,24 @@ def _ceiling_cases(
 ) -> Iterator[Case]:
     for format in formats_by_bytes(group.jobs) if group.section in _CEILINGS else ():
         jobs = [_cached_slice(group.jobs, format, threads, host)]
-        sides = _contenders(group, jobs, 1, _CEILING_REPEATS, effort, with_ggml)
+        sides = _contenders(group, [jobs], 1, _CEILING_REPEATS, effort, with_ggml)
         yield Case(_CEILINGS[group.section], jobs, 1, True, sides)
 
 
 def _contenders(
-    group: RaceGroup, jobs: Sequence[Job], tokens: int, repeats: int, effort: Effort, with_ggml: bool
+    group: RaceGroup,
+    slices: Sequence[Sequence[Job]],
+    tokens: int,
+    repeats: int,
+    effort: Effort,
+    with_ggml: bool,
 ) -> list[Contender]:
     # A GPU does not read from the CPU's cache, so it has no ceiling there.
     kernel_sets = [side for side in group.kernel_sets if repeats == 1 or not uses_gpu(side)]
     threads = max(group.thread_counts)
     sides = [
-        our_contender(side, jobs, tokens, repeats, effort.generic_weights, threads) for side in kernel_sets
+        our_contender(side, slices, tokens, repeats, effort.generic_weights, threads) for side in kernel_sets
     ]
     if with_ggml:
-        sides.append(baselines.ggml_contender(jobs, tokens, repeats))
+        sides.append(baselines.ggml_contender(slices, tokens, repeats))
     return sides

@@ -11,13 +11,14 @@ from bankml.bench.options import Options
 from bankml.bench.progress import Progress, on_threads
 from bankml.bench.races import entry_of, in_cache
 from bankml.bench.records import DECODE, FLOOR, GGML, PREFILL, Conditions, Entry, Machine, Section, Software
+from bankml.bench.refereeing import Between, run_refereed
 from bankml.conformance.op_calls import Attention, OpCall, Rotation
 from bankml.conformance.op_cases import ordinary_call
 from bankml.conformance.result import Shape
 from bankml.matmul.linear import compile_steps
 from bankml.reference import library
 from bankml.reference.ggml_ops import OpPass
-from bankml.timing import PAUSE_SECONDS, Contender, interleave
+from bankml.timing import Contender
 from bankml_kernels import ops
 from bankml_kernels.ops import OpKernel
 from bankml_kernels.runtime.memory import huge_empty
@@ -56,6 +57,7 @@ class OpRace:
     nbytes: int  # that one call must read
     entries: tuple[Entry, ...]
     conditions: Conditions
+    precision: float | None = None  # as in a Race
 
 
 @dataclass(frozen=True)
@@ -104,11 +106,12 @@ def run_op_race(
     if case.repeats > 1 and not case.streamed:
         contenders = [in_cache(each) for each in contenders]
     advance = told.race(f"Timing {op} for {case.section} {on_threads(threads)}", case.section)
-    budget, pause = options.effort.budget_seconds[case.section], PAUSE_SECONDS * (threads > 1)
-    watched = machine.watch()
-    samples = interleave(contenders, threads, budget, pause, advance, counts=options.round_counts())
-    entries = map(entry_of, contenders, samples)
-    return OpRace(case.section, threads, case.tokens, case.calls, case.call.nbytes, tuple(entries), watched())
+    pace = options.pace(case.section)
+    samples, conditions = run_refereed(contenders, threads, pace, Between(advance))
+    entries = tuple(map(entry_of, contenders, samples))
+    return OpRace(
+        case.section, threads, case.tokens, case.calls, case.call.nbytes, entries, conditions, pace.precision
+    )
 
 
 def call_seconds(race: OpRace, entry: Entry) -> np.ndarray:

@@ -1,7 +1,10 @@
 """What a benchmark was asked for, checked, and how much work that means for a given model."""
 
+import math
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from numbers import Real
 from typing import Any
 
 from bankml.bench.records import (
@@ -16,12 +19,15 @@ from bankml.bench.records import (
 )
 from bankml.errors import BankmlError
 from bankml.text.checks import checked_count
-from bankml.timing import ROUND_COUNTS
+from bankml.timing import Pace
 
 END_TO_END, MATMULS = "end-to-end", "matmuls"
 NEED_THE_ENGINE = END_TO_END, TOKEN, DEPTH
 SECTIONS = *NEED_THE_ENGINE, MATMULS, LADDER
 MAX_TOKENS, MAX_DEPTHS, MAX_ROUNDS = 2**20, 64, 100
+PRECISION, MAX_SECONDS = 0.01, 86_400
+PRECISE_SECONDS = 60  # the time limit of each race, when only a precision is asked for
+RACE_SECONDS = 20  # for kernels from cells; more than a ladder gets, as it is where small changes are judged
 # Models are small, medium or large by their weights, not by the clock, so that two runs do the same work.
 _SIZE_LIMITS = 2.5e9, 5e9
 
@@ -70,13 +76,19 @@ class Options:
     decode: int | None = None
     depths: tuple[int, ...] | None = None
     rounds: int | None = None
+    precision: float | None = None
+    seconds: float | None = None
 
     @property
     def effort(self) -> Effort:
         return QUICK if self.quick else FULL
 
-    def round_counts(self, usual: Sequence[int] = ROUND_COUNTS) -> Sequence[int]:
-        return (self.rounds,) if self.rounds else usual
+    def pace(self, section: Section) -> Pace:
+        if self.rounds:
+            return Pace(rounds=self.rounds)
+        seconds = self.seconds or (PRECISE_SECONDS if self.precision else self.effort.budget_seconds[section])
+        cutoff = self.effort.limit_seconds if section == END_TO_END_PREFILL else math.inf
+        return Pace(seconds, self.precision or PRECISION, cutoff_seconds=cutoff)
 
 
 @dataclass(frozen=True)
@@ -91,7 +103,18 @@ class Lengths:
     context: int  # that holds any of these
 
 
-def options_of(only: Any, quick: Any, prompt: Any, decode: Any, depth: Any, rounds: Any) -> Options:
+def options_of(
+    only: Any = None,
+    quick: Any = False,
+    prompt: Any = None,
+    decode: Any = None,
+    depth: Any = None,
+    rounds: Any = None,
+    precision: Any = None,
+    seconds: Any = None,
+) -> Options:
+    if rounds is not None and (precision, seconds) != (None, None):
+        raise BankmlError("rounds fixes a race's length, so it cannot go with precision or seconds")
     asked = [str(name).lower() for name in listed("only", only)] if only is not None else SECTIONS
     if unknown := [name for name in asked if name not in SECTIONS]:
         raise BankmlError(f"there is no section {unknown[0]!r}; the sections are {', '.join(SECTIONS)}")
@@ -109,7 +132,30 @@ def options_of(only: Any, quick: Any, prompt: Any, decode: Any, depth: Any, roun
         decode=None if decode is None else checked_count("decode", decode, 1, MAX_TOKENS),
         depths=tuple(sorted(depths)) if depths else None,
         rounds=None if rounds is None else checked_count("rounds", rounds, 1, MAX_ROUNDS),
+        precision=None if precision is None else checked_share("precision", precision),
+        seconds=None if seconds is None else checked_seconds(seconds),
     )
+
+
+def checked_share(name: str, value: Any) -> float:
+    """From a number, or from text such as "0.01" or "1%"."""
+    share = value
+    if isinstance(value, str):
+        with suppress(ValueError):
+            share = float(value.strip().removesuffix("%")) / (100 if "%" in value else 1)
+    if not _is_number(share) or not 0 < share < 0.5:
+        raise BankmlError(f'{name} is a share over 0 and under 0.5, such as 0.01 or "1%", not {value!r}')
+    return float(share)
+
+
+def checked_seconds(seconds: Any) -> float:
+    if not _is_number(seconds) or not 0 < seconds <= MAX_SECONDS:
+        raise BankmlError(f"seconds must be a number over 0 and up to {MAX_SECONDS:,}, not {seconds!r}")
+    return float(seconds)
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, Real) and not isinstance(value, bool)
 
 
 def listed(name: str, value: Any) -> list[Any]:

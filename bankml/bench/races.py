@@ -1,16 +1,15 @@
 """Runs contenders against each other and records the samples."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from bankml.bench import machine
 from bankml.bench.records import DECODE, FLOOR, GGML, MAX_DIFFERENCE, PREFILL, Agreement, Entry, Race, Section
+from bankml.bench.refereeing import Between, run_refereed
 from bankml.bench.workload import Job, total_bytes
 from bankml.reference.ggml import dequantise
-from bankml.reference.threadpools import pause_threadpools
-from bankml.timing import PAUSE_SECONDS, Contender, Sample, interleave
+from bankml.timing import Contender, Pace, Sample
 
 
 @dataclass(frozen=True)
@@ -24,24 +23,19 @@ class Case:
     contenders: Sequence[Contender]
 
 
-def run_races(
-    cases: Sequence[Case],
-    threads: int,
-    budget_seconds: float,
-    counts: Sequence[int],
-    before_round: Callable[[float], None],
-) -> list[Race]:
-    """All in the same rounds, so that their figures can be set against each other."""
+def run_races(cases: Sequence[Case], threads: int, pace: Pace, between: Between) -> list[Race]:
+    """All in the same rounds, so that their figures can be compared. Rivals are in the first."""
     for case in cases:
         for contender in case.contenders:
             if contender.warm_up:
                 contender.warm_up(threads)
-    contenders = [in_cache(each) if case.in_cache else each for case in cases for each in case.contenders]
-    pause_threadpools()
-    watched = machine.watch()
-    pause = PAUSE_SECONDS if threads > 1 else 0
-    samples = iter(interleave(contenders, threads, budget_seconds, pause, before_round, counts=counts))
-    conditions = watched()
+    contenders = [
+        replace(in_cache(each) if case.in_cache else each, is_rival=each.is_rival and case is cases[0])
+        for case in cases
+        for each in case.contenders
+    ]
+    taken, conditions = run_refereed(contenders, threads, pace, between)
+    samples = iter(taken)
     return [
         Race(
             section=case.section,
@@ -53,6 +47,7 @@ def run_races(
             in_cache=case.in_cache,
             entries=tuple(_matmul_entry(contender, case, next(samples)) for contender in case.contenders),
             conditions=conditions,
+            precision=pace.precision if case is cases[0] else None,
         )
         for case in cases
         if case.contenders
@@ -124,11 +119,11 @@ def _merged(each: Sequence[Agreement]) -> Agreement:
 
 def _matmul_entry(contender: Contender, case: Case, samples: list[Sample]) -> Entry:
     keep_steps = case.section == DECODE or contender.timed_rows
-    steps = [contender.split(sample.result) for sample in samples] if contender.split and keep_steps else []
+    steps = [sample.mean(contender.split) for sample in samples] if contender.split and keep_steps else []
     return replace(
         entry_of(contender, samples),
-        matmul_ns=tuple(nanoseconds(matmuls) for matmuls, _ in steps),
-        preparation_ns=tuple(nanoseconds(preparation) for _, preparation in steps if preparation is not None),
+        matmul_ns=tuple(nanoseconds(each[0]) for each in steps),
+        preparation_ns=tuple(nanoseconds(each[1]) for each in steps if len(each) > 1),
         agreement=_agreements(contender, case),
     )
 

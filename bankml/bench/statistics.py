@@ -35,6 +35,11 @@ class Ratio:
     high: float
 
     @property
+    def half_width(self) -> float:
+        """As a share of the median."""
+        return (self.high - self.low) / 2 / self.median
+
+    @property
     def verdict(self) -> str:
         if np.isnan(self.low):
             return TOO_FEW_ROUNDS
@@ -143,6 +148,13 @@ def rate_of(hits: np.ndarray) -> Estimate:
     rate, low, high = mean_of(hits)
     wilson = stats.binomtest(int(hits.sum()), len(hits)).proportion_ci(CONFIDENCE, "wilson")
     return Estimate(rate, max(0.0, min(low, float(wilson.low))), min(1.0, max(high, float(wilson.high))))
+
+
+def exceeds_rate(hits: int, trials: int, rate: float) -> bool:
+    """Whether so many are more than chance would give at that rate."""
+    from scipy import stats
+
+    return bool(stats.binomtest(hits, trials, rate, alternative="greater").pvalue < 1 - CONFIDENCE)
 
 
 @cache

@@ -35,14 +35,13 @@ def measure(whole: WholeRaces, ours: Sequence[ModelContender], threads: int) -> 
         (token,), contenders = whole.config.ids(depth, 1), []
         for side in ours:
             assert isinstance(side.session, Session)
-            run = partial(_timed_token, side.session, sampler, token)
-            contender = whole.contender(side, depth, [[token]], run)
+            contender = whole.decoding(side, depth, [token], partial(_timed_token, side.session, sampler))
             contenders.append(replace(contender, native_seconds=np.sum))
         race, samples = whole.race(TOKEN, contenders, threads, 1, depth)
         entries = list(race.entries)
         for place, side in enumerate(ours):
             assert isinstance(side.session, Session)
-            rounds, kv_bytes = [sample.result for sample in samples[place]], whole.config.kv_bytes(depth + 1)
+            rounds, kv_bytes = [sample.mean() for sample in samples[place]], whole.config.kv_bytes(depth + 1)
             entries[place] = replace(entries[place], parts=_parts_of(side.session, rounds, kv_bytes))
             if not races and threads == max(count.decode for count in whole.config.thread_counts):
                 timeline = timeline_of(side.session, sampler.sample, token, depth, MAX_SLICES // len(ours))

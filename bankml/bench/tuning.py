@@ -7,11 +7,13 @@ from dataclasses import dataclass, replace
 from bankml.bench import kernel_sets, machine
 from bankml.bench.contenders import our_contender, wake_our_threads
 from bankml.bench.matmuls import PREFILL_TOKENS
+from bankml.bench.options import PRECISION
 from bankml.bench.races import Case, run_races
 from bankml.bench.records import DECODE, PREFILL, Race, Section
+from bankml.bench.refereeing import Between
 from bankml.bench.statistics import Ratio, paired_ratio
 from bankml.bench.validity import invalid_reasons
-from bankml.bench.workload import Job, first_layers, formats_by_bytes, token_workload
+from bankml.bench.workload import Job, first_layers, formats_by_bytes, sliced, token_workload
 from bankml.errors import BankmlError
 from bankml.gguf import open_model
 from bankml.hub.sources import resolve_source
@@ -19,7 +21,7 @@ from bankml.matmul.catalogue import ladder, variants
 from bankml.matmul.threads import resolve_threads, usable_cpus
 from bankml.matmul.tuned import Winner, save_winners
 from bankml.progress import Bar
-from bankml.timing import ROUND_COUNTS, Contender
+from bankml.timing import Contender, Pace
 from bankml_kernels.matmul.kernel import Kernel
 
 _TOKENS: dict[Section, int] = {DECODE: 1, PREFILL: PREFILL_TOKENS}
@@ -93,7 +95,7 @@ class _Tuner:
     ) -> list[Ratio]:
         """Of each side to the first. Their copies of the weights push each other out of the cache."""
         case = Case(section, jobs, _TOKENS[section], False, sides)
-        (race,) = run_races([case], threads, self.seconds, ROUND_COUNTS, lambda share_done: None)
+        (race,) = run_races([case], threads, Pace(self.seconds, PRECISION), Between())
         self.races.append(race)
         return [paired_ratio(race.entries[0].pass_ns, entry.pass_ns) for entry in race.entries]
 
@@ -130,9 +132,8 @@ def _best_threads(kernel: Kernel, jobs: Sequence[Job], section: Section, cores: 
 
 
 def _contender(kernel: Kernel, jobs: Sequence[Job], section: Section) -> Contender:
-    return our_contender(
-        kernel_sets.KernelSet(kernel.name, {kernel.format: kernel}), jobs, _TOKENS[section], 1, 0
-    )
+    side, tokens = kernel_sets.KernelSet(kernel.name, {kernel.format: kernel}), _TOKENS[section]
+    return our_contender(side, sliced(jobs, tokens, resolve_threads(None)), tokens, 1, 0)
 
 
 def _on_threads(side: Contender, count: int) -> Contender:

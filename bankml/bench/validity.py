@@ -1,11 +1,12 @@
 """Why a run's figures should not be quoted, and which of its contenders are wrong."""
 
 import math
+import os
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Protocol
 
-from bankml.bench.machine import OPENMP_VARIABLES
+from bankml.bench.machine import OPENMP_VARIABLES, Usage
 from bankml.bench.records import (
     OURS,
     WHOLE_MODEL,
@@ -93,12 +94,16 @@ def request_disturbances(conditions: Conditions, threads: int, cpus: int) -> lis
     return reasons + _over_quota(threads, cpu_quota())
 
 
+def is_disturbed(window: Usage, threads: int) -> bool:
+    return any(_takers(window, threads, len(os.sched_getaffinity(0))))
+
+
 def _over_quota(threads: int, quota: float) -> list[str]:
     """Throttling stops a process for tens of milliseconds at a time, in whoever's turn it falls."""
     return [f"a quota of {quota:.3g} CPUs is too small for a thread count of {threads}"] * (threads > quota)
 
 
-def _takers(conditions: Conditions, threads: int, cpus: int) -> Iterator[tuple[str, float]]:
+def _takers(conditions: Conditions | Usage, threads: int, cpus: int) -> Iterator[tuple[str, float]]:
     """Whoever took more CPUs than is tolerated, and how many."""
     for culprit, seconds, tolerated in (
         ("other processes", conditions.other_cpu_seconds, MAX_OTHER_SHARE * cpus),

@@ -1,9 +1,8 @@
 """What the sections that run the whole model share."""
 
-import math
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from functools import partial
 
 import numpy as np
 
@@ -26,18 +25,22 @@ from bankml.bench.records import (
     Section,
     Skipped,
 )
+from bankml.bench.refereeing import Between, run_refereed
 from bankml.bench.whole_contenders import LLAMA_CPP, ModelContender
+from bankml.bench.whole_slices import decoding_in_slices, prompt_in_slices
 from bankml.bench.workload import Job, total_bytes
+from bankml.engine.session import BATCH_TOKENS
 from bankml.gguf import ModelFile
 from bankml.gguf.hyperparameters import kv_bytes_per_token
 from bankml.matmul.threads import Threads
 from bankml.model.decoder import Decoder
-from bankml.reference.threadpools import pause_threadpools
-from bankml.timing import PAUSE_SECONDS, Contender, Sample, interleave, round_count
+from bankml.timing import Contender, Sample
 
 WARM_UP_PROMPT = 16  # reads every weight, on the kernels for prompts
 # Up to this many times the last-level cache, what one token leaves there still helps the next.
 _CACHE_MATTERS = 16
+# Each is some tens of milliseconds: of decoding, and of a prompt on each thread.
+_SLICE_BYTES, _SLICE_PRODUCTS = 512 << 20, 1 << 31
 
 
 @dataclass(frozen=True)
@@ -140,40 +143,47 @@ class WholeRaces:
         depth: int,
         launch: Callable[[Peer], PeerSample] | None = None,
     ) -> tuple[Race, list[list[Sample]]]:
-        feeds = [[token] for token in self.config.ids(depth, tokens)]
-        contenders = [self.contender(side, depth, feeds) for side in sides]
+        ids = self.config.ids(depth, tokens)
+        contenders = [self.decoding(side, depth, ids) for side in sides]
         for side in sides:  # each builds its graph for a lone token on first use
             side.session.rewind(depth)
             side.run(threads)
         return self.race(section, contenders, threads, tokens, depth, launch)
 
-    def contender(
-        self,
-        side: ModelContender,
-        depth: int,
-        feeds: list[list[int]],
-        run: Callable[[], object] | None = None,
+    def decoding(
+        self, side: ModelContender, depth: int, ids: list[int], step: Callable[[int], object] | None = None
     ) -> Contender:
-        """A pass makes these calls to `feed`, unless `run` stands in for them."""
-        decoding, weights = len(feeds[0]) == 1, total_bytes(self.config.jobs)
+        """A pass feeds these tokens one by one, unless `step` stands in for that."""
+        weights = total_bytes(self.config.jobs)
+        rehearse = weights < _CACHE_MATTERS * self.config.cache_bytes
+        slices = max(1, min(len(ids), len(ids) * weights // _SLICE_BYTES))
+        if rehearse and self.config.decoder.config.convolution_layers:
+            slices = 1  # llama.cpp keeps one state to go back to, which a rehearsal would take
+        feed = step or (lambda token: side.session.feed([token]))
+        nbytes = self._pass_bytes(len(ids), depth, True) + len(ids) * side.repacking_bytes
+        return replace(decoding_in_slices(side, depth, ids, slices, rehearse, feed), bytes_read=nbytes)
 
-        def one_pass(threads: int) -> object:
-            if run:
-                return run()
-            for ids in feeds:
-                logits = side.session.feed(ids)
-            return logits
-
-        def warm_up(threads: int) -> None:
-            side.session.rewind(depth)
-            if decoding and weights < _CACHE_MATTERS * self.config.cache_bytes:
-                run() if run else side.session.feed(feeds[0])
-                side.session.rewind(depth)
-            if side.warm_up:
-                side.warm_up(threads)
-
-        nbytes = self._pass_bytes(len(feeds), depth, decoding) + len(feeds) * side.repacking_bytes
-        return replace(side, run=one_pass, warm_up=warm_up, bytes_read=nbytes)
+    def prefill(
+        self,
+        sides: Sequence[ModelContender],
+        threads: int,
+        ids: list[int],
+        launch: Callable[[Peer], PeerSample],
+    ) -> tuple[Race, list[list[Sample]]]:
+        config = self.config
+        blocks = config.decoder.config.layers * max(1, len(ids) // BATCH_TOKENS)
+        products = len(ids) * sum(job.matmul.rows * job.matmul.cols for job in config.jobs)
+        slices = max(1, min(blocks, products // (threads * _SLICE_PRODUCTS)))
+        nbytes = self._pass_bytes(1, 0, False)
+        with ExitStack() as stack:
+            contenders = [
+                replace(
+                    stack.enter_context(prompt_in_slices(side, ids, blocks, slices)),
+                    bytes_read=nbytes + side.repacking_bytes,
+                )
+                for side in sides
+            ]
+            return self.race(END_TO_END_PREFILL, contenders, threads, len(ids), launch=launch)
 
     def _pass_bytes(self, feeds: int, depth: int, decoding: bool) -> int:
         cells = sum(range(depth + 1, depth + 1 + feeds)) * decoding
@@ -191,32 +201,13 @@ class WholeRaces:
         config, options, decoding = self.config, self.config.options, section != END_TO_END_PREFILL
         where = f" at depth {depth:,}" * decoding
         advance = self.progress.race(f"Timing {section}{where} {on_threads(threads)}", section)
-        budget = options.effort.budget_seconds[section]
-        counts = options.round_counts()
-        limit = math.inf if options.rounds else options.effort.limit_seconds
-        turns_for = partial(round_count, budget_seconds=budget, counts=counts, limit_seconds=limit)
-        turns = PeerTurns(self._peers, launch, turns_for) if launch else None
-
-        def before_round(share_done: float) -> None:
-            advance(share_done)
-            if turns:
-                turns.take()
-
+        pace = options.pace(section)
+        peer_pace = pace if pace.rounds else replace(pace, cutoff_seconds=options.effort.limit_seconds)
+        turns = PeerTurns(self._peers, launch, peer_pace.fewest) if launch and self._peers else None
         contenders = [*sides, *(self._floor if decoding else ())]
-        pause = PAUSE_SECONDS if threads > 1 and any(side.role == GGML for side in sides) else 0
-        pause_threadpools()
-        watched = machine.watch(with_children=bool(turns and self._peers))
-        samples = interleave(
-            contenders,
-            threads,
-            budget,
-            pause,
-            before_round,
-            counts=counts,
-            limit_seconds=math.inf if decoding else limit,
-            warmed=bool(launch),
-        )
-        conditions, nbytes = watched(), self._pass_bytes(tokens if decoding else 1, depth, decoding)
+        between = Between(advance, turns.take if turns else None)
+        samples, conditions = run_refereed(contenders, threads, pace, between, warmed=bool(launch))
+        nbytes = self._pass_bytes(tokens if decoding else 1, depth, decoding)
         for peer, reason in turns.failures.items() if turns else ():
             self._peers.remove(peer)
             self.skipped.append(Skipped(peer.label, f"in {section}, {reason}"))
@@ -232,5 +223,6 @@ class WholeRaces:
             conditions=conditions,
             depth=depth,
             synthetic_cache=section in (TOKEN, DEPTH) and depth > 0,
+            precision=pace.precision,
         )
         return race, samples

@@ -13,6 +13,8 @@ from bankml.errors import BankmlError
 from bankml.gguf import ModelFile, Tensor, can_dequantise
 
 EMBEDDING, OUTPUT = "token_embd.weight", "output.weight"
+_SLICE_BYTES = 48 << 20  # for each thread
+_SLOWER_PROMPT = 8  # about how many tokens' time a short prompt's matmul takes
 _LAYER = re.compile(r"(?:^|\.)blk\.(\d{1,9})\.")
 _EXPERTS = re.compile(r"_(ch)?exps$")
 _ENCODERS = ("v.", "a.", "mm.", "enc.")  # vision, audio, their projector, and text
@@ -101,6 +103,19 @@ def total_bytes(jobs: Sequence[Job]) -> int:
 
 def sharing_an_input(jobs: Sequence[Job]) -> list[list[Job]]:
     return [list(group) for _, group in groupby(jobs, lambda job: job.matmul.input)]
+
+
+def sliced(jobs: Sequence[Job], tokens: int, threads: int) -> list[list[Job]]:
+    """In runs that take milliseconds: short beside a machine's drift, and long beside starting them."""
+    groups, least = sharing_an_input(jobs), threads * _SLICE_BYTES // min(tokens, _SLOWER_PROMPT)
+    slices: list[list[Job]] = [[]]
+    left = total_bytes(jobs)
+    for group in groups:
+        if total_bytes(slices[-1]) >= least and left >= least:
+            slices.append([])
+        slices[-1] += group
+        left -= total_bytes(group)
+    return slices
 
 
 def first_layers(jobs: Sequence[Job], nbytes: int, weights: int) -> list[Job]:

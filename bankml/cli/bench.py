@@ -57,6 +57,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--rounds", type=int, metavar="N", help="in every race (default: as time allows)")
     parser.add_argument(
+        "--precision", metavar="P", help="stop a race once its ratios are known this closely (default: 1%%)"
+    )
+    parser.add_argument(
+        "--seconds",
+        type=float,
+        metavar="S",
+        help="a race's time limit (default: 4 to 20; 60 with --precision)",
+    )
+    parser.add_argument(
         "--peer",
         action="append",
         default=[],
@@ -106,6 +115,8 @@ def run(arguments: argparse.Namespace) -> int:
         decode=arguments.decode,
         depth=arguments.depth,
         rounds=arguments.rounds,
+        precision=arguments.precision,
+        seconds=arguments.seconds,
         peers=arguments.peer,
     )
     page = printable(str(export_run(result, folder, to_json(result.record), kept)))

@@ -48,7 +48,7 @@ def written(arguments: argparse.Namespace) -> list[Output]:
 def run(arguments: argparse.Namespace, planned: Request, words: list[str]) -> int:
     """`planned` are the kernels that a plan needs, and `words` the rest of --kernels."""
     output = written(arguments)[0]
-    options = options_of(None, arguments.quick, arguments.prompt, arguments.decode, None, None)
+    options = options_of(None, arguments.quick, arguments.prompt, arguments.decode)
     frozen = arguments.frozen and device.read_frozen(arguments.frozen.expanduser())
     records = device.requests(
         _engine(arguments, planned, words),

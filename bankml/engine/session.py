@@ -1,7 +1,7 @@
 """One sequence of tokens, and the state that the model keeps of it."""
 
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -31,7 +31,7 @@ class _Undo(NamedTuple):
 class Session:
     """Owns the model's state. A call that fails or is interrupted leaves it as it was. Threads take turns.
 
-    `model`, `states`, `pass_of`, `trace` and `fill` are the interface for bankml's own higher layers.
+    `model`, `states`, `pass_of`, `trace`, `fill` and `feed_in_blocks` are for bankml's own higher layers.
     """
 
     def __init__(self, model: BoundModel, context: int, threads: Threads) -> None:
@@ -63,6 +63,15 @@ class Session:
             logits = self._run(checked, every)
             self._undo = None
             return logits if every else logits[0]
+
+    def feed_in_blocks(self, ids: Iterable[int], after_block: Callable[[], object]) -> np.ndarray:
+        """As `feed`, with a call after each block of the model, in each batch of more than a few tokens."""
+        checked = checked_ids(ids, self.model.decoder.vocabulary_size)
+        with self._lock:
+            self._begin_feeding(checked)
+            (logits,) = self._run(checked, after_block=after_block)
+            self._undo = None
+            return np.asarray(logits)
 
     def rewind(self, length: int) -> None:
         """Forgets all but the first `length` tokens. A hybrid model computes them again from a checkpoint."""
@@ -135,14 +144,16 @@ class Session:
             )
         self._undo = _Undo(before, [], self._checkpoints.snapshot())
 
-    def _run(self, ids: list[int], every: bool = False) -> np.ndarray:
+    def _run(
+        self, ids: list[int], every: bool = False, after_block: Callable[[], object] | None = None
+    ) -> np.ndarray:
         """The logits after each of `ids`, or after the last alone: (rows, vocabulary)."""
         logits = np.empty((len(ids) if every else 1, self.model.decoder.vocabulary_size), np.float32)
         try:
             for at in range(0, len(ids), BATCH_TOKENS):
                 batch = ids[at : at + BATCH_TOKENS]
                 forward = self.pass_of(len(batch), len(batch) if every else 1)
-                forward.run(batch, len(self._tokens))
+                forward.run(batch, len(self._tokens), after_block)
                 self._tokens += batch
                 if len(batch) > 1 or len(self._tokens) % LONGEST_GAP == 0:
                     self._checkpoints.keep(len(self._tokens))

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from bankml.matmul.linear import Linear, Workspace, compile_steps, projection_steps
-from bankml.timing import Contender, take_sample
+from bankml.timing import Contender, take_turn
 from bankml_kernels.matmul.kernel import Kernel
 from bankml_kernels.runtime.memory import aligned_zeros
 
@@ -43,4 +43,4 @@ def token_timer(blocks: np.ndarray, kernel: Kernel, threads: int) -> Timer:
     )
     contender = Contender(kernel.name, program.run)
     program.run(threads)
-    return lambda: take_sample(contender, threads).ns * 1e-9
+    return lambda: take_turn(contender, threads).ns * 1e-9

@@ -137,7 +137,7 @@ def _measure(cell: Cell) -> bytes:
             raise BankmlError(f"{choice} is not the code that the sweep began with")
     # Depth 0 is timed beside every depth, so that the cost of depth is a ratio within one host too.
     only, depths = (END_TO_END, None) if cell.depth is None else (DEPTH, (0, cell.depth))
-    options = options_of(only, cell.quick, None, None, depths, None)
+    options = options_of(only, cell.quick, depth=depths)
     return to_json(measure(cell.model, resolve_threads(cell.threads), cell.kernels, options))
 
 

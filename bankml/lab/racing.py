@@ -5,7 +5,7 @@ from typing import Any
 
 from bankml.bench.checking import model_shapes
 from bankml.bench.measure import Source, _opened
-from bankml.bench.options import Options, options_of
+from bankml.bench.options import RACE_SECONDS, Options, options_of
 from bankml.bench.progress import Listener, following
 from bankml.conformance.draft import AnyKernel
 from bankml.errors import BankmlError
@@ -25,6 +25,8 @@ def race(
     depth: int | None = None,
     quick: bool = False,
     rounds: int | None = None,
+    precision: float | str | None = None,
+    seconds: float | None = None,
     progress: bool | Listener = True,
 ) -> Standings:
     """Checks each kernel, and races those that pass: matmuls on weights that stream from memory, or ops.
@@ -32,9 +34,17 @@ def race(
     The weights and shapes are synthetic, or those of `model`. Without `ladder`, the only shipped rival is
     the one that bankml would choose. A matmul's prompts are timed if it has a `matmul`. Attention is timed
     with `depth` tokens in the cache, by default 1,024.
+
+    A race stops once every ratio is known to within `precision`, by default 1%, or after `seconds`.
     """
-    options = options_of(None, quick, None, None, None, rounds)
+    options = race_options(quick, rounds, precision, seconds)
     return run_race(kernels, model, threads, ladder, depth, options, progress)
+
+
+def race_options(quick: bool, rounds: int | None, precision: Any, seconds: Any) -> Options:
+    if not quick and (rounds, precision, seconds) == (None, None, None):
+        seconds = RACE_SECONDS
+    return options_of(quick=quick, rounds=rounds, precision=precision, seconds=seconds)
 
 
 def run_race(

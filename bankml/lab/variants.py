@@ -7,12 +7,11 @@ from itertools import product
 from typing import Any
 
 from bankml.bench.measure import Source
-from bankml.bench.options import options_of
 from bankml.bench.progress import Listener
 from bankml.conformance.draft import AnyKernel
 from bankml.errors import BankmlError
 from bankml.lab.candidates import MAX_KERNELS
-from bankml.lab.racing import run_race
+from bankml.lab.racing import race_options, run_race
 from bankml.lab.standings import Standings
 
 
@@ -25,6 +24,8 @@ def sweep(
     depth: int | None = None,
     quick: bool = False,
     rounds: int | None = None,
+    precision: float | str | None = None,
+    seconds: float | None = None,
     progress: bool | Listener = True,
 ) -> Standings:
     """Calls `factory` with every combination from `grid`, such as {"rows": [2, 4], "ahead": [0, 512]}.
@@ -32,7 +33,7 @@ def sweep(
     A variant that is wrong, unsafe or does not compile is reported and gets no speed. The rest are timed
     in the same rounds as ggml, the floor and the kernel that bankml would choose.
     """
-    options, combinations = options_of(None, quick, None, None, None, rounds), _combinations(grid)
+    options, combinations = race_options(quick, rounds, precision, seconds), _combinations(grid)
     kernels = [_variant(factory, parameters) for parameters in combinations]
     return run_race(kernels, model, threads, False, depth, options, progress, combinations)
 

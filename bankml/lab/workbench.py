@@ -115,7 +115,7 @@ class Workbench(Panel):
         labels: list[str] = []
         for each in engine, *others:
             labels.append(unused_label(_label(each, others[0] if others else engine), labels))
-        options = options_of(("token", "depth"), True, None, None, (0, self._depth.value), None)
+        options = options_of(("token", "depth"), quick=True, depth=(0, self._depth.value))
         record = measure(engine, self._threads.value, others or None, options, (), follow, labels)
         blocks = [*faults, *_blocks(record, _changes(engine, self._loaded))]
         checkpoint()

@@ -1,6 +1,6 @@
 """A decoder with a kernel at every site and its weights packed for them, and the passes that run it."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import groupby
@@ -119,12 +119,19 @@ class Pass:
         self.logits = model.decoder(self._graph, states, outputs)
         self.nodes = self._graph.nodes
         parts = groupby(self.nodes, lambda node: tokens > self._UNINTERRUPTED_TOKENS and node.layer)
-        self._programs = [compile_steps([step for node in part for step in node.steps]) for _, part in parts]
+        self._programs = [
+            (compile_steps([step for node in nodes for step in node.steps]), nodes[0].layer is not None)
+            for nodes in (list(part) for _, part in parts)
+        ]
         self._step_seconds: list[np.ndarray] = []
 
-    def run(self, ids: list[int], position: int) -> None:
+    def run(self, ids: list[int], position: int, after_block: Callable[[], object] | None = None) -> None:
         self._load(ids, position)
-        self._step_seconds = [program.run(self._threads) for program in self._programs]
+        self._step_seconds = []
+        for program, is_block in self._programs:
+            self._step_seconds.append(program.run(self._threads))
+            if after_block and is_block:
+                after_block()
 
     def node_seconds(self) -> np.ndarray:
         """What each of `nodes` took in the latest run."""

@@ -44,8 +44,7 @@ class Weights:
             ggml.new_tensor_2d(contexts[home], matrix.type.type_id, matrix.cols, matrix.rows)
             for matrix, home in zip(checked, homes, strict=True)
         ]
-        for home, context in contexts.items():
-            _allocate(owned, context, home)
+        self.memory = [_allocate(owned, context, home) for home, context in contexts.items()]
         for tensor, matrix in zip(self.tensors, checked, strict=True):
             ggml.backend_tensor_set(tensor, matrix.blocks.ctypes.data, 0, matrix.blocks.nbytes)
         self.shapes = [(matrix.rows, matrix.cols) for matrix in checked]
@@ -146,14 +145,17 @@ def _new_context(owned: ExitStack, tensors: int, graph_size: int = 0) -> int:
     return context
 
 
-def _allocate(owned: ExitStack, context: int, buffer_type: int) -> None:
+def _allocate(owned: ExitStack, context: int, buffer_type: int) -> np.ndarray:
+    """The buffer's bytes, which last as long as its owner."""
     ggml = load()
     buffer = ggml.backend_alloc_ctx_tensors_from_buft(context, buffer_type)
     if not buffer:
         raise BankmlError("ggml could not allocate memory for its tensors")
     owned.callback(ggml.backend_buffer_free, buffer)
     # Before the first touch, so that ggml streams from pages of the same size as ours.
-    advise_huge_pages(ggml.backend_buffer_get_base(buffer), ggml.backend_buffer_get_size(buffer))
+    base, size = ggml.backend_buffer_get_base(buffer), ggml.backend_buffer_get_size(buffer)
+    advise_huge_pages(base, size)
+    return np.frombuffer((ctypes.c_uint8 * size).from_address(base), np.uint8)
 
 
 @cache

@@ -8,7 +8,7 @@ import os
 import threading
 import weakref
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache
 from pathlib import Path
@@ -22,6 +22,7 @@ from bankml.gguf import inspect
 from bankml.gguf.formats import missing_from_ggml
 from bankml.reference import library
 from bankml.reference.llama_capture import Node, Recorder
+from bankml.reference.llama_pauses import Pauses
 from bankml.reference.llama_state import stretched_state
 from bankml.reference.loading import build
 from bankml.reference.threadpools import computing, threadpool
@@ -107,7 +108,7 @@ class LlamaCpp(_Native):
 
     `capture` holds shell-style patterns for llama.cpp's tensor names, such as "l_out-*". After a `feed`,
     `nodes` lists the matching tensors in the order computed and `captured` has the last of each name.
-    Capturing splits the graph, so do not time it.
+    Capturing splits the graph, so do not time it. `feed_in_blocks` needs a model that is `pausable`.
     """
 
     def __init__(
@@ -117,6 +118,7 @@ class LlamaCpp(_Native):
         context: int = 512,
         vocab_only: bool = False,
         capture: str | Iterable[str] = (),
+        pausable: bool = False,
     ) -> None:
         self.threads = checked_count("threads", threads, 1, library.MAX_THREADS)
         self.context = checked_count("context", context, 1, 2**24)
@@ -128,6 +130,7 @@ class LlamaCpp(_Native):
         self.position = self._origin = 0
         self._checkpoint: tuple[int, Any] | None = None
         self._recorder = Recorder([capture] if isinstance(capture, str) else list(capture))
+        self._pauses = Pauses() if pausable else None
         self._model = self._load(Path(path), vocab_only)
         self._vocabulary = self._api.llama_model_get_vocab(self._model)
         self.size: int = self._api.llama_vocab_n_tokens(self._vocabulary)
@@ -156,6 +159,9 @@ class LlamaCpp(_Native):
         parameters.n_threads = parameters.n_threads_batch = self.threads
         if self._recorder.patterns:
             parameters.cb_eval = self._callback = self._api.ggml_backend_sched_eval_callback(self._recorder)
+        elif self._pauses:
+            parameters.cb_eval = self._api.ggml_backend_sched_eval_callback(self._pauses.address)
+            parameters.cb_eval_user_data = self._pauses.data
         context = self._api.llama_init_from_model(self._model, parameters)
         if not context:
             self.close()
@@ -207,6 +213,12 @@ class LlamaCpp(_Native):
                 self.reset()  # the cache may hold part of the batch
                 raise
             return np.concatenate(rows) if every else rows[-1][0]
+
+    def feed_in_blocks(self, ids: Iterable[int], after_block: Callable[[], object]) -> NDArray[np.float32]:
+        """As `feed`, with a call after each of the model's blocks, in each batch."""
+        assert self._pauses
+        with self._pauses.calling(after_block):
+            return self.feed(ids)
 
     def _check_room(self, count: int) -> None:
         if self._context is None:

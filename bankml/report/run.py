@@ -142,6 +142,8 @@ def benchmark(
     decode: int | None = None,
     depth: int | Sequence[int] | None = None,
     rounds: int | None = None,
+    precision: float | str | None = None,
+    seconds: float | None = None,
     peers: PeerSpec | Sequence[PeerSpec] = (),
 ) -> Run:
     """Times a model against the memory floor, llama.cpp and ggml.
@@ -153,10 +155,11 @@ def benchmark(
     `kernels` are the contenders: sets, rungs' names, kernels, "mine.py:NAME" or Engines on the same file.
     `prompt` and `decode` are the end-to-end lengths. `depth` is where the token's budget is taken and the
     sweep ends; several depths are used as they are. `rounds` fixes the number of rounds in every race.
+    Otherwise a race stops once every ratio is known to within `precision`, by default 1%, or after `seconds`.
     `peers` are llama-bench programs, each as a path or as "[NAME=]PATH [ARGUMENTS]".
     `progress` may be a function of (stage, share done). It is called between rounds, and cancels by raising.
     """
-    options = options_of(only, quick, prompt, decode, depth, rounds)
+    options = options_of(only, quick, prompt, decode, depth, rounds, precision, seconds)
     return Run(measure(source, threads, kernels, options, peers, progress))
 
 

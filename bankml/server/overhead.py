@@ -11,7 +11,7 @@ from bankml.bench.statistics import paired_ratio
 from bankml.engine import Engine
 from bankml.errors import BankmlError
 from bankml.server.running import serve
-from bankml.timing import Contender, interleave
+from bankml.timing import Contender, Pace, interleave
 
 ROUNDS, TOKENS = 25, 96
 _MESSAGES = [{"role": "user", "content": "Tell a long story about a lighthouse keeper and her cat."}]
@@ -35,7 +35,7 @@ def overhead(engine: Engine, rounds: int = ROUNDS) -> str:
             return Contender(label, lambda threads: "".join(stream()))
 
         sides = contender("served", served), contender("engine", lambda: engine.stream(_MESSAGES, **options))
-        samples = interleave(sides, engine.threads, counts=(rounds,))
+        samples = interleave(sides, engine.threads, Pace(rounds=rounds))
     for side, taken in zip(sides, samples, strict=True):
         if any(sample.result != expected.text for sample in taken):
             raise BankmlError(f"the {side.label} reply changed, so the two sides did different work")
