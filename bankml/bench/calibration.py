@@ -66,7 +66,9 @@ def trials(file: ModelFile, threads: int, count: int, slowdown: float, options: 
         if reference.available() and not missing_from_ggml(formats):
             sides.append(baselines.ggml_contender(slices, 1))
         case = Case(LADDER, jobs, 1, False, [*(replace(side, output=None) for side in sides), *floor])
-        (race,) = run_races([case], threads, options.pace(LADDER), between_streamed_turns(floor, threads))
+        (race,) = run_races(
+            [case], threads, options.pace(LADDER), between_streamed_turns(sides, floor, threads)
+        )
         first, twin, slow = (entry.pass_ns for entry in race.entries[:3])
         yield Trial(
             twin=paired_ratio(first, twin),

@@ -86,7 +86,7 @@ def our_contender(
         slices=len(parts),
         repeats=repeats,
         output=outs.__getitem__,
-        streamed=[layer.weights for layer in layers],
+        streamed=[*(layer.weights for layer in layers), *outs],
         split=lambda place, seconds: parts[place].by_matmul(seconds),
         native_seconds=np.sum if repeats > 1 else None,  # a compute ceiling leaves the launch out
         timed_rows=() if rows == tuple(job.matmul.rows for job in jobs) else rows,

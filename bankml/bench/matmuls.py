@@ -91,12 +91,14 @@ def run_group(
     for threads in group.thread_counts:
         advance = progress.race(f"Timing {title} {on_threads(threads)}", group.section)
         cases = [case, *_ceiling_cases(group, threads, host, effort, with_ggml)]
-        between = Between() if model_fits_cache else between_streamed_turns(floor, threads)
+        between = Between() if model_fits_cache else between_streamed_turns(sides, floor, threads)
         yield from run_races(cases, threads, options.pace(group.section), replace(between, advance=advance))
 
 
-def between_streamed_turns(floor: Sequence[Contender], threads: int) -> Between:
-    """Reads the floor's buffer, so that even a few layers come from memory, as the whole model's would."""
+def between_streamed_turns(sides: Sequence[Contender], floor: Sequence[Contender], threads: int) -> Between:
+    """A few layers must come from memory, as the whole model's would, so the floor's buffer is read first."""
+    if min((side.bytes_read for side in sides), default=0) >= floor[0].bytes_read // 2:
+        return Between()
     return Between(evict=partial(floor[0].run, threads))
 
 

@@ -132,7 +132,13 @@ def _on_huge_pages(array: np.ndarray) -> np.ndarray:
 
 def _ours(label: str, kernel: OpKernel, case: OpCase, threads: int) -> Contender:
     call = case.call
-    steps = [step for _ in range(case.copies) for step in call.bind(kernel, _on_huge_pages, threads).steps]
+    arrays: list[np.ndarray] = []
+
+    def placed(array: np.ndarray) -> np.ndarray:
+        arrays.append(_on_huge_pages(array))
+        return arrays[-1]
+
+    steps = [step for _ in range(case.copies) for step in call.bind(kernel, placed, threads).steps]
     steps *= case.repeats
     if isinstance(call, Rotation):
         table = ops.rope_table_step(
@@ -140,7 +146,8 @@ def _ours(label: str, kernel: OpKernel, case: OpCase, threads: int) -> Contender
         )
         steps += [table] * -(-case.calls // _CALLS_A_TABLE)
     run, nbytes = compile_steps(steps).run, case.calls * call.nbytes
-    return Contender(label, run, wake_our_threads, kernels={kernel.op: kernel.name}, bytes_read=nbytes)
+    kernels = {kernel.op: kernel.name}
+    return Contender(label, run, wake_our_threads, streamed=arrays, kernels=kernels, bytes_read=nbytes)
 
 
 def _ggml(op: str, case: OpCase, threads: int) -> Sequence[Contender]:

@@ -140,9 +140,8 @@ class Conditions:
     frequency_mhz: Real | None
     temperature_c: Real | None
     major_faults: Count = 0  # times that this process waited for a page from disk
-    discarded_seconds: Real = (
-        0  # of disturbed turns, which were taken again; the figures above leave them out
-    )
+    discarded_seconds: Real = 0  # of disturbed turns, which the figures above leave out
+    exchanged_pages: Count = 0  # moves of 2 MiB of weights to another contender's physical memory
 
 
 @dataclass(frozen=True)

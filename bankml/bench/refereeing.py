@@ -1,5 +1,6 @@
 """Runs a race of any kind until its intervals are narrow enough, and leaves out disturbed turns."""
 
+import math
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -11,6 +12,9 @@ from bankml.bench.statistics import median_interval, paired_ratio
 from bankml.bench.validity import is_disturbed
 from bankml.reference.threadpools import pause_threadpools
 from bankml.timing import Contender, Pace, Referee, Sample, interleave
+from bankml.timing.pages import Pages
+
+_EXCHANGING = 0.1  # of a round's time. Before the first round, every page moves.
 
 
 def _nothing(*_: object) -> None:
@@ -41,10 +45,13 @@ class _Referee(Referee):
         self._with_children = bool(between.peers)
         self._start = self._window_start = machine.usage(self._with_children)
         self._discarded = machine.Usage()
+        self._pages = Pages(array for each in contenders if each.is_rival for array in each.streamed)
+        self._round_start = -math.inf
 
     def before_round(self, share_done: float) -> float:
         self._between.advance(share_done)
-        start = time.perf_counter()
+        self._pages.exchange(_EXCHANGING * (time.perf_counter() - self._round_start))
+        start = self._round_start = time.perf_counter()
         if self._between.peers:
             self._between.peers()
         excused = time.perf_counter() - start
@@ -72,4 +79,8 @@ class _Referee(Referee):
 
     def conditions(self) -> Conditions:
         kept = machine.usage(self._with_children) - self._start - self._discarded
-        return replace(machine.conditions_of(kept), discarded_seconds=self._discarded.seconds)
+        return replace(
+            machine.conditions_of(kept),
+            discarded_seconds=self._discarded.seconds,
+            exchanged_pages=self._pages.moved,
+        )

@@ -94,13 +94,14 @@ def _of_trials(trials: Sequence[Trial]) -> Iterator[tuple[bool, str]]:
     seconds = [trial.seconds for trial in trials]
     yield (
         caught >= CAUGHT_SHARE * len(trials),
-        f"{trials[0].planted:.1%} more work for {kernels} was called slower in {caught} of {len(trials)} races "
-        f"(wanted: {CAUGHT_SHARE:.0%}). They took {median(seconds):.0f} s as a rule, and {max(seconds):.0f} s at most.",
+        f"{trials[0].planted:.1%} more work for {kernels} was called slower in {caught} of {len(trials)} "
+        f"races (wanted: {CAUGHT_SHARE:.0%}). The median race took {median(seconds):.0f} s, and the longest "
+        f"{max(seconds):.0f} s.",
     )
     yield (
         bool(valid) and not exceeds_rate(alarms, len(valid), 1 - CONFIDENCE),
-        f"A twin was called different in {alarms} of {len(valid)} valid races (stated: {1 - CONFIDENCE:.0%}). "
-        f"Its ratio was known to within {median(trial.twin.half_width for trial in trials):.2%} as a rule.",
+        f"A twin was called different in {alarms} of {len(valid)} valid races (stated: {1 - CONFIDENCE:.0%})."
+        f" The median interval was {median(trial.twin.half_width for trial in trials):.2%} each way.",
     )
 
 

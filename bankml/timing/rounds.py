@@ -7,10 +7,11 @@ from collections.abc import Iterator, Sequence
 
 from bankml.timing.contender import Contender, Sample, Turn
 from bankml.timing.pace import LOOKS, Pace, last_look
-from bankml.timing.turns import take_turn
+from bankml.timing.turns import take_turn, wait_for_idle_workers
 
 _LONG_ROUND_SECONDS = 4  # beside this, touching fresh buffers costs too little to throw a round away for
 _WINDOW_SECONDS = 0.25  # the system counts stolen time in ticks, which shorter windows would not resolve
+_AWAKE_SECONDS = 0.0005  # workers spin for at least twice this long after a turn
 _MUCH_SLOWER = 4  # a rival that takes this many times as long as the fastest joins that many fewer sweeps
 _MOST_SWEEPS = 256  # in a round
 
@@ -86,7 +87,8 @@ class _Track:
     def __init__(self, contenders: Sequence[Contender], threads: int, referee: Referee) -> None:
         self._contenders, self._threads, self._referee = contenders, threads, referee
         self._rivals = [place for place, contender in enumerate(contenders) if contender.is_rival]
-        self._keep_apart = threads > 1 and len({contender.turn for contender in contenders}) > 1
+        self._latest: Contender | None = None
+        self._awake_until = 0.0
         self._kept = [[list[Turn]() for _ in range(contender.slices)] for contender in contenders]
         self._window: list[tuple[list[Turn], Turn]] = []  # each with where it goes if it was not disturbed
         self._window_start = time.perf_counter()
@@ -128,6 +130,7 @@ class _Track:
 
     def sweep(self, places: Sequence[int]) -> None:
         self._referee.before_sweep()
+        self._latest = None  # that may have woken other workers
         ns, costs = dict.fromkeys(places, 0), dict.fromkeys(places, 0.0)
         # Those that only bound the rivals go first, so that the rivals stay next to each other.
         for is_rival, orders in self._orders.items():
@@ -136,7 +139,7 @@ class _Track:
                 for place in next(orders):
                     if place in group and slice_ < self._contenders[place].slices:
                         start = time.perf_counter()
-                        turn = take_turn(self._contenders[place], self._threads, self._keep_apart)
+                        turn = self._take(self._contenders[place])
                         self._window.append((self._kept[place][slice_], turn))
                         ns[place] += turn.ns
                         costs[place] += time.perf_counter() - start
@@ -144,6 +147,15 @@ class _Track:
                     self.close_window()
         for place in places:
             self.costs[place], self._paces[place] = costs[place], min(self._paces[place], ns[place])
+
+    def _take(self, contender: Contender) -> Turn:
+        """Contenders with the same `turn` have the same workers."""
+        same_workers = self._latest is not None and self._latest.turn is contender.turn
+        if self._threads > 1 and not same_workers:
+            wait_for_idle_workers()
+        turn = take_turn(contender, self._threads, same_workers and time.perf_counter() < self._awake_until)
+        self._latest, self._awake_until = contender, time.perf_counter() + _AWAKE_SECONDS
+        return turn
 
     def close_window(self, keep: bool = True) -> None:
         if not self._referee.discards_window(self.may_discard) and keep:

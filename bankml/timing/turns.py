@@ -18,13 +18,13 @@ _LONGEST_WAIT_SECONDS = 0.05
 _WARM_UP_SECONDS = 0.002  # a core that has slept needs about this long to reach its pace
 
 
-def take_turn(contender: Contender, threads: int, keep_apart: bool = False) -> Turn:
-    """`keep_apart` is for a race in which two contenders have different workers."""
-    if keep_apart:
-        wait_for_idle_workers()
+def take_turn(contender: Contender, threads: int, is_awake: bool = False) -> Turn:
+    """`is_awake` says that its workers have only just finished another turn."""
     with contender.turn(threads):
         if contender.warm_up:
-            _repeat_for(_WARM_UP_SECONDS * (threads > 1), partial(contender.warm_up, threads))
+            _repeat_for(
+                0 if is_awake or threads == 1 else _WARM_UP_SECONDS, partial(contender.warm_up, threads)
+            )
         start = time.perf_counter_ns()
         result = contender.run(threads)
         ns = time.perf_counter_ns() - start
