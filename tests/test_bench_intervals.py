@@ -7,7 +7,7 @@ import pytest
 
 from bankml.bench.options import MAX_ROUNDS
 from bankml.bench.statistics import paired_ratio
-from bankml.timing import ROUND_COUNTS
+from bankml.timing.pace import FEWEST_ROUNDS, LOOKS
 
 
 def coverage(rounds, low_rank, high_rank):
@@ -16,11 +16,21 @@ def coverage(rounds, low_rank, high_rank):
 
 
 def test_from_six_rounds_it_is_the_narrowest_that_covers_any_noise():
-    assert min(ROUND_COUNTS) >= 6
+    assert FEWEST_ROUNDS >= 6
     for rounds in (*range(6, MAX_ROUNDS + 1), 2000):
         ratio = paired_ratio(np.random.default_rng(rounds).permutation(rounds) + 1, 1)
         low, high = math.ceil(ratio.low), math.floor(ratio.high)
         assert coverage(rounds, low, high) >= 0.95 > coverage(rounds, low + 1, high - 1), rounds
+
+
+def test_whichever_look_a_race_stops_at_its_interval_covers_the_median():
+    chances = np.ones(1)  # of each number of rounds below the median, with no interval so far missing it
+    for rounds in range(1, LOOKS[-1] + 1):
+        chances = np.convolve(chances, [0.5, 0.5])
+        if rounds in LOOKS:
+            ratio = paired_ratio(np.arange(rounds) + 1, 1)
+            chances[: math.ceil(ratio.low)] = chances[math.floor(ratio.high) :] = 0
+    assert 0.95 <= chances.sum() < 0.96
 
 
 # The logarithm of a round's ratio, whose median is 0.

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from bankml.bench import peak
-from bankml.timing import Sample
+from bankml.timing.contender import Sample, Turn
 from bankml_kernels.runtime.peak import PRODUCTS, PRODUCTS_PER_SUM, peak_arrays, peak_step, runnable_products
 from bankml_kernels.runtime.program import Program
 from support.peak import expected_totals
@@ -54,7 +54,7 @@ def test_the_record_counts_the_products_of_a_pass_on_all_threads():
     expected, products = expected_totals(runnable_products()[contender.label], totals.array, operands, turns)
     assert contender.native_seconds(contender.run(3)) > 0
     np.testing.assert_array_equal(totals.array, expected)
-    record = peak.peak_of(contender, [Sample(7, None), Sample(9, None)], 3)
+    record = peak.peak_of(contender, [Sample(((Turn(ns, None),),)) for ns in (7, 9)], 3)
     assert (record.instruction, record.products, record.pass_ns) == (contender.label, products, (7, 9))
 
 

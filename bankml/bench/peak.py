@@ -23,7 +23,9 @@ def peak_contender(threads: int) -> Contender | None:
         return None
     product, turns = _fastest()
     run = _program(product, threads, turns).run
-    return Contender(product.name, run, wake_our_threads, native_seconds=np.sum, repeats=turns)
+    return Contender(
+        product.name, run, wake_our_threads, is_rival=False, native_seconds=np.sum, repeats=turns
+    )
 
 
 def peak_of(contender: Contender, samples: Sequence[Sample], threads: int) -> Peak:

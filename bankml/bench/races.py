@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from bankml.bench.peak import peak_contender, peak_of
 from bankml.bench.records import DECODE, FLOOR, GGML, MAX_DIFFERENCE, PREFILL, Agreement, Entry, Race, Section
 from bankml.bench.refereeing import Between, run_refereed
 from bankml.bench.workload import Job, total_bytes
@@ -34,7 +35,8 @@ def run_races(cases: Sequence[Case], threads: int, pace: Pace, between: Between)
         for case in cases
         for each in case.contenders
     ]
-    taken, conditions = run_refereed(contenders, threads, pace, between)
+    peak = peak_contender(threads) if cases[0].section == PREFILL else None
+    taken, conditions = run_refereed(contenders + ([peak] if peak else []), threads, pace, between)
     samples = iter(taken)
     return [
         Race(
@@ -48,6 +50,7 @@ def run_races(cases: Sequence[Case], threads: int, pace: Pace, between: Between)
             entries=tuple(_matmul_entry(contender, case, next(samples)) for contender in case.contenders),
             conditions=conditions,
             precision=pace.precision if case is cases[0] else None,
+            peak=peak_of(peak, taken[-1], threads) if peak else None,
         )
         for case in cases
         if case.contenders

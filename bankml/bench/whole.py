@@ -10,6 +10,7 @@ from bankml.bench import machine
 from bankml.bench.kernel_sets import KernelSet
 from bankml.bench.logits import Work, judged
 from bankml.bench.options import END_TO_END, Lengths, Options
+from bankml.bench.peak import peak_contender, peak_of
 from bankml.bench.peer_turns import PeerTurns
 from bankml.bench.peers import Peer, PeerSample
 from bankml.bench.progress import Progress, on_threads
@@ -206,7 +207,9 @@ class WholeRaces:
         turns = PeerTurns(self._peers, launch, peer_pace.fewest) if launch and self._peers else None
         contenders = [*sides, *(self._floor if decoding else ())]
         between = Between(advance, turns.take if turns else None)
-        samples, conditions = run_refereed(contenders, threads, pace, between, warmed=bool(launch))
+        peak = None if decoding else peak_contender(threads)
+        everyone = contenders + ([peak] if peak else [])
+        samples, conditions = run_refereed(everyone, threads, pace, between, warmed=bool(launch))
         nbytes = self._pass_bytes(tokens if decoding else 1, depth, decoding)
         for peer, reason in turns.failures.items() if turns else ():
             self._peers.remove(peer)
@@ -224,5 +227,6 @@ class WholeRaces:
             depth=depth,
             synthetic_cache=section in (TOKEN, DEPTH) and depth > 0,
             precision=pace.precision,
+            peak=peak_of(peak, samples[-1], threads) if peak else None,
         )
         return race, samples
