@@ -17,7 +17,7 @@ from bankml.matmul.threads import Threads
 from bankml.reference.llama import LlamaCpp
 
 TINY = "synthetic:tiny-qwen3:Q4_0"
-IDS = np.random.default_rng(0).integers(1024, size=600).tolist()
+IDS = np.random.default_rng(0).integers(1000, size=600).tolist()
 
 
 @pytest.fixture(params=["tiny-qwen3", "tiny-lfm2"])
@@ -84,7 +84,7 @@ def small_slices(monkeypatch):
 @pytest.mark.usefixtures("small_slices")
 def test_a_run_in_slices_is_checked_and_has_a_time_for_every_matmul():
     only = "end-to-end", "matmuls"
-    run = bankml.benchmark(TINY, 2, kernels="exact", only=only, prompt=16, decode=4, rounds=2, progress=False)
+    run = bankml.benchmark(TINY, 2, kernels="fast", only=only, prompt=16, decode=4, rounds=2, progress=False)
     (race,) = run.record.section(DECODE)
     assert len(workload.sliced(token_workload(bankml.load(TINY).file)[1], 1, 2)) > 2
     for entry in race.with_role("ours", "ggml"):

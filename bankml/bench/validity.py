@@ -109,8 +109,8 @@ def _takers(conditions: Conditions | Usage, threads: int, cpus: int) -> Iterator
         ("other processes", conditions.other_cpu_seconds, MAX_OTHER_SHARE * cpus),
         ("the hypervisor", conditions.steal_seconds, MAX_STEAL_SHARE * threads),
     ):
-        if (used := ((seconds or 0) - _TICK_SECONDS * cpus) / conditions.seconds) > tolerated:
-            yield culprit, used
+        if (taken := (seconds or 0) - _TICK_SECONDS * cpus) > tolerated * conditions.seconds:
+            yield culprit, taken / conditions.seconds
 
 
 def _disturbances(races: Sequence[Timed], cpus: int) -> Iterator[str]:
