@@ -261,7 +261,7 @@ def test_the_command_tells_of_widened_tensors_and_errors(checkpoint, out, capsys
     assert "2 of 16 matrices are Q2_0" in printed.err
     assert "14 Q1_0, 5 F32, 2 Q2_0" in printed.out
     assert main(["convert", str(checkpoint), str(out), "--format", "Q6_K"]) == 1
-    assert "choose one of" in capsys.readouterr().err
+    assert "no matrix of this model can be Q6_K" in capsys.readouterr().err
 
 
 def test_a_folder_is_converted_once_and_again_when_it_changes(checkpoint, tmp_path, monkeypatch, caplog):

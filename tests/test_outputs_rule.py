@@ -170,7 +170,7 @@ MAKERS = {
 # These write only in a model's or a persona's own folder; test_outputs_kinds.py and test_persona_* hold them.
 IN_THEIR_OWN_FOLDERS = "pull", "models remove", "chat", "persona note", "persona commit"
 READERS = (
-    *("compare", "gpu", "inspect", "serve", "runs", "runs list", "runs show", "persona"),
+    *("calibrate", "compare", "gpu", "inspect", "serve", "runs", "runs list", "runs show", "persona"),
     *("models", "models catalogue", "models list", "models verify"),
     *(f"persona {action}" for action in ("deploy", "load", "mint", "prove", "search", "show", "verify")),
     "persona verify-proof",
@@ -332,7 +332,7 @@ def test_nothing_else_writes_without_the_rule():
             "hub/synthetic",
             "hub/sources",
             "hub/cache",
-            "gguf/hub",
+            "hub/hugging_face",
         ),  # the cache; `convert` checks first
         *("hub/download", "hub/importing", "persona/folder", "persona/ledger"),  # in their own folders
         # In temporary folders.
