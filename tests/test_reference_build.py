@@ -19,7 +19,8 @@ from bankml.bench.records import parse_record, to_json
 from bankml.gguf import resolve_source
 from bankml.reference import library, threadpools
 from bankml.reference.llama import LlamaCpp
-from bankml.report.document import Document, to_markdown
+from bankml.report.document import Document
+from bankml.report.markdown import to_markdown
 from bankml.report.provenance import provenance
 from support.bench import made_up_record
 

@@ -10,8 +10,9 @@ from markdown_it import MarkdownIt
 
 from bankml import BankmlError, Run
 from bankml.bench.records import WHOLE_MODEL, to_json
-from bankml.report.document import Document, Paragraph, Table, to_markdown
+from bankml.report.document import Document, Paragraph, Table
 from bankml.report.frames import figures, to_csv
+from bankml.report.markdown import to_markdown
 from bankml.report.sections import PLOTS, TABLES
 from support.bench import made_up_record
 

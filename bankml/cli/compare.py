@@ -7,8 +7,9 @@ import sys
 from bankml.cli.runs import add_store_argument
 from bankml.history.comparison import compare
 from bankml.history.views import comparison_json, comparison_page
-from bankml.report.document import to_markdown
 from bankml.report.frames import to_csv
+from bankml.report.markdown import to_markdown
+from bankml.report.plain import to_text
 
 EXIT_REGRESSION = 3  # 1 is an error, and 2 a mistake in the arguments
 
@@ -42,9 +43,9 @@ def run(arguments: argparse.Namespace) -> int:
             comparison_json(result.table, result._about, result.warnings, None if limit is None else failures)
         )
     elif arguments.format == "markdown":
-        print(to_markdown(comparison_page(result._blocks())), end="")
+        print(to_markdown(comparison_page(result._blocks(limit))), end="")
     else:
-        print(result)
+        print(to_text(result._blocks(limit)))
     if failures:
         _tell("Regression:", failures)
         return EXIT_REGRESSION

@@ -15,10 +15,11 @@ from bankml.errors import BankmlError
 from bankml.history.archive import find_documents, given_documents, listing
 from bankml.history.documents import Document
 from bankml.history.series import series_of
-from bankml.history.views import CASE_COLUMNS, to_text
+from bankml.history.views import CASE_COLUMNS
 from bankml.outputs import Kind, Output, text_in
 from bankml.report.document import Block, Paragraph, printable
 from bankml.report.frames import table_of
+from bankml.report.plain import to_text
 from bankml.store import Store
 
 JSON_VERSION = 1

@@ -11,11 +11,11 @@ from bankml.conformance.result import DIGEST_LENGTH
 from bankml.errors import BankmlError
 from bankml.history.sweep import Sweep, run_sweep, stored_runs
 from bankml.history.sweep_table import sweep_blocks, sweep_table
-from bankml.history.views import to_text
 from bankml.history.worklist import grid
 from bankml.outputs import Output, text_kind
 from bankml.report.document import printable
 from bankml.report.frames import to_csv
+from bankml.report.plain import to_text
 from bankml.store import Store
 
 _TABLE = text_kind("sweep's table", r"host,model,.*,over_llama_cpp,.*,run\n", 1 << 16)

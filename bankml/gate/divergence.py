@@ -63,7 +63,7 @@ class Divergence:
         return f"<Divergence: {f'first at {first.tensor}' if first else 'the same bits'}>"
 
     def _repr_html_(self) -> str:
-        picture = Picture(self.plot().png(), "A token goes down each column in turn, from left to right.")
+        picture = Picture(self.plot().svg(), "A token goes down each column in turn, from left to right.")
         title = "They diverge" if self.first else "The same bits"
         return to_html_fragment(Document(title, [Paragraph(self.verdict, lead=True), picture]))
 

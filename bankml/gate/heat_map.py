@@ -10,7 +10,7 @@ from matplotlib.patches import Patch, Rectangle
 from matplotlib.ticker import MaxNLocator
 
 from bankml.gate.differences import Difference
-from bankml.report.canvas import Plot, label
+from bankml.report.canvas import Plot, label, legend, noted_canvas
 
 _WORST_ULPS = 1e7  # about where an error is as large as the values themselves
 _SAME_COLOUR, _FIRST_COLOUR = "#dfe4ea", "#1f6fc5"
@@ -31,8 +31,8 @@ def largest_errors(differences: Sequence[Difference]) -> pd.DataFrame:
 def heat_map(differences: Sequence[Difference], first: Difference | None, subject: str) -> Plot:
     errors = largest_errors(differences)
     steps, layers = errors.shape
-    plot = Plot((9.6, 1.7 + 0.21 * steps), layout="constrained", facecolor="white")
-    axes = plot.add_subplot()
+    plot, axes = noted_canvas("Largest error in each tensor", label(subject, 120), 1.3 + 0.18 * steps)
+    axes.grid(False)
     # The same bits fall below the scale, and so get a colour of their own.
     mesh = axes.pcolormesh(
         np.arange(layers + 1) - 0.5,
@@ -43,21 +43,20 @@ def heat_map(differences: Sequence[Difference], first: Difference | None, subjec
         edgecolor="white",
         linewidth=0.6,
     )
-    legend = [Patch(color=_SAME_COLOUR, label="the same bits")]
+    marks = [Patch(color=_SAME_COLOUR, label="the same bits")]
     if first:
         step, layer = _cell(first, differences)
         corner = layer - 0.5, list(errors.index).index(step) - 0.5
         name = f"first difference: {first.tensor}"
         outline = Rectangle(corner, 1, 1, fill=False, edgecolor=_FIRST_COLOUR, linewidth=2.5, label=name)
-        legend.append(axes.add_patch(outline))
-    axes.set_title(label(subject, 95), loc="left", fontsize=10, color="#586373")
+        marks.append(axes.add_patch(outline))
     axes.set_yticks(range(steps), errors.index)
     axes.set(xlabel="layer", ylim=(steps - 0.5, -0.5))
-    axes.xaxis.set_major_locator(MaxNLocator(18, integer=True, steps=[1, 2, 4, 5], min_n_ticks=1))
+    axes.xaxis.set_major_locator(MaxNLocator(8, integer=True, steps=[1, 2, 4, 5], min_n_ticks=1))
     axes.tick_params(length=0)
     axes.spines[:].set_visible(False)
-    plot.colorbar(mesh, extend="max", pad=0.02, label="largest error, in units of last place")
-    plot.legend(handles=legend, loc="outside lower center", ncols=2, frameon=False)
+    plot.colorbar(mesh, extend="max", location="bottom", pad=0.02, label="units of last place")
+    legend(plot, marks, [str(mark.get_label()) for mark in marks])
     return plot
 
 

@@ -1,7 +1,7 @@
 """A finished gate, as text, a table and a report."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -13,6 +13,7 @@ from bankml.parsing import read_versioned
 from bankml.report.document import (
     Block,
     Document,
+    Facts,
     Heading,
     Notice,
     Paragraph,
@@ -22,6 +23,7 @@ from bankml.report.document import (
 )
 from bankml.report.export import ReportFiles
 from bankml.report.provenance import machine_rows, provenance_blocks, software_rows
+from bankml.report.setting import machine_facts
 
 RECORD_FILE = "gate.json"
 _RECORD = json_kind("gate record", "version", "rows", "models", "machine", "software")
@@ -88,14 +90,28 @@ class GateResult:
     def _document(self, *more: Block) -> Document:
         record, models = self.record, self.record.models
         subject = f": {models[0].name} {'+'.join(models[0].formats)}" if models else ""
-        rows = [(row.name, _count(row), row.status, row.claim) for row in record.rows]
-        summary = Table(("Row", "Count", "Result", "Claim"), rows, (False, True, False, False))
-        blocks = Paragraph(self.verdict, lead=True), *_notices(record), summary, *more
+        rows = [(row.name, row.status, _count(row), row.claim) for row in record.rows]
+        headers, failed = ("Row", "Result", "Count", "Claim"), [row.status == "FAILED" for row in record.rows]
+        summary = Table(headers, rows, (False, False, True, False), failed=_numbers(failed))
+        outcome = (
+            Notice("Failed.", self.verdict, severe=True)
+            if any(failed)
+            else Paragraph(self.verdict, lead=True)
+        )
+        cpu, build = machine_facts(record.machine, record.software, [record.threads])
+        names = ", ".join(f"{model.name} {'+'.join(model.formats)}" for model in models)
+        facts = [cpu, *[("Models", names)] * bool(names), build]
+        facts += [("Left out", ", ".join(record.left_out))] * bool(record.left_out)
+        blocks = outcome, *_notices(record), Facts(facts), summary, *more
         return Document(f"The gate{subject}", blocks)
 
 
 def gate_outputs(folder: Path) -> list[Output]:
     return list(_FILES.outputs(folder).values())
+
+
+def _numbers(marks: Iterable[bool]) -> set[int]:
+    return {number for number, marked in enumerate(marks) if marked}
 
 
 def _count(row: Row) -> str:
@@ -120,14 +136,15 @@ def _notices(record: GateRecord) -> Iterator[Notice]:
 
 def _details(record: GateRecord) -> Iterator[Block]:
     rows = [
-        (row.name, tally.subject, f"{tally.passed:,} of {tally.total:,}", tally.first_miss or "")
+        (row.name, f"{tally.passed:,} of {tally.total:,}", tally.subject, tally.first_miss or "")
         for row in record.rows
         for tally in row.tallies
     ]
     columns = 4 if any(row[3] for row in rows) else 3
-    headers, numeric = ("Row", "Subject and kernels", "Count", "First miss"), (False, False, True, False)
+    headers, numeric = ("Row", "Count", "Subject and kernels", "First miss"), (False, True, False, False)
+    failed = _numbers(tally.passed < tally.total for row in record.rows for tally in row.tallies)
     yield Heading("Each row's parts")
-    yield Table(headers[:columns], [row[:columns] for row in rows], numeric[:columns])
+    yield Table(headers[:columns], [row[:columns] for row in rows], numeric[:columns], failed=failed)
 
 
 def _provenance(record: GateRecord) -> Iterator[Block]:

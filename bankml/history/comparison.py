@@ -18,6 +18,7 @@ from bankml.history.differences import differences
 from bankml.history.documents import Document
 from bankml.history.series import Case, Series, series_of, wrong_in
 from bankml.report.document import Block, printable, to_html_fragment
+from bankml.report.plain import to_text
 from bankml.store.location import Location
 
 if TYPE_CHECKING:
@@ -45,6 +46,7 @@ class Comparison:
     warnings: tuple[str, ...]
     _about: tuple[str, ...]
     _wrong_in_b: tuple[str, ...]
+    _invalid: bool  # some run is
 
     def regressions(self, below: float) -> list[str]:
         """Why B fails a regression check; empty if it passes.
@@ -64,16 +66,19 @@ class Comparison:
     def plot(self) -> "Plot":
         if self.table.empty:
             raise BankmlError(f"nothing has a speed on both sides. {self.warnings[0]}")
-        return views.ratio_plot(self.table, self._about, self.warnings)
+        return views.ratio_plot(views.judged(self.table, self._invalid), self._about, self.warnings)
 
     def __repr__(self) -> str:
-        return views.to_text(self._blocks())
+        return to_text(self._blocks())
 
     def _repr_html_(self) -> str:
         return to_html_fragment(views.comparison_page(self._blocks()))
 
-    def _blocks(self) -> list[Block]:
-        return views.comparison_blocks(self.table, self._about, self.warnings)
+    def _blocks(self, below: float | None = None) -> list[Block]:
+        check = None if below is None else views.Check(below, self.regressions(below), self._undecided(below))
+        outcome = views.outcome_of(self.table, self._invalid, self._wrong_in_b)
+        table = views.judged(self.table, self._invalid)
+        return views.comparison_blocks(table, self._about, self.warnings, outcome, check)
 
     def _undecided(self, below: float) -> list[str]:
         """Rows that pass, though their interval allows a ratio under `below`."""
@@ -108,7 +113,8 @@ def compare(
     warnings = [f"{text}. It has no speed there." for text in (*wrong_a, *wrong_b)]
     warnings += [*differences(runs_a, runs_b), *_cautions(table, side_a, side_b, pairs)]
     about = views.about(runs_a, runs_b, relative)
-    return Comparison(table, tuple(map(printable, warnings)), about, tuple(wrong_b))
+    invalid = any(document.summary.valid is False for document in (*runs_a, *runs_b))
+    return Comparison(table, tuple(map(printable, warnings)), about, tuple(wrong_b), invalid)
 
 
 def _documents(side: "Reference | Sequence[Reference]", store: Location) -> list[Document]:

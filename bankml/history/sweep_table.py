@@ -14,7 +14,7 @@ from bankml.history.series import Series, series_of, wrong_in
 from bankml.history.views import CASE_COLUMNS, interval
 from bankml.report.document import Block, Notice, Paragraph
 from bankml.report.frames import table_of
-from bankml.report.tables import ratio_columns
+from bankml.report.ratios import ratio_columns
 
 _RATIOS = {"over_llama_cpp": "Over llama.cpp", "over_first": "Over the first", "over_depth_0": "Over depth 0"}
 

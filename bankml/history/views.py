@@ -1,18 +1,21 @@
-"""Comparisons and stored runs as blocks of a report, as a plot, and as a terminal's text."""
+"""A comparison as blocks of a report, as JSON and as a plot."""
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
 
-from bankml.bench.records import OURS
+from bankml.bench.records import OURS, RunRecord
 from bankml.history.documents import Document
 from bankml.history.series import Case
 from bankml.report import document
-from bankml.report.document import Block, Notice, Paragraph, Table, printable
+from bankml.report.document import Block, Notice, Paragraph, printable
 from bankml.report.frames import table_of
+from bankml.report.provenance import cpu_name
+from bankml.report.wording import NOT_JUDGED, counted
 
 if TYPE_CHECKING:
     from bankml.report.canvas import Plot
@@ -31,6 +34,16 @@ _METHODS = {
 }
 _COLOURS = {"faster": "#1a9e77", "slower": "#c0392b"}
 _UNDECIDED_COLOUR = "#586373"
+_NAMED = 5  # failures, in the check's result
+
+
+@dataclass(frozen=True)
+class Check:
+    """The outcome of `--fail-below`."""
+
+    limit: float
+    failures: Sequence[str]
+    undecided: Sequence[str]  # rows that pass, though their interval allows a ratio under the limit
 
 
 def comparison_page(blocks: Sequence[Block]) -> document.Document:
@@ -41,10 +54,22 @@ def about(a: Sequence[Document], b: Sequence[Document], relative: bool) -> tuple
     def described(letter: str, side: Sequence[Document]) -> str:
         models = " or ".join(dict.fromkeys(document.summary.model for document in side))
         invalid = ", INVALID" * any(document.summary.valid is False for document in side)
-        return f"{letter}: {models}{invalid} ({', '.join(document.short_id for document in side)})"
+        ids = ", ".join(document.short_id for document in side)
+        return "; ".join([f"{letter}: {models}{invalid} ({ids})", *dict.fromkeys(map(_origin, side))])
 
     scaled = ["Each time is divided by its baseline's in the same round."] * relative
     return described("A", a), described("B", b), *scaled
+
+
+def _origin(document: Document) -> str:
+    """Where, and with what, a run was measured."""
+    content, day = document.content, document.summary.created[:10]
+    if not isinstance(content, RunRecord):
+        builds = " or ".join(dict.fromkeys(f"{t.build_number} ({t.build_commit})" for t in content.tests))
+        return f"llama-bench build {builds} on {document.summary.cpu or 'an unnamed CPU'}, {day}"
+    software = content.software
+    code = f"bankml {software.versions.get('bankml', '?')}, kernels {software.kernel_source_sha256[:8]}"
+    return f"{code} on {cpu_name(content.machine)}, {day}"
 
 
 def interval(ratio: float, low: float, high: float) -> str:
@@ -59,26 +84,78 @@ def row_sentence(row: Mapping[Any, Any]) -> str:
     return f"{row_name(row)}: {interval(row['ratio'], row['low'], row['high'])}"
 
 
-def comparison_blocks(table: pd.DataFrame, about: Sequence[str], warnings: Sequence[str]) -> list[Block]:
-    shown = table.assign(interval=list(map(interval, table["ratio"], table["low"], table["high"])))
-    columns = CASE_COLUMNS | {
+def comparison_blocks(
+    table: pd.DataFrame,
+    about: Sequence[str],
+    warnings: Sequence[str],
+    outcome: Block,
+    check: Check | None = None,
+) -> list[Block]:
+    """Rows that are not bankml's are controls, so they come last."""
+    table = table.sort_values("role", key=lambda roles: roles != OURS, kind="stable")
+    shown = table.assign(
+        case=[str(Case(*row)) for row in table[list(Case._fields)].itertuples(index=False)],
+        interval=list(map(interval, table["ratio"], table["low"], table["high"])),
+    )
+    columns = {
+        "case": ("Work", "text"),
         "contender": ("Contender", "text"),
+        "verdict": ("B is", "text"),
+        "interval": ("Ratio (95%)", "aligned"),
         "ms_a": ("A, ms", "figures"),
         "ms_b": ("B, ms", "figures"),
-        "interval": ("Ratio (95%)", "aligned"),
-        "verdict": ("B is", "text"),
         "changed": ("Kernels changed", "text"),
     }
+    slower = np.flatnonzero((table["role"] == OURS) & (table["verdict"] == "slower")).tolist()
     methods = " ".join(_METHODS[name] for name in table["interval_over"].unique())
     rated: list[Block] = [
-        table_of(shown, columns),
+        replace(table_of(shown, columns), failed=slower),
         Paragraph(f"Times are for one token, and a ratio is B's speed over A's. {methods}"),
     ]
     return [
+        outcome,
+        *([_check_result(check)] if check else []),
         *map(Paragraph, about),
         *(Notice("Warning.", warning) for warning in warnings),
-        *([Paragraph("Nothing has a speed on both sides.")] if table.empty else rated),
+        *([] if table.empty else rated),
     ]
+
+
+def outcome_of(table: pd.DataFrame, invalid: bool, wrong_in_b: Sequence[str]) -> Block:
+    if wrong_in_b:
+        return Notice("B is wrong.", f"{'; '.join(wrong_in_b)}.", severe=True)
+    if table.empty:
+        return Paragraph("Nothing has a speed on both sides.", lead=True)
+    if invalid:
+        return Notice("No conclusion.", "A run is invalid, so its figures should not be quoted.", severe=True)
+    ours = table[table["role"] == OURS]
+    counts = ours["verdict"].value_counts()
+    moved = [f"{verdict} in {counts[verdict]}" for verdict in ("slower", "faster") if verdict in counts]
+    rows = counted(len(ours), "row")
+    if not moved:
+        judged = counts.get("no difference", 0)
+        text = (
+            f"No difference was found in {judged} of {rows}." if judged else "There is too little to judge."
+        )
+        return Paragraph(text, lead=True)
+    slower = "slower" in counts
+    own = ours[ours["verdict"] == ("slower" if slower else "faster")].sort_values("ratio")
+    example = f"The {'worst' if slower else 'least gain'} is {row_sentence(own.to_dict('records')[0])}."
+    return Paragraph(f"B is {' and '.join(moved)} of {rows}. {example}", lead=True)
+
+
+def judged(table: pd.DataFrame, invalid: bool) -> pd.DataFrame:
+    """As it is shown."""
+    return table.assign(verdict=NOT_JUDGED) if invalid else table
+
+
+def _check_result(check: Check) -> Notice:
+    title, failures = f"--fail-below {check.limit:g}", check.failures
+    if failures:
+        more = f"; and {len(failures) - _NAMED} more" * (len(failures) > _NAMED)
+        return Notice(f"Failed {title}.", f"{'; '.join(failures[:_NAMED])}{more}.", severe=True)
+    noisy = f"It is too noisy to rule out a ratio under that in {counted(len(check.undecided), 'row')}."
+    return Notice(f"Passed {title}.", noisy if check.undecided else "No row's interval reaches under it.")
 
 
 def comparison_json(
@@ -92,42 +169,19 @@ def comparison_json(
 
 
 def ratio_plot(table: pd.DataFrame, about: Sequence[str], warnings: Sequence[str]) -> "Plot":
-    from bankml.report.canvas import Plot, label, name_rows, style
+    from bankml.report.bars import name_line, unnamed_rows
+    from bankml.report.canvas import label, noted_canvas
 
     # A plot is pasted without its table, so it carries the start of each warning.
-    rows, about = table.to_dict("records"), [*about, *warnings]
-    plot = Plot((9.6, 1.4 + 0.16 * len(about) + 0.28 * len(rows)), layout="constrained", facecolor="white")
-    plot.suptitle(f"{_COMPARISON_TITLE}, with 95% intervals", x=0.01, ha="left", fontweight="bold")
-    axes = style(plot.add_subplot())
-    axes.set_title(
-        "\n".join(label(line, 80) for line in about), loc="left", fontsize=9, color=_UNDECIDED_COLOUR
-    )
+    rows, notes = table.to_dict("records"), "\n".join(label(line, 64) for line in (*about, *warnings))
+    plot, axes = noted_canvas(f"{_COMPARISON_TITLE}, with 95% intervals", notes, 0.5 + 0.34 * len(rows))
     for place, row in enumerate(rows):
         colour = _COLOURS.get(row["verdict"], _UNDECIDED_COLOUR)
         if np.isfinite(row["high"]):
             axes.plot([row["low"], row["high"]], [place, place], color=colour, linewidth=2.5)
         axes.plot(row["ratio"], place, "o", color=colour, mfc=colour if row["role"] == OURS else "white")
-    axes.axvline(1, color=_UNDECIDED_COLOUR, linewidth=1, zorder=1)
-    names = [label(row_name(row), 72) for row in rows]
-    name_rows(axes, range(len(rows)), names, "right of 1, B is faster; hollow marks are baselines")
+        axes.plot(1, place, "|", color="black", markersize=11, zorder=1)
+        name_line(axes, place, row_name(row), "")
+    unnamed_rows(axes, len(rows))
+    axes.set_xlabel("right of 1, B is faster; hollow marks are baselines")
     return plot
-
-
-def to_text(blocks: Sequence[Block]) -> str:
-    return "\n".join(line for block in blocks for line in _lines(block)).strip("\n")
-
-
-def _lines(block: Block) -> Iterator[str]:
-    match block:
-        case Paragraph(text):
-            yield printable(text)
-        case Notice():
-            yield printable(str(block))
-        case Table(headers, rows, numeric):
-            cells = [[printable(text) for text in row] for row in (headers, *rows)]
-            widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-            yield ""
-            for row in cells:
-                padded = zip(row, widths, numeric, strict=True)
-                yield "  ".join(t.rjust(w) if right else t.ljust(w) for t, w, right in padded).rstrip()
-            yield ""

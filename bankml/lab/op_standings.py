@@ -7,25 +7,18 @@ import numpy as np
 import pandas as pd
 
 from bankml.bench.op_races import OpRace, OpRecord, call_seconds
-from bankml.bench.records import DECODE, FLOOR, GGML, OURS
+from bankml.bench.records import DECODE, FLOOR, GGML
 from bankml.bench.statistics import p95, paired_ratio
 from bankml.lab.pictures import op_race_plot
-from bankml.lab.standings import RIVAL_COLUMNS, Standings, best_shipped, rivals, with_rival_cells
-from bankml.report import tables
+from bankml.lab.standings import Standings, rival_headers
+from bankml.report import rates, ratios, setting, tables
 from bankml.report.canvas import Plot
-from bankml.report.document import Block, Heading, Notice, Paragraph, Picture
-from bankml.report.frames import figures, table_of
+from bankml.report.document import Block, Notice, Table
+from bankml.report.frames import figures, share
 from bankml.report.provenance import machine_rows, provenance_blocks, software_rows, validity_row
 from bankml.report.wording import Row, counted, size
 
-_COLUMNS = {
-    "contender": ("Kernel", "text"),
-    "us": ("Median µs", "figures"),
-    "p95_us": ("p95 µs", "figures"),
-    "gb_per_s": ("GB/s", "figures"),
-    "share_of_floor": ("Of floor", "{:.0%}"),
-    **RIVAL_COLUMNS,
-}
+_DETAILS = {"gb_per_s": ("GB/s", "figures"), "exact": ("ggml's bits", "aligned")}
 
 
 class OpStandings(Standings):
@@ -56,24 +49,38 @@ class OpStandings(Standings):
                 "p95_ms": p95(seconds) * 1e3,
                 "gb_per_s": race.nbytes / median / 1e9 if floors else np.nan,
                 "share_of_floor": min(floors) / median if floors else np.nan,
-                **tables.ratio_columns("speedup", speedup),
+                **ratios.ratio_columns("speedup", speedup),
+                "valid": not self.record.invalid_reasons,
                 "exact_rows": check.exact_rows if check and compared else np.nan,
                 "compared_rows": check.compared_rows if check and compared else np.nan,
             }
 
-    def _seconds(self) -> Iterator[tuple[int, dict[str, np.ndarray]]]:
-        for race in self.record.races:
-            yield race.tokens, {e.label: call_seconds(race, e) for e in race.entries if e.role == OURS}
+    def _timed(self) -> dict[str, OpRace]:
+        return {race.section: race for race in self.record.races}
 
-    def _sentences(self, row: Row, prompt: Row | None) -> Iterator[str]:
-        yield self._passes(row, "outputs")
-        where = f"On {counted(row['threads'], 'thread')}{self._at_depth}"
-        yield f"{where}, a lone token takes {figures(row['ms'] * 1e3)} µs a call{rivals(row)}."
-        if pd.notna(row["share_of_floor"]):
-            yield f"It reads the cache at {row['share_of_floor']:.0%} of the memory floor."
-        if prompt:
-            took = f"{figures(prompt['ms'] * 1e3)} µs"
-            yield f"A prompt of {prompt['tokens']} tokens takes {took}{rivals(prompt)}."
+    def _seconds(self) -> dict[str, dict[str, np.ndarray]]:
+        return {
+            section: {entry.label: call_seconds(race, entry) for entry in race.entries if entry.role != FLOOR}
+            for section, race in self._timed().items()
+        }
+
+    def _facts(self) -> tuple[setting.Fact, list[setting.Fact]]:
+        reads = [rates.read_rate(entry) for entry in self._timed()[DECODE].entries if entry.role == FLOOR]
+        floor = [("Floor", f"memory reads {figures(max(reads) / 1e9)} GB/s")] if reads else []
+        return ("Inputs", self._subject + self._at_depth), floor
+
+    def _table(self, rows: pd.DataFrame, title: str, whole: bool) -> Table:
+        columns = {"contender": (title, "text"), "us": ("µs a call", "figures")} | rival_headers(rows)
+        texts = rows.assign(us=rows["ms"] * 1e3, exact=list(map(tables.exact_text, rows.to_dict("records"))))
+        return tables.shown(texts, columns | tables.LIMIT_COLUMNS | (_DETAILS if whole else {}))
+
+    def _work(self, section: str) -> str:
+        race = self._timed()[section]
+        return f"{counted(race.tokens, 'token')}: {counted(race.calls, 'call')} that each read {size(race.nbytes)}"
+
+    def _limit(self, row: Row) -> str:
+        floor = row["share_of_floor"]
+        return "" if pd.isna(floor) else f"It reads the KV cache at {share(floor)} of the floor."
 
     def _cautions(self) -> Iterator[Notice]:
         decode = self._rows[self._rows["section"] == DECODE]
@@ -94,23 +101,10 @@ class OpStandings(Standings):
         note = " · ".join(["INVALID RUN"] * bool(self.record.invalid_reasons) + [self._subject])
         return op_race_plot(self._rows[self._rows["section"] == DECODE], self._by_label, title, note)
 
-    def _details(self, with_provenance: bool) -> Iterator[Block]:
+    def _provenance(self) -> Iterator[Block]:
         record = self.record
-        yield Picture(self._plot().png(), "One call, for a lone token.")
-        for race in record.races:
-            own = with_rival_cells(self._rows[self._rows["section"] == race.section])
-            yield Heading(race.section.capitalize())
-            yield Paragraph(
-                f"{counted(race.tokens, 'token')}{self._at_depth}, on {self._subject}. A call reads "
-                f"{size(race.nbytes)}, and each of {counted(len(race.entries[0].pass_ns), 'paired round')} "
-                f"makes {counted(race.calls, 'call')}." + best_shipped(own)
-            )
-            yield table_of(own.assign(us=own["ms"] * 1e3, p95_us=own["p95_ms"] * 1e3), _COLUMNS)
-        if with_provenance:
-            rows = [("Measured", record.created), validity_row(record.invalid_reasons)]
-            yield from provenance_blocks(
-                [*rows, *machine_rows(record.machine), *software_rows(record.software)]
-            )
+        rows = [("Measured", record.created), validity_row(record.invalid_reasons)]
+        return provenance_blocks([*rows, *machine_rows(record.machine), *software_rows(record.software)])
 
     def _samples(self) -> pd.DataFrame:
         rows = [

@@ -5,36 +5,48 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import combinations
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from bankml.bench.records import DECODE, GGML, PREFILL
-from bankml.bench.statistics import paired_ratio
+from bankml.bench.records import DECODE, GGML
+from bankml.bench.statistics import Ratio, paired_ratio
 from bankml.conformance.result import kind_of, named_with_code
 from bankml.conformance.saving import SAVED_KERNEL
 from bankml.errors import BankmlError
 from bankml.lab.candidates import Candidate
 from bankml.lab.sources import sources_of
-from bankml.report import document, tables, verdict
+from bankml.report import document, method, ratios, setting, tables
 from bankml.report.canvas import Plot
-from bankml.report.document import Block, Document, Notice, Paragraph
+from bankml.report.cautions import invalidity
+from bankml.report.document import (
+    Block,
+    Columns,
+    Document,
+    Facts,
+    Folded,
+    Heading,
+    Notice,
+    Paragraph,
+    Picture,
+    Table,
+)
 from bankml.report.export import ReportFiles
 from bankml.report.frames import to_csv
 from bankml.report.kinds import RACE_SAMPLES
-from bankml.report.wording import Row, against, counted, ratio_cell
+from bankml.report.markdown import to_markdown
+from bankml.report.plain import to_text
+from bankml.report.tables import Headers
+from bankml.report.wording import Row, counted
 from bankml_kernels.matmul.kernel import Kernel
 from bankml_kernels.ops import OpKernel
 
 _FILES = ReportFiles("race", r"\S+: ", {"samples.csv": RACE_SAMPLES})
 _FAILURE_LENGTH = 400
-RIVAL_COLUMNS = {
-    "ggml": ("Against ggml (95%)", "aligned"),
-    "shipped": ("Against the best shipped (95%)", "aligned"),
-    "exact": ("ggml's bits", "aligned"),
-}
+_LEADERS = 5  # of the kernels entered, on the first screen
 
 
 @dataclass(frozen=True, repr=False)
@@ -64,13 +76,28 @@ class Standings(ABC):
 
     @property
     def verdict(self) -> str:
-        texts = (str(b) if isinstance(b, Notice) else b.text for b in self._opening())
-        return "\n".join(map(document.printable, texts))
+        """The first screen, as text."""
+        return to_text(self._opening())
 
     @property
     def markdown(self) -> str:
-        """For a pull request: the verdict, the tables, and what they were measured on."""
-        return document.to_markdown(self._document(with_provenance=True))
+        """For a pull request: the first screen, the tables, and what they were measured on."""
+        return to_markdown(self._report(with_plot=False))
+
+    def ratio(self, a: str, b: str, section: str = DECODE) -> Ratio:
+        """The speed of contender `a` over `b`, paired by round: its `median`, and a 95% `low` and `high`.
+
+        Each is named as in `table`. `section` is "decode" or "prefill".
+        """
+        wrong = {c.label: _problem(c) for c in self.candidates if not c.check.passed}
+        ratios.check_names((a, b), dict.fromkeys(self._rows.get("contender", ())), wrong)
+        if section not in (seconds := self._seconds()):
+            raise BankmlError(f"this race timed {' and '.join(map(repr, seconds))}, and not {section!r}")
+        for name in (name for name in (a, b) if name not in seconds[section]):
+            raise BankmlError(
+                f"{name!r} has no speed in {section}; {', '.join(map(repr, seconds[section]))} do"
+            )
+        return paired_ratio(seconds[section][b], seconds[section][a])
 
     def plot(self) -> Plot:
         if self.record is None:
@@ -82,7 +109,7 @@ class Standings(ABC):
 
         Each kernel of yours, as it was raced, is in the page and in race_NAME.py.
         """
-        folder, report = Path(folder).expanduser(), self._document(with_provenance=True)
+        folder, report = Path(folder).expanduser(), self._report(with_plot=True)
         samples = self._samples() if self.record else pd.DataFrame()
         listings, modules = sources_of(self.candidates)
         files = replace(_FILES, beside={**_FILES.beside, **dict.fromkeys(modules, SAVED_KERNEL)})
@@ -93,18 +120,38 @@ class Standings(ABC):
         return self.verdict
 
     def _repr_html_(self) -> str:
-        return document.to_html_fragment(self._document(with_provenance=False))
+        blocks = list(self._opening())
+        if self.record:
+            blocks += self._picture(), Folded("Every kernel", list(self._sections()))
+        return document.to_html_fragment(Document(self._title, blocks))
 
     @abstractmethod
     def _measured(self) -> pd.DataFrame:
         """The table, without the leads and a sweep's parameters."""
 
     @abstractmethod
-    def _seconds(self) -> Iterator[tuple[int, dict[str, np.ndarray]]]:
-        """For each race, decode first: its tokens, and each round's time for each of our contenders."""
+    def _seconds(self) -> dict[str, dict[str, np.ndarray]]:
+        """By section, decode first, and then by contender: each round's time."""
 
     @abstractmethod
-    def _sentences(self, row: Row, prompt: Row | None) -> Iterator[str]: ...
+    def _facts(self) -> tuple[setting.Fact, list[setting.Fact]]:
+        """What was raced on, and its floor and roof."""
+
+    @abstractmethod
+    def _timed(self) -> dict[str, Any]:
+        """Each section's race."""
+
+    @abstractmethod
+    def _table(self, rows: pd.DataFrame, title: str, whole: bool) -> Table:
+        """Of one section, with few columns unless `whole`."""
+
+    @abstractmethod
+    def _work(self, section: str) -> str:
+        """What one pass did."""
+
+    @abstractmethod
+    def _limit(self, row: Row) -> str:
+        """What holds a kernel back in decode, if that is known."""
 
     @abstractmethod
     def _cautions(self) -> Iterator[Notice]: ...
@@ -113,7 +160,7 @@ class Standings(ABC):
     def _plot(self) -> Plot: ...
 
     @abstractmethod
-    def _details(self, with_provenance: bool) -> Iterator[Block]: ...
+    def _provenance(self) -> Iterator[Block]: ...
 
     @abstractmethod
     def _samples(self) -> pd.DataFrame: ...
@@ -123,9 +170,9 @@ class Standings(ABC):
         if self.record is None:
             return pd.DataFrame()
         leads = pd.DataFrame(
-            self._leads(), columns=["tokens", "contender", "rival", *tables.ratio_columns("lead", None)]
+            self._leads(), columns=["section", "contender", "rival", *ratios.ratio_columns("lead", None)]
         )
-        rows = self._measured().merge(leads, how="left", on=["tokens", "contender"])
+        rows = self._measured().merge(leads, how="left", on=["section", "contender"])
         parameters = {candidate.label: candidate.parameters for candidate in self.candidates}
         swept = pd.DataFrame([parameters.get(label, {}) for label in rows["contender"]])
         clashes = {name: f"{name}_parameter" for name in swept if name in rows}
@@ -140,14 +187,14 @@ class Standings(ABC):
         return bool(self.candidates[0].parameters)
 
     def _leads(self) -> Iterator[dict[str, Any]]:
-        for tokens, seconds in self._seconds():
-            shipped = [label for label in seconds if label not in self._by_label]
+        for section, seconds in self._seconds().items():
+            ours = [label for label in seconds if label != GGML]
+            shipped = [label for label in ours if label not in self._by_label]
             rival = min(shipped, key=lambda label: np.median(seconds[label]), default=None)
-            for label in seconds:
+            for label in ours:
                 lead = paired_ratio(seconds[rival], seconds[label]) if rival and label != rival else None
-                yield {"tokens": tokens, "contender": label, "rival": rival} | tables.ratio_columns(
-                    "lead", lead
-                )
+                row = {"section": section, "contender": label, "rival": rival}
+                yield row | ratios.ratio_columns("lead", lead)
 
     def _own_rows(self, section: str) -> list[Row]:
         """The fastest first."""
@@ -155,67 +202,101 @@ class Standings(ABC):
         own = rows[(rows["section"] == section) & rows["contender"].isin(list(self._by_label))]
         return own.sort_values("ms").to_dict("records")
 
-    def _document(self, with_provenance: bool) -> Document:
+    @property
+    def _title(self) -> str:
         what = counted(len(self.candidates), "variant") if self._is_sweep else ", ".join(self._by_label)
-        blocks = [*self._opening(), *(self._details(with_provenance) if self.record else ())]
-        return Document(f"{kind_of(self.candidates[0].kernel)}: {what}", blocks)
+        return f"{kind_of(self.candidates[0].kernel)}: {what}"
 
-    def _opening(self) -> Iterator[Notice | Paragraph]:
-        yield from verdict.invalidity(self.record) if self.record else ()
-        for candidate in self.candidates:
-            if not candidate.check.passed:
-                first, *others = candidate.check.failures
-                problem = " ".join(first.split())[:_FAILURE_LENGTH]
-                more = f" It has {counted(len(others), 'more failure')}." * bool(others)
-                yield Notice(
-                    f"{candidate.label} fails its check, and gets no speed.", f"{problem}.{more}", True
-                )
+    def _report(self, with_plot: bool) -> Document:
+        blocks = list(self._opening())
         if self.record:
-            decode, prefill = self._own_rows(DECODE), {r["contender"]: r for r in self._own_rows(PREFILL)}
-            for row in decode[: 1 if self._is_sweep else None]:
-                yield Paragraph(" ".join(self._sentences(row, prefill.get(row["contender"]))), lead=True)
-            if self._is_sweep and len(decode) > 1:
-                yield from self._ties([row["contender"] for row in decode])
-            yield from self._cautions()
+            body = [*self._sections(), *self._provenance()]
+            blocks += [self._picture()] if with_plot else []
+            blocks += document.contents_of(body), *body
+        return Document(self._title, blocks)
 
-    def _passes(self, row: Row, unit: str) -> str:
-        check = self._by_label[row["contender"]].check
-        bits: str = "" if pd.isna(row["exact_rows"]) else f", and has ggml's bits on {_exact(row)} {unit}"
-        name = named_with_code(check.kernel, row["contender"])
-        return f"{name} passes {counted(check.cases, 'case')}{bits}."
+    def _picture(self) -> Picture:
+        return Picture(self._plot().svg(), "Decode. Longer is better, and ratios are against ggml.")
 
-    def _ties(self, fastest_first: list[str]) -> Iterator[Paragraph]:
-        _, seconds = next(self._seconds())
-        if not (rated := [label for label in fastest_first if label in seconds]):
+    def _sections(self) -> Iterator[Block]:
+        for section, own in self._rows.groupby("section", sort=False):
+            yield Heading(str(section).capitalize())
+            yield Paragraph(
+                f"{self._work(str(section))}, in {counted(own['rounds'].iloc[0], 'paired round')}."
+            )
+            yield self._table(own.sort_values("ms"), "Kernel", whole=True)
+        terms = {"share_of_floor": method.FLOOR_TERM, "share_of_roof": method.ROOF_TERM}
+        if used := [terms[name] for name in self._rows.dropna(axis="columns", how="all") if name in terms]:
+            yield Paragraph(" ".join(used))
+
+    def _opening(self) -> Iterator[Block]:
+        yield from invalidity(self.record.invalid_reasons) if self.record else ()
+        for candidate in (candidate for candidate in self.candidates if not candidate.check.passed):
+            others = len(candidate.check.failures) - 1
+            text = f"{_problem(candidate)}." + f" It has {counted(others, 'more failure')}." * bool(others)
+            yield Notice(f"{candidate.label} fails its check, and gets no speed.", text, severe=True)
+        if not self.record:
             return
-        best, *others = rated
-        level = [label for label in others if not paired_ratio(seconds[label], seconds[best]).low > 1]
-        yield Paragraph(
-            f"It is the fastest of {len(rated)}, and "
-            + (f"cannot be told from {'; '.join(level)}. " if level else "clear of the others. ")
-            + "The best of many is partly the luckiest: race it again before quoting its speed."
+        leaders, races = self._own_rows(DECODE)[:_LEADERS], self._timed()
+        shown = {section: self._leading_rows(section, leaders) for section in races}
+        yield Facts([*self._setting(shown), *map(self._passes, leaders[: 1 if self._is_sweep else None])])
+        titles = {
+            name: "Decode" if name == DECODE else f"Prefill of {race.tokens}" for name, race in races.items()
+        }
+        yield Columns([self._table(rows, titles[section], whole=False) for section, rows in shown.items()])
+        if not self.record.invalid_reasons:
+            yield Paragraph(" ".join(filter(None, self._conclusion(leaders[0]))), lead=True)
+        yield from self._cautions()
+
+    def _leading_rows(self, section: str, leaders: list[Row]) -> pd.DataFrame:
+        rows = self._rows[self._rows["section"] == section]
+        names = [*(row["contender"] for row in leaders), *rows["rival"].dropna(), GGML]
+        return rows[rows["contender"].isin(names)].sort_values("ms")
+
+    def _setting(self, shown: dict[str, pd.DataFrame]) -> list[setting.Fact]:
+        record, races, seconds = self.record, self._timed(), self._seconds()
+        asked = [
+            (precision, paired_ratio(seconds[section][a], seconds[section][b]))
+            for section, rows in shown.items()
+            if (precision := getattr(races[section], "precision", None))
+            for a, b in combinations([name for name in rows["contender"] if name in seconds[section]], 2)
+        ]
+        cpu, build = setting.machine_facts(record.machine, record.software, [races[DECODE].threads])
+        run = setting.run_fact(record.invalid_reasons, [race.conditions for race in races.values()], asked)
+        subject, limits = self._facts()
+        return [cpu, subject, build, run, *limits]
+
+    def _passes(self, row: Row) -> setting.Fact:
+        check, exact = self._by_label[row["contender"]].check, tables.exact_text(row)
+        bits = f", and has ggml's bits on {exact} outputs" if exact else ""
+        return (
+            "Check",
+            f"{named_with_code(check.kernel, row['contender'])} passes {counted(check.cases, 'case')}{bits}",
         )
 
-
-def with_rival_cells(rows: pd.DataFrame) -> pd.DataFrame:
-    """Fastest first, and with the text of `RIVAL_COLUMNS`."""
-    rows = rows.sort_values("ms")
-    texts = [
-        {"ggml": ratio_cell(row), "shipped": ratio_cell(row, "lead"), "exact": _exact(row)}
-        for row in rows.to_dict("records")
-    ]
-    return rows.assign(**pd.DataFrame(texts, rows.index))
-
-
-def best_shipped(rows: pd.DataFrame) -> str:
-    return f" The best shipped kernel is {rival[0]}." if len(rival := rows["rival"].dropna().values) else ""
-
-
-def rivals(row: Row) -> str:
-    comparisons: list[str] = [against(row, GGML)] if pd.notna(row["speedup"]) else []
-    comparisons += [against(row, f"bankml's {row['rival']}", "lead")] if pd.notna(row["lead"]) else []
-    return f": {', and '.join(comparisons)}" if comparisons else ""
+    def _conclusion(self, best: Row) -> Iterator[str]:
+        name, seconds = best["contender"], self._seconds()[DECODE]
+        if pd.notna(best["lead"]):
+            verdict, rival = (
+                self.ratio(name, best["rival"]).verdict,
+                f"{best['rival']}, the best shipped kernel",
+            )
+            how = f"is {verdict} than" if verdict in ("faster", "slower") else "cannot be told from"
+            yield f"In decode, {name} {how} {rival}."
+        if others := [row["contender"] for row in self._own_rows(DECODE)[1:] if row["contender"] in seconds]:
+            level = [other for other in others if self.ratio(name, other).verdict != "faster"]
+            ties = counted(len(level), "other") if len(level) > _LEADERS else "; ".join(level)
+            outcome = f"but cannot be told from {ties}" if level else "and is clear of the others"
+            yield f"It has the shortest median of the {len(others) + 1} entered, {outcome}."
+        yield self._limit(best)
+        if others and self._is_sweep:
+            yield "The best of many is partly the luckiest: race it again before quoting its speed."
 
 
-def _exact(row: Row) -> str | None:
-    return None if pd.isna(row["exact_rows"]) else f"{row['exact_rows']:,.0f} of {row['compared_rows']:,.0f}"
+def rival_headers(rows: pd.DataFrame) -> Headers:
+    rival = next(iter(rows["rival"].dropna()), "")
+    return {"lead": (f"Against {rival} (95%)", "aligned"), "speedup": ("Against ggml (95%)", "aligned")}
+
+
+def _problem(candidate: Candidate) -> str:
+    return " ".join(candidate.check.failures[0].split())[:_FAILURE_LENGTH]

@@ -10,7 +10,6 @@ from bankml.bench.kernel_sets import CUSTOM, resolve_sets, unused_label
 from bankml.bench.measure import measure
 from bankml.bench.options import options_of
 from bankml.bench.records import OURS, TOKEN, RunRecord
-from bankml.bench.statistics import paired_ratio
 from bankml.conformance.result import named_with_code
 from bankml.engine import Engine, load
 from bankml.hub.synthetic import CONFIGS
@@ -20,10 +19,11 @@ from bankml.lab.picker import CONTROL, Panel, Picker
 from bankml.lab.pictures import decode_plot
 from bankml.matmul.threads import resolve_threads
 from bankml.model.choice import resolve_at
-from bankml.report import gpu, rates, sections, tables, verdict
-from bankml.report.document import Block, Document, Folded, Paragraph, Picture, to_html_fragment
+from bankml.report import gpu, ratios, sections
+from bankml.report.cautions import cautions, invalidity
+from bankml.report.document import Block, Columns, Document, Folded, Paragraph, Picture, to_html_fragment
 from bankml.report.run import Run
-from bankml.report.wording import against, subject
+from bankml.report.wording import ratio_cell, subject
 
 _DECODED_TOKENS = 4  # the most that a measurement adds to its depth
 _SUGGESTED_MODELS = (
@@ -162,22 +162,20 @@ def _changes(engine: Engine, loaded: Engine) -> list[str]:
 
 
 def _blocks(record: RunRecord, changes: list[str]) -> Iterator[Block]:
-    cautions = list(verdict.cautions(record))
-    yield from (*verdict.invalidity(record), *(notice for notice in cautions if notice.severe))
+    notices = list(cautions(record))
+    yield from (*invalidity(record.invalid_reasons), *(notice for notice in notices if notice.severe))
     if not (races := record.section(TOKEN)):
-        yield from (notice for notice in cautions if not notice.severe)
+        yield from (notice for notice in notices if not notice.severe)
         return
     race = races[-1]
-    if len(sides := race.with_role(OURS)) > 1 and not rates.on_software(record, *sides):
-        ratio = paired_ratio(sides[1].pass_ns, sides[0].pass_ns)
-        row = tables.ratio_columns("speedup", ratio) | {"rounds": len(sides[0].pass_ns)}
+    if len(sides := race.with_role(OURS)) > 1 and (ratio := ratios.between(record, race, *sides[:2])):
+        cell = ratio_cell(ratios.ratio_columns("speedup", ratio) | {"valid": not record.invalid_reasons})
         yield Paragraph(
-            f"With {', '.join(changes) or 'the same kernels'}, a whole token at a depth of {race.depth:,} is "
-            f"{against(row, f'the model as loaded, which is {sides[1].label} below')}.",
+            f"With {', '.join(changes) or 'the same kernels'}, the speed of a whole token at depth "
+            f"{race.depth:,} against the model as loaded, which is {sides[1].label} below: {cell}.",
             lead=True,
         )
-    if plot := decode_plot(record):
-        yield Picture(plot.png(), "All in the same rounds.")
-    yield from sections.pictures(record, "token")
-    yield from (notice for notice in cautions if not notice.severe)
+    decoding = [Picture(plot.svg(), "Ratios are against llama.cpp.")] if (plot := decode_plot(record)) else []
+    yield Columns([*decoding, *sections.pictures(record, "token")])
+    yield from (notice for notice in notices if not notice.severe)
     yield Folded("The tables", [*sections.tabulated(record, "token", "depth"), *gpu.blocks(record)])

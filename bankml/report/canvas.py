@@ -1,39 +1,52 @@
-"""What all of a run's pictures share. They are drawn without pyplot, so they need no display."""
+"""What all pictures share. They are narrow enough for a phone, and drawn without pyplot or a display."""
 
 import io
+import textwrap
 import warnings
 from collections.abc import Sequence
 from itertools import cycle
 from typing import Any
 
-import pandas as pd
+from matplotlib import rc_context
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.layout_engine import ConstrainedLayoutEngine
+from matplotlib.transforms import offset_copy
 
 from bankml.bench.records import GGML, OURS, PEER, RunRecord
 from bankml.bench.validity import uncompared
 from bankml.report.document import printable
-from bankml.report.frames import figures
-from bankml.report.wording import subject, times
+from bankml.report.wording import subject
 
 OUR_COLOURS = ("#1f6fc5", "#1a9e77", "#8a5cc2", "#d4679f", "#56b4e9")
-GGML_COLOUR, FLOOR_COLOUR, MUTED, INK = "#e69f00", "#c0392b", "#9aa3af", "#1c2430"
+GGML_COLOUR, FLOOR_COLOUR, MUTED, INK, NOTE_COLOUR = "#e69f00", "#c0392b", "#9aa3af", "#1c2430", "#586373"
 _PEER_COLOURS = ("#8c6d46", "#5f6b7a", "#b5a642")
-_WIDTH_INCHES, _DPI = 9.6, 150
+# At this width a point is a phone's pixel.
+_WIDTH_INCHES, _DPI, _NOTEBOOK_PIXELS = 4.8, 300, 520
+_TITLE_LETTERS, _NOTE_LETTERS, _LEGEND_LETTERS = 50, 64, 56  # in a line
+_TITLE_INCHES, _NOTE_INCHES, _LEGEND_INCHES = 0.21, 0.16, 0.21  # of a line
 
 
 class Plot(Figure):
     """A matplotlib figure that a notebook shows even if pyplot was never imported."""
 
     def png(self) -> bytes:
+        return self._saved("png", dpi=_DPI, metadata={"Software": None})
+
+    def svg(self) -> bytes:
+        """Its text stays text, and the same plot gives the same bytes."""
+        with rc_context({"svg.fonttype": "none", "svg.hashsalt": "bankml"}):
+            return self._saved("svg", metadata=dict.fromkeys(["Creator", "Date", "Format", "Type"]))
+
+    def _repr_png_(self) -> tuple[bytes, dict[str, int]]:
+        return self.png(), {"width": _NOTEBOOK_PIXELS}
+
+    def _saved(self, format: str, **options: Any) -> bytes:
         buffer = io.BytesIO()
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Glyph .* missing")  # names in other scripts are in the tables
-            self.savefig(buffer, format="png", dpi=_DPI, metadata={"Software": None})
+            self.savefig(buffer, format=format, **options)
         return buffer.getvalue()
-
-    def _repr_png_(self) -> bytes:
-        return self.png()
 
 
 def label(text: str, limit: int = 36) -> str:
@@ -43,29 +56,42 @@ def label(text: str, limit: int = 36) -> str:
 
 
 def canvas(
-    record: RunRecord, title: str, height_inches: float, panels: int = 1, whole_model: bool = False
+    record: RunRecord, title: str, height_inches: float, whole_model: bool = False
 ) -> tuple[Plot, Axes]:
     """A plot is often shared without its report, so it carries its own cautions."""
     marks = ["INVALID RUN"] * bool(record.invalid_reasons) + ["synthetic weights"] * record.model.synthetic
     marks += ["logits not compared"] * bool(whole_model and uncompared(record))
-    about = " · ".join([*marks, label(subject(record), 52)])
-    return noted_canvas(title, about, height_inches, panels)
+    return noted_canvas(title, " · ".join([*marks, label(subject(record), 52)]), height_inches)
 
 
-def noted_canvas(title: str, about: str, height_inches: float, panels: int = 1) -> tuple[Plot, Axes]:
-    """A plot, and the first of its panels."""
+def noted_canvas(title: str, about: str, height_inches: float) -> tuple[Plot, Axes]:
+    """The height is that of the axes with their labels. The headings and a legend add their own."""
+    titles = textwrap.wrap(title, _TITLE_LETTERS)
+    notes = [part for line in about.split("\n") for part in textwrap.wrap(line, _NOTE_LETTERS)]
     plot = Plot((_WIDTH_INCHES, height_inches), layout="constrained", facecolor="white")
-    axes = plot.add_subplot(1, panels, 1)
-    axes.set_title(title, loc="left", fontweight="bold", fontsize=12, color=INK, pad=20)
-    note = axes.annotate(about, (0, 1), (0, 6), "axes fraction", "offset points", fontsize=9, color="#586373")
-    note.set_in_layout(panels == 1)  # or it would push the next panel aside
-    return plot, style(axes)
+    drop, place = _TITLE_INCHES * len(titles), {"va": "top", "in_layout": False}
+    for lines, inches, font in (
+        (titles, 0.02, {"fontweight": "bold", "fontsize": 10.5, "color": INK}),
+        (notes, 0.02 + drop, {"fontsize": 9, "color": NOTE_COLOUR}),
+    ):
+        corner = offset_copy(plot.transFigure, plot, 0.04, -inches)
+        plot.text(0, 1, "\n".join(lines), transform=corner, **place, **font)
+    _grow(plot, drop + _NOTE_INCHES * len(notes) + 0.06, heading=True)
+    return plot, style(plot.add_subplot())
+
+
+def _grow(plot: Plot, inches: float, heading: bool = False) -> None:
+    engine = plot.get_layout_engine()
+    assert isinstance(engine, ConstrainedLayoutEngine)
+    laid_out = engine.get()["rect"][3] * plot.get_figheight() + (0 if heading else inches)
+    plot.set_figheight(plot.get_figheight() + inches)
+    engine.set(rect=(0, 0, 1, laid_out / plot.get_figheight()))
 
 
 def style(axes: Axes) -> Axes:
     axes.spines[["top", "right"]].set_visible(False)
     axes.spines[["left", "bottom"]].set_color(MUTED)
-    axes.tick_params(length=0, pad=5)
+    axes.tick_params(which="both", length=0, pad=4)
     axes.grid(color="#e7eaef")
     axes.set_axisbelow(True)
     return axes
@@ -74,13 +100,17 @@ def style(axes: Axes) -> Axes:
 def name_rows(axes: Axes, places: Any, names: Sequence[str], unit: str) -> None:
     axes.set_yticks(places, names)
     axes.set(xlabel=unit, ylim=(max(places) + 0.7, -0.7))
-    axes.margins(x=0.12)
     axes.grid(False, axis="y")
 
 
 def legend(plot: Plot, handles: Sequence[Any], names: Sequence[str]) -> None:
-    tight: dict[str, Any] = {"columnspacing": 1, "handlelength": 1} if len(names) > 5 else {}
-    plot.legend(handles, names, loc="outside lower center", ncols=len(names), frameon=False, **tight)
+    if not names:
+        return
+    widths = sorted((len(name) + 5 for name in names), reverse=True)
+    columns = max(1, sum(sum(widths[: count + 1]) <= _LEGEND_LETTERS for count in range(len(names))))
+    tight: dict[str, Any] = {"columnspacing": 1, "handlelength": 1.4, "handletextpad": 0.5, "borderpad": 0}
+    plot.legend(handles, names, loc="outside lower center", ncols=columns, frameon=False, **tight)
+    _grow(plot, _LEGEND_INCHES * -(-len(names) // columns))
 
 
 def colours_of(record: RunRecord) -> dict[str, str]:
@@ -89,14 +119,3 @@ def colours_of(record: RunRecord) -> dict[str, str]:
         names = dict.fromkeys(entry.label for race in record.rated_races for entry in race.with_role(role))
         colours |= zip(names, cycle(palette))
     return colours
-
-
-def figures_beside(axes: Axes, rows: pd.DataFrame, column: str, unit: str, baseline: str) -> None:
-    texts = [
-        f"{figures(value)}{unit}" + ("" if pd.isna(ratio) else f", {times(ratio)} {baseline}")
-        for value, ratio in zip(rows[column], rows["speedup"], strict=True)
-    ]
-    margin = axes.secondary_yaxis("right")
-    margin.set_ticks(range(len(rows)), texts)
-    margin.tick_params(length=0)
-    margin.spines["right"].set_visible(False)

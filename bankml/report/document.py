@@ -1,11 +1,13 @@
-"""A report as a list of blocks, and its two renderings. Every string in a block is text, never markup."""
+"""A report as a list of blocks, and as a page. Every string in a block is text, never markup."""
 
 import base64
 import html
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from importlib.resources import files
+
+_LONG_CELL = 40  # characters; text of more may break anywhere, as a hash must
 
 
 @dataclass(frozen=True)
@@ -13,11 +15,28 @@ class Heading:
     text: str
     level: int = 2
 
+    @property
+    def anchor(self) -> str:
+        """As GitHub makes one."""
+        return re.sub(r"[^\w -]", "", self.text.lower()).replace(" ", "-")
+
+
+@dataclass(frozen=True)
+class Contents:
+    headings: Sequence[Heading]
+
+
+@dataclass(frozen=True)
+class Facts:
+    """Names, each with a value of a line or so."""
+
+    items: Sequence[tuple[str, str]]
+
 
 @dataclass(frozen=True)
 class Paragraph:
     text: str
-    lead: bool = False  # part of the opening verdict
+    lead: bool = False  # a conclusion
 
 
 @dataclass(frozen=True)
@@ -40,13 +59,15 @@ class Table:
     headers: Sequence[str]
     rows: Sequence[Sequence[str]]
     numeric: Sequence[bool]  # for each column: align it right
+    keys: int = 1  # the first one or two columns name a row, and stay in view as the rest scroll
+    failed: Collection[int] = ()  # the rows to mark
 
 
 @dataclass(frozen=True)
 class Picture:
     """Left out of Markdown, which has to survive being pasted. Give its figures in a Table too."""
 
-    png: bytes
+    svg: bytes
     caption: str
 
 
@@ -65,13 +86,26 @@ class Folded:
     blocks: Sequence["Block"]
 
 
-Block = Heading | Paragraph | Notice | Bullets | Table | Picture | Listing | Folded
+@dataclass(frozen=True)
+class Columns:
+    """Side by side on a wide screen."""
+
+    blocks: Sequence["Block"]
+
+
+Block = (
+    Heading | Contents | Facts | Paragraph | Notice | Bullets | Table | Picture | Listing | Folded | Columns
+)
 
 
 @dataclass(frozen=True)
 class Document:
     title: str
     blocks: Sequence[Block]
+
+
+def contents_of(blocks: Sequence[Block]) -> Contents:
+    return Contents([block for block in blocks if isinstance(block, Heading) and block.level == 2])
 
 
 def printable(text: str) -> str:
@@ -109,7 +143,13 @@ def _tag(name: str, text: str, css_class: str = "") -> str:
 def _html_block(block: Block) -> str:
     match block:
         case Heading(text, level):
-            return _tag(f"h{level}", text)
+            anchor = f' id="{block.anchor}"' * (level == 2)
+            return f"<h{level}{anchor}>{_escaped(text)}</h{level}>"
+        case Contents(headings):
+            links = (f'<a href="#{heading.anchor}">{_escaped(heading.text)}</a>' for heading in headings)
+            return f"<nav>{_tag('strong', 'Contents')} {' '.join(links)}</nav>"
+        case Facts(items):
+            return f"<dl>{''.join(_tag('dt', name) + _tag('dd', value) for name, value in items)}</dl>"
         case Paragraph(text, lead):
             return _tag("p", text, "lead" if lead else "")
         case Notice(title, text, severe):
@@ -117,60 +157,35 @@ def _html_block(block: Block) -> str:
             return f'<p class="{css_class}">{_tag("strong", title)} {_escaped(text)}</p>'
         case Bullets(items):
             return f"<ul>{''.join(_tag('li', item) for item in items)}</ul>"
-        case Table(headers, rows, numeric):
-            head = _html_row("th", headers, numeric)
-            body = "\n".join(_html_row("td", row, numeric) for row in rows)
-            return f'<div class="wide"><table><thead>{head}</thead><tbody>\n{body}\n</tbody></table></div>'
-        case Picture(png, caption):
-            source = f"data:image/png;base64,{base64.b64encode(png).decode()}"
+        case Table():
+            return _html_table(block)
+        case Picture(svg, caption):
+            # As an image, a drawing can run nothing, and its styles and ids stay its own.
+            source = f"data:image/svg+xml;base64,{base64.b64encode(svg).decode()}"
             image = f'<img alt="{_escaped(caption)}" src="{source}">'
             return f"<figure>{image}{_tag('figcaption', caption)}</figure>"
+        case Columns(blocks):
+            return "\n".join(['<div class="columns">', *map(_html_block, blocks), "</div>"])
         case Listing(text):
             return "<pre>{}</pre>".format("\n".join(map(_escaped, text.expandtabs(4).split("\n"))))
         case Folded(title, blocks):
             return "\n".join(["<details>", _tag("summary", title), *map(_html_block, blocks), "</details>"])
 
 
-def _html_row(cell: str, texts: Sequence[str], numeric: Sequence[bool]) -> str:
-    cells = (_tag(cell, text, "number" if right else "") for text, right in zip(texts, numeric, strict=True))
-    return f"<tr>{''.join(cells)}</tr>"
+def _html_table(table: Table) -> str:
+    def row(cell: str, texts: Sequence[str], failed: bool = False) -> str:
+        cells = (_html_cell(cell, *each) for each in zip(texts, table.numeric, strict=True))
+        return ('<tr class="failed">' if failed else "<tr>") + "".join(cells) + "</tr>"
+
+    keys = "one-key" if table.keys == 1 else "two-keys numbered" if table.numeric[0] else "two-keys"
+    head = f"<thead>{row('th', table.headers)}</thead>"
+    body = "\n".join(row("td", texts, number in table.failed) for number, texts in enumerate(table.rows))
+    return f'<div class="wide"><table class="{keys}">{head}<tbody>\n{body}\n</tbody></table></div>'
 
 
-def to_markdown(document: Document) -> str:
-    return "\n\n".join([f"# {markdown_text(document.title)}", *_markdown_blocks(document.blocks)]) + "\n"
-
-
-_MARKDOWN_SYNTAX = re.compile(
-    r"""[\\`*\[\]|~$\#]
-    | (?<![^\W_])_ | _(?![^\W_])      # an underscore inside a word, as in Q4_0, is inert
-    | :(?=//) | (?<=www)\.            # would become a link
-    | ^[-+=]                          # would start a list
-    """,
-    re.VERBOSE | re.IGNORECASE,
-)
-# Git hosts look for mentions, issue numbers and emoji after Markdown is parsed, so a backslash is no help.
-_HOST_SYNTAX = re.compile(r"@|#(?=\d)|(?<!\d):(?=[\w+-]+:)")
-_WORD_JOINER = "\u2060"
-
-
-def markdown_text(text: str) -> str:
-    text = _MARKDOWN_SYNTAX.sub(r"\\\g<0>", printable(text).strip())
-    text = re.sub(r"^(\d+)([.)](?: |$))", r"\1\\\2", text)  # would start a numbered list
-    return html.escape(_HOST_SYNTAX.sub(rf"\g<0>{_WORD_JOINER}", text), quote=False)
-
-
-def _markdown_blocks(blocks: Iterable[Block]) -> Iterator[str]:
-    for block in blocks:
-        match block:
-            case Heading(text, level):
-                yield f"{'#' * level} {markdown_text(text)}"
-            case Paragraph(text):
-                yield markdown_text(text)
-            case Notice(title, text):
-                yield f"> **{markdown_text(title)}** {markdown_text(text)}"
-            case Bullets(items):
-                yield "\n".join(f"- {markdown_text(item)}" for item in items)
-            case Table(headers, rows, numeric):
-                head, *body = ([markdown_text(text) for text in row] for row in (headers, *rows))
-                rule = ["--:" if right else "---" for right in numeric]
-                yield "\n".join(f"| {' | '.join(cells)} |" for cells in (head, rule, *body))
+def _html_cell(cell: str, text: str, numeric: bool) -> str:
+    """On a phone, an interval goes under its figure."""
+    figure, space, rest = text.partition(" (")
+    if cell == "td" and numeric and space:
+        return f'<td class="number">{_escaped(figure)} {_tag("small", f"({rest}")}</td>'
+    return _tag(cell, text, "number" if numeric else "long" * (len(text) > _LONG_CELL))

@@ -6,8 +6,9 @@ from pathlib import Path
 
 from bankml import outputs
 from bankml.outputs import Kind, Output
-from bankml.report.document import Document, to_html, to_markdown
+from bankml.report.document import Document, to_html
 from bankml.report.kinds import PAGE, markdown_kind
+from bankml.report.markdown import to_markdown
 
 
 @dataclass(frozen=True)

@@ -1,17 +1,15 @@
-"""The section on what memory delivers."""
+"""What memory delivers."""
 
-from collections.abc import Iterator
-from typing import Any
+from itertools import cycle
 
 import numpy as np
 import pandas as pd
 
 from bankml.bench.records import DECODE, FLOOR, Race, RunRecord
-from bankml.report.canvas import FLOOR_COLOUR, INK, Plot, canvas, label
-from bankml.report.document import Block, Heading, Paragraph
-from bankml.report.frames import figures, table_of
-from bankml.report.tables import THREADS_COLUMN, token_bytes
-from bankml.report.wording import counted, size
+from bankml.report.canvas import OUR_COLOURS, Plot, canvas, label, legend, name_rows
+from bankml.report.frames import figures
+from bankml.report.tables import token_bytes
+from bankml.report.wording import counted
 
 
 def table(record: RunRecord) -> pd.DataFrame:
@@ -42,43 +40,18 @@ def read_patterns(record: RunRecord) -> pd.DataFrame:
     )
 
 
-def blocks(record: RunRecord, rows: pd.DataFrame) -> Iterator[Block]:
-    yield Heading("Memory floor")
-    yield Paragraph(f"The fastest of several ways to read {size(rows['bytes_read'].iloc[0])}.")
-    columns = {
-        "pattern": ("Best pattern", "text"),
-        "gb_per_s": ("GB/s", "figures"),
-        "token_ms": ("Shortest token, ms", "figures"),
-        "tokens_per_s": ("Most tokens a second", "figures"),
-    }
-    yield table_of(rows, THREADS_COLUMN | columns)
-
-
 def draw(record: RunRecord, rows: pd.DataFrame) -> Plot:
-    counts, patterns = rows["threads"].unique(), rows["pattern"].unique()
-    plot, axes = canvas(record, "What memory delivers, by read pattern", 3.8)
-    width, best = 0.84 / len(patterns), rows.groupby("threads")["gb_per_s"].transform("max")
-    for row, is_best in zip(rows.to_dict("records"), rows["gb_per_s"] == best, strict=True):
-        offset = (list(patterns).index(row["pattern"]) + 0.5) * width - 0.42
-        place = list(counts).index(row["threads"]) + offset
-        bar = axes.bar(place, row["gb_per_s"], 0.9 * width, color=FLOOR_COLOUR if is_best else "#c9ced6")
-        if is_best or len(rows) <= 24:
-            axes.bar_label(bar, [figures(row["gb_per_s"])], padding=2, fontsize=9)
-        style: dict[str, Any] = {
-            "fontsize": 8 if len(rows) <= 36 else 6,
-            "color": "white" if is_best else INK,
-        }
-        axes.annotate(
-            label(row["pattern"]),
-            (place, 0),
-            (0, 4),
-            textcoords="offset points",
-            rotation=90,
-            ha="center",
-            va="bottom",
-            **style,
-        )
-    axes.set_xticks(range(len(counts)), [counted(count, "thread") for count in counts])
-    axes.set(ylabel="GB/s", ylim=(0, 1.12 * rows["gb_per_s"].max()))
-    axes.grid(False, axis="x")
+    counts, patterns = rows["threads"].unique(), list(rows["pattern"].unique())
+    height = 0.6 + len(patterns) * (0.1 + 0.12 * len(counts))
+    plot, axes = canvas(record, "What memory delivers, by read pattern", height)
+    thickness, handles = 0.8 / len(counts), []
+    for number, (threads, colour) in enumerate(zip(counts, cycle(OUR_COLOURS))):
+        own = rows[rows["threads"] == threads]
+        places = own["pattern"].map(patterns.index) + (number + 0.5) * thickness - 0.4
+        handles.append(axes.barh(places, own["gb_per_s"], 0.92 * thickness, color=colour))
+        best = [figures(rate) if rate == own["gb_per_s"].max() else "" for rate in own["gb_per_s"]]
+        axes.bar_label(handles[-1], best, padding=3)
+    name_rows(axes, range(len(patterns)), [label(pattern, 26) for pattern in patterns], "GB/s")
+    axes.set_xlim(0, 1.18 * rows["gb_per_s"].max())
+    legend(plot, handles, [counted(count, "thread") for count in counts])
     return plot

@@ -18,15 +18,23 @@ def figures(value: float) -> str:
     return f"{value:,.{max(0, 2 - exponent)}f}"
 
 
+def share(value: float) -> str:
+    """Of a floor or a roof. Whatever passes one has shown only that the limit was not found."""
+    return "100%+" if round(value, 2) > 1 else f"{value:.0%}"
+
+
 def table_of(frame: pd.DataFrame, columns: Mapping[str, tuple[str, str]]) -> Table:
     """`columns` maps a column to its header and its style; one with no values is dropped.
 
-    A style is "text", "figures", "aligned" (text that lines up like a number) or a format such as "{:.0%}".
+    A style is "text", "figures", "share" (of a limit), "aligned" (text that lines up like a number) or a
+    format such as "{:.0%}".
+    The first column names a row, together with the contender if that is the second.
     """
     shown = {name: column for name, column in columns.items() if name in frame and frame[name].notna().any()}
     cells = [[_cell(value, style) for value in frame[name]] for name, (_, style) in shown.items()]
     numeric = [style != "text" for _, style in shown.values()]
-    return Table([header for header, _ in shown.values()], list(zip(*cells, strict=True)), numeric)
+    keys = 2 if list(shown)[1:2] == ["contender"] else 1
+    return Table([header for header, _ in shown.values()], list(zip(*cells, strict=True)), numeric, keys)
 
 
 def _cell(value: Any, style: str) -> str:
@@ -34,6 +42,8 @@ def _cell(value: Any, style: str) -> str:
         return ""
     if style in ("text", "aligned"):
         return str(value)
+    if style == "share":
+        return share(value)
     return figures(value) if style == "figures" else style.format(value)
 
 

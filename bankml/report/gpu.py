@@ -11,7 +11,7 @@ from bankml.bench.validity import wrong_contenders
 from bankml.report import rates
 from bankml.report.document import Block, Heading, Paragraph
 from bankml.report.frames import figures, table_of
-from bankml.report.tables import ratio_columns
+from bankml.report.ratios import ratio_columns
 from bankml.report.wording import size
 
 _STREAM = {

@@ -63,26 +63,24 @@ def left_out(record: RunRecord) -> pd.DataFrame:
 
 
 def blocks(record: RunRecord) -> Iterator[Block]:
+    passed = sum(check.passed for check in record.checks)
     yield Heading("Kernels")
+    yield Paragraph(f"Kernels that passed the conformance check: {passed} of {len(record.checks)}.")
     named = {"contender": ("Contender", "text"), "format": ("Format", "text"), "kernel": ("Kernel", "text")}
     if not (ceilings := ceiling(record)).empty:
-        yield Paragraph(
-            "What ran, and its best speed on weights that stay in cache: its compute ceiling. ggml's figure "
-            "includes quantising the activations for each small matrix, so it understates ggml."
-        )
+        note = Paragraph("ggml's figure includes quantising activations for each small matrix, so it is low.")
         speeds = {"gb_per_s": ("In cache, GB/s", "figures"), "ns_per_block": ("ns a block", "figures")}
-        yield table_of(ceilings, THREADS_COLUMN | named | speeds)
+        table = table_of(ceilings, THREADS_COLUMN | named | speeds)
+        yield Folded("Each kernel's best speed on weights that stay in cache", [note, table])
     if not (agreement := bits(record)).empty:
         counts = {
             "exact_rows": ("Bit-exact rows", "{:,}"),
             "compared_rows": ("of", "{:,}"),
             "worst_difference": ("Worst difference / RMS", "{:.1e}"),
         }
-        table = table_of(agreement, {"section": ("Section", "text")} | THREADS_COLUMN | named | counts)
+        table = table_of(agreement, THREADS_COLUMN | named | {"section": ("Section", "text")} | counts)
         yield Folded("Agreement with ggml, by format", [table])
-    passed = sum(check.passed for check in record.checks)
-    yield Paragraph(f"Kernels that passed the conformance check: {passed} of {len(record.checks)}.")
-    named["format"] = "Format or op", "text"
+    named = {"kernel": named["kernel"], "format": ("Format or op", "text")}
     outcome = {"passed": ("Passed", "text"), "cases": ("Cases", "{:,}"), "failures": ("Failures", "text")}
     yield Folded("Conformance checks", [table_of(checks(record), named | outcome)])
 
@@ -94,11 +92,11 @@ def left_out_blocks(record: RunRecord) -> Iterator[Block]:
     groups = rows.groupby("reason", sort=False).agg(
         tensors=("tensor", "size"), bytes=("bytes", "sum"), example=("tensor", "first")
     )
-    yield Heading("Tensors left out")
     columns = {
         "reason": ("Why", "text"),
         "example": ("For example", "text"),
         "tensors": ("Tensors", "{:,}"),
         "size": ("Size", "aligned"),
     }
-    yield table_of(groups.assign(size=groups["bytes"].map(size)).reset_index(), columns)
+    table = table_of(groups.assign(size=groups["bytes"].map(size)).reset_index(), columns)
+    yield Folded("Tensors left out", [table])

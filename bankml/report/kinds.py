@@ -10,11 +10,12 @@ _HEAD_BYTES = 1 << 16
 # The provenance table comes last, so Markdown that goes on after it has someone's notes.
 _PROVENANCE_AT_THE_END = re.compile(r"\n\| Kernel source sha256 \|.*\n(\|.*\n?)*\s*\Z")
 _ONLY_FAILURES = re.compile(r".*\n\n> \*\*.* gets no speed\..*\n(\n> \*\*.*\n)*\s*\Z")
-# 1,440 pixels wide, in 8-bit RGBA at 150 to the inch, and with no text, such as matplotlib's name, between.
+# 1,440 pixels wide, in 8-bit RGBA at 300 to the inch (150 in 0.1.0), and with no text, such as matplotlib's
+# name, between.
 _PLOT_START = re.compile(
     re.escape(b"\x89PNG\r\n\x1a\n" + struct.pack(">I4sI", 13, b"IHDR", 1440))
     + b".{4}\x08\x06.{7}"
-    + re.escape(struct.pack(">I4sII", 9, b"pHYs", 5906, 5906))
+    + b"(%b)" % b"|".join(re.escape(struct.pack(">I4sII", 9, b"pHYs", n, n)) for n in (11811, 5906))
     + b".{9}IDAT",
     re.DOTALL,
 )

@@ -10,6 +10,7 @@ from bankml.reference.loading import FOLDER_VARIABLE
 from bankml.report import tables
 from bankml.report.document import Block, Heading, Table
 from bankml.report.frames import figures
+from bankml.report.wording import span
 
 ABSENT = "absent"
 _VECTOR_FEATURES = ("avx", "fma", "f16c", "ssse3", "amx", "neon", "dotprod", "i8mm", "sve")
@@ -54,11 +55,20 @@ def validity_row(invalid_reasons: Sequence[str]) -> tuple[str, str]:
     return "Valid", f"no: {'; '.join(invalid_reasons)}" if invalid_reasons else "yes"
 
 
+def cpu_name(machine: Machine) -> str:
+    """A virtual machine gives several generations the same name, so this has their numbers too."""
+    name = machine.cpu or "an unnamed CPU"
+    if not machine.cpu_family:
+        return f"{name}, family not recorded"
+    family, model = ("implementer", "part") if machine.cpu_family.startswith("0x") else ("family", "model")
+    return f"{name}, {family} {machine.cpu_family}, {model} {machine.cpu_model or ABSENT}"
+
+
 def machine_rows(machine: Machine) -> list[tuple[str, str]]:
     cores = f"{machine.physical_cores or ABSENT} physical, {machine.logical_cpus or ABSENT} logical"
     level_2, last_level = _mebibytes(machine.level_2_bytes), _mebibytes(machine.last_level_bytes)
     return [
-        ("CPU", f"{machine.cpu or ABSENT} ({machine.system})"),
+        ("CPU", f"{cpu_name(machine)} ({machine.system})"),
         ("Cores", cores),
         ("Affinity", ", ".join(map(str, machine.affinity or [ABSENT]))),
         *([("CPU quota", f"{machine.cpu_quota:.3g} CPUs")] if machine.cpu_quota else []),
@@ -91,4 +101,4 @@ def _mebibytes(nbytes: int | None) -> str:
 def _span(readings: pd.Series, unit: str) -> str:
     if readings.isna().all():
         return ABSENT
-    return " to ".join(dict.fromkeys(map(figures, (readings.min(), readings.max())))) + unit
+    return span(readings.dropna()) + unit

@@ -23,6 +23,7 @@ from bankml.report.document import (
     to_html_fragment,
 )
 from bankml.report.frames import figures
+from bankml.report.plain import to_text
 from bankml.report.quality_plot import speed_against_quality
 from bankml.report.wording import counted
 from bankml.scoring.measure import DECODE, DEFAULT_WINDOW, PATHS, Candidates, Scores, measure
@@ -82,7 +83,7 @@ class Quality:
         return speed_against_quality(rows, self._subject())
 
     def __str__(self) -> str:
-        return "\n\n".join(_plain(block) for block in self._blocks())
+        return to_text(list(self._blocks()))
 
     def __repr__(self) -> str:
         return f"<Quality of {printable(self._subject())}>"
@@ -172,15 +173,3 @@ def quality(
 def _shown(measure: str, estimate: Estimate) -> str:
     style = {"perplexity": "{:.4g}", "perplexity_ratio": "{:.4f}", "kl": "{:.3g}", "same_top": "{:.1%}"}
     return "{} [{}, {}]".format(*map(style[measure].format, estimate))
-
-
-def _plain(block: Block) -> str:
-    match block:
-        case Table(headers, rows, _):
-            frame = pd.DataFrame([list(map(printable, row)) for row in rows], columns=list(headers))
-            return frame.to_string(index=False)
-        case Bullets(items):
-            return "\n".join(map(printable, items))
-        case Paragraph(text):
-            return printable(text)
-    return str(block)

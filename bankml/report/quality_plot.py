@@ -2,11 +2,10 @@
 
 import pandas as pd
 
-from bankml.report.canvas import GGML_COLOUR, OUR_COLOURS, Plot, label, noted_canvas
+from bankml.report.canvas import GGML_COLOUR, NOTE_COLOUR, OUR_COLOURS, Plot, label, noted_canvas
 from bankml.scoring.sides import BANKML, LLAMA_CPP
 
 _STYLES = {BANKML: (OUR_COLOURS[0], "o"), LLAMA_CPP: (GGML_COLOUR, "s")}
-_MUTED = "#586373"
 
 
 def speed_against_quality(rows: pd.DataFrame, subject: str) -> Plot:
@@ -17,9 +16,9 @@ def speed_against_quality(rows: pd.DataFrame, subject: str) -> Plot:
         label(subject, 70),
         f"threads: {threads}",
     ]
-    plot, axes = noted_canvas("Speed against quality, with 95% intervals", " · ".join(about), 4.8)
+    plot, axes = noted_canvas("Speed against quality, with 95% intervals", " · ".join(about), 3.4)
     if pd.notna(reference["tokens_per_s"]):
-        axes.axvline(reference["tokens_per_s"], color=_MUTED, linestyle="--", linewidth=1)
+        axes.axvline(reference["tokens_per_s"], color=NOTE_COLOUR, linestyle="--", linewidth=1)
         axes.annotate(
             f"{label(reference['side'])}, the reference",
             (reference["tokens_per_s"], 1),
@@ -29,15 +28,18 @@ def speed_against_quality(rows: pd.DataFrame, subject: str) -> Plot:
             rotation=90,
             ha="right",
             va="top",
-            color=_MUTED,
+            color=NOTE_COLOUR,
         )
+    fastest = max(rows["tokens_per_s"].dropna(), default=1)
     for row in (row for row in candidates if pd.notna(row["tokens_per_s"])):
         (colour, marker), point = _STYLES[row["runner"]], (row["tokens_per_s"], row["kl"])
         spread = [[row["kl"] - row["kl_low"]], [row["kl_high"] - row["kl"]]]
         axes.errorbar(*point, spread, fmt=marker, color=colour, capsize=3, clip_on=bool(row["kl"]))
         # On one file the two runners land side by side, so their names go different ways.
-        offset = 7, 6 if row["runner"] == BANKML else -13
-        axes.annotate(label(row["side"]), point, offset, textcoords="offset points", color=colour)
+        rightwards = row["tokens_per_s"] < 0.6 * fastest
+        offset = 7 if rightwards else -7, 4 if row["runner"] == BANKML else -12
+        name, side = label(row["side"], 24), "left" if rightwards else "right"
+        axes.annotate(name, point, offset, textcoords="offset points", color=colour, ha=side)
     divergences = rows["kl"].dropna()
     if (divergences > 0).all():
         axes.set(yscale="log", ylim=(divergences.min() / 3, rows["kl_high"].max() * 3))
@@ -45,8 +47,8 @@ def speed_against_quality(rows: pd.DataFrame, subject: str) -> Plot:
         axes.set_yscale("symlog", linthresh=divergences[divergences > 0].min())
         axes.set_ylim(0, rows["kl_high"].max() * 3)
     axes.set(
-        xlim=(0, 1.2 * max(rows["tokens_per_s"].dropna(), default=1)),
-        xlabel="decoded tokens a second (right is better)",
+        xlim=(0, 1.1 * fastest),
+        xlabel="decode, tokens/s (right is better)",
         ylabel="KL divergence, nats (lower is better)",
     )
     return plot

@@ -3,11 +3,24 @@
 import numpy as np
 
 from bankml.bench.machine import STREAM_FACTOR, last_level_bytes
-from bankml.bench.records import CEILING, FLOOR, GGML, WHOLE_MODEL, Entry, Gpu, Race, RunRecord
-from bankml.bench.statistics import Ratio, paired_ratio
+from bankml.bench.records import (
+    CEILING,
+    END_TO_END_PREFILL,
+    FLOOR,
+    WHOLE_MODEL,
+    Entry,
+    Gpu,
+    Part,
+    Race,
+    RunRecord,
+)
+from bankml.bench.statistics import paired_ratio
 
 MEMORY_BOUND, COMPUTE_BOUND = "memory-bound", "compute-bound"
 NEAR_FLOOR = 0.85
+# What a row's time is bound by.
+MEMORY, PRODUCTS, OTHER_INSTRUCTIONS, COMPUTE = "memory", "int8 products", "other instructions", "compute"
+_FLOAT_FORMATS = ("F64", "F32", "F16", "BF16")
 
 
 def matmul_seconds(record: RunRecord, race: Race, entry: Entry) -> np.ndarray:
@@ -34,6 +47,55 @@ def best_floor(record: RunRecord, race: Race) -> Entry | None:
     return min(race.with_role(FLOOR), key=lambda entry: median_seconds(record, race, entry), default=None)
 
 
+def read_rate(entry: Entry) -> float:
+    """A read pattern's bytes a second."""
+    return float(1e9 * entry.bytes_read / np.median(entry.pass_ns))
+
+
+def floor_rate(record: RunRecord, race: Race) -> float:
+    """Bytes a second. A section's depths share the best read of any of them, so that they can be compared."""
+    alike = (each for each in record.races if (each.section, each.threads) == (race.section, race.threads))
+    return max((read_rate(entry) for each in alike for entry in each.with_role(FLOOR)), default=np.nan)
+
+
+def read_range(record: RunRecord, threads: int) -> list[float]:
+    """The lowest and the highest of the races' best reads, in bytes a second; empty if none has a floor."""
+    floors = (race.with_role(FLOOR) for race in record.races if race.threads == threads)
+    best = [max(map(read_rate, patterns)) for patterns in floors if patterns]
+    return [min(best), max(best)] if best else []
+
+
+def products(record: RunRecord, race: Race, int8: bool = True) -> int:
+    """Multiplications by weights in a pass; with `int8`, only those by quantised weights."""
+    once = "output" if race.section == END_TO_END_PREFILL else None  # only the last token needs logits
+    matmuls = (record.model.matmuls[index] for index in race.matmuls)
+    return sum(
+        m.rows * m.cols * (1 if m.kind == once else race.tokens)
+        for m in matmuls
+        if not (int8 and is_float(m.format))
+    )
+
+
+def is_float(format: str) -> bool:
+    return format in _FLOAT_FORMATS
+
+
+def roof_rate(race: Race) -> float:
+    """int8 products a second, or NaN if they were not timed in this race."""
+    return float(1e9 * race.peak.products / np.median(race.peak.pass_ns)) if race.peak else np.nan
+
+
+def roof_range(record: RunRecord, threads: int) -> list[float]:
+    """As `read_range`, in products a second."""
+    peaks = [roof_rate(race) for race in record.races if race.peak and race.threads == threads]
+    return [min(peaks), max(peaks)] if peaks else []
+
+
+def roof_seconds(record: RunRecord, race: Race, entry: Entry) -> float:
+    """For a prefill's int8 products alone. NaN if it has none, or if a GPU does some of them."""
+    return np.nan if any(entry.gpu_shares) else (products(record, race) or np.nan) / roof_rate(race)
+
+
 def gpu_rate(gpu: Gpu) -> float:
     """Bytes a second, by its best read pattern."""
     return float(1e9 * gpu.read_bytes / min(map(np.median, gpu.read_ns.values())))
@@ -46,10 +108,10 @@ def on_software(record: RunRecord, *entries: Entry) -> bool:
 
 def matmul_floors(record: RunRecord, race: Race, entry: Entry) -> np.ndarray:
     """Seconds just to read each matmul. The CPU and a GPU read their rows at once, each at its own rate."""
-    floor, nbytes = best_floor(record, race), np.array([record.model.matmuls[i].nbytes for i in race.matmuls])
-    if floor is None or on_software(record, entry):
+    nbytes = np.array([record.model.matmuls[index].nbytes for index in race.matmuls])
+    if on_software(record, entry):
         return nbytes * np.nan
-    seconds = nbytes * median_seconds(record, race, floor) / race.nbytes
+    seconds = nbytes / floor_rate(record, race)
     if not (record.gpu and entry.gpu_shares):
         return seconds
     shares = np.array(entry.gpu_shares)
@@ -61,26 +123,20 @@ def floor_seconds(record: RunRecord, race: Race, entry: Entry) -> float:
     if (floor := best_floor(record, race)) is None:
         return np.nan
     moved = matmul_floors(record, race, entry) - matmul_floors(record, race, floor)
-    return median_seconds(record, race, floor) + race.tokens * float(moved.sum())
+    return race.nbytes / floor_rate(record, race) + race.tokens * float(moved.sum())
 
 
-def against_ggml(record: RunRecord, race: Race, entry: Entry) -> Ratio | None:
-    baseline = race.with_role(GGML)
-    if not baseline or entry.role == GGML or on_software(record, entry):
-        return None
-    seconds = pass_seconds(record, race, entry)  # a peer may have stopped early
-    return paired_ratio(pass_seconds(record, race, baseline[0])[: len(seconds)], seconds)
-
-
-def beats_floor(record: RunRecord, race: Race, entry: Entry) -> bool:
-    """Whether a contender read memory faster than the best pattern did, which shows the floor to be wrong."""
+def beats_floor(record: RunRecord, race: Race, entry: Entry, part: Part | None = None) -> bool:
+    """Whether a contender, or a part of its token, outran the best read, which shows the floor to be wrong."""
     floor = best_floor(record, race)
     # On a whole model the cache is not emptied between tokens, so a small one may rightly beat the floor.
     helped = race.nbytes / race.tokens < STREAM_FACTOR * last_level_bytes(record.machine)
     if floor is None or race.in_cache or any(entry.gpu_shares) or (helped and race.section in WHOLE_MODEL):
         return False
-    floor_ns = np.array(floor.pass_ns) * (entry.bytes_read / floor.bytes_read)
-    return paired_ratio(floor_ns, entry.pass_ns).verdict == "faster"
+    nbytes, ns = (part.nbytes, np.maximum(part.ns, 1)) if part else (entry.bytes_read, entry.pass_ns)
+    floor_ns = np.array(floor.pass_ns) * (nbytes / floor.bytes_read)
+    outran = 1e9 * nbytes / np.median(ns) > floor_rate(record, race)
+    return bool(outran) and paired_ratio(floor_ns, ns).verdict == "faster"
 
 
 def ceiling_rate(record: RunRecord, race: Race, entry: Entry) -> float:
@@ -105,3 +161,17 @@ def bound(seconds: float, floor_seconds: float, in_cache_seconds: float, in_cach
     if not in_cache and (floor_seconds >= in_cache_seconds or floor_seconds >= NEAR_FLOOR * seconds):
         return MEMORY_BOUND
     return COMPUTE_BOUND
+
+
+def bound_by(bound: object, products_share: float) -> str | None:
+    """`products_share` is what the row's int8 products would take at the roof, of its time in cache."""
+    if bound != COMPUTE_BOUND:
+        return MEMORY if bound == MEMORY_BOUND else None
+    if np.isnan(products_share):
+        return COMPUTE
+    return PRODUCTS if products_share >= 0.5 else OTHER_INSTRUCTIONS
+
+
+def best_roof(record: RunRecord, threads: int) -> float:
+    """For decode, whose own rounds do not time it. NaN if no race on these threads did."""
+    return max(roof_range(record, threads), default=np.nan)

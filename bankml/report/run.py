@@ -14,16 +14,18 @@ from bankml.bench.options import options_of
 from bankml.bench.peers import PeerSpec
 from bankml.bench.progress import Listener
 from bankml.bench.records import RunRecord, read_record, to_json
+from bankml.bench.statistics import Ratio
 from bankml.errors import BankmlError
 from bankml.model.plan import Plan
 from bankml.model.plan import to_json as plan_json
 from bankml.outputs import Kind, json_kind
-from bankml.report import sections, verdict
+from bankml.report import headline, ratios, sections
 from bankml.report.canvas import Plot
 from bankml.report.document import printable, to_html_fragment
 from bankml.report.export import ReportFiles
 from bankml.report.frames import to_csv
 from bankml.report.kinds import RUN_TABLE
+from bankml.report.plain import to_text
 from bankml.report.sections import PLOTS, TABLES
 from bankml.report.timeline import TRACE, TRACE_FILE, trace_json
 from bankml.report.wording import subject
@@ -56,9 +58,8 @@ class Run:
 
     @property
     def verdict(self) -> str:
-        record = self.record
-        parts = *verdict.invalidity(record), *verdict.sentences(record), *verdict.cautions(record)
-        return "\n".join(printable(str(part)) for part in parts)
+        """The report's first screen, as text."""
+        return to_text(headline.blocks(self.record))
 
     @property
     def invalid_reasons(self) -> tuple[str, ...]:
@@ -103,6 +104,23 @@ class Run:
     def plans(self) -> dict[str, Plan]:
         """Of each contender that ran the whole model."""
         return dict(self.record.plans)
+
+    def ratio(
+        self,
+        a: str,
+        b: str,
+        section: str | None = None,
+        *,
+        threads: int | None = None,
+        depth: int | None = None,
+    ) -> Ratio:
+        """The speed of contender `a` over `b`, paired by round: its `median`, and a 95% `low` and `high`.
+
+        `section` is as in the tables' column of that name. By default it is the first of "end-to-end decode",
+        "depth", "token", "decode" and "ladder" in which both ran, on the most threads, and at the depth that
+        is least favourable to `a`.
+        """
+        return ratios.of_run(self.record, a, b, section, threads, depth)
 
     def table(self, name: str) -> pd.DataFrame:
         if name not in TABLES:

@@ -1,6 +1,7 @@
 """The benchmark report: which tables, plots and sections there are, and their order."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from itertools import islice
 
 import pandas as pd
 
@@ -11,16 +12,16 @@ from bankml.report import (
     end_to_end,
     floor,
     gpu,
+    headline,
     kernels,
     ladder,
     matmuls,
-    speeds,
+    method,
     tables,
     token_budget,
-    verdict,
 )
 from bankml.report.canvas import Plot
-from bankml.report.document import Block, Bullets, Document, Heading, Paragraph, Picture
+from bankml.report.document import Block, Columns, Document, Folded, Picture, contents_of
 from bankml.report.provenance import provenance
 from bankml.report.roofline import roofline
 from bankml.report.wording import subject
@@ -47,93 +48,65 @@ TABLES: dict[str, Callable[[RunRecord], pd.DataFrame]] = {
 }
 # Each plot's table, its drawing from that table's rows, and its caption in a report.
 PLOTS: dict[str, tuple[str, Callable[[RunRecord, pd.DataFrame], Plot | None], str]] = {
-    "end_to_end": (
-        "end_to_end",
-        end_to_end.draw,
-        "The whole model, with each contender's ratio to llama.cpp in the same rounds. Longer is better.",
-    ),
-    "token": ("token", token_budget.draw, "Each part's median time and its share of the token."),
-    "depth": (
-        "depth",
-        depth.draw,
-        "Bands are 95% intervals. The floor falls because the KV cache is read too.",
-    ),
-    "matmuls": (
-        "ab",
-        matmuls.draw,
-        "Median time for every matmul of one token. The floor is the time just to read the weights.",
-    ),
-    "speedup": (
-        "ab",
-        matmuls.draw_speedup,
-        "The median ratio of paired rounds. An interval that spans 1 means no difference.",
-    ),
-    "kinds": ("budget", budget.draw_kinds, "Time by kind of tensor, with activation preparation included."),
+    "end_to_end": ("end_to_end", end_to_end.draw, "Longer is better. Ratios are against llama.cpp."),
+    "token": ("token", token_budget.draw, "Each part's median time, and its share of the token."),
+    "depth": ("depth", depth.draw, "Bands are 95% intervals, and the floor's range during the run."),
+    "matmuls": ("ab", matmuls.draw, "Median times. Ratios are against ggml."),
+    "speedup": ("ab", matmuls.draw_speedup, "The median ratio of paired rounds."),
+    "kinds": ("budget", budget.draw_kinds, "With the preparation of activations included."),
     "layers": ("layers", budget.draw_layers, "The sum of each layer's median matmul times."),
-    "ladder": (
-        "ladder",
-        ladder.draw,
-        "Every kernel for the format. A wide gap to its in-cache mark means it waits on memory.",
-    ),
-    "floor": (
-        "read_patterns",
-        floor.draw,
-        "Plain reads of a buffer far larger than the cache. The best one is the floor.",
-    ),
+    "ladder": ("ladder", ladder.draw, "A wide gap to the in-cache mark means a wait for memory."),
+    "floor": ("read_patterns", floor.draw, "Plain reads of a buffer far larger than the cache, in one race."),
     "roofline": (
-        "budget",
+        "conditions",
         roofline,
-        "A point near the sloping line waits on memory, and one far below it on arithmetic.",
+        "Near the slope a kernel waits on memory; far below it, on arithmetic.",
     ),
 }
-# By its table. A section whose table is empty is left out.
-_SECTIONS: dict[str, Callable[[RunRecord, pd.DataFrame], Iterator[Block]]] = {
-    "end_to_end": end_to_end.blocks,
-    "token": token_budget.blocks,
-    "depth": depth.blocks,
-    "ab": matmuls.blocks,
-    "floor": floor.blocks,
-    "budget": budget.blocks,
-    "ladder": ladder.blocks,
+# By its table, which leaves the section out if it is empty: its blocks, and the plots that belong to it.
+_SECTIONS: dict[str, tuple[Callable[[RunRecord, pd.DataFrame], Iterator[Block]], tuple[str, ...]]] = {
+    "end_to_end": (end_to_end.blocks, ()),
+    "token": (token_budget.blocks, ()),
+    "depth": (depth.blocks, ()),
+    "ab": (matmuls.blocks, ()),
+    "budget": (budget.blocks, ("matmuls", "speedup", "kinds", "layers", "floor")),
+    "ladder": (ladder.blocks, ("ladder", "floor")),
 }
-_METHOD = (
-    "A contender has no speed if a kernel of its failed the conformance check, or if its results on this "
-    "model are far from ggml's.",
-    "Contenders and read patterns take turns in rotating order. Each ratio is the median over rounds of the "
-    "ratio within a round, with an order-statistic interval from 5 rounds on. The p95 is by nearest rank.",
-    "On several threads, a pause lets one side's workers stop spinning before the next side's are woken, and "
-    "both sides' workers are kept off the main thread's CPU.",
-    "GB/s counts the weights' bytes in the file, and 1 GB is 10^9 bytes. The floor is the best read pattern "
-    "in the same rounds.",
+# Those of these that a run has come straight after the first screen, up to so many.
+_LEADING_PLOTS = (
+    "end_to_end",
+    "token",
+    "depth",
+    "roofline",
+    "matmuls",
+    "kinds",
+    "speedup",
+    "ladder",
+    "floor",
 )
+_LEADING_IN_A_PAGE, _LEADING_IN_A_NOTEBOOK = 4, 2
 
 
 def summary(record: RunRecord) -> Document:
-    """What a notebook shows: the verdict, and the first section that was measured."""
-    names = "end_to_end", "token", "depth", "matmuls", "ladder"
-    first = [name for name in names if not TABLES[PLOTS[name][0]](record).empty][:1]
-    blocks = [*pictures(record, *first), *tabulated(record, *(PLOTS[name][0] for name in first))]
-    return Document(subject(record), [*_opening(record), *blocks])
+    """What a notebook shows: the first screen and the first plots."""
+    leading = islice(_pictures(record, _LEADING_PLOTS), _LEADING_IN_A_NOTEBOOK)
+    plots = Columns([picture for _, picture in leading])
+    return Document(subject(record), [*headline.blocks(record), plots, method.terms(record)])
 
 
 def full(record: RunRecord) -> Document:
-    blocks = [
-        *_opening(record),
-        *pictures(record, *PLOTS),
-        *tabulated(record, *_SECTIONS),
-        *gpu.blocks(record),
-        *kernels.blocks(record),
-        *kernels.left_out_blocks(record),
-        Heading("Method"),
-        Bullets([*_METHOD, *speeds.method(record), *matmuls.method(record), *record.model.notes]),
-        *provenance(record),
-    ]
+    plots, body = dict(_pictures(record, PLOTS)), list[Block]()
+    leading = [name for name in _LEADING_PLOTS if name in plots][:_LEADING_IN_A_PAGE]
+    opening = [*headline.blocks(record), Columns([plots.pop(name) for name in leading])]
+    for name, (_, own) in _SECTIONS.items():
+        if blocks := list(tabulated(record, name)):
+            more = [plots.pop(plot) for plot in own if plot in plots]
+            body += [*blocks, *[Folded("More plots", [Columns(more)])] * bool(more)]
+    body += [*gpu.blocks(record), *kernels.blocks(record), *kernels.left_out_blocks(record)]
+    body += [Folded("More plots", [Columns(list(plots.values()))])] * bool(plots)
+    body += [method.folded(record), *provenance(record)]
+    blocks = [*opening, contents_of(body), method.terms(record), *body]
     return Document(f"bankml benchmark: {subject(record)}", blocks)
-
-
-def _opening(record: RunRecord) -> list[Block]:
-    lead = [Paragraph(text, lead=True) for text in verdict.sentences(record)]
-    return [*verdict.invalidity(record), *lead, *verdict.cautions(record)]
 
 
 def draw(record: RunRecord, name: str) -> Plot | None:
@@ -143,10 +116,14 @@ def draw(record: RunRecord, name: str) -> Plot | None:
 
 
 def pictures(record: RunRecord, *names: str) -> list[Block]:
-    return [Picture(plot.png(), PLOTS[name][2]) for name in names if (plot := draw(record, name))]
+    return [picture for _, picture in _pictures(record, names)]
+
+
+def _pictures(record: RunRecord, names: Iterable[str]) -> Iterator[tuple[str, Picture]]:
+    return ((name, Picture(plot.svg(), PLOTS[name][2])) for name in names if (plot := draw(record, name)))
 
 
 def tabulated(record: RunRecord, *names: str) -> Iterator[Block]:
     for name in names:
         if not (rows := TABLES[name](record)).empty:
-            yield from _SECTIONS[name](record, rows)
+            yield from _SECTIONS[name][0](record, rows)

@@ -1,37 +1,32 @@
-"""What the sections on a whole model's tokens a second share: rows, their table and their words."""
+"""What the sections on a whole model's tokens a second share: rows, their table and their bars."""
 
-from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from bankml.bench.records import GGML, OURS, PEER, WHOLE_MODEL, Entry, Race, RunRecord
+from bankml.bench.records import GGML, OURS, PEER, Entry, Race, RunRecord
 from bankml.bench.statistics import p95, paired_ratio
 from bankml.bench.validity import uncompared
-from bankml.report import rates
+from bankml.report import rates, ratios, tables
+from bankml.report.bars import Bar
+from bankml.report.canvas import colours_of
 from bankml.report.document import Table
-from bankml.report.frames import figures, table_of
-from bankml.report.tables import kernel_names, ratio_columns
-from bankml.report.wording import Row, against, best_baseline, ratio_cell
+from bankml.report.frames import figures
+from bankml.report.ratios import ratio_columns
+from bankml.report.tables import CONTENDER_COLUMN, LIMIT_COLUMNS, Headers, kernel_names
+from bankml.report.wording import Row, with_ratio
 
-_SPEED = {
-    "contender": ("Contender", "text"),
-    "rate": ("Tokens a second (95% interval)", "aligned"),
-    "share_of_floor": ("Of floor", "{:.0%}"),
-    "against": ("Against llama.cpp (95% interval)", "aligned"),
-    "ahead": ("First contender against it", "aligned"),
-    "rounds": ("Rounds", "{}"),
-}
 DEPTH_COLUMN = {"depth": ("Depth", "{:,}")}
 SYNTHETIC_CACHE = "The KV cache was filled with random numbers, not by a prompt."
 
 
 def speed_row(record: RunRecord, race: Race, entry: Entry) -> dict[str, Any]:
-    seconds, ratio = rates.pass_seconds(record, race, entry), rates.against_ggml(record, race, entry)
+    seconds = rates.pass_seconds(record, race, entry)
     speed = paired_ratio(race.tokens, seconds)
     floor_seconds = rates.floor_seconds(record, race, entry) if entry.depth is None else np.nan
+    roof_seconds = rates.roof_seconds(record, race, entry)
     return {
         "section": race.section,
         "threads": race.threads,
@@ -47,8 +42,9 @@ def speed_row(record: RunRecord, race: Race, entry: Entry) -> dict[str, Any]:
         **ratio_columns("tokens_per_s", replace(speed, median=race.tokens / np.median(seconds))),
         "floor_tokens_per_s": race.tokens / floor_seconds,
         "share_of_floor": floor_seconds / np.median(seconds),
-        **ratio_columns("speedup", ratio),
-        "verdict": ratio.verdict if ratio else None,
+        "roof_tokens_per_s": race.tokens / roof_seconds,
+        "share_of_roof": roof_seconds / np.median(seconds),
+        **ratios.columns(record, race, entry),
         "logits_compared": logits_compared(record, entry),
     }
 
@@ -57,52 +53,41 @@ def logits_compared(record: RunRecord, entry: Entry) -> bool:
     return entry.role != PEER and entry.label not in uncompared(record)
 
 
-def speed_table(rows: pd.DataFrame, keys: dict[str, tuple[str, str]]) -> Table:
-    texts = pd.DataFrame(map(_speed_texts, rows.to_dict("records")), rows.index)
-    return table_of(rows.join(texts), keys | _SPEED)
+def named(rows: pd.DataFrame) -> pd.DataFrame:
+    """A peer that could not start at the race's depth did less work, and its name says so."""
+    short = (rows["role"] == PEER) & (rows["depth"] != rows["depth"].iloc[0])
+    return rows.assign(contender=rows["contender"].where(~short, rows["contender"] + ", from an empty cache"))
 
 
-def _speed_texts(row: Row) -> dict[str, Any]:
+def comparison_headers(rows: pd.DataFrame) -> Headers:
+    baseline = next(iter(rows.loc[rows["role"] == GGML, "contender"]), "")
+    lead = {"lead": (f"{rows['contender'].iloc[0]} against it (95%)", "aligned")}
+    return tables.ratio_headers(rows, baseline) | lead | LIMIT_COLUMNS
+
+
+def speed_table(rows: pd.DataFrame, keys: Headers, in_cache: bool) -> Table:
+    columns = keys | CONTENDER_COLUMN | {"rate": ("Tokens/s (95%)", "aligned")} | comparison_headers(rows)
+    rows = rows.assign(rate=list(map(_rate, rows.to_dict("records"))))
+    return tables.shown(rows, columns | {"rounds": ("Rounds", "{}")}, in_cache)
+
+
+def _rate(row: Row) -> str:
     rate, low, high = (row[f"tokens_per_s{end}"] for end in ("", "_low", "_high"))
-    return {
-        "rate": figures(rate) + ("" if pd.isna(low) else f" ({figures(low)} to {figures(high)})"),
-        "against": ratio_cell(row),
-        "ahead": ratio_cell(row, "lead") if "lead" in row else None,
-    }
+    return figures(rate) + ("" if pd.isna(low) else f" ({figures(low)} to {figures(high)})")
 
 
-def last_race(rows: pd.DataFrame, section: str) -> list[Row]:
-    own = rows[rows["section"] == section]
-    return own[own["threads"] == own["threads"].max()].to_dict("records")
-
-
-def rate_of(row: Row) -> str:
-    return figures(row["tokens_per_s"])
-
-
-def beside_llama(rows: list[Row], table: pd.DataFrame) -> str:
-    llama = next((row for row in rows if row["role"] == GGML), None)
-    if llama is None:
-        return "."
-    same_work = table[(table["section"] == llama["section"]) & (table["depth"] == llama["depth"])]
-    text = f", and {llama['contender']} {rate_of(llama)}: {against(rows[0], llama['contender'])}."
-    return text + best_baseline(same_work, rows[0])
-
-
-def method(record: RunRecord) -> Iterator[str]:
-    races = record.section(*WHOLE_MODEL)
-    if races:
-        yield (
-            "On the whole model, every side is warmed up, takes the same seeded random tokens and returns "
-            "the last one's logits. No side samples, except in the token's budget. Decoding's floor is the "
-            "time to read the weights and the KV cache."
+def speed_bars(record: RunRecord, rows: pd.DataFrame, in_cache: bool) -> list[Bar]:
+    """Of one race."""
+    colours = colours_of(record)
+    return [
+        Bar(
+            name,
+            row["tokens_per_s"],
+            with_ratio(figures(row["tokens_per_s"]), row),
+            colours[row["contender"]],
+            row["tokens_per_s_low"],
+            row["tokens_per_s_high"],
+            np.fmin(np.nan if in_cache else row["floor_tokens_per_s"], row["roof_tokens_per_s"]),
         )
-        yield (
-            "llama.cpp runs in this process at its defaults, so it reads the mapped file or its own repacked "
-            "copy on whatever pages the system gives. bankml asks for huge pages, which is part of any lead."
-        )
-    if any(race.with_role(PEER) for race in races):
-        yield (
-            "A peer is launched afresh beside each round, for as many rounds as time allows, and is timed by "
-            "its own clock. Its outputs and its build's instruction sets are not checked."
-        )
+        for name, row in zip(named(rows)["contender"], rows.to_dict("records"), strict=True)
+    ]

@@ -9,26 +9,17 @@ import pandas as pd
 
 from bankml.bench import records
 from bankml.bench.records import GGML, HISTORICAL, OURS, Agreement, Entry, Race, RunRecord
-from bankml.bench.statistics import Ratio, p95
-from bankml.report import rates
-from bankml.report.document import Table
+from bankml.bench.statistics import p95
+from bankml.report import rates, ratios
+from bankml.report.document import Facts, Table
 from bankml.report.frames import figures, table_of
-from bankml.report.rates import COMPUTE_BOUND, MEMORY_BOUND
 from bankml.report.wording import Row, counted, ratio_cell, size
 
+Headers = dict[str, tuple[str, str]]
 THREADS_COLUMN = {"threads": ("Threads", "{}")}
-RESULT_COLUMNS = {
-    "contender": ("Contender", "text"),
-    "time": ("Median ms", "aligned"),
-    "p95_ms": ("p95 ms", "figures"),
-    "gb_per_s": ("GB/s", "figures"),
-    "ns_per_block": ("ns a block", "figures"),
-    "share_of_floor": ("Of floor", "{:.0%}"),
-    "in_cache_gb_per_s": ("In cache, GB/s", "figures"),
-    "bound": ("Bound by", "text"),
-    "against": ("Against ggml (95% interval)", "aligned"),
-    "exact": ("Bit-exact rows", "aligned"),
-}
+CONTENDER_COLUMN = {"contender": ("Contender", "text")}
+LIMIT_COLUMNS = {"share_of_floor": ("Of floor", "share"), "share_of_roof": ("Of int8 roof", "share")}
+BOUND_COLUMN = {"bound_by": ("Bound by", "text")}
 COUNT_TYPES = {"exact_rows": "Int64", "compared_rows": "Int64"}
 
 
@@ -70,11 +61,6 @@ def kernel_names(entry: Entry) -> str:
     return ", ".join(f"{format} {kernel}" for format, kernel in entry.kernels.items())
 
 
-def ratio_columns(name: str, ratio: Ratio | None) -> dict[str, float]:
-    ratio = ratio or Ratio(np.nan, np.nan, np.nan)
-    return {name: ratio.median, f"{name}_low": ratio.low, f"{name}_high": ratio.high}
-
-
 def results(record: RunRecord, races: list[Race], ceiling_section: str) -> pd.DataFrame:
     ceilings = rates.ceilings(record, ceiling_section)
     rows = [
@@ -88,7 +74,7 @@ def results(record: RunRecord, races: list[Race], ceiling_section: str) -> pd.Da
 
 
 def _timing(record: RunRecord, race: Race, entry: Entry) -> dict[str, Any]:
-    seconds, ratio = rates.median_seconds(record, race, entry), rates.against_ggml(record, race, entry)
+    seconds = rates.median_seconds(record, race, entry)
     return {
         "section": race.section,
         "threads": race.threads,
@@ -104,8 +90,8 @@ def _timing(record: RunRecord, race: Race, entry: Entry) -> dict[str, Any]:
         "p95_ms": 1e3 * p95(rates.pass_seconds(record, race, entry)),
         "gb_per_s": race.nbytes / seconds / 1e9,
         "ns_per_block": seconds * 1e9 / race.blocks / race.tokens,
-        **ratio_columns("speedup", ratio),
-        "verdict": ratio.verdict if ratio else None,
+        **ratios.columns(record, race, entry),
+        "share_of_roof": rates.roof_seconds(record, race, entry) / seconds,
     }
 
 
@@ -113,17 +99,22 @@ def _limits(
     record: RunRecord, race: Race, entry: Entry, ceilings: dict[tuple[int, str, str], float]
 ) -> dict[str, Any]:
     if rates.best_floor(record, race) is None:
-        return {"share_of_floor": np.nan, "in_cache_gb_per_s": np.nan, "bound": None, "beats_floor": False}
+        unknown = dict.fromkeys(["share_of_floor", "in_cache_gb_per_s", "products_share"], np.nan)
+        return unknown | {"bound": None, "bound_by": None, "beats_floor": False}
     seconds = rates.median_seconds(record, race, entry)
     floor_seconds = rates.floor_seconds(record, race, entry)
     matmuls = (record.model.matmuls[index] for index in race.matmuls)
     in_cache_seconds = sum(
         m.nbytes / ceilings.get((race.threads, entry.label, m.format), np.nan) for m in matmuls
     )
+    bound = rates.bound(seconds, floor_seconds, in_cache_seconds, race.in_cache)
+    roof_seconds = (rates.products(record, race) or np.nan) / rates.best_roof(record, race.threads)
     return {
         "share_of_floor": floor_seconds / seconds,
         "in_cache_gb_per_s": race.nbytes / in_cache_seconds / 1e9,
-        "bound": rates.bound(seconds, floor_seconds, in_cache_seconds, race.in_cache),
+        "products_share": roof_seconds / in_cache_seconds,
+        "bound": bound,
+        "bound_by": rates.bound_by(bound, roof_seconds / in_cache_seconds),
         "beats_floor": rates.beats_floor(record, race, entry),
     }
 
@@ -138,20 +129,48 @@ def agreement_columns(each: Sequence[Agreement]) -> dict[str, Any]:
     }
 
 
-def results_table(rows: pd.DataFrame, columns: dict[str, tuple[str, str]]) -> Table:
-    texts = pd.DataFrame(map(_result_texts, rows.to_dict("records")), rows.index)
-    return table_of(rows.join(texts).assign(bound=bound_by(rows)), columns)
+def shown(rows: pd.DataFrame, columns: Headers, in_cache: bool = False) -> Table:
+    """As `table_of`, with each ratio's three columns as one cell, and without what does not apply.
+
+    Memory's floor does not bind weights that are `in_cache`, and an invalid run does not say what does.
+    """
+    each = rows.to_dict("records")
+    cells = {name: [ratio_cell(row, name) for row in each] for name in columns if f"{name}_low" in rows}
+    left_out = ["share_of_floor", "above_floor_ms"] * in_cache + ["bound_by"] * (not rows["valid"].all())
+    return table_of(rows.assign(**cells).drop(columns=left_out, errors="ignore"), columns)
 
 
-def _result_texts(row: Row) -> dict[str, str | None]:
-    texts = {"time": f"{'about ' * row['estimated']}{figures(row['ms'])}", "against": ratio_cell(row)}
-    if pd.notna(row["exact_rows"]):
-        texts["exact"] = f"{row['exact_rows']:,} of {row['compared_rows']:,}"
-    return texts
+def ratio_headers(rows: pd.DataFrame, baseline: str) -> Headers:
+    shipped = " or ".join(rows["shipped"].dropna().unique())
+    names = {"speedup": baseline, "over_shipped": shipped}
+    return {name: (f"Against {rival} (95%)", "aligned") for name, rival in names.items()}
 
 
-def bound_by(rows: pd.DataFrame) -> pd.Series:
-    return rows["bound"].map({MEMORY_BOUND: "memory", COMPUTE_BOUND: "compute"})
+def with_texts(rows: pd.DataFrame) -> pd.DataFrame:
+    """The rows of `results`, with the cells `time` and `exact`."""
+    each = rows.to_dict("records")
+    return rows.assign(time=list(map(time_text, each)), exact=list(map(exact_text, each)))
+
+
+def time_text(row: Row) -> str:
+    return f"{'about ' * row['estimated']}{figures(row['ms'])}"
+
+
+def exact_text(row: Row) -> str | None:
+    return None if pd.isna(row["exact_rows"]) else f"{row['exact_rows']:,.0f} of {row['compared_rows']:,.0f}"
+
+
+def results_table(rows: pd.DataFrame, keys: Headers, in_cache: bool) -> Table:
+    columns = keys | CONTENDER_COLUMN | {"time": ("Median ms", "aligned")} | ratio_headers(rows, GGML)
+    columns |= LIMIT_COLUMNS | BOUND_COLUMN
+    if (rows["tokens"] == 1).all():
+        columns |= {"gb_per_s": ("GB/s", "figures"), "in_cache_gb_per_s": ("In cache, GB/s", "figures")}
+    return shown(with_texts(rows), columns | {"exact": ("ggml's bits", "aligned")}, in_cache)
+
+
+def kernels_run(rows: pd.DataFrame) -> Facts:
+    ran = dict(zip(rows["contender"], rows["kernels"], strict=True))
+    return Facts([(f"{contender} ran", names) for contender, names in ran.items()])
 
 
 def extent(record: RunRecord, rows: pd.DataFrame) -> str:

@@ -10,24 +10,22 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 
 from bankml.bench.records import OURS, TOKEN, Entry, Race, RunRecord
-from bankml.report import rates
+from bankml.report import rates, ratios, tables
 from bankml.report.budget import REMAINDER
 from bankml.report.canvas import FLOOR_COLOUR, MUTED, Plot, canvas, label, legend, name_rows, style
 from bankml.report.document import Block, Folded, Heading, Paragraph, Table
-from bankml.report.frames import figures, table_of
+from bankml.report.frames import figures
 from bankml.report.speeds import SYNTHETIC_CACHE, logits_compared
 from bankml.report.wording import counted, unverified
 
 _PARTS = {
     "part": ("Part", "text"),
-    "kernel": ("Kernel", "text"),
-    "calls": ("Calls", "{:,.0f}"),
-    "ms": ("ms", "{:,.3f}"),
+    "ms": ("ms", "figures"),
     "share_of_token": ("Of token", "{:.1%}"),
-    "mb": ("MB", "figures"),
-    "gb_per_s": ("GB/s", "figures"),
-    "share_of_floor": ("Of floor", "{:.0%}"),
+    "above_floor_ms": ("Above floor, ms", "figures"),
+    "share_of_floor": ("Of floor", "share"),
 }
+_DETAILS = {"gb_per_s": ("GB/s", "figures"), "kernel": ("Kernel", "text")}
 _GROUP_COLOURS = {
     "matmuls": "#1f6fc5",
     "activation preparation": "#56b4e9",
@@ -37,7 +35,6 @@ _GROUP_COLOURS = {
     "sampler": "#d4679f",
     "Python": "#e69f00",
 }
-_NAMED_SHARE = 0.02  # smaller parts of a token are left to its table
 
 
 def table(record: RunRecord) -> pd.DataFrame:
@@ -49,8 +46,7 @@ def table(record: RunRecord) -> pd.DataFrame:
 
 
 def _budget(record: RunRecord, race: Race, entry: Entry) -> pd.DataFrame:
-    floor, token_ms = rates.best_floor(record, race), np.median(entry.pass_ns) / 1e6
-    assert floor is not None  # a token's race always has one
+    token_ms = np.median(entry.pass_ns) / 1e6
     rows = [(p.group, p.name, p.kernel, p.calls, p.nbytes, np.median(p.ns) / 1e6) for p in entry.parts]
     remainder = REMAINDER, REMAINDER, None, 0, 0, token_ms - sum(row[-1] for row in rows)
     frame = pd.DataFrame([*rows, remainder], columns=["group", "part", "kernel", "calls", "bytes", "ms"])
@@ -58,43 +54,49 @@ def _budget(record: RunRecord, race: Race, entry: Entry) -> pd.DataFrame:
     frame.insert(1, "depth", race.depth)
     frame.insert(2, "contender", entry.label)
     read, ms = frame["bytes"].where(frame["bytes"] > 0), frame["ms"].where(frame["ms"] > 0)
-    floor_ms = 1e3 * rates.median_seconds(record, race, floor) * read / race.nbytes
+    floor_ms = 1e3 * read / rates.floor_rate(record, race)
     if entry.gpu_shares:
         kinds = [record.model.matmuls[index].kind.rpartition(".")[2] for index in race.matmuls]
         by_kind = pd.Series(1e3 * rates.matmul_floors(record, race, entry)).groupby(kinds).sum(min_count=1)
         floor_ms = floor_ms.where(frame["group"] != "matmuls", frame["part"].map(by_kind))
-    return frame.assign(
+    frame = frame.assign(
         share_of_token=frame["ms"] / token_ms,
         gb_per_s=read / ms / 1e6,
         floor_ms=floor_ms,
         share_of_floor=floor_ms / ms,
+        above_floor_ms=(frame["ms"] - floor_ms.where(read.notna(), 0)).clip(lower=0),
         logits_compared=logits_compared(record, entry),
     )
+    return frame.join(pd.DataFrame(_ratios(record, race, entry)))
+
+
+def _ratios(record: RunRecord, race: Race, entry: Entry) -> Iterator[dict[str, Any]]:
+    """For each part, and then for the remainder, which has none."""
+    rival = ratios.rivals(record, race, entry)["over_shipped"]
+    theirs = {(part.group, part.name): part.ns for part in (rival.parts if rival else ())}
+    for found in (*(ratios.of_parts(theirs.get((p.group, p.name)), p.ns) for p in entry.parts), None):
+        yield ratios.as_columns(record, {"over_shipped": rival}, {"over_shipped": found})
 
 
 def blocks(record: RunRecord, rows: pd.DataFrame) -> Iterator[Block]:
-    yield Heading("Whole-token budget")
-    yield Paragraph(
-        "From a token's id to the next one's. Each part is its median, and the remainder brings their sum to "
-        f"the median token, so noise can make it negative. {SYNTHETIC_CACHE}{unverified(record)}"
-    )
-    folded = []
-    for _, own in rows.groupby(["threads", "depth", "contender"], sort=False):
-        first = own.iloc[0]
-        title = f"{first['contender']}, {counted(first['threads'], 'thread')}, depth {first['depth']:,}"
-        if first["contender"] == rows["contender"].iloc[0] and first["threads"] == rows["threads"].max():
-            yield from (Heading(title, 3), _parts(own))
-        else:
-            folded.append(Folded(title, [_parts(own)]))
+    yield Heading("Token budget")
+    yield Paragraph(f"Each part's median, sampling included. {SYNTHETIC_CACHE}{unverified(record)}")
+    folded, most = [], rows["threads"].max()
+    for race in record.section(TOKEN):
+        for entry in race.with_role(OURS):
+            title = f"{entry.label}, {counted(race.threads, 'thread')}, depth {race.depth:,}"
+            if entry.label == rows["contender"].iloc[0] and race.threads == most:
+                yield from (Heading(title, 3), _parts(record, race, entry))
+            else:
+                folded.append(Folded(title, [_parts(record, race, entry)]))
     yield from folded
 
 
-def _parts(rows: pd.DataFrame) -> Table:
-    sums = rows[["bytes", "ms", "share_of_token", "floor_ms"]].sum()
-    rates = {"gb_per_s": sums["bytes"] / sums["ms"] / 1e6, "share_of_floor": sums["floor_ms"] / sums["ms"]}
-    rows = pd.concat([rows, pd.DataFrame([{"part": "total", **sums, **rates}])], ignore_index=True)
-    mb, calls = rows["bytes"].where(rows["bytes"] > 0) / 1e6, rows["calls"].where(rows["calls"] > 0)
-    return table_of(rows.assign(mb=mb, calls=calls), _PARTS)
+def _parts(record: RunRecord, race: Race, entry: Entry) -> Table:
+    rows = _budget(record, race, entry)
+    total = {"part": "total", **rows[["ms", "share_of_token"]].sum(), **ratios.columns(record, race, entry)}
+    rows = pd.concat([rows, pd.DataFrame([total]).dropna(axis="columns")], ignore_index=True)
+    return tables.shown(rows, _PARTS | tables.ratio_headers(rows, "") | _DETAILS, race.in_cache)
 
 
 def _headline(rows: pd.DataFrame) -> tuple[pd.DataFrame, int, str, list[int]]:
@@ -106,18 +108,21 @@ def _headline(rows: pd.DataFrame) -> tuple[pd.DataFrame, int, str, list[int]]:
 
 def draw(record: RunRecord, rows: pd.DataFrame) -> Plot:
     rows, threads, contender, depths = _headline(rows)
-    title = f"Where a whole token goes: {label(contender)} kernels, {counted(threads, 'thread')}"
-    plot, first = canvas(record, title, 1.7 + 0.26 * rows["part"].nunique(), len(depths), whole_model=True)
+    if in_cache := record.section(TOKEN)[0].in_cache:
+        rows = rows.assign(floor_ms=np.nan)
+    title = f"Where a token goes: {label(contender, 20)}, {counted(threads, 'thread')}"
+    plot, first = canvas(record, title, 0.6 + 0.19 * rows["part"].nunique(), whole_model=True)
+    grid = plot.add_gridspec(1, len(depths))
+    first.set_subplotspec(grid[0])
     for place, depth in enumerate(depths):
-        axes = style(plot.add_subplot(1, len(depths), place + 1)) if place else first
+        axes = style(plot.add_subplot(grid[place])) if place else first
         _part_bars(axes, rows[rows["depth"] == depth], named=not place)
-        axes.set_xlim(
-            min(0, rows["ms"].min()), (1.1 + 0.14 * len(depths)) * rows[["ms", "floor_ms"]].max().max()
-        )
+        longest = rows[["ms", "floor_ms"]].max().max()
+        axes.set_xlim(min(0, rows["ms"].min()), (1 + 0.26 * len(depths)) * longest)
     groups = [group for group in _GROUP_COLOURS if group in set(rows["group"])]
     handles: list[Any] = [Patch(color=_GROUP_COLOURS[group]) for group in groups]
-    floor = Line2D([], [], color=FLOOR_COLOUR, marker="|", markersize=12, markeredgewidth=2, linestyle="")
-    legend(plot, [*handles, floor], [*groups, "memory floor"])
+    floor = Line2D([], [], color=FLOOR_COLOUR, marker="|", markersize=11, markeredgewidth=2, linestyle="")
+    legend(plot, handles + [floor] * (not in_cache), groups + ["memory floor"] * (not in_cache))
     return plot
 
 
@@ -128,22 +133,7 @@ def _part_bars(axes: Axes, rows: pd.DataFrame, named: bool) -> None:
     ends = rows[["ms", "floor_ms"]].max(axis=1).clip(lower=0)
     for place, (end, share) in enumerate(zip(ends, rows["share_of_token"], strict=True)):
         axes.annotate(
-            f"{share:.1%}", (end, place), (5, 0), textcoords="offset points", va="center", fontsize=9
+            f"{share:.1%}", (end, place), (4, 0), textcoords="offset points", va="center", fontsize=9
         )
-    unit = f"milliseconds, of {figures(rows['ms'].sum())} at a depth of {rows['depth'].iloc[0]:,}"
-    name_rows(axes, places, [label(name) * named for name in rows["part"]], unit)
-
-
-def sentences(record: RunRecord) -> Iterator[str]:
-    rows = table(record)
-    if rows.empty:
-        return
-    rows, threads, contender, depths = _headline(rows)
-    for depth in depths:
-        own = rows[rows["depth"] == depth]
-        shares = own.groupby("group")["share_of_token"].sum().drop(REMAINDER).sort_values(ascending=False)
-        named = ", ".join(f"{group} {share:.0%}" for group, share in shares.items() if share >= _NAMED_SHARE)
-        yield (
-            f"At a depth of {depth:,}, a whole token with its sampling takes {figures(own['ms'].sum())} ms "
-            f"on the {contender} kernels and {counted(threads, 'thread')}: {named}."
-        )
+    unit = f"ms, of {figures(rows['ms'].sum())}\nat depth {rows['depth'].iloc[0]:,}"
+    name_rows(axes, places, [label(name, 22) * named for name in rows["part"]], unit)

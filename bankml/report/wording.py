@@ -1,15 +1,17 @@
 """How a report says a size, a count or a comparison."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import pandas as pd
 
-from bankml.bench.records import GGML, RunRecord
+from bankml.bench.records import RunRecord
 from bankml.bench.statistics import TOO_FEW_ROUNDS
 from bankml.bench.validity import uncompared
 from bankml.report.frames import figures
 
 Row = dict[Any, Any]
+NO_DIFFERENCE, NOT_JUDGED = "no difference", "not judged"
 
 
 def size(nbytes: float) -> str:
@@ -21,8 +23,14 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
-def times(ratio: float, sign: str = "x") -> str:
-    return f"{ratio:.2f}{sign}" if ratio >= 0.1 else f"{ratio:.2g}{sign}"
+def times(ratio: float, sign: str = "x", decimals: int = 2) -> str:
+    return f"{ratio:.{decimals}f}{sign}" if ratio >= 0.1 else f"{ratio:.2g}{sign}"
+
+
+def span(values: Iterable[float]) -> str:
+    """One value, or the range of several."""
+    ordered = sorted(values)
+    return " to ".join(dict.fromkeys(map(figures, (ordered[0], ordered[-1]))))
 
 
 def subject(record: RunRecord) -> str:
@@ -38,41 +46,21 @@ def unverified(record: RunRecord) -> str:
     return f" The logits of {labels} were not compared with llama.cpp's." if labels else ""
 
 
-def against(row: Row, rival: str, ratio: str = "speedup") -> str:
-    """The row's column `ratio`, with its interval, as part of a sentence."""
-    median, low, high = (row[ratio + end] for end in ("", "_low", "_high"))
-    if pd.isna(low):
-        return f"{times(median)} the speed of {rival} ({counted(row['rounds'], 'round')}, so no interval)"
-    interval = f"95% interval {times(low)} to {times(high)}"
-    if low > 1:
-        return f"{times(median)} as fast as {rival} ({interval})"
-    if high < 1:
-        return f"slower than {rival}, at {times(median)} its speed ({interval})"
-    return f"level with {rival} (no difference; {interval})"
-
-
-def best_baseline(rows: pd.DataFrame, ours: Row) -> str:
-    """A sentence, with a space before it, if the baseline did this work faster on other threads.
-
-    `rows` hold one piece of work at every thread count, and `ours` is the one that was just quoted.
-    """
-    baseline = rows[rows["role"] == GGML].sort_values("ms").to_dict("records")
-    if not baseline or (best := baseline[0])["threads"] == ours["threads"]:
-        return ""
-    (own,) = rows[(rows["threads"] == best["threads"]) & (rows["contender"] == ours["contender"])].to_dict(
-        "records"
-    )
-    name = best["contender"]
-    return (
-        f" {name} is at its best on {counted(best['threads'], 'thread')}, where the "
-        f"{own['contender']} kernels are {against(own, name)}."
-    )
-
-
 def ratio_cell(row: Row, ratio: str = "speedup") -> str | None:
-    """The same for a table."""
-    median, low, high = (row[ratio + end] for end in ("", "_low", "_high"))
-    if pd.isna(low):
-        return None if pd.isna(median) else f"{times(median)} ({TOO_FEW_ROUNDS})"
-    ends = " to ".join(times(end, "") for end in (low, high))
-    return f"{'no difference' if low <= 1 <= high else times(median)} ({ends})"
+    """The row's column `ratio`, with its interval. Every table, plot and sentence says a ratio this way."""
+    median, low, high = (row.get(ratio + end) for end in ("", "_low", "_high"))
+    if median is None or pd.isna(median):
+        return None
+    if low is None or high is None or pd.isna(low):
+        return f"{times(median)} ({TOO_FEW_ROUNDS})" if row["valid"] else NOT_JUDGED
+    level = low <= 1 <= high
+    decimals = 3 if not level and 1 in (round(low, 2), round(high, 2)) else 2  # or it would seem to hold 1
+    judged = NO_DIFFERENCE if level else times(median, "x", decimals)
+    return f"{judged if row['valid'] else NOT_JUDGED} ({times(low, '', decimals)} to {times(high, '', decimals)})"
+
+
+def with_ratio(figure: str, row: Row) -> str:
+    """For a plot, where the ratio's interval has no room."""
+    if (cell := ratio_cell(row)) is None or not row["valid"]:
+        return figure
+    return f"{figure}, {cell if pd.isna(row['speedup_low']) else cell.partition(' (')[0]}"

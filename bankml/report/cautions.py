@@ -1,34 +1,22 @@
-"""A run in a few plain sentences, and the cautions that go with them."""
+"""The cautions that go with a run's figures."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from bankml.bench.machine import STREAM_FACTOR, last_level_bytes
 from bankml.bench.records import DECODE, GGML, LADDER, OURS, PREFILL, WHOLE_MODEL, RunRecord
 from bankml.bench.validity import wrong_contenders
 from bankml.matmul.generic import GENERIC
 from bankml.reference.loading import FOLDER_VARIABLE, INSTALL_COMMAND
-from bankml.report import depth, end_to_end, ladder, matmuls, rates, tables, token_budget
+from bankml.report import rates, ratios, tables
+from bankml.report.disagreements import disagreements
 from bankml.report.document import Notice
-from bankml.report.wording import counted, size, unverified
+from bankml.report.wording import counted, size
 
 
-def sentences(record: RunRecord) -> list[str]:
-    """About the largest thread count. The first contender is the headline."""
-    if record.gpu and record.gpu.software:
-        return [
-            f"GPU kernels ran on {record.gpu.name}, a software renderer, so this run makes no claim of speed."
-        ]
-    at_depth = " ".join([*token_budget.sentences(record), *depth.sentences(record)])
-    whole_model = [text for text in (*end_to_end.paragraphs(record), at_depth) if text]
-    if whole_model:
-        whole_model[0] += unverified(record)
-    return [*whole_model, *matmuls.paragraphs(record)] or ladder.paragraphs(record)
-
-
-def invalidity(record: RunRecord) -> list[Notice]:
-    reasons = "; ".join(record.invalid_reasons)
-    return [Notice("Invalid run.", f"Do not quote these figures: {reasons}.", severe=True)] if reasons else []
+def invalidity(reasons: Sequence[str]) -> list[Notice]:
+    text = f"It draws no conclusion, and its figures should not be quoted: {'; '.join(reasons)}."
+    return [Notice("Invalid run.", text, severe=True)] if reasons else []
 
 
 def cautions(record: RunRecord) -> Iterator[Notice]:
@@ -47,9 +35,11 @@ def cautions(record: RunRecord) -> Iterator[Notice]:
             yield Notice("A contender is wrong.", f"{label} fails, and gets no speed: {reason}.", severe=True)
     for skipped in record.skipped:
         yield Notice("Not measured.", f"{skipped.subject}: {skipped.reason}.")
+    yield from disagreements(record)
     yield from _beaten_floor(record)
+    yield from _no_shipped_rival(record)
     if record.model.synthetic:
-        text = "They are random numbers in a model's shape: good for timing, and they say nothing of quality."
+        text = "Random numbers in a model's shape: good for timing, not for quality."
         yield Notice("Synthetic weights.", text)
     if record.software.ggml_flags is None:
         text = f"Nothing was compared with it. To add it, run {INSTALL_COMMAND} and measure again."
@@ -82,7 +72,10 @@ def _beaten_floor(record: RunRecord) -> Iterator[Notice]:
         f"{entry.label} on {counted(race.threads, 'thread')}"
         for race in record.rated_races
         for entry in race.with_role(OURS, GGML)
-        if rates.beats_floor(record, race, entry)
+        if any(
+            rates.beats_floor(record, race, entry, part)
+            for part in (None, *(part for part in entry.parts if part.group == "matmuls"))
+        )
     ]
     if winners:
         text = (
@@ -90,6 +83,15 @@ def _beaten_floor(record: RunRecord) -> Iterator[Notice]:
             "Memory can deliver more than this report says, so the shares of the floor are too high."
         )
         yield Notice("The floor is wrong.", text)
+
+
+def _no_shipped_rival(record: RunRecord) -> Iterator[Notice]:
+    labels = {
+        entry.label for race in record.races if "ladder" not in race.section for entry in race.with_role(OURS)
+    }
+    if labels and labels <= ratios.users_contenders(record):
+        text = 'For a ratio against it in every table, add "fast" to the kernels.'
+        yield Notice("No shipped kernel was raced.", text)
 
 
 def _generic(record: RunRecord) -> Iterator[Notice]:

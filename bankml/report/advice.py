@@ -1,0 +1,80 @@
+"""The one row to work on, which is the one with most time above its floor, and the reason."""
+
+import pandas as pd
+
+from bankml.bench.records import DECODE, OURS, TOKEN, RunRecord
+from bankml.report import budget, rates, token_budget
+from bankml.report.budget import REMAINDER
+from bankml.report.frames import figures, share
+from bankml.report.wording import Row
+
+
+def work_on(record: RunRecord, contender: str, depth: int) -> str | None:
+    """From the token's budget at the depth nearest `depth`, or else from that of the matmuls."""
+    kinds = _of(budget.by_kind(record), contender)
+    if not (rows := _of(token_budget.table(record), contender)).empty:
+        depth = min(rows["depth"], key=lambda own: abs(own - depth))
+        rows, whole = rows[rows["depth"] == depth], f"a token at depth {depth:,}"
+        in_cache = record.section(TOKEN)[0].in_cache
+        if not kinds.empty and kinds["threads"].iloc[0] != rows["threads"].iloc[0]:
+            kinds = pd.DataFrame()
+    elif not kinds.empty:
+        above = kinds["ms"] - kinds["floor_ms"].fillna(0)
+        rows, whole = (
+            kinds.assign(part=kinds["kind"], group="matmuls", above_floor_ms=above),
+            "the matmuls' time",
+        )
+        in_cache = record.section(DECODE)[0].in_cache
+    else:
+        return None
+    lost = rows["ms" if in_cache else "above_floor_ms"]
+    if not lost.max() > 0:
+        return f"No part of {whole} is above its floor."
+    row: Row = rows.to_dict("records")[int(lost.argmax())]
+    what = "it takes" if in_cache else "its time above the floor is"
+    return (
+        f"Work on {row['part']} in {contender}: {what} {lost.max() / rows['ms'].sum():.0%} of {whole}. "
+        + _reason(row, kinds, in_cache)
+    )
+
+
+def _of(rows: pd.DataFrame, contender: str) -> pd.DataFrame:
+    """On the most threads."""
+    if rows.empty:
+        return rows
+    return rows[(rows["contender"] == contender) & (rows["threads"] == rows["threads"].max())]
+
+
+def _reason(row: Row, kinds: pd.DataFrame, in_cache: bool) -> str:
+    if row["part"] == REMAINDER:
+        return "No part accounts for it, so look for interruptions or waiting between steps."
+    if pd.isna(row["floor_ms"]):
+        return "It reads no weights, so all of it is overhead."
+    reads = "" if in_cache else f" at {share(row['share_of_floor'])} of the floor"
+    if row["group"] == "attention":
+        return f"It reads the KV cache{reads}, and grows with depth."
+    for kind in kinds.to_dict("records"):
+        if row["part"] in (kind["kind"], kind["kind"].rpartition(".")[2]) and pd.notna(kind["bound_by"]):
+            return f"It reads its weights{reads}. {what_binds(kind)}"
+    return f"It reads its weights{reads}. No kernel was timed in cache, which would show what binds it."
+
+
+def what_binds(row: Row) -> str:
+    """Of a row of matmuls that has a `bound_by`."""
+    cached = f"in cache its kernel does {figures(row['in_cache_gb_per_s'])} GB/s"
+    if row["bound_by"] == rates.MEMORY:
+        return f"It is memory-bound: {cached}."
+    if row["bound_by"] == rates.COMPUTE:
+        return f"It is compute-bound: even {cached}."
+    products = f"{cached}, which is {share(row['products_share'])} of the int8 roof"
+    if row["bound_by"] == rates.PRODUCTS:
+        return f"It is compute-bound, by its int8 products: {products}."
+    return (
+        f"It is compute-bound, by instructions other than products, such as unpacking and scales: {products}."
+    )
+
+
+def fastest_rung(rows: pd.DataFrame) -> str:
+    best: Row = rows[rows["role"] == OURS].sort_values("ms").to_dict("records")[0]
+    reason = "" if pd.isna(best["bound_by"]) else f" {what_binds(best)}"
+    return f"The shortest median is that of {best['contender']}.{reason}"

@@ -1,0 +1,83 @@
+"""Bars that take a plot's whole width, each under its name and its figure."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.lines import Line2D
+
+from bankml.report.canvas import FLOOR_COLOUR, INK, Plot, label, legend, style
+
+_ROW_INCHES, _AXIS_INCHES, _TITLE_INCHES = 0.36, 0.5, 0.26
+_LINE_LETTERS = 56
+_LIMIT: dict[str, Any] = {"color": FLOOR_COLOUR, "marker": "|", "markersize": 11, "markeredgewidth": 2.5}
+_IN_CACHE: dict[str, Any] = {"color": INK, "marker": "D", "markersize": 5, "fillstyle": "none"}
+
+
+@dataclass(frozen=True)
+class Bar:
+    name: str
+    value: float
+    text: str
+    colour: str
+    low: float = np.nan
+    high: float = np.nan
+    limit: float = np.nan  # a floor or a roof
+    in_cache: float = np.nan
+
+
+def height_of(panels: Mapping[str, Sequence[Bar]]) -> float:
+    return sum(
+        _AXIS_INCHES + _TITLE_INCHES * bool(title) + _ROW_INCHES * len(own) for title, own in panels.items()
+    )
+
+
+def draw_bars(
+    plot: Plot, axes: Axes, panels: Mapping[str, Sequence[Bar]], unit: str, limit: str = "memory floor"
+) -> None:
+    """A panel under each title, which may be empty. `axes` becomes the first."""
+    grid = plot.add_gridspec(len(panels), 1, height_ratios=[len(own) for own in panels.values()])
+    axes.set_subplotspec(grid[0])
+    for place, (title, own) in enumerate(panels.items()):
+        panel = style(plot.add_subplot(grid[place])) if place else axes
+        panel.set_title(title, loc="left", fontsize=10, fontweight="bold", color=INK, pad=3)
+        panel.set_xlabel(unit)
+        _panel(panel, own)
+    marks = {
+        "95% interval": ("low", Line2D([], [], color=INK)),
+        limit: ("limit", Line2D([], [], linestyle="", **_LIMIT)),
+        "in cache": ("in_cache", Line2D([], [], linestyle="", **_IN_CACHE)),
+    }
+    every = [bar for own in panels.values() for bar in own]
+    used = [name for name, (field, _) in marks.items() if any(np.isfinite(getattr(b, field)) for b in every)]
+    legend(plot, [marks[name][1] for name in used], used)
+
+
+def name_line(axes: Axes, place: float, name: str, text: str) -> None:
+    """Above a row's mark: its name on the left, and its figure on the right."""
+    line: dict[str, Any] = {"transform": axes.get_yaxis_transform(), "va": "bottom", "in_layout": False}
+    axes.text(0.005, place - 0.2, label(name, max(12, _LINE_LETTERS - len(text))), **line)
+    axes.text(1, place - 0.2, text, ha="right", **line)
+
+
+def unnamed_rows(axes: Axes, count: int) -> None:
+    axes.set(yticks=[], ylim=(count - 0.65, -0.7))
+    axes.spines["left"].set_visible(False)
+
+
+def _panel(axes: Axes, bars: Sequence[Bar]) -> None:
+    places = np.arange(len(bars))
+    values, lows, highs, limits, cached = np.array(
+        [(bar.value, bar.low, bar.high, bar.limit, bar.in_cache) for bar in bars], float
+    ).T
+    axes.barh(places, values, 0.36, color=[bar.colour for bar in bars])
+    axes.hlines(places, lows, highs, color=INK)
+    axes.plot(limits, places, linestyle="", gid="limit", **_LIMIT)
+    axes.plot(cached, places, linestyle="", gid="in cache", **_IN_CACHE)
+    for place, bar in enumerate(bars):
+        name_line(axes, place, bar.name, bar.text)
+    axes.set_xlim(0, 1.03 * np.nanmax([values, highs, limits, cached]))
+    axes.locator_params("x", nbins=6)
+    unnamed_rows(axes, len(bars))
