@@ -119,6 +119,6 @@ def _cache(record: RunRecord) -> Iterator[Notice]:
     elif nbytes < STREAM_FACTOR * cache:
         text = (
             f"Its {size(nbytes)} of weights are under {STREAM_FACTOR} times {cache_text}. That may help the "
-            "whole model past the floor. For matmuls alone, the cache is emptied between passes."
+            "whole model past the floor. Its matmuls alone are still read from memory."
         )
         yield Notice("This model partly fits the cache.", text)

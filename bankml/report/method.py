@@ -10,14 +10,25 @@ _SETS = (
 )
 FLOOR_TERM = "The floor is the time just to read the bytes."
 ROOF_TERM = "The roof is the time just to do the int8 products."
+_IN_SLICES = (
+    "Contenders alternate in slices of milliseconds: a group of matrices, a token, or a block of a prompt. "
+    "Their order is random, and each order is followed by its reverse. A round's time is the sum over slices "
+    "of the mean of the middle half of that slice's turns.",
+    "Quarter-second windows in which other processes or a hypervisor took time are discarded and taken again.",
+)
+_STOPPING = (
+    "A race stops when its intervals are as narrow as was asked, or its time is up. It may stop only after 8, "
+    "14, 22 or 34 rounds, where the intervals hold jointly 95% of the time. One that has no time for 8 takes "
+    "up to 6, a count that is fixed beforehand.",
+)
+_IN_TURNS = ("Contenders and read patterns take turns within each round.",)
 _EVERY_RUN = (
+    "Each ratio is the median over rounds of the ratio within a round, so it need not be the quotient of two "
+    "medians. From 5 rounds on it has the sign test's 95% interval, which covers the noise within this run.",
     "A contender has no speed if a kernel of its failed the conformance check, or if its results on this "
     "model are far from ggml's.",
-    "Contenders and read patterns take turns in rotating order. Each ratio is the median over rounds of the "
-    "ratio within a round, with an order-statistic interval from 5 rounds on. So it need not be the quotient "
-    "of two medians.",
-    "On several threads, a pause lets one side's workers stop spinning before the next side's are woken, and "
-    "both sides' workers are kept off the main thread's CPU.",
+    "On several threads, one side's workers stop spinning before the next side's are woken, and both sides' "
+    "workers are kept off the main thread's CPU.",
     "GB/s counts the weights' bytes in the file, and 1 GB is 10^9 bytes. A section's floor is the best read "
     "pattern in its own rounds. A share over 100% is shown as 100%+.",
     "A budget's remainder brings the sum of its medians to the median token. Noise can make it negative.",
@@ -35,7 +46,7 @@ _PEERS = (
 _MATMULS = (
     "For matmuls alone, the baseline is one ggml graph of them, on its own threads, with each weight in the "
     "buffer that llama.cpp would choose (repacked or plain). Each side holds its own copy, and asks for huge "
-    "pages. Unless the model fits the cache, the cache is emptied before each round.",
+    "pages. Unless the model fits the cache, every pass reads them from memory.",
     "Quantising activations and building tables is charged to those matmuls. bankml does it once for "
     "matrices that share an input; ggml does it within each node.",
     "A row is bound by memory if its kernel runs faster in cache than memory delivers, or if it reaches "
@@ -57,6 +68,8 @@ def terms(record: RunRecord) -> Paragraph:
 def folded(record: RunRecord) -> Folded:
     whole = record.section(*WHOLE_MODEL)
     items = [
+        *(_IN_SLICES if _ran_in_slices(record) else _IN_TURNS),
+        *_STOPPING * any(race.precision for race in record.races),
         *_EVERY_RUN,
         *_WHOLE_MODEL * bool(whole),
         *_PEERS * any(race.with_role(PEER) for race in whole),
@@ -65,3 +78,8 @@ def folded(record: RunRecord) -> Folded:
         *record.model.notes,
     ]
     return Folded("Method", [Bullets(items)])
+
+
+def _ran_in_slices(record: RunRecord) -> bool:
+    """Older runs alternated whole passes, and recorded none of these."""
+    return any(race.precision or race.peak or race.conditions.discarded_seconds for race in record.races)

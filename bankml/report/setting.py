@@ -61,9 +61,10 @@ def run_fact(
         goal = f"±{100 * max(precision for precision, _ in asked):.3g}%"
         if not missed:
             parts.append(f"within the {goal} that was asked")
+        elif np.isnan(missed).any():
+            parts.append(f"{goal} was asked, but there was no time for an interval")
         else:
-            reached = "with no interval" if np.isnan(missed).any() else f"at ±{max(missed):.1%}"
-            parts.append(f"{goal} was asked, but the time limit came first, {reached}")
+            parts.append(f"{goal} was asked, and the widest interval below is ±{max(missed):.1%}")
     if discarded := sum(each.discarded_seconds for each in conditions):
         parts.append(f"{figures(discarded)} s of disturbed turns were taken again")
     return "Run", "; ".join(parts)
