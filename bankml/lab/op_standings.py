@@ -76,7 +76,8 @@ class OpStandings(Standings):
 
     def _work(self, section: str) -> str:
         race = self._timed()[section]
-        return f"{counted(race.tokens, 'token')}: {counted(race.calls, 'call')} that each read {size(race.nbytes)}"
+        tokens, calls = counted(race.tokens, "token"), counted(race.calls, "call")
+        return f"{tokens}: {calls} that each read {size(race.nbytes)}"
 
     def _limit(self, row: Row) -> str:
         floor = row["share_of_floor"]

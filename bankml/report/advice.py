@@ -8,6 +8,8 @@ from bankml.report.budget import REMAINDER
 from bankml.report.frames import figures, share
 from bankml.report.wording import Row
 
+_LARGE_REMAINDER = 0.05  # of a token; noise alone leaves less
+
 
 def work_on(record: RunRecord, contender: str, depth: int) -> str | None:
     """From the token's budget at the depth nearest `depth`, or else from that of the matmuls."""
@@ -27,15 +29,16 @@ def work_on(record: RunRecord, contender: str, depth: int) -> str | None:
         in_cache = record.section(DECODE)[0].in_cache
     else:
         return None
-    lost = rows["ms" if in_cache else "above_floor_ms"]
-    if not lost.max() > 0:
-        return f"No part of {whole} is above its floor."
-    row: Row = rows.to_dict("records")[int(lost.argmax())]
+    rows = rows.assign(lost=rows["ms" if in_cache else "above_floor_ms"] / rows["ms"].sum())
+    row: Row = max(rows[rows["part"] != REMAINDER].to_dict("records"), key=lambda row: row["lost"])
     what = "it takes" if in_cache else "its time above the floor is"
-    return (
-        f"Work on {row['part']} in {contender}: {what} {lost.max() / rows['ms'].sum():.0%} of {whole}. "
-        + _reason(row, kinds, in_cache)
-    )
+    text = f"No part of {whole} is above its floor."
+    if row["lost"] > 0:
+        text = f"Work on {row['part']} in {contender}: {what} {row['lost']:.0%} of {whole}. "
+        text += _reason(row, kinds, in_cache)
+    if (remainder := rows.loc[rows["part"] == REMAINDER, "lost"].sum()) > max(row["lost"], _LARGE_REMAINDER):
+        text += f" No part accounts for another {remainder:.0%}, so look for waiting between steps too."
+    return text
 
 
 def _of(rows: pd.DataFrame, contender: str) -> pd.DataFrame:
@@ -46,8 +49,6 @@ def _of(rows: pd.DataFrame, contender: str) -> pd.DataFrame:
 
 
 def _reason(row: Row, kinds: pd.DataFrame, in_cache: bool) -> str:
-    if row["part"] == REMAINDER:
-        return "No part accounts for it, so look for interruptions or waiting between steps."
     if pd.isna(row["floor_ms"]):
         return "It reads no weights, so all of it is overhead."
     reads = "" if in_cache else f" at {share(row['share_of_floor'])} of the floor"

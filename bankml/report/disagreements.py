@@ -56,8 +56,8 @@ def disagreements(record: RunRecord) -> Iterator[Notice]:
     if apart := [pair for pair in pairs if _excess_time(*pair) > _ALLOWED]:
         a, b = max(apart, key=lambda pair: _excess_time(*pair))
         texts.append(
-            f"On {counted(a.race.threads, 'thread')}, a token of {a.label} takes {figures(a.ms)} ms {a.place}, "
-            f"but {figures(b.ms)} ms {b.place}."
+            f"On {counted(a.race.threads, 'thread')}, a token of {a.label} takes {figures(a.ms)} ms "
+            f"{a.place}, but {figures(b.ms)} ms {b.place}."
         )
     if apart := [pair for pair in pairs if _excess_ratio(*pair) > _ALLOWED and not record.invalid_reasons]:
         a, b = max(apart, key=lambda pair: _excess_ratio(*pair))

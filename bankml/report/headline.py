@@ -123,6 +123,6 @@ def _baseline_at_its_best(record: RunRecord, race: Race) -> Iterator[str]:
             ours = best.with_role(OURS)[0]
             work = "prefill" if race.section in _PREFILL else "decode"
             yield (
-                f"{baseline.label}'s {work} is at its best on {counted(best.threads, 'thread')}; {ours.label} "
-                f"against it there: {ratio_cell(ratios.columns(record, best, ours))}."
+                f"{baseline.label}'s {work} is at its best on {counted(best.threads, 'thread')}; "
+                f"{ours.label} against it there: {ratio_cell(ratios.columns(record, best, ours))}."
             )

@@ -14,10 +14,10 @@ _IN_SLICES = (
     "Contenders alternate in slices of milliseconds: a group of matrices, a token, or a block of a prompt. "
     "Their order is random, and each order is followed by its reverse. A round's time is the sum over slices "
     "of the mean of the middle half of that slice's turns.",
-    "Quarter-second windows in which other processes or a hypervisor took time are discarded and taken again.",
+    "Quarter-second windows in which time was stolen are discarded and taken again.",
 )
 _STOPPING = (
-    "A race stops when its intervals are as narrow as was asked, or its time is up. It may stop only after 8, "
+    "A race stops when its intervals are as narrow as was asked, or its time is up, and only after 8, "
     "14, 22 or 34 rounds, where the intervals hold jointly 95% of the time. One that has no time for 8 takes "
     "up to 6, a count that is fixed beforehand.",
 )

@@ -127,7 +127,7 @@ def floor_seconds(record: RunRecord, race: Race, entry: Entry) -> float:
 
 
 def beats_floor(record: RunRecord, race: Race, entry: Entry, part: Part | None = None) -> bool:
-    """Whether a contender, or a part of its token, outran the best read, which shows the floor to be wrong."""
+    """Whether a contender, or a part of its token, outran the best read. Then the floor is wrong."""
     floor = best_floor(record, race)
     # On a whole model the cache is not emptied between tokens, so a small one may rightly beat the floor.
     helped = race.nbytes / race.tokens < STREAM_FACTOR * last_level_bytes(record.machine)

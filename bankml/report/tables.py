@@ -21,6 +21,7 @@ CONTENDER_COLUMN = {"contender": ("Contender", "text")}
 LIMIT_COLUMNS = {"share_of_floor": ("Of floor", "share"), "share_of_roof": ("Of int8 roof", "share")}
 BOUND_COLUMN = {"bound_by": ("Bound by", "text")}
 COUNT_TYPES = {"exact_rows": "Int64", "compared_rows": "Int64"}
+_RATIOS = "speedup", "over_shipped", "lead"
 
 
 def token_bytes(record: RunRecord) -> int:
@@ -135,7 +136,7 @@ def shown(rows: pd.DataFrame, columns: Headers, in_cache: bool = False) -> Table
     Memory's floor does not bind weights that are `in_cache`, and an invalid run does not say what does.
     """
     each = rows.to_dict("records")
-    cells = {name: [ratio_cell(row, name) for row in each] for name in columns if f"{name}_low" in rows}
+    cells = {name: [ratio_cell(row, name) for row in each] for name in _RATIOS if name in rows}
     left_out = ["share_of_floor", "above_floor_ms"] * in_cache + ["bound_by"] * (not rows["valid"].all())
     return table_of(rows.assign(**cells).drop(columns=left_out, errors="ignore"), columns)
 

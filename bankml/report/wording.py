@@ -56,7 +56,8 @@ def ratio_cell(row: Row, ratio: str = "speedup") -> str | None:
     level = low <= 1 <= high
     decimals = 3 if not level and 1 in (round(low, 2), round(high, 2)) else 2  # or it would seem to hold 1
     judged = NO_DIFFERENCE if level else times(median, "x", decimals)
-    return f"{judged if row['valid'] else NOT_JUDGED} ({times(low, '', decimals)} to {times(high, '', decimals)})"
+    interval = f"{times(low, '', decimals)} to {times(high, '', decimals)}"
+    return f"{judged if row['valid'] else NOT_JUDGED} ({interval})"
 
 
 def with_ratio(figure: str, row: Row) -> str:
