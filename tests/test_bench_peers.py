@@ -57,7 +57,7 @@ def test_the_real_llama_bench_races_at_our_depth(llama_bench, tmp_path):
     rows = run.end_to_end.query("contender == 'real'")
     assert list(rows[["depth", "tokens", "rounds"]].itertuples(index=False)) == [(0, 8, 2), (8, 4, 2)]
     assert rows["kernels"].str.endswith(" -fa 1").all()
-    assert "the speed of real (2 rounds, so no interval)" in run.verdict
+    assert "fast against it" in run.verdict
     assert "/" not in json.dumps([e.kernels for race in run.record.races for e in race.entries])
 
 
@@ -81,7 +81,7 @@ def test_forks_match_our_depth_or_are_marked_and_a_failure_is_not_fatal(tmp_path
         ("ik", 8, 2, "abc -rtr 1 --log log"),
         ("peer", 0, 2, "abc"),
     ]
-    assert "peer reaches 2,000 from an empty cache" in run.verdict
+    assert "peer, from an empty cache 2,000" in " ".join(run.verdict.split())
     assert "peer (2): in end-to-end prefill, it exited with status 1 and said: error: broken lacks y.so." in (
         run.verdict
     )

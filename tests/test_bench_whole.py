@@ -49,7 +49,7 @@ def test_each_contender_meets_llama_cpp_at_each_thread_count(run):
     assert list(rows["speedup_low"].notna()) == list(rows["role"] == "ours")
     assert list(rows["share_of_floor"].notna()) == list(rows["section"] == "end-to-end decode")
     assert not rows["synthetic_cache"].any()
-    assert "tokens a second after a prompt of 20, and llama.cpp" in run.verdict
+    assert "Decode at depth 20  Tokens/s" in run.verdict
 
 
 def test_the_prompts_logits_are_compared_with_llama_cpps(run):
@@ -158,8 +158,8 @@ def test_the_token_alone_needs_no_llama_cpp_and_leaves_the_engine_as_it_was(engi
     monkeypatch.setattr(whole_run, "LlamaCpp", None)
     run = bench(engine, "Token", depth=100)
     assert [(race.section, race.depth) for race in run.record.races] == [("token", 100)]
-    assert "whole token" in run.plot().axes[0].get_title(loc="left")
-    assert "Whole-token budget" in run._repr_html_()
+    assert "Where a token goes" in run.plot().texts[0].get_text()
+    assert "That is a whole token" in run._repr_html_()
     assert bankml.Run.load(run.export(tmp_path).parent) == run
     assert engine.complete([1, 2, 3], max_tokens=4, temperature=0).tokens == before
 

@@ -71,7 +71,8 @@ def test_a_stored_run_gives_no_speed_anywhere_to_a_contender_that_was_far_off_on
     assert list(validity.wrong_contenders(run.record)) == ["fast"]
     assert validity.wrong_contenders(right.record) == {}
     assert "fast fails, and gets no speed" in run.verdict
-    assert "fast kernels" not in run.verdict
+    assert "\nfast " in right.verdict
+    assert "\nfast " not in run.verdict
     assert parse_record(to_json(run.record).decode(), "again") == run.record
 
 
@@ -216,7 +217,7 @@ def test_a_speed_that_was_compared_with_nothing_says_so():
     run, note = bench(TINY, "token", kernels="fast"), "The logits of fast were not compared with llama.cpp's."
     assert any(note in line and "a whole token" in line for line in run.verdict.splitlines())
     assert not run.token["logits_compared"].any()
-    assert any("logits not compared" in text.get_text() for text in run.plot().axes[0].texts)
+    assert any("logits not compared" in text.get_text() for text in run.plot().texts)
 
 
 @pytest.mark.slow
@@ -248,8 +249,5 @@ def test_the_verdict_gives_the_baseline_at_its_best():
         record, machine=replace(record.machine, llama_cpp_threads=1), races=(fewer, *record.races)
     )
     verdict = Run(record).verdict
-    assert (
-        "llama.cpp is at its best on 1 thread, where the fast kernels are slower than llama.cpp, at 0.50x"
-        in verdict
-    )
+    assert "llama.cpp's decode is at its best on 1 thread; fast against it there: 0.50x" in verdict
     assert "That count was not raced in: end-to-end prefill." in verdict

@@ -177,12 +177,23 @@ def test_the_export_keeps_names_as_text_and_can_be_loaded(monkeypatch, tmp_path)
     assert GateResult.load(tmp_path) == result
 
 
+def test_the_page_marks_failures_and_names_the_rows_left_out(tmp_path):
+    result = GateResult(replace(GateResult.load(SAMPLE).record, left_out=("rope", "whole model")))
+    page = BeautifulSoup(result.export(tmp_path).read_text(), "html.parser")
+    assert [row.td.text for row in page.select("tr.failed")] == ["rms norm", "rms norm"]
+    assert page.find("dt", string="Left out").find_next("dd").text == "rope, whole model"
+    markdown = (tmp_path / "gate.md").read_text()
+    assert "| **rms norm** | **FAILED** | **396 of 400** |" in markdown
+    assert "**Left out:** rope, whole model" in markdown
+
+
 def test_the_version_1_sample_opens(tmp_path):
     result = GateResult.load(SAMPLE)
     assert result.table["status"].tolist() == ["not run", "FAILED", "passed"]
     assert result.verdict.startswith("1 of 3 rows passed. Failed: rms norm. Not run: chat template.")
     notices = [notice.text for notice in BeautifulSoup(result._repr_html_(), "html.parser")("strong")]
-    assert notices == ["chat template: not run.", "rms norm: FAILED.", "Other kernels.", "Synthetic weights."]
+    assert notices[:3] == ["Failed.", "chat template: not run.", "rms norm: FAILED."]
+    assert notices[3:] == ["Other kernels.", "Synthetic weights."]
     saved = tmp_path / "gate.json"
     saved.write_bytes(b"\xef\xbb\xbf" + SAMPLE.read_bytes().replace(b"\n", b"\r\n"))
     assert GateResult.load(saved) == result

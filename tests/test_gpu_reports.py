@@ -12,6 +12,7 @@ import bankml
 from bankml import BankmlError, Run, gpu
 from bankml.gpu import shaders
 from bankml.lab import Workbench, assembly
+from bankml.report import frames
 from support.gpu import renderer, restarted
 
 pytestmark = pytest.mark.slow
@@ -54,7 +55,9 @@ def test_rows_on_a_gpu_are_held_to_its_own_floor(run, tmp_path):
     assert np.allclose(streams["share_of_floor"], streams["gb_per_s"])
     assert set(streams["launches"]) == {1, len(run.record.model.matmuls)}
     streamed = tuple(replace(race, in_cache=False) for race in run.record.races)
-    assert "of their own floor" in Run(replace(real.record, races=streamed)).verdict
+    share = real.end_to_end.query("contender == 'gpu_fast_software'")["share_of_floor"].iloc[-1]
+    lines = Run(replace(real.record, races=streamed)).verdict.splitlines()
+    assert next(line for line in lines if line.startswith("gpu_fast_software")).endswith(frames.share(share))
     assert "Of its floor" in real.export(tmp_path).read_text()
 
 

@@ -138,7 +138,25 @@ def test_the_command_fails_below_the_limit_and_only_then(capsys, saved, tmp_path
     assert "cannot read absent.json" in compared("absent.json", status=1)
     repeats = ",".join(saved(noisy_run(seed), f"{seed}.json") for seed in (3, 4))
     assert set(pd.read_csv(io.StringIO(compared(repeats, "--format", "csv")))["interval_over"]) == {"runs"}
-    assert "| fast |" in compared(slow, "--format", "markdown")
+
+
+@pytest.mark.parametrize(("limit", "status", "word"), [(0.95, 3, "Failed"), (0.8, 0, "Passed")])
+def test_markdown_opens_with_the_outcome_the_check_and_the_sides(capsys, saved, limit, status, word):
+    sides = saved(noisy_run(0), "a.json"), saved(noisy_run(1, 1.1), "b.json")
+    text = command(capsys, "compare", *sides, "--format", "markdown", "--fail-below", limit, status=status)
+    _, outcome, check, a, b, table, *_ = text.split("\n\n")
+    row = fast(bankml.compare(*sides))
+    ratio = "{ratio:.3f} ({low:.3f} to {high:.3f})".format(**row)
+    assert outcome == f"B is slower in 1 of 1 row. The worst is fast in decode matmuls, 2 threads: {ratio}."
+    assert check.startswith(f"> **{word} --fail-below {limit}.**")
+    assert (a[:10], b[:10], "A CPU" in a) == ("A: made up", "B: made up", True)
+    assert f"| **fast** | **{ratio}** | **slower** | **{row['ms_a']:.1f}** | **{row['ms_b']:.1f}** |" in table
+
+
+def test_a_comparison_with_an_invalid_run_draws_no_conclusion():
+    text = repr(bankml.compare(noisy_run(0), noisy_run(1, 2, invalid_reasons=("it was hot",))))
+    assert text.startswith("No conclusion.")
+    assert "slower" not in text
 
 
 def test_two_builds_of_llama_bench_are_compared_test_by_test(tmp_path):

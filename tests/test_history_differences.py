@@ -69,7 +69,7 @@ def test_a_new_run_records_what_tells_cpus_compilers_and_code_apart():
 
 def test_the_plot_warns_too():
     plot = bankml.compare(noisy_run(0), with_software(noisy_run(1), kernel_source_sha256="2" * 64)).plot()
-    assert "Software differs" in plot.axes[0].get_title("left")
+    assert "Software differs" in plot.texts[-1].get_text()
 
 
 def another(value):

@@ -2,6 +2,7 @@ import csv
 import json
 from dataclasses import replace
 from pathlib import Path
+from xml.etree import ElementTree
 
 import pandas as pd
 import pytest
@@ -34,12 +35,14 @@ def awkward(tmp_path_factory):
     return Run(made_up_record(name=AWKWARD, kind=AWKWARD)).export(tmp_path_factory.mktemp("awkward")).parent
 
 
-def test_the_page_is_self_contained_and_opens_with_the_verdict(exported):
+def test_the_page_is_self_contained_and_opens_with_the_first_screen(exported):
     page = BeautifulSoup((exported / "report.html").read_text(encoding="utf-8"), "html.parser")
-    assert not page.select("script, link, a, iframe")
-    assert [image["src"][:22] for image in page.select("img")] == ["data:image/png;base64,"] * len(PLOTS)
-    order = [tag.name for tag in page.select("p.lead, img, table")]
-    assert list(dict.fromkeys(order)) == ["p", "img", "table"]
+    assert not page.select("script, link, iframe")
+    assert [link["href"] for link in page.select("a")] == [f"#{h2['id']}" for h2 in page.select("h2")]
+    assert [image["src"][:26] for image in page.select("img")] == ["data:image/svg+xml;base64,"] * len(PLOTS)
+    order = [tag.name for tag in page.select("dl, table, p.lead, img, nav, h2")]
+    assert list(dict.fromkeys(order)) == ["dl", "table", "p", "img", "nav", "h2"]
+    assert "exact gives llama.cpp's bits" in page.nav.find_next("p").text
     assert page.select_one("p.lead").text in Run.load(SAMPLE).verdict
     assert "synthetic" in page.title.text
 
@@ -47,7 +50,7 @@ def test_the_page_is_self_contained_and_opens_with_the_verdict(exported):
 def test_the_markdown_holds_the_pages_open_tables_and_fits_a_pull_request(exported):
     page = BeautifulSoup((exported / "report.html").read_text(encoding="utf-8"), "html.parser")
     markdown = (exported / "report.md").read_text(encoding="utf-8")
-    cells = [cell.text for cell in page.select(".bankml > .wide td")]
+    cells = [cell.text for cell in page.select(".bankml > .wide td, .bankml > .columns td")]
     assert [cell.text.replace("\u2060", "") for cell in rendered(markdown).select("td")] == cells
     assert len(cells) > 200
     assert len(markdown) < 65_536
@@ -78,7 +81,7 @@ def test_every_table_comes_back_from_the_stored_run(exported, tmp_path):
 def test_every_plot_is_labelled_synthetic():
     run = Run.load(SAMPLE)
     for name in PLOTS:
-        assert any("synthetic weights" in text.get_text() for text in run.plot(name).axes[0].texts)
+        assert any("synthetic weights" in text.get_text() for text in run.plot(name).texts)
 
 
 def test_names_stay_text_in_the_page_and_the_notebook(awkward):
@@ -90,9 +93,28 @@ def test_names_stay_text_in_the_page_and_the_notebook(awkward):
 
 def test_names_stay_text_in_markdown(awkward):
     page = rendered((awkward / "report.md").read_text(encoding="utf-8"))
-    assert not page.select("script, a, em, code, strong")
+    assert not page.select('script, a:not([href^="#"]), em, code')
+    assert "b" not in [tag.text for tag in page.select("strong")]
     assert AWKWARD in page.h1.text
     assert AWKWARD in [cell.text for cell in page.select("td")]
+
+
+def test_names_stay_text_in_a_plot():
+    svg = ElementTree.fromstring(Run(made_up_record(name="<script>&lt;</script>")).plot().svg())
+    assert not [node for node in svg.iter() if node.tag.endswith("script")]
+    assert "<script>&lt;</script>" in "".join(svg.itertext())
+
+
+@pytest.mark.parametrize(("tables", "rows", "cell"), [(1, 20_000, "a"), (3, 40, "模|" * 3000), (3000, 3, "a")])
+def test_markdown_of_any_size_fits_a_comment_and_keeps_its_ends_and_its_failures(tables, rows, cell):
+    table = Table(["row", "text"], [(f"r{n}", cell) for n in range(rows)], [False] * 2, failed={rows - 1})
+    blocks = [Paragraph("The outcome."), *[table] * tables, Table(["Item"], [["provenance"]], [False])]
+    markdown = to_markdown(Document("t", blocks))
+    assert len(markdown.encode()) <= 65_536
+    assert markdown.startswith("# t\n\nThe outcome.")
+    assert markdown.endswith("| provenance |\n")
+    assert f"| **r{rows - 1}** |" in markdown
+    assert "left out" in markdown or "…" in markdown
 
 
 @pytest.mark.parametrize(
@@ -133,7 +155,7 @@ def test_control_characters_are_spelled_out():
 @pytest.mark.parametrize("kind", ["$x^2$", r"$\nonsense{$", r"\$a$ b$"])
 def test_dollars_in_a_plot_are_not_mathtext(kind):
     plot = Run(made_up_record(name=kind, kind=kind)).plot("kinds")
-    assert plot._repr_png_().startswith(b"\x89PNG")
+    assert plot.png().startswith(b"\x89PNG")
     tick = plot.axes[0].get_yticklabels()[0]
     assert tick._preprocess_math(tick.get_text()) == (kind, False)
 

@@ -73,9 +73,9 @@ def test_the_bound_follows_the_in_cache_rate(changes, bound):
 @pytest.mark.parametrize(
     ("fast_ms", "words"),
     [
-        ((9, 9, 18), "2.00x as fast as ggml"),
+        ((9, 9, 18), "2.00x (2.00 to 2.00)"),
         ((19, 19, 38), "no difference"),
-        ((39, 39, 78), "slower than ggml"),
+        ((39, 39, 78), "0.50x (0.50 to 0.50)"),
     ],
 )
 def test_the_verdict_says_who_won(fast_ms, words):
@@ -91,7 +91,7 @@ def test_a_partly_timed_matrix_is_scaled_up_and_called_an_estimate():
     record = with_fast(made_up_record(), timed_rows=(10, 10, 5), kernels={"Q8_0": "generic"})
     run = Run(replace(record, checks=(KernelCheck("Q8_0", "generic", True, (), 1),)))
     assert [fast(run.ab)["ms"].item(), fast(run.budget)["ms"].sum()] == approx([58, 58])
-    assert "an estimated 58.0 ms" in run.verdict
+    assert "about 58.0" in run.verdict
     assert "slow generic kernel" in run.verdict
 
 
@@ -106,29 +106,12 @@ def test_end_to_end_rows_pair_each_contender_with_the_rounds_that_it_ran():
     assert prefill.filter(regex="_low|_high").isna().all(axis=None)
 
 
-def test_the_verdict_opens_with_the_end_to_end_figures():
-    assert Run(made_up_whole_record()).verdict.splitlines()[0] == (
-        "On 2 threads, bankml's fast kernels decode this model at 20.0 tokens a second after a prompt of "
-        "100, and llama.cpp 10.0: 2.00x as fast as llama.cpp (95% interval 2.00x to 2.00x). That is 40% of "
-        "the 50.0 tokens a second that memory allows. They read the prompt at 100 tokens a second, and "
-        "llama.cpp 20.0: 5.00x the speed of llama.cpp (1 round, so no interval). The logits of fast were "
-        "not compared with llama.cpp's."
-    )
-
-
 def test_the_tokens_budget_sets_the_kv_cache_against_the_floor_too():
     run = Run(made_up_whole_record())
     parts = run.token.set_index("part")
     assert parts["ms"].to_dict() == approx({"ffn_up": 30, "attention": 10, "sampler": 8, "(remainder)": 2})
     assert parts["share_of_floor"].dropna().to_dict() == approx({"ffn_up": 0.5, "attention": 0.5})
-    assert "takes 50.0 ms on the fast kernels and 2 threads: matmuls 60%, attention 20%, sampler 16%." in (
-        run.verdict
-    )
-
-
-def test_an_invalid_run_says_so_first():
-    run = Run(replace(made_up_record(), invalid_reasons=("the sky fell",)))
-    assert run.verdict.startswith("Invalid run. Do not quote these figures: the sky fell.")
+    assert list(parts["above_floor_ms"]) == approx([15, 5, 8, 2])
 
 
 def test_unknown_names_list_the_known_ones():

@@ -169,7 +169,7 @@ def test_a_hostile_model_name_stays_text_in_every_report(tmp_path, capsys):
     pages += [render(path.read_text()) for path in out.rglob("*.md")]
     assert sum("HYPERLINK" in page for page in pages) >= 10
     for page in pages:
-        assert not BeautifulSoup(page, "html.parser").select("script, a, [onerror]")
+        assert not BeautifulSoup(page, "html.parser").select('script, a:not([href^="#"]), [onerror]')
     for path in out.rglob("*.csv"):
         for delimiter in ",;":
             cells = [

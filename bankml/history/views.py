@@ -100,8 +100,8 @@ def comparison_blocks(
     columns = {
         "case": ("Work", "text"),
         "contender": ("Contender", "text"),
-        "verdict": ("B is", "text"),
         "interval": ("Ratio (95%)", "aligned"),
+        "verdict": ("B is", "text"),
         "ms_a": ("A, ms", "figures"),
         "ms_b": ("B, ms", "figures"),
         "changed": ("Kernels changed", "text"),

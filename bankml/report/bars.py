@@ -11,8 +11,8 @@ from matplotlib.lines import Line2D
 from bankml.report.canvas import FLOOR_COLOUR, INK, Plot, label, legend, style
 
 _ROW_INCHES, _AXIS_INCHES, _TITLE_INCHES = 0.36, 0.5, 0.26
-_LINE_LETTERS = 56
-_LIMIT: dict[str, Any] = {"color": FLOOR_COLOUR, "marker": "|", "markersize": 11, "markeredgewidth": 2.5}
+_LINE_LETTERS, _SMALL_LINE_LETTERS = 56, 68
+_LIMIT: dict[str, Any] = {"color": FLOOR_COLOUR, "marker": "|", "markersize": 9, "markeredgewidth": 2.5}
 _IN_CACHE: dict[str, Any] = {"color": INK, "marker": "D", "markersize": 5, "fillstyle": "none"}
 
 
@@ -58,7 +58,8 @@ def draw_bars(
 def name_line(axes: Axes, place: float, name: str, text: str) -> None:
     """Above a row's mark: its name on the left, and its figure on the right."""
     line: dict[str, Any] = {"transform": axes.get_yaxis_transform(), "va": "bottom", "in_layout": False}
-    axes.text(0.005, place - 0.2, label(name, max(12, _LINE_LETTERS - len(text))), **line)
+    line["fontsize"] = 10 if len(name + text) <= _LINE_LETTERS else 8.5
+    axes.text(0.005, place - 0.2, label(name, max(12, _SMALL_LINE_LETTERS - len(text))), **line)
     axes.text(1, place - 0.2, text, ha="right", **line)
 
 

@@ -185,7 +185,7 @@ def _html_table(table: Table) -> str:
 
 def _html_cell(cell: str, text: str, numeric: bool) -> str:
     """On a phone, an interval goes under its figure."""
-    figure, space, rest = text.partition(" (")
-    if cell == "td" and numeric and space:
-        return f'<td class="number">{_escaped(figure)} {_tag("small", f"({rest}")}</td>'
+    figure, *interval = re.split(r" (?=[(\[])", text, maxsplit=1)
+    if cell == "td" and numeric and interval:
+        return f'<td class="number">{_escaped(figure)} {_tag("small", interval[0])}</td>'
     return _tag(cell, text, "number" if numeric else "long" * (len(text) > _LONG_CELL))

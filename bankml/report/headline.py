@@ -31,7 +31,9 @@ def blocks(record: RunRecord) -> list[Block]:
 
 
 def _headline(record: RunRecord, sections: Sequence[str]) -> Race | None:
-    for section in sections:
+    """The ladder does not stand in for contenders that are wrong."""
+    timed_a_set = any("ladder" not in race.section for race in record.races)
+    for section in (name for name in sections if name != LADDER or not timed_a_set):
         if races := [race for race in record.section(section) if race.with_role(OURS)]:
             most = max(race.threads for race in races)
             own = [race for race in races if race.threads == most]

@@ -130,7 +130,7 @@ class Quality:
             estimates = self._estimates(label, path)
             cells = [_shown(name, estimates[name]) if name in estimates else "" for name in _HEADERS]
             rows.append([label, path, *cells, "" if np.isnan(rate) else figures(rate)])
-        yield Table(["side", "path", *_HEADERS.values(), "tokens/s"], rows, [False, False, *[True] * 5])
+        yield Table(["side", "path", *_HEADERS.values(), "tokens/s"], rows, [False, False, *[True] * 5], 2)
         if same_file := list(self._same_file_verdicts()):
             yield Bullets(same_file)
         yield Bullets(
