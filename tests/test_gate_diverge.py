@@ -69,7 +69,7 @@ def test_a_fault_that_needs_depth_and_its_picture(exact):
     assert axes.collections[0].get_array()[steps.index("attention")].tolist() == [0.1, 1]
     page = BeautifulSoup(found._repr_html_(), "html.parser")
     assert "blk.1.attention (attention, kernel faulty)" in page.p.text
-    assert page.img["src"].startswith("data:image/png")
+    assert page.img["src"].startswith("data:image/svg+xml")
 
 
 @pytest.mark.slow

@@ -1,5 +1,6 @@
 """Races and sweeps of users' kernels. Nothing here depends on how long anything took."""
 
+import json
 from dataclasses import replace
 
 import numpy as np
@@ -10,9 +11,12 @@ from markdown_it import MarkdownIt
 
 import bankml
 from bankml import lab
+from bankml.bench.records import to_json
 from bankml.conformance.kernel_files import KernelFile
 from bankml.lab import matmul_racing
 from support.lab import VECTORS, Notebook, edited
+from support.page_figures import check_text
+from support.raw_run import RawRun
 
 pytestmark = pytest.mark.slow
 
@@ -68,10 +72,35 @@ def test_the_lead_is_over_the_fastest_shipped_kernel(result):
         )
         for race in result.record.races
     )
-    known = replace(result, record=replace(result.record, races=races))
-    assert "2.00x as fast as ggml" in known.verdict
-    assert "slower than bankml's reference, at 0.50x its speed" in known.verdict
-    assert "A prompt of 32 tokens takes 4.00 ms" in known.verdict
+    known = replace(result, record=replace(result.record, races=races, invalid_reasons=()))
+    assert f"{mine} is slower than reference, the best shipped kernel" in known.verdict
+    decode, prefill = (line.split("  ") for line in known.verdict.splitlines() if line.startswith(mine))
+    assert {"0.50x (0.50 to 0.50)", "2.00x (2.00 to 2.00)"} <= set(map(str.strip, decode))
+    assert {"4.00", "0.75x (0.75 to 0.75)"} <= set(map(str.strip, prefill))
+    assert [known.ratio(mine, "reference").median, known.ratio("reference", "ggml").low] == [0.5, 4]
+    assert known.ratio(bankml.ladder("Q8_0")[-1].name, mine, "prefill").high == pytest.approx(4 / 3)
+    invalid = replace(known, record=replace(known.record, invalid_reasons=("it was hot",)))
+    assert not [word for word in ("slower", "0.50x", "-bound") if word in invalid.markdown]
+
+
+@pytest.mark.parametrize(
+    ("names", "message"),
+    [
+        (("ggml", "absent"), "no contender 'absent'; the contenders are .*'reference'"),
+        (("ggml", "reference", "prefill"), "'reference' has no speed in prefill"),
+        (("ggml", "reference", "depth"), "timed 'decode' and 'prefill'"),
+    ],
+)
+def test_a_ratio_that_was_not_measured_is_refused(result, names, message):
+    with pytest.raises(bankml.BankmlError, match=message):
+        result.ratio(*names)
+
+
+def test_every_number_in_the_page_is_the_records(result):
+    valid = replace(result, record=replace(result.record, invalid_reasons=()))
+    data = json.loads(to_json(valid.record))
+    data["checks"].append({"sha256": result.best.sha256, "cases": result.candidates[0].check.cases})
+    assert check_text(valid._repr_html_(), RawRun(data)) > 50
 
 
 def test_the_report_names_the_code_and_keeps_names_as_text(result, tmp_path):

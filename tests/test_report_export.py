@@ -105,7 +105,9 @@ def test_names_stay_text_in_a_plot():
     assert "<script>&lt;</script>" in "".join(svg.itertext())
 
 
-@pytest.mark.parametrize(("tables", "rows", "cell"), [(1, 20_000, "a"), (3, 40, "模|" * 3000), (3000, 3, "a")])
+@pytest.mark.parametrize(
+    ("tables", "rows", "cell"), [(1, 20_000, "a"), (3, 40, "模|" * 3000), (3000, 3, "a")]
+)
 def test_markdown_of_any_size_fits_a_comment_and_keeps_its_ends_and_its_failures(tables, rows, cell):
     table = Table(["row", "text"], [(f"r{n}", cell) for n in range(rows)], [False] * 2, failed={rows - 1})
     blocks = [Paragraph("The outcome."), *[table] * tables, Table(["Item"], [["provenance"]], [False])]
