@@ -71,7 +71,7 @@ class OpStandings(Standings):
 
     def _table(self, rows: pd.DataFrame, title: str, whole: bool) -> Table:
         columns = {"contender": (title, "text"), "us": ("µs a call", "figures")} | rival_headers(rows)
-        texts = rows.assign(us=rows["ms"] * 1e3, exact=list(map(tables.exact_text, rows.to_dict("records"))))
+        texts = tables.with_exact(rows).assign(us=rows["ms"] * 1e3)
         return tables.shown(texts, columns | tables.LIMIT_COLUMNS | (_DETAILS if whole else {}))
 
     def _work(self, section: str) -> str:

@@ -77,5 +77,5 @@ def what_binds(row: Row) -> str:
 
 def fastest_rung(rows: pd.DataFrame) -> str:
     best: Row = rows[rows["role"] == OURS].sort_values("ms").to_dict("records")[0]
-    reason = "" if pd.isna(best["bound_by"]) else f" {what_binds(best)}"
+    reason: str = "" if pd.isna(best["bound_by"]) else f" {what_binds(best)}"
     return f"The shortest median is that of {best['contender']}.{reason}"

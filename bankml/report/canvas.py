@@ -69,13 +69,14 @@ def noted_canvas(title: str, about: str, height_inches: float) -> tuple[Plot, Ax
     titles = textwrap.wrap(title, _TITLE_LETTERS)
     notes = [part for line in about.split("\n") for part in textwrap.wrap(line, _NOTE_LETTERS)]
     plot = Plot((_WIDTH_INCHES, height_inches), layout="constrained", facecolor="white")
-    drop, place = _TITLE_INCHES * len(titles), {"va": "top", "in_layout": False}
-    for lines, inches, font in (
-        (titles, 0.02, {"fontweight": "bold", "fontsize": 10.5, "color": INK}),
-        (notes, 0.02 + drop, {"fontsize": 9, "color": NOTE_COLOUR}),
-    ):
+    drop = _TITLE_INCHES * len(titles)
+
+    def write(lines: Sequence[str], inches: float, **font: Any) -> None:
         corner = offset_copy(plot.transFigure, plot, 0.04, -inches)
-        plot.text(0, 1, "\n".join(lines), transform=corner, **place, **font)
+        plot.text(0, 1, "\n".join(lines), transform=corner, va="top", in_layout=False, **font)
+
+    write(titles, 0.02, fontweight="bold", fontsize=10.5, color=INK)
+    write(notes, 0.02 + drop, fontsize=9, color=NOTE_COLOUR)
     _grow(plot, drop + _NOTE_INCHES * len(notes) + 0.06, heading=True)
     return plot, style(plot.add_subplot())
 

@@ -45,8 +45,8 @@ def draw(record: RunRecord, rows: pd.DataFrame) -> Plot:
     if not races[0].in_cache:
         depths, per_byte = np.array([(race.depth, race.tokens / race.nbytes) for race in races]).T
         handles += axes.plot(depths, per_byte * rates.floor_rate(record, races[0]), "--", color=FLOOR_COLOUR)
-        band = (per_byte * rate for rate in rates.read_range(record, most))
-        axes.fill_between(depths, *band, color=FLOOR_COLOUR, alpha=0.1, linewidth=0)
+        low, high = rates.read_range(record, most)
+        axes.fill_between(depths, per_byte * low, per_byte * high, color=FLOOR_COLOUR, alpha=0.1, linewidth=0)
         names.append("memory floor")
     filled = " (random numbers)" * bool(rows["synthetic_cache"].any())
     axes.set(xlabel=f"tokens in the KV cache{filled}", ylabel="tokens/s", ylim=(0, None))

@@ -136,7 +136,7 @@ def shown(rows: pd.DataFrame, columns: Headers, in_cache: bool = False) -> Table
     Memory's floor does not bind weights that are `in_cache`, and an invalid run does not say what does.
     """
     each = rows.to_dict("records")
-    cells = {name: [ratio_cell(row, name) for row in each] for name in _RATIOS if name in rows}
+    cells: dict[str, Any] = {name: [ratio_cell(row, name) for row in each] for name in _RATIOS if name in rows}
     left_out = ["share_of_floor", "above_floor_ms"] * in_cache + ["bound_by"] * (not rows["valid"].all())
     return table_of(rows.assign(**cells).drop(columns=left_out, errors="ignore"), columns)
 
@@ -149,8 +149,11 @@ def ratio_headers(rows: pd.DataFrame, baseline: str) -> Headers:
 
 def with_texts(rows: pd.DataFrame) -> pd.DataFrame:
     """The rows of `results`, with the cells `time` and `exact`."""
-    each = rows.to_dict("records")
-    return rows.assign(time=list(map(time_text, each)), exact=list(map(exact_text, each)))
+    return with_exact(rows).assign(time=list(map(time_text, rows.to_dict("records"))))
+
+
+def with_exact(rows: pd.DataFrame) -> pd.DataFrame:
+    return rows.assign(exact=pd.Series(map(exact_text, rows.to_dict("records")), rows.index))
 
 
 def time_text(row: Row) -> str:

@@ -245,7 +245,7 @@ def _of_sentence(node, text, raw):
         return [*found[1:], *_whole_numbers(depth or "")]
 
     def in_cache():
-        found = re.search(r"Work on .+ in (\w+):|In decode, (.+) (?:is|cannot)", node.text)
+        found = re.search(r"Work on .+ in (\w+):|In decode, (.+?) (?:is|cannot)", node.text)
         rate = raw.in_cache(
             own := _headline(raw, "") if found[2] else raw.race("decode"), found[1] or found[2]
         )
