@@ -8,7 +8,10 @@ from pytest import approx  # noqa: PT013
 
 from bankml import BankmlError, Run
 from bankml.bench.records import Agreement, KernelCheck, Peak
+from bankml.bench.statistics import Ratio
 from bankml.report import method
+from bankml.report.ratios import ratio_columns
+from bankml.report.wording import ratio_cell
 from support.bench import MS, made_up_record, made_up_whole_record
 
 
@@ -65,7 +68,7 @@ def test_the_first_screen():
         "llama.cpp: llama-cpp-python 0.3; AVX2; ggml-cpu cccccccc",
         "Run: valid",
         "Floor: memory reads 20.0 GB/s",
-        "Roof: vpdpbusd does 0.000128 G int8 products/s",
+        "Roof: 0.000128 G int8 products/s with vpdpbusd",
         "Decode at depth 100 Tokens/s Against llama.cpp (95%) fast against it (95%) Of floor",
         "fast 20.0 2.00x (2.00 to 2.00) 40%",
         "llama.cpp 10.0 20%",
@@ -140,6 +143,18 @@ def test_a_plot_says_no_difference_where_the_text_does():
     assert run.ratio("fast", "llama.cpp").median == approx(4 / 3)
     assert "fast 13.3 no difference (0.61 to 1.47) 27%" in lines(run.record)
     assert "13.3, no difference" in [text.get_text() for text in run.plot().axes[0].texts]
+
+
+@pytest.mark.parametrize(
+    ("found", "cell"),
+    [
+        ((1.031, 1.026, 1.034), "1.031x (1.026 to 1.034)"),
+        ((1.02, 1.004, 1.16), "1.020x (1.004 to 1.160)"),
+        ((1.001, 0.998, 1.003), "no difference (0.998 to 1.003)"),
+    ],
+)
+def test_a_narrow_interval_or_one_that_nearly_holds_1_gets_a_third_decimal(found, cell):
+    assert ratio_cell(ratio_columns("speedup", Ratio(*found)) | {"valid": True}) == cell
 
 
 def test_an_invalid_run_says_so_first_and_draws_no_conclusion(tmp_path):

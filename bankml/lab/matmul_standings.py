@@ -61,7 +61,7 @@ class MatmulStandings(Standings):
         )
 
     def _limit(self, row: Row) -> str:
-        return "" if pd.isna(row["bound_by"]) else advice.what_binds(row)
+        return "" if pd.isna(row["bound_by"]) else advice.what_binds(row, row["contender"])
 
     def _cautions(self) -> Iterator[Notice]:
         if self.record.gpu and self.record.gpu.software:

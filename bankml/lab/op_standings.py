@@ -80,8 +80,8 @@ class OpStandings(Standings):
         return f"{tokens}: {calls} that each read {size(race.nbytes)}"
 
     def _limit(self, row: Row) -> str:
-        floor = row["share_of_floor"]
-        return "" if pd.isna(floor) else f"It reads the KV cache at {share(floor)} of the floor."
+        name, floor = row["contender"], row["share_of_floor"]
+        return "" if pd.isna(floor) else f"{name} reads the KV cache at {share(floor)} of the floor."
 
     def _cautions(self) -> Iterator[Notice]:
         decode = self._rows[self._rows["section"] == DECODE]

@@ -258,7 +258,7 @@ class Standings(ABC):
         asked = [
             (precision, paired_ratio(seconds[section][a], seconds[section][b]))
             for section, rows in shown.items()
-            if (precision := getattr(races[section], "precision", None))
+            if (precision := races[section].precision)
             for a, b in combinations([name for name in rows["contender"] if name in seconds[section]], 2)
         ]
         cpu, build = setting.machine_facts(record.machine, record.software, [races[DECODE].threads])
@@ -277,17 +277,14 @@ class Standings(ABC):
     def _conclusion(self, best: Row) -> Iterator[str]:
         name, seconds = best["contender"], self._seconds()[DECODE]
         if pd.notna(best["lead"]):
-            verdict, rival = (
-                self.ratio(name, best["rival"]).verdict,
-                f"{best['rival']}, the best shipped kernel",
-            )
+            verdict = self.ratio(name, best["rival"]).verdict
             how = f"is {verdict} than" if verdict in ("faster", "slower") else "cannot be told from"
-            yield f"In decode, {name} {how} {rival}."
+            yield f"In decode, {name} {how} {best['rival']}, the best shipped kernel."
         if others := [row["contender"] for row in self._own_rows(DECODE)[1:] if row["contender"] in seconds]:
             level = [other for other in others if self.ratio(name, other).verdict != "faster"]
             ties = counted(len(level), "other") if len(level) > _LEADERS else "; ".join(level)
             outcome = f"but cannot be told from {ties}" if level else "and is clear of the others"
-            yield f"It has the shortest median of the {len(others) + 1} entered, {outcome}."
+            yield f"{name} has the shortest median of the {len(others) + 1} entered, {outcome}."
         yield self._limit(best)
         if others and self._is_sweep:
             yield "The best of many is partly the luckiest: race it again before quoting its speed."

@@ -60,19 +60,17 @@ def _reason(row: Row, kinds: pd.DataFrame, in_cache: bool) -> str:
     return f"It reads its weights{reads}. No kernel was timed in cache, which would show what binds it."
 
 
-def what_binds(row: Row) -> str:
+def what_binds(row: Row, name: str = "It") -> str:
     """Of a row of matmuls that has a `bound_by`."""
     cached = f"in cache its kernel does {figures(row['in_cache_gb_per_s'])} GB/s"
     if row["bound_by"] == rates.MEMORY:
-        return f"It is memory-bound: {cached}."
+        return f"{name} is memory-bound: {cached}."
     if row["bound_by"] == rates.COMPUTE:
-        return f"It is compute-bound: even {cached}."
+        return f"{name} is compute-bound: even {cached}."
     products = f"{cached}, which is {share(row['products_share'])} of the int8 roof"
     if row["bound_by"] == rates.PRODUCTS:
-        return f"It is compute-bound, by its int8 products: {products}."
-    return (
-        f"It is compute-bound, by instructions other than products, such as unpacking and scales: {products}."
-    )
+        return f"{name} is compute-bound, by its int8 products: {products}."
+    return f"{name} is compute-bound, by work other than products, such as unpacking and scales: {products}."
 
 
 def fastest_rung(rows: pd.DataFrame) -> str:

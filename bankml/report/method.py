@@ -21,6 +21,9 @@ _STOPPING = (
     "14, 22 or 34 rounds, where the intervals hold jointly 95% of the time. One that has no time for 8 takes "
     "up to 6, a count that is fixed beforehand.",
 )
+_PAGES = (
+    "Between rounds, contenders exchange physical pages, so that none gains from where its weights lie.",
+)
 _IN_TURNS = ("Contenders and read patterns take turns within each round.",)
 _EVERY_RUN = (
     "Each ratio is the median over rounds of the ratio within a round, so it need not be the quotient of two "
@@ -69,6 +72,7 @@ def folded(record: RunRecord) -> Folded:
     whole = record.section(*WHOLE_MODEL)
     items = [
         *(_IN_SLICES if _ran_in_slices(record) else _IN_TURNS),
+        *_PAGES * any(race.conditions.exchanged_pages for race in record.races),
         *_STOPPING * any(race.precision for race in record.races),
         *_EVERY_RUN,
         *_WHOLE_MODEL * bool(whole),
@@ -82,4 +86,7 @@ def folded(record: RunRecord) -> Folded:
 
 def _ran_in_slices(record: RunRecord) -> bool:
     """Older runs alternated whole passes, and recorded none of these."""
-    return any(race.precision or race.peak or race.conditions.discarded_seconds for race in record.races)
+    return any(
+        race.precision or race.peak or race.conditions.discarded_seconds or race.conditions.exchanged_pages
+        for race in record.races
+    )

@@ -56,8 +56,7 @@ def run_fact(
     """`asked` has the precision that was asked of each ratio on the first screen, and that ratio."""
     parts = ["INVALID" if invalid_reasons else "valid"]
     if asked:
-        widths = [((ratio.high - ratio.low) / 2 / ratio.median, precision) for precision, ratio in asked]
-        missed = [width for width, precision in widths if not width <= precision]
+        missed = [ratio.half_width for precision, ratio in asked if not ratio.half_width <= precision]
         goal = f"±{100 * max(precision for precision, _ in asked):.3g}%"
         if not missed:
             parts.append(f"within the {goal} that was asked")
@@ -82,7 +81,7 @@ def limit_facts(record: RunRecord, threads: int) -> Iterator[Fact]:
     peaks = [race for race in record.races if race.peak and race.threads == threads]
     if any(rates.products(record, race) for race in peaks):
         instructions = " and ".join(dict.fromkeys(race.peak.instruction for race in peaks if race.peak))
-        yield "Roof", f"{instructions} does {_range(rates.roof_range(record, threads), 'G int8 products/s')}"
+        yield "Roof", _range(rates.roof_range(record, threads), f"G int8 products/s with {instructions}")
 
 
 def _range(ends: Sequence[float], unit: str) -> str:

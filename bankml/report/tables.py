@@ -136,7 +136,9 @@ def shown(rows: pd.DataFrame, columns: Headers, in_cache: bool = False) -> Table
     Memory's floor does not bind weights that are `in_cache`, and an invalid run does not say what does.
     """
     each = rows.to_dict("records")
-    cells: dict[str, Any] = {name: [ratio_cell(row, name) for row in each] for name in _RATIOS if name in rows}
+    cells: dict[str, Any] = {
+        name: [ratio_cell(row, name) for row in each] for name in _RATIOS if name in rows
+    }
     left_out = ["share_of_floor", "above_floor_ms"] * in_cache + ["bound_by"] * (not rows["valid"].all())
     return table_of(rows.assign(**cells).drop(columns=left_out, errors="ignore"), columns)
 

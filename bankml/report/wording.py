@@ -12,6 +12,7 @@ from bankml.report.frames import figures
 
 Row = dict[Any, Any]
 NO_DIFFERENCE, NOT_JUDGED = "no difference", "not judged"
+_NARROW = 0.02  # two decimals would say little of such an interval
 
 
 def size(nbytes: float) -> str:
@@ -54,7 +55,8 @@ def ratio_cell(row: Row, ratio: str = "speedup") -> str | None:
     if low is None or high is None or pd.isna(low):
         return f"{times(median)} ({TOO_FEW_ROUNDS})" if row["valid"] else NOT_JUDGED
     level = low <= 1 <= high
-    decimals = 3 if not level and 1 in (round(low, 2), round(high, 2)) else 2  # or it would seem to hold 1
+    seems_level = not level and 1 in (round(low, 2), round(high, 2))
+    decimals = 3 if seems_level or 0 < round(high - low, 4) < _NARROW else 2
     judged = NO_DIFFERENCE if level else times(median, "x", decimals)
     interval = f"{times(low, '', decimals)} to {times(high, '', decimals)}"
     return f"{judged if row['valid'] else NOT_JUDGED} ({interval})"

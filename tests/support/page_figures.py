@@ -11,7 +11,9 @@ from support.raw_run import interval, ms, ratio, rounds_ms, sides
 
 # Digits that are no part of a name, a hash or a version.
 _NUMBER = re.compile(r"(?<![\w.,-])(-?\d++(?:,\d{3})*+(?:\.\d+)?+(?:e[+-]\d+)?+)(?=x?(?!\w|\.\d))(%\+)?")
-_NOT_MEASURED = re.compile(r"95% interval|\(95%\)|level 2|\d{4}-\d\d-\d\dT\S+|\(code \w+\)|ggml-cpu \w+")
+_NOT_MEASURED = re.compile(
+    r"95% interval|\(95%\)|level 2|\d+-bit|\d{4}-\d\d-\d\dT\S+|\(code \w+\)|ggml-cpu \w+"
+)
 _SECTIONS = {"End to end": "end-to-end {}", "Depth": "depth", "Matmuls alone": "{}", "Prefill": "prefill"}
 _PLACES = {
     "end to end": "end-to-end decode",
