@@ -133,7 +133,7 @@ def test_a_kernel_that_fails_its_check_gets_no_speed(broken):
 
 def test_a_report_is_still_written_when_nothing_could_be_timed(broken, monkeypatch, tmp_path):
     monkeypatch.setattr(reference, "available", lambda: False)
-    assert "none was timed" in quick(kernels=broken).export(tmp_path).read_text(encoding="utf-8")
+    assert "none has a speed" in quick(kernels=broken).export(tmp_path).read_text(encoding="utf-8")
 
 
 def test_an_unknown_architecture_with_a_format_that_has_only_the_generic_kernel(monkeypatch, tmp_path):

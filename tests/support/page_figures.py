@@ -103,7 +103,7 @@ def _cells(table, raw):
             values = _of_part(raw, title.text, headers[0].lower(), name)
         elif heading.text == "Provenance":
             values = {"Value": _of_provenance(raw, row["Value"]).get(name)}
-        elif table.find_parent("details"):
+        elif heading.text == "Kernels":
             values = _of_kernel(raw, row, threads)
         else:
             depth = _whole_numbers(row["Depth"])[0] if "Depth" in row else None
