@@ -201,7 +201,7 @@ def work(tmp_path, monkeypatch):
         "cli.bench.benchmark": lambda *_, **__: RUN,
         "cli.bench.tune": lambda *_: save_winners({"Q8_0": Winner("reference", 1, 1)}) or [],
         "cli.gate.run_gate": lambda *_: GATE,
-        "cli.quality.quality": lambda *_, **__: SimpleNamespace(plot=lambda: Plot((9.6, 1))),
+        "cli.quality.quality": lambda *_, **__: SimpleNamespace(plot=lambda: Plot((4.8, 1))),
         "cli.requests.load": lambda *_, **__: None,
         "bench.device.requests": lambda *_: [json.loads((SAMPLES / "requests-v1.jsonl").read_text())],
         "cli.sweep.run_sweep": sweep,
