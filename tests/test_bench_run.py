@@ -12,6 +12,7 @@ import pytest
 import bankml
 from bankml import BankmlError, Run, cli, reference
 from bankml.bench import kernel_sets, machine, matmuls, measure, options
+from bankml.bench.refereeing import Between
 from bankml.bench.workload import token_workload, total_bytes
 from bankml.gguf import open_model, resolve_source
 from bankml.gguf.writer import pending_values, write_gguf
@@ -178,13 +179,22 @@ def test_subsets_are_streamed_but_bounded():
 
 
 def test_a_model_larger_than_the_cache_is_streamed_and_the_cache_emptied_each_round(monkeypatch):
-    host, evictions, evict = replace(machine.describe_machine(), last_level_bytes=1000), [], matmuls._evict
+    host, evictions = replace(machine.describe_machine(), last_level_bytes=1000), []
+    between_turns = matmuls.between_streamed_turns
+
+    def counting(*arguments):
+        between, reads = between_turns(*arguments), []
+        assert between.evict != Between().evict
+        evictions.append(reads)
+        return replace(between, evict=lambda: reads.append(between.evict()))
+
     monkeypatch.setattr(machine, "describe_machine", lambda: host)
-    monkeypatch.setattr(matmuls, "_evict", lambda *arguments: evictions.append(evict(*arguments)))
+    monkeypatch.setattr(matmuls, "between_streamed_turns", counting)
     run = quick(kernels="fast")
     streamed = [race for race in run.record.races if not race.in_cache]
     assert [race.section for race in streamed] == ["decode", "prefill", "ladder"]
-    assert len(evictions) == sum(len(race.entries[0].pass_ns) for race in streamed)
+    for race, reads in zip(streamed, evictions, strict=True):
+        assert len(reads) >= len(race.entries[0].pass_ns)
     assert "fits the cache" not in run.verdict
 
 

@@ -139,7 +139,7 @@ def test_a_program_that_a_python_kernel_runs_is_part_of_its_slice():
     plain, forward = timeline_of(session, np.argmax, 5, 0, 10**6), session.pass_of(1)
     step = Step(lambda: inner.run(2), ())
     forward.nodes.append(Node("mine", "norm", "in Python", (step,), None))
-    forward._programs.append(Program([step]))
+    forward._programs.append((Program([step]), False))
     timeline = timeline_of(session, np.argmax, 5, 0, 10**6)
     assert timeline.steps == (*plain.steps[:-2], ("mine", "norm", "in Python"), *plain.steps[-2:])
     assert [timeline.steps[each.step].node for each in timeline.tracks[0][-3:]] == [

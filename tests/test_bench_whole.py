@@ -114,12 +114,18 @@ def test_every_sample_is_in_one_table(run):
 def test_both_sides_are_fed_the_same_tokens_at_the_same_positions(engine, monkeypatch):
     fed = {Session: [], LlamaCpp: []}
 
-    def spy(kind, position):
-        feed = kind.feed
-        monkeypatch.setattr(kind, "feed", lambda s, ids: fed[kind].append((position(s), ids)) or feed(s, ids))
+    def spy(kind, method, position):
+        feed = getattr(kind, method)
 
-    spy(Session, lambda session: len(session.tokens))
-    spy(LlamaCpp, lambda llama: llama.position)
+        def noted(session, ids, *rest):
+            fed[kind].append((position(session), ids))
+            return feed(session, ids, *rest)
+
+        monkeypatch.setattr(kind, method, noted)
+
+    for method in "feed", "feed_in_blocks":
+        spy(Session, method, lambda session: len(session.tokens))
+    spy(LlamaCpp, "feed", lambda llama: llama.position)  # which its feed_in_blocks calls
     monkeypatch.setattr(whole, "_CACHE_MATTERS", 0)  # as for a large model, whose warm-up feeds nothing
     bench(engine, "end-to-end", prompt=20, decode=3)
     assert fed[Session] == fed[LlamaCpp]
@@ -185,8 +191,8 @@ def test_a_listener_follows_progress_and_cancels_by_raising(engine, monkeypatch)
         if stage.startswith("Timing"):
             raise InterruptedError
 
-    def remembered(*arguments):
-        opened.append(weakref.ref(llama := LlamaCpp(*arguments)))
+    def remembered(*arguments, **options):
+        opened.append(weakref.ref(llama := LlamaCpp(*arguments, **options)))
         return llama
 
     monkeypatch.setattr(whole_run, "LlamaCpp", remembered)

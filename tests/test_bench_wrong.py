@@ -144,8 +144,10 @@ def test_a_kernel_that_fails_its_check_is_among_the_wrong(lazy):
 
 def spoil(monkeypatch, kind, change):
     """`change` gets the logits of a call and its tokens."""
-    feed = kind.feed
+    feed, in_blocks = kind.feed, kind.feed_in_blocks
     monkeypatch.setattr(kind, "feed", lambda session, ids: change(feed(session, ids), ids))
+    if kind is Session:  # llama.cpp's goes through feed
+        monkeypatch.setattr(kind, "feed_in_blocks", lambda s, ids, call: change(in_blocks(s, ids, call), ids))
 
 
 @pytest.mark.slow

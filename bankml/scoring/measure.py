@@ -12,7 +12,7 @@ from bankml.engine import Session
 from bankml.errors import BankmlError
 from bankml.matmul.threads import resolve_threads
 from bankml.model.choice import Request, requested
-from bankml.progress import Bar
+from bankml.progress import Bar, bars_shown_by
 from bankml.reference.llama import LlamaCpp
 from bankml.reference.threadpools import pause_threadpools
 from bankml.scoring.sides import LLAMA_CPP, Located, ScoredContender, SideChoice, locate, start
@@ -70,6 +70,8 @@ def measure(
     tokenizer = _shared_tokenizer(located)
     ids = windows_of(content, tokenizer, window, windows)
     with ExitStack() as stack:
+        if not progress:  # loading has bars of its own
+            stack.enter_context(bars_shown_by(lambda text: None))
         sides, sessions = zip(*(start(side, window, threads, stack) for side in located), strict=True)
         labels = _labels(given, sides)
         running = dict(zip(labels, sessions, strict=True))
