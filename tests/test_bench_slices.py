@@ -150,10 +150,12 @@ def test_calibrate_holds_a_machine_to_its_three_figures(monkeypatch, capsys, cau
     monkeypatch.setattr(
         calibration,
         "headlines",
-        lambda *_: [calibration.Headline(ratio(r), ratio(2), ()) for r in (1, apart)],
+        lambda *_: [calibration.Headline(ratio(r), ratio(2), 30 * r, ()) for r in (1, apart)],
     )
     assert main(["calibrate", TINY]) == (not all(met))
-    assert [line.startswith("Met") for line in capsys.readouterr().out.splitlines()[-4:]] == met
+    findings = capsys.readouterr().out.splitlines()[-4:]
+    assert [line.startswith("Met") for line in findings] == met
+    assert ("30.0 GB/s for the lowest and 31.5 GB/s for the highest" in findings[2]) == (not met[2])
 
 
 def test_calibrate_refuses_a_model_that_fits_the_cache(capsys):

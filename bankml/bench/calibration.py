@@ -14,7 +14,7 @@ from bankml.bench.matmuls import WHOLE_TILES, between_streamed_turns
 from bankml.bench.measure import measure
 from bankml.bench.options import END_TO_END, Options
 from bankml.bench.races import Case, run_races
-from bankml.bench.records import END_TO_END_DECODE, END_TO_END_PREFILL, GGML, LADDER, OURS
+from bankml.bench.records import END_TO_END_DECODE, END_TO_END_PREFILL, FLOOR, GGML, LADDER, OURS
 from bankml.bench.statistics import Ratio, paired_ratio
 from bankml.bench.validity import invalid_reasons
 from bankml.bench.workload import Job, first_layers, formats_by_bytes, sliced, token_workload, total_bytes
@@ -41,6 +41,7 @@ class Headline:
 
     decode: Ratio
     prefill: Ratio
+    gb_per_s: float  # memory's best read in the decode race
     invalid_reasons: tuple[str, ...]
 
 
@@ -115,4 +116,5 @@ def _headline(path: str, threads: int, options: Options) -> Headline:
     decode, prefill = (
         paired_ratio(r.with_role(GGML)[0].pass_ns, r.with_role(OURS)[0].pass_ns) for r in races
     )
-    return Headline(decode, prefill, record.invalid_reasons)
+    read = max(entry.bytes_read / float(np.median(entry.pass_ns)) for entry in races[0].with_role(FLOOR))
+    return Headline(decode, prefill, read, record.invalid_reasons)

@@ -67,7 +67,8 @@ def run(arguments: argparse.Namespace) -> int:
         _tell(f"Race {len(trials)}: twin {_shown(trial.twin)}, slowed {_shown(trial.slowed)}", trial)
     for one in calibration.headlines(file, threads, processes if reference.available() else 0, options):
         headlines.append(one)
-        _tell(f"Process {len(headlines)}: decode {_shown(one.decode)}, prefill {_shown(one.prefill)}", one)
+        decode = f"{_shown(one.decode)} with memory at {one.gb_per_s:.1f} GB/s"
+        _tell(f"Process {len(headlines)}: decode {decode}, prefill {_shown(one.prefill)}", one)
     if processes and not headlines:
         print("The headline was not repeated, as it is a ratio to llama.cpp.")
     findings = [*_of_trials(trials), *_of_headlines(headlines)]
@@ -113,8 +114,19 @@ def _of_headlines(headlines: Sequence[Headline]) -> Iterator[tuple[bool, str]]:
             yield False, f"Too few processes had a valid run to compare their {name} ratios."
         else:
             spread = max(ratios) / min(ratios) - 1
+            cause = _memory_moved(valid) if name == "decode" and spread > AGREEMENT else ""
             yield (
                 spread <= AGREEMENT,
                 f"The {name} ratios of {len(ratios)} fresh processes run from {min(ratios):.3f}x to "
-                f"{max(ratios):.3f}x, {spread:.1%} apart (wanted: {AGREEMENT:.0%}).",
+                f"{max(ratios):.3f}x, {spread:.1%} apart (wanted: {AGREEMENT:.0%}).{cause}",
             )
+
+
+def _memory_moved(headlines: Sequence[Headline]) -> str:
+    least, *_, most = sorted(headlines, key=lambda one: one.decode.median)
+    if most.gb_per_s <= (1 + AGREEMENT) * least.gb_per_s:
+        return ""
+    return (
+        f" Memory read {least.gb_per_s:.1f} GB/s for the lowest and {most.gb_per_s:.1f} GB/s for the highest."
+        " Pairing cannot cancel that when it binds only one side, so quote a ratio with its floor."
+    )

@@ -69,7 +69,7 @@ def what_binds(row: Row, name: str = "It") -> str:
         return f"{name} is compute-bound: even {cached}."
     products = f"{cached}, which is {share(row['products_share'])} of the int8 roof"
     if row["bound_by"] == rates.PRODUCTS:
-        return f"{name} is compute-bound, by its int8 products: {products}."
+        return f"{name} is compute-bound, by its int8 products or the lookups that replace them: {products}."
     return f"{name} is compute-bound, by work other than products, such as unpacking and scales: {products}."
 
 
