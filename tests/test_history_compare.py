@@ -56,6 +56,7 @@ def test_a_slower_machine_is_pointed_out_and_cancels_when_relative():
     a, b = noisy_run(0), noisy_run(1, machine_slowdown=1.3)
     assert fast(bankml.compare(a, b))["verdict"] == "slower"
     assert "baseline moved" in bankml.compare(a, b).warnings[0]
+    assert "But a baseline moved too" in repr(bankml.compare(a, b)).splitlines()[0]
     assert fast(bankml.compare(a, b, relative=True))["verdict"] == "no difference"
     assert bankml.compare(a, noisy_run(1, 1.1, machine_slowdown=0.7), relative=True).regressions(0.95)
 
@@ -154,7 +155,9 @@ def test_markdown_opens_with_the_outcome_the_check_and_the_sides(capsys, saved, 
 
 
 def test_a_comparison_with_an_invalid_run_draws_no_conclusion():
-    text = repr(bankml.compare(noisy_run(0), noisy_run(1, 2, invalid_reasons=("it was hot",))))
+    comparison = bankml.compare(noisy_run(0), noisy_run(1, 2, invalid_reasons=("it was hot",)))
+    assert "Failed --fail-below 0.95, on invalid figures." in str(comparison._blocks(0.95))
+    text = repr(comparison)
     assert text.startswith("No conclusion.")
     assert "slower" not in text
 

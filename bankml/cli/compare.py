@@ -47,7 +47,7 @@ def run(arguments: argparse.Namespace) -> int:
     else:
         print(to_text(result._blocks(limit)))
     if failures:
-        _tell("Regression:", failures)
+        _tell("Regression, on invalid figures:" if result._in_doubt else "Regression:", failures)
         return EXIT_REGRESSION
     if limit is not None:
         _tell(f"Passed, but too noisy to rule out a ratio under {limit:g}:", result._undecided(limit))

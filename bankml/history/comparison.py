@@ -74,9 +74,16 @@ class Comparison:
     def _repr_html_(self) -> str:
         return to_html_fragment(views.comparison_page(self._blocks()))
 
+    @property
+    def _in_doubt(self) -> bool:
+        """A wrong contender fails for certain, though it makes its run invalid."""
+        return self._invalid and not self._wrong_in_b
+
     def _blocks(self, below: float | None = None) -> list[Block]:
-        check = None if below is None else views.Check(below, self.regressions(below), self._undecided(below))
-        outcome = views.outcome_of(self.table, self._invalid, self._wrong_in_b)
+        check = None
+        if below is not None:
+            check = views.Check(below, self.regressions(below), self._undecided(below), self._in_doubt)
+        outcome = views.outcome_of(self.table, self._invalid, self._wrong_in_b, bool(_drift(self.table)))
         table = views.judged(self.table, self._invalid)
         return views.comparison_blocks(table, self._about, self.warnings, outcome, check)
 
@@ -169,7 +176,10 @@ def _row(a: list[Series], b: list[Series], relative: bool) -> dict[str, Any]:
         "role": a[0].role,
         "kernels_a": _kernels(a),
         "kernels_b": _kernels(b),
-        "changed": None if a[0].role == FLOOR else _changed(a, b),
+        # llama.cpp's name is only a description. The warnings compare its libraries' hashes.
+        "changed": None
+        if a[0].role == FLOOR or (a[0].role == GGML and "build" in a[0].kernels)
+        else _changed(a, b),
         "ms_a": 1e3 * np.median([np.median(run.seconds) for run in a]),
         "ms_b": 1e3 * np.median([np.median(run.seconds) for run in b]),
         "ratio": ratio.median,
@@ -197,12 +207,18 @@ def _kernels(runs: list[Series]) -> str:
     return " or ".join(dict.fromkeys(run.kernel_names for run in runs))
 
 
+def _drift(table: pd.DataFrame) -> str | None:
+    """The control that moved most, if it moved enough to matter."""
+    controls = table[(table["role"] != OURS) & table["verdict"].isin(["faster", "slower"])]
+    if controls.empty or (moves := np.abs(np.log(controls["ratio"]))).max() <= np.log(DRIFT):
+        return None
+    return views.row_sentence(controls.to_dict("records")[moves.argmax()])
+
+
 def _cautions(
     table: pd.DataFrame, a: SeriesByCase, b: SeriesByCase, pairs: Sequence[tuple[list[Series], ...]]
 ) -> Iterator[str]:
-    controls = table[(table["role"] != OURS) & table["verdict"].isin(["faster", "slower"])]
-    if not controls.empty and (moves := np.abs(np.log(controls["ratio"]))).max() > np.log(DRIFT):
-        worst = views.row_sentence(controls.to_dict("records")[moves.argmax()])
+    if worst := _drift(table):
         yield f"A baseline moved too ({worst}), so a difference here need not come from the kernels."
     for place, (letter, side) in enumerate(zip("AB", (a, b), strict=True)):
         met = {(pair[place][0].case, pair[place][0].contender) for pair in pairs}

@@ -44,6 +44,7 @@ class Check:
     limit: float
     failures: Sequence[str]
     undecided: Sequence[str]  # rows that pass, though their interval allows a ratio under the limit
+    in_doubt: bool  # it rests on an invalid run
 
 
 def comparison_page(blocks: Sequence[Block]) -> document.Document:
@@ -110,7 +111,9 @@ def comparison_blocks(
     methods = " ".join(_METHODS[name] for name in table["interval_over"].unique())
     rated: list[Block] = [
         replace(table_of(shown, columns), failed=slower),
-        Paragraph(f"Times are for one token, and a ratio is B's speed over A's. {methods}"),
+        Paragraph(
+            f"Times are for one token through the whole model. A ratio is B's speed over A's. {methods}"
+        ),
     ]
     return [
         outcome,
@@ -121,7 +124,7 @@ def comparison_blocks(
     ]
 
 
-def outcome_of(table: pd.DataFrame, invalid: bool, wrong_in_b: Sequence[str]) -> Block:
+def outcome_of(table: pd.DataFrame, invalid: bool, wrong_in_b: Sequence[str], drifted: bool) -> Block:
     if wrong_in_b:
         return Notice("B is wrong.", f"{'; '.join(wrong_in_b)}.", severe=True)
     if table.empty:
@@ -141,7 +144,8 @@ def outcome_of(table: pd.DataFrame, invalid: bool, wrong_in_b: Sequence[str]) ->
     slower = "slower" in counts
     own = ours[ours["verdict"] == ("slower" if slower else "faster")].sort_values("ratio")
     example = f"The {'worst' if slower else 'least gain'} is {row_sentence(own.to_dict('records')[0])}."
-    return Paragraph(f"B is {' and '.join(moved)} of {rows}. {example}", lead=True)
+    doubt = " But a baseline moved too: repeat the runs, or compare them relative to it." * drifted
+    return Paragraph(f"B is {' and '.join(moved)} of {rows}. {example}{doubt}", lead=True)
 
 
 def judged(table: pd.DataFrame, invalid: bool) -> pd.DataFrame:
@@ -150,7 +154,7 @@ def judged(table: pd.DataFrame, invalid: bool) -> pd.DataFrame:
 
 
 def _check_result(check: Check) -> Notice:
-    title, failures = f"--fail-below {check.limit:g}", check.failures
+    title, failures = f"--fail-below {check.limit:g}" + ", on invalid figures" * check.in_doubt, check.failures
     if failures:
         more = f"; and {len(failures) - _NAMED} more" * (len(failures) > _NAMED)
         return Notice(f"Failed {title}.", f"{'; '.join(failures[:_NAMED])}{more}.", severe=True)
