@@ -78,6 +78,9 @@ def test_the_lead_is_over_the_fastest_shipped_kernel(result):
     assert {"0.50x (0.50 to 0.50)", "2.00x (2.00 to 2.00)"} <= set(map(str.strip, decode))
     assert {"4.00", "0.75x (0.75 to 0.75)"} <= set(map(str.strip, prefill))
     assert [known.ratio(mine, "reference").median, known.ratio("reference", "ggml").low] == [0.5, 4]
+    assert (
+        known.ratio(known.best, "ggml") == known.ratio(known.best.draft, "ggml") == known.ratio(mine, "ggml")
+    )
     assert known.ratio(bankml.ladder("Q8_0")[-1].name, mine, "prefill").high == pytest.approx(4 / 3)
     invalid = replace(known, record=replace(known.record, invalid_reasons=("it was hot",)))
     assert not [word for word in ("slower", "0.50x", "-bound") if word in invalid.markdown]

@@ -176,7 +176,7 @@ def test_the_run_says_what_precision_it_reached_and_what_it_took_again():
     ours = replace(decode.entries[0], pass_ns=(40 * MS,) * 5)
     run = lines(replace(record, races=(replace(decode, entries=(ours, *decode.entries[1:])), ceiling)))[3]
     assert run == (
-        "Run: valid; ±1% was asked, and the widest interval below is ±45.0%; "
+        "Run: valid; ±1% was asked, and the widest headline interval is ±45.0%; "
         "1.50 s of disturbed turns were taken again"
     )
 
@@ -203,7 +203,7 @@ def test_any_two_contenders_have_a_ratio():
     [
         (("fast", "absent"), {}, "no contender 'absent'; the contenders are 'fast', 'llama.cpp'"),
         (("fast", "good read"), {}, "no contender 'good read'"),
-        (("fast", "llama.cpp"), {"section": "token"}, "only 'end-to-end decode', 'end-to-end prefill'"),
+        (("fast", "llama.cpp"), {"section": "token"}, "only 'decode', 'prefill', 'end-to-end decode'"),
         (("fast", "llama.cpp"), {"threads": 7}, "threads=7, only 2"),
         (("ggml", "llama.cpp"), {}, "never in the same race"),
     ],
@@ -212,6 +212,17 @@ def test_a_ratio_that_was_not_measured_is_refused(names, options, message):
     record = made_up_whole_record()
     with pytest.raises(BankmlError, match=message):
         Run(replace(record, races=record.races + made_up_record().races)).ratio(*names, **options)
+
+
+def test_a_ratio_never_slips_from_the_whole_model_to_its_matmuls():
+    record, matmuls = with_mine(made_up_whole_record()), made_up_record().races[0]
+    twin = replace(matmuls.entries[0], label="mine")
+    alone = replace(matmuls, threads=1, entries=(twin, *matmuls.entries))
+    run = Run(replace(record, races=(*record.races, alone)))
+    assert run.ratio("mine", "fast", "decode").median == approx(0.8)
+    assert run.ratio("mine", "fast", "decode matmuls").median == approx(1)
+    with pytest.raises(BankmlError, match=r"in 'end-to-end decode', .* threads=1, only 2"):
+        run.ratio("mine", "fast", threads=1)
 
 
 def test_a_wrong_contender_has_no_ratio():

@@ -26,7 +26,7 @@ def op_race_plot(rows: pd.DataFrame, entered: Collection[str], title: str, note:
         Bar(
             row["contender"],
             1 / row["ms"],
-            with_ratio(f"{figures(1e3 * row['ms'])} µs", row),
+            with_ratio(figures(1 / row["ms"]), row),
             colours.get(row["contender"], MUTED),
             limit=1 / row["ms"] / row["share_of_floor"],
         )

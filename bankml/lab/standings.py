@@ -14,6 +14,7 @@ import pandas as pd
 
 from bankml.bench.records import DECODE, GGML
 from bankml.bench.statistics import Ratio, paired_ratio
+from bankml.conformance.draft import Version
 from bankml.conformance.result import kind_of, named_with_code
 from bankml.conformance.saving import SAVED_KERNEL
 from bankml.errors import BankmlError
@@ -84,11 +85,12 @@ class Standings(ABC):
         """For a pull request: the first screen, the tables, and what they were measured on."""
         return to_markdown(self._report(with_plot=False))
 
-    def ratio(self, a: str, b: str, section: str = DECODE) -> Ratio:
+    def ratio(self, a: str | Kernel | OpKernel, b: str | Kernel | OpKernel, section: str = DECODE) -> Ratio:
         """The speed of contender `a` over `b`, paired by round: its `median`, and a 95% `low` and `high`.
 
-        Each is named as in `table`. `section` is "decode" or "prefill".
+        Each is a kernel that was entered, or is named as in `table`. `section` is "decode" or "prefill".
         """
+        a, b = map(self._label_of, (a, b))
         wrong = {c.label: _problem(c) for c in self.candidates if not c.check.passed}
         ratios.check_names((a, b), dict.fromkeys(self._rows.get("contender", ())), wrong)
         if section not in (seconds := self._seconds()):
@@ -98,6 +100,15 @@ class Standings(ABC):
                 f"{name!r} has no speed in {section}; {', '.join(map(repr, seconds[section]))} do"
             )
         return paired_ratio(seconds[section][b], seconds[section][a])
+
+    def _label_of(self, contender: str | Kernel | OpKernel) -> str:
+        if isinstance(contender, str):
+            return contender
+        for each in self.candidates:
+            is_current = isinstance(each.kernel, Version) and not each.kernel.is_outdated
+            if contender is each.kernel or (is_current and contender is each.kernel.draft):
+                return each.label
+        raise BankmlError(f"{contender!r} did not race as it is now; name a contender as in the table")
 
     def plot(self) -> Plot:
         if self.record is None:

@@ -2,7 +2,7 @@
 
 import pandas as pd
 
-from bankml.bench.records import DECODE, OURS, TOKEN, RunRecord
+from bankml.bench.records import DECODE, OURS, TOKEN, Race, RunRecord
 from bankml.report import budget, rates, token_budget
 from bankml.report.budget import REMAINDER
 from bankml.report.frames import figures, share
@@ -11,13 +11,14 @@ from bankml.report.wording import Row
 _LARGE_REMAINDER = 0.05  # of a token; noise alone leaves less
 
 
-def work_on(record: RunRecord, contender: str, depth: int) -> str | None:
-    """From the token's budget at the depth nearest `depth`, or else from that of the matmuls."""
+def work_on(record: RunRecord, headline: Race) -> str | None:
+    """For its first contender: from the token's budget at the nearest depth, or else from the matmuls'."""
+    contender, depth = headline.with_role(OURS)[0].label, headline.depth
     kinds = _of(budget.by_kind(record), contender)
     if not (rows := _of(token_budget.table(record), contender)).empty:
         depth = min(rows["depth"], key=lambda own: abs(own - depth))
         rows, whole = rows[rows["depth"] == depth], f"a token at depth {depth:,}"
-        in_cache = record.section(TOKEN)[0].in_cache
+        section = TOKEN
         if not kinds.empty and kinds["threads"].iloc[0] != rows["threads"].iloc[0]:
             kinds = pd.DataFrame()
     elif not kinds.empty:
@@ -26,9 +27,11 @@ def work_on(record: RunRecord, contender: str, depth: int) -> str | None:
             kinds.assign(part=kinds["kind"], group="matmuls", above_floor_ms=above),
             "the matmuls' time",
         )
-        in_cache = record.section(DECODE)[0].in_cache
+        section = DECODE
     else:
         return None
+    race = max(record.section(section), key=lambda race: race.threads)
+    in_cache = race.in_cache
     rows = rows.assign(lost=rows["ms" if in_cache else "above_floor_ms"] / rows["ms"].sum())
     row: Row = max(rows[rows["part"] != REMAINDER].to_dict("records"), key=lambda row: row["lost"])
     what = "it takes" if in_cache else "its time above the floor is"
@@ -38,6 +41,9 @@ def work_on(record: RunRecord, contender: str, depth: int) -> str | None:
         text += _reason(row, kinds, in_cache)
     if (remainder := rows.loc[rows["part"] == REMAINDER, "lost"].sum()) > max(row["lost"], _LARGE_REMAINDER):
         text += f" No part accounts for another {remainder:.0%}, so look for waiting between steps too."
+    own, theirs = (rates.floor_rate(record, each) / 1e9 for each in (race, headline))
+    if not in_cache and max(own / theirs, theirs / own) > rates.MOVED:
+        text += f" Memory read {figures(own)} GB/s for this budget, and {figures(theirs)} GB/s for the table."
     return text
 
 
@@ -56,7 +62,11 @@ def _reason(row: Row, kinds: pd.DataFrame, in_cache: bool) -> str:
         return f"It reads the KV cache{reads}, and grows with depth."
     for kind in kinds.to_dict("records"):
         if row["part"] in (kind["kind"], kind["kind"].rpartition(".")[2]) and pd.notna(kind["bound_by"]):
-            return f"It reads its weights{reads}. {what_binds(kind)}"
+            # The matmuls' own section may have had another floor.
+            cached_ms = row["ms"] * row["gb_per_s"] / kind["in_cache_gb_per_s"]
+            bound = rates.bound(row["ms"], row["floor_ms"], cached_ms, in_cache)
+            here = kind | {"bound_by": rates.bound_by(bound, kind["products_share"])}
+            return f"It reads its weights{reads}. {what_binds(here)}"
     return f"It reads its weights{reads}. No kernel was timed in cache, which would show what binds it."
 
 

@@ -56,11 +56,12 @@ def draw_bars(
 
 
 def name_line(axes: Axes, place: float, name: str, text: str) -> None:
-    """Above a row's mark: its name on the left, and its figure on the right."""
-    line: dict[str, Any] = {"transform": axes.get_yaxis_transform(), "va": "bottom", "in_layout": False}
+    """Above a row's mark: its name, then its figure. At the right, that would seem to label the limit."""
+    line: dict[str, Any] = {"va": "bottom", "in_layout": False}
     line["fontsize"] = 10 if len(name + text) <= _LINE_LETTERS else 8.5
-    axes.text(0.005, place - 0.2, label(name, max(12, _SMALL_LINE_LETTERS - len(text))), **line)
-    axes.text(1, place - 0.2, text, ha="right", **line)
+    shown = label(name, max(12, _SMALL_LINE_LETTERS - len(text)))
+    named = axes.text(0.005, place - 0.2, shown, transform=axes.get_yaxis_transform(), **line)
+    axes.annotate(text, (1, 0), (10, 0), xycoords=named, textcoords="offset points", color=INK, **line)
 
 
 def unnamed_rows(axes: Axes, count: int) -> None:

@@ -46,7 +46,7 @@ class _Token:
 
 
 def disagreements(record: RunRecord) -> Iterator[Notice]:
-    """The worst among times, and the worst among ratios."""
+    """The worst among times, and the worst among ratios. One that puts the headline in doubt comes first."""
     pairs = [
         (a, b)
         for a, b in permutations(_tokens(record), 2)
@@ -54,13 +54,13 @@ def disagreements(record: RunRecord) -> Iterator[Notice]:
     ]
     texts = []
     if apart := [pair for pair in pairs if _excess_time(*pair) > _ALLOWED]:
-        a, b = max(apart, key=lambda pair: _excess_time(*pair))
+        a, b = max(apart, key=lambda pair: (_has_headline(*pair), _excess_time(*pair)))
         texts.append(
             f"On {counted(a.race.threads, 'thread')}, a token of {a.label} takes {figures(a.ms)} ms "
             f"{a.place}, but {figures(b.ms)} ms {b.place}."
         )
     if apart := [pair for pair in pairs if _excess_ratio(*pair) > _ALLOWED and not record.invalid_reasons]:
-        a, b = max(apart, key=lambda pair: _excess_ratio(*pair))
+        a, b = max(apart, key=lambda pair: (_has_headline(*pair), _excess_ratio(*pair)))
         more, less = (
             ratio_cell(ratios.ratio_columns("speedup", t.speedup) | {"valid": True}) for t in (a, b)
         )
@@ -83,6 +83,10 @@ def _token(record: RunRecord, race: Race, entry: Entry) -> _Token:
     speedup = ratios.between(record, race, entry, ratios.rivals(record, race, entry)["speedup"])
     unsampled = median_interval(np.maximum(seconds - sampler, 1e-9))
     return _Token(race, entry.label, 1e3 * float(np.median(seconds)), unsampled, speedup)
+
+
+def _has_headline(*tokens: _Token) -> bool:
+    return any(token.race.section == END_TO_END_DECODE for token in tokens)
 
 
 def _excess_time(a: _Token, b: _Token) -> float:

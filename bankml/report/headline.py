@@ -71,7 +71,7 @@ def _results(record: RunRecord, races: Sequence[Race]) -> Iterator[Block]:
         return
     if (first := races[0]).section == LADDER:
         yield Paragraph(advice.fastest_rung(ladder.table(record)), lead=True)
-    elif text := advice.work_on(record, first.with_role(OURS)[0].label, first.depth):
+    elif text := advice.work_on(record, first):
         yield Paragraph(text, lead=True)
     else:
         yield Paragraph("For the row to work on, measure the token section too.")

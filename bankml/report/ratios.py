@@ -17,11 +17,16 @@ from bankml.report import rates
 from bankml.report.wording import NOT_JUDGED
 
 _DEFAULT_SET = "fast"
-# In the order in which a ratio is looked for.
-_SECTIONS = (
-    *(records.END_TO_END_DECODE, records.DEPTH, records.TOKEN, records.DECODE, LADDER),
-    *(records.END_TO_END_PREFILL, records.PREFILL),
-)
+# What each name asks for: the first group of sections in which both ran. A group's sections time like work.
+_GROUPS: dict[str, tuple[tuple[str, ...], ...]] = {
+    "decode": ((records.END_TO_END_DECODE, records.DEPTH, records.TOKEN), (records.DECODE,), (LADDER,)),
+    "prefill": ((records.END_TO_END_PREFILL,), (records.PREFILL,)),
+    **{name: ((name,),) for name in (records.END_TO_END_DECODE, records.END_TO_END_PREFILL)},
+    **{name: ((name,),) for name in (records.DEPTH, records.TOKEN, LADDER)},
+    "decode matmuls": ((records.DECODE,),),
+    "prefill matmuls": ((records.PREFILL,),),
+}
+_SECTIONS = [name for work in ("decode", "prefill") for group in _GROUPS[work] for name in group]
 
 
 def ratio_columns(name: str, ratio: Ratio | None) -> dict[str, float]:
@@ -113,19 +118,27 @@ def of_run(
     met = [(race, own[a], own[b]) for race, own in every if a in own and b in own]
     if not met:
         raise BankmlError(f"{a!r} and {b!r} were never in the same race, so their rounds cannot be paired")
-    for field, wanted in ("section", section), ("threads", threads), ("depth", depth):
+    ran = {race.section for race, _, _ in met}
+    groups = {
+        name: found for name, own in _GROUPS.items() if (found := next(filter(ran.intersection, own), ()))
+    }
+    if (section := section or next(iter(groups))) not in list(groups):
+        raise BankmlError(f"{a!r} and {b!r} did not meet in {section!r}, only {', '.join(map(repr, groups))}")
+    met = [each for each in met if each[0].section in groups[section]]
+    for field, wanted in ("threads", threads), ("depth", depth):
         there = dict.fromkeys(getattr(race, field) for race, _, _ in met)
         if wanted is not None and wanted not in list(there):
             raise BankmlError(
-                f"{a!r} and {b!r} did not meet with {field}={wanted!r}, only {', '.join(map(repr, there))}"
+                f"in {met[0][0].section!r}, {a!r} and {b!r} did not meet with {field}={wanted!r}, "
+                f"only {', '.join(map(repr, there))}"
             )
         met = [each for each in met if wanted is None or getattr(each[0], field) == wanted]
     met = [each for each in met if each[0].section == met[0][0].section]
-    most, found = max(race.threads for race, _, _ in met), []
+    most, rated = max(race.threads for race, _, _ in met), []
     for race, first, second in (each for each in met if each[0].threads == most):
         if len({race.depth if entry.depth is None else entry.depth for entry in (first, second)}) > 1:
             raise BankmlError(f"{a!r} and {b!r} did unlike work, as a peer decoded from an empty cache")
         if (ratio := between(record, race, first, second)) is None:
             raise BankmlError("a kernel that ran on a software renderer has no speed")
-        found.append(ratio)
-    return min(found, key=lambda ratio: ratio.median)
+        rated.append(ratio)
+    return min(rated, key=lambda ratio: ratio.median)

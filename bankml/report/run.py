@@ -116,9 +116,8 @@ class Run:
     ) -> Ratio:
         """The speed of contender `a` over `b`, paired by round: its `median`, and a 95% `low` and `high`.
 
-        `section` is as in the tables' column of that name. By default it is the first of "end-to-end decode",
-        "depth", "token", "decode" and "ladder" in which both ran, on the most threads, and at the depth that
-        is least favourable to `a`.
+        "decode", the default, and "prefill" are the first screen's. By default it is on the most threads, and
+        at the depth that is least favourable to `a`. The manual lists the other sections.
         """
         return ratios.of_run(self.record, a, b, section, threads, depth)
 

@@ -21,7 +21,6 @@ _INSTRUCTIONS = {
     "i8mm": ("i8mm", "MATMUL_INT8"),
     "dotprod": ("dotprod", "DOTPROD"),
 }
-_MOVED = 1.05  # of a floor or a roof, for its range to need explaining
 
 
 def machine_facts(machine: Machine, software: Software, threads: Iterable[int]) -> list[Fact]:
@@ -63,7 +62,7 @@ def run_fact(
         elif np.isnan(missed).any():
             parts.append(f"{goal} was asked, but there was no time for an interval")
         else:
-            parts.append(f"{goal} was asked, and the widest interval below is ±{max(missed):.1%}")
+            parts.append(f"{goal} was asked, and the widest headline interval is ±{max(missed):.1%}")
     if discarded := sum(each.discarded_seconds for each in conditions):
         parts.append(f"{figures(discarded)} s of disturbed turns were taken again")
     return "Run", "; ".join(parts)
@@ -75,7 +74,7 @@ def own_conditions(record: RunRecord) -> list[Conditions]:
 
 
 def limit_facts(record: RunRecord, threads: int) -> Iterator[Fact]:
-    """The one place that gives the floor and the roof."""
+    """The floor and the roof, each as a range if it moved."""
     if reads := rates.read_range(record, threads):
         yield "Floor", f"memory reads {_range(reads, 'GB/s')}"
     peaks = [race for race in record.races if race.peak and race.threads == threads]
@@ -85,5 +84,5 @@ def limit_facts(record: RunRecord, threads: int) -> Iterator[Fact]:
 
 
 def _range(ends: Sequence[float], unit: str) -> str:
-    moved = "; it moved, and each section is held to its own" * (ends[1] > _MOVED * ends[0])
+    moved = "; it moved, and each section is held to its own" * (ends[1] > rates.MOVED * ends[0])
     return f"{span(end / 1e9 for end in ends)} {unit}{moved}"

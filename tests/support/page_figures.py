@@ -285,6 +285,10 @@ def _of_sentence(node, text, raw):
         found = [ratio(rounds_ms(race, a), rounds_ms(race, b)) for race, a, b in pairs]
         return max(50 * (high - low) / median for median, low, high in found)
 
+    def budget_floors():
+        races = raw.race("token" if raw.races("token") else "decode"), _headline(raw, "")
+        return [1e3 / raw.floor_ms(each, 1e9) for each in races]
+
     def asked():
         return 100 * max(race.get("precision", 0) for race in raw.races())
 
@@ -306,6 +310,7 @@ def _of_sentence(node, text, raw):
         r"^Of the \d+ depths": lambda: len(raw.races("depth", raw.threads)),
         r"^Prefill is through": lambda: extent(raw.race("prefill"))[:2],
         r"^Work on": lambda: [lost()[0], *lost()[3:]],
+        r"^Memory read .* for this budget": budget_floors,
         r"^No part accounts": lambda: lost()[2],
         r"^It reads .* of the floor": lambda: lost()[1],
         r"in cache its kernel does": in_cache,
