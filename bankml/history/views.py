@@ -154,8 +154,8 @@ def judged(table: pd.DataFrame, invalid: bool) -> pd.DataFrame:
 
 
 def _check_result(check: Check) -> Notice:
-    title, failures = f"--fail-below {check.limit:g}" + ", on invalid figures" * check.in_doubt, check.failures
-    if failures:
+    title = f"--fail-below {check.limit:g}" + ", on invalid figures" * check.in_doubt
+    if failures := check.failures:
         more = f"; and {len(failures) - _NAMED} more" * (len(failures) > _NAMED)
         return Notice(f"Failed {title}.", f"{'; '.join(failures[:_NAMED])}{more}.", severe=True)
     noisy = f"It is too noisy to rule out a ratio under that in {counted(len(check.undecided), 'row')}."
