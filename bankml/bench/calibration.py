@@ -116,5 +116,5 @@ def _headline(path: str, threads: int, options: Options) -> Headline:
     decode, prefill = (
         paired_ratio(r.with_role(GGML)[0].pass_ns, r.with_role(OURS)[0].pass_ns) for r in races
     )
-    read = max(entry.bytes_read / float(np.median(entry.pass_ns)) for entry in races[0].with_role(FLOOR))
+    read = max(entry.read_rate for entry in races[0].with_role(FLOOR)) / 1e9
     return Headline(decode, prefill, read, record.invalid_reasons)

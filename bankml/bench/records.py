@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
+from statistics import median
 from typing import Annotated, Final, Literal, NamedTuple
 
 from pydantic import Field
@@ -235,6 +236,11 @@ class Entry:
         Annotated[float, Field(ge=0, le=1)], ...
     ] = ()  # of rows; set if a kernel may use the GPU
     timeline: Timeline | None = None
+
+    @property
+    def read_rate(self) -> float:
+        """A read pattern's bytes a second."""
+        return 1e9 * self.bytes_read / median(self.pass_ns)
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from bankml.bench.records import DECODE, FLOOR, GGML
 from bankml.bench.statistics import p95, paired_ratio
 from bankml.lab.pictures import op_race_plot
 from bankml.lab.standings import Standings, rival_headers
-from bankml.report import rates, ratios, setting, tables
+from bankml.report import ratios, setting, tables
 from bankml.report.canvas import Plot
 from bankml.report.document import Block, Notice, Table
 from bankml.report.frames import figures, share
@@ -65,7 +65,7 @@ class OpStandings(Standings):
         }
 
     def _facts(self) -> tuple[setting.Fact, list[setting.Fact]]:
-        reads = [rates.read_rate(entry) for entry in self._timed()[DECODE].entries if entry.role == FLOOR]
+        reads = [entry.read_rate for entry in self._timed()[DECODE].entries if entry.role == FLOOR]
         floor = [("Floor", f"memory reads {figures(max(reads) / 1e9)} GB/s")] if reads else []
         return ("Inputs", self._subject + self._at_depth), floor
 

@@ -49,21 +49,16 @@ def best_floor(record: RunRecord, race: Race) -> Entry | None:
     return min(race.with_role(FLOOR), key=lambda entry: median_seconds(record, race, entry), default=None)
 
 
-def read_rate(entry: Entry) -> float:
-    """A read pattern's bytes a second."""
-    return float(1e9 * entry.bytes_read / np.median(entry.pass_ns))
-
-
 def floor_rate(record: RunRecord, race: Race) -> float:
     """Bytes a second. A section's depths share the best read of any of them, so that they can be compared."""
     alike = (each for each in record.races if (each.section, each.threads) == (race.section, race.threads))
-    return max((read_rate(entry) for each in alike for entry in each.with_role(FLOOR)), default=np.nan)
+    return max((entry.read_rate for each in alike for entry in each.with_role(FLOOR)), default=np.nan)
 
 
 def read_range(record: RunRecord, threads: int) -> list[float]:
     """The lowest and the highest of the races' best reads, in bytes a second; empty if none has a floor."""
     floors = (race.with_role(FLOOR) for race in record.races if race.threads == threads)
-    best = [max(map(read_rate, patterns)) for patterns in floors if patterns]
+    best = [max(entry.read_rate for entry in patterns) for patterns in floors if patterns]
     return [min(best), max(best)] if best else []
 
 
