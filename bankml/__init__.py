@@ -23,6 +23,8 @@ _HOMES = {
     "Quality": "bankml.report.quality",
     "Run": "bankml.report.run",
     "benchmark": "bankml.report.run",
+    "ab": "bankml.report.ab.result",
+    "AbRun": "bankml.report.ab.result",
     "diverge": "bankml.gate.divergence",
     "GateResult": "bankml.gate.result",
     "run_gate": "bankml.gate.runner",

@@ -1,10 +1,12 @@
 import tempfile
+from functools import cache
 from pathlib import Path
 
 import pytest
 
 from bankml.gguf import resolve_source
 from bankml.reference.llama_server import find_llama_server
+from support.builds import planted
 
 
 def pytest_configure(config):
@@ -31,3 +33,9 @@ def smollm2():
     return lambda format="Q8_0": resolve_source(
         f"HuggingFaceTB/SmolLM2-135M-Instruct:{format}", progress=False
     )
+
+
+@pytest.fixture(scope="session")
+def build(tmp_path_factory):
+    """`build(change)` is a folder of the pinned llama.cpp's libraries, with one of support.builds' changes."""
+    return cache(lambda change: planted(change, tmp_path_factory.mktemp("build") / "bin"))

@@ -17,7 +17,7 @@ from bankml.reference.llama import LlamaCpp
 # On SmolLM2-135M at Q4_0, right kernels reach 0.06 and W4A32 0.27. Zeros give 1, and unrelated logits 0.9.
 MAX_ERROR = 0.5
 _RETRIALS = 2
-_SPREAD_FACTOR = 2
+SPREAD_FACTOR = 2
 _SHIFT = 7  # attention sees only the distances between positions, so a shift changes nothing but rounding
 
 
@@ -63,7 +63,7 @@ def judged(
     results: dict[str, Agreement | str] = {}
     for side, own in zip(ours, logits, strict=False):
         typical = medians.get(side.label, errors[side.label])
-        if MAX_ERROR < typical < np.inf and typical <= _SPREAD_FACTOR * spread:
+        if MAX_ERROR < typical < np.inf and typical <= SPREAD_FACTOR * spread:
             results[side.label] = "rounding alone moves llama.cpp's own logits about as far on this model"
         elif MAX_ERROR < typical < np.inf and side.coarse:
             results[side.label] = "the logits are far apart, but W4A32's coarser activations may explain that"

@@ -18,11 +18,11 @@ import psutil
 from llvmlite.binding import llvm_version_info
 
 from bankml.bench.records import Conditions, Machine, Software
-from bankml.gpu.link import worker_seconds
 from bankml.matmul import cgroups
 from bankml.matmul.threads import llama_cpp_threads, resolve_threads
 from bankml.reference.library import BuildInfo
 from bankml.version import __version__
+from bankml.workers import worker_seconds
 from bankml_kernels.runtime.cpu import target_features
 from bankml_kernels.runtime.jit import source_sha256
 

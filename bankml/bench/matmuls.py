@@ -7,6 +7,7 @@ from functools import partial
 
 from bankml.bench import baselines, machine, records
 from bankml.bench.contenders import our_contender, uses_generic
+from bankml.bench.guests import Guests
 from bankml.bench.kernel_sets import KernelSet, uses_gpu
 from bankml.bench.options import LADDER, MATMULS, Effort, Options
 from bankml.bench.progress import Progress, on_threads
@@ -66,9 +67,10 @@ def _cached_slice(jobs: Sequence[Job], format: str, threads: int, host: records.
     return job.first_rows(max(1, round(rows / WHOLE_TILES)) * WHOLE_TILES * threads)
 
 
-def copies_bytes(group: RaceGroup, with_ggml: bool) -> int:
+def copies_bytes(group: RaceGroup, with_ggml: bool, guests: Guests) -> int:
+    """A guest keeps the weights as they came too, to place them anew."""
     ours = [job for side in group.kernel_sets for job in group.jobs if not uses_generic(side, job)]
-    return total_bytes(ours) + with_ggml * total_bytes(group.jobs)
+    return total_bytes(ours) + (with_ggml + 2 * len(guests)) * total_bytes(group.jobs)
 
 
 def run_group(
@@ -78,21 +80,38 @@ def run_group(
     options: Options,
     model_fits_cache: bool,
     with_ggml: bool,
+    guests: Guests,
+    progress: Progress,
+) -> list[Race]:
+    """Its copies of the weights are freed when it ends."""
+    races = partial(_races, group, floor, host, options, model_fits_cache, with_ggml, guests, progress)
+    return guests.surviving(group.section, races)
+
+
+def _races(
+    group: RaceGroup,
+    floor: Sequence[Contender],
+    host: records.Machine,
+    options: Options,
+    model_fits_cache: bool,
+    with_ggml: bool,
+    guests: Guests,
     progress: Progress,
 ) -> Iterator[Race]:
-    """Its copies of the weights are freed when it ends."""
     title, effort = f"{group.section} matmuls" if group.section != LADDER else "the ladder", options.effort
     progress.stage(f"Preparing {title}")
     tokens = PREFILL_TOKENS if group.section == PREFILL else 1
     slices = [group.jobs] if model_fits_cache else sliced(group.jobs, tokens, max(group.thread_counts))
     sides = _contenders(group, slices, tokens, 1, effort, with_ggml)
     bounds = floor if group.section in _CEILINGS else []
-    case = Case(group.section, group.jobs, tokens, model_fits_cache, [*sides, *bounds])
     for threads in group.thread_counts:
         advance = progress.race(f"Timing {title} {on_threads(threads)}", group.section)
-        cases = [case, *_ceiling_cases(group, threads, host, effort, with_ggml)]
         between = Between() if model_fits_cache else between_streamed_turns(sides, floor, threads)
-        yield from run_races(cases, threads, options.pace(group.section), replace(between, advance=advance))
+        with guests.entered(slices, tokens, threads, advance) as (others, before_round):
+            case = Case(group.section, group.jobs, tokens, model_fits_cache, [*sides, *others, *bounds])
+            cases = [case, *_ceiling_cases(group, threads, host, effort, with_ggml)]
+            pace = options.pace(group.section)
+            yield from run_races(cases, threads, pace, replace(between, advance=before_round))
 
 
 def between_streamed_turns(sides: Sequence[Contender], floor: Sequence[Contender], threads: int) -> Between:

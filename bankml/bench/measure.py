@@ -10,11 +10,12 @@ from bankml import reference
 from bankml.bench import baselines, gpu, kernel_sets, machine, matmuls, records, whole
 from bankml.bench.blame import blamed
 from bankml.bench.contenders import uses_generic
+from bankml.bench.guests import BuildChoice, Guests, named_folders
 from bankml.bench.kernel_sets import KernelChoice, KernelSet
 from bankml.bench.options import END_TO_END, LADDER, MATMULS, NEED_THE_ENGINE, Options, lengths_of, listed
 from bankml.bench.peers import PeerSpec, peers_of
 from bankml.bench.progress import Listener, Progress, following
-from bankml.bench.records import KernelCheck, Race, RunRecord, Skipped
+from bankml.bench.records import GGML, KernelCheck, Race, RunRecord, Skipped
 from bankml.bench.validity import failure_of, invalid_reasons
 from bankml.bench.whole_contenders import LLAMA_CPP
 from bankml.bench.whole_run import run_whole_model
@@ -45,12 +46,16 @@ def measure(
     peers: PeerSpec | Sequence[PeerSpec] = (),
     progress: bool | Listener = False,
     labels: Sequence[str] = (),
+    ggml: BuildChoice = None,
 ) -> RunRecord:
     """`bankml.benchmark` explains the arguments. `labels` name the contenders, in place of their kernels."""
     engine = source if isinstance(source, Engine) else None
     counts = [engine.threads] if engine and threads is None else thread_counts(threads)
     if peers_of(peers, ()) and END_TO_END not in options.sections:
         raise BankmlError(f"peers race in the {END_TO_END} section, which `only` leaves out")
+    guests = Guests(named_folders(ggml))
+    if guests and not {MATMULS, LADDER} & set(options.sections):
+        raise BankmlError(f"builds of ggml race in {MATMULS} and {LADDER}, which `only` leaves out")
     kernel_sets.files_in(kernels)  # a slip should not wait for a download
     build = reference.build_info() if reference.available() else None
     file = _opened(source, progress is True)
@@ -90,7 +95,7 @@ def measure(
 
     def needed_bytes(sides: Sequence[KernelSet]) -> float:
         planned = matmuls.plan(jobs, sides, rungs, counts, host, options)
-        copies = [matmuls.copies_bytes(group, with_ggml) for group in planned]
+        copies = [matmuls.copies_bytes(group, with_ggml, guests) for group in planned]
         copies += [whole.copies_bytes(config, sides, with_ggml)] if config else []
         return floor_bytes + _OVERHEAD * max(copies, default=0)
 
@@ -103,6 +108,8 @@ def measure(
         entered = [*fitting, *rungs]
         checks = _checked(entered, model, told)
         chosen, rungs = kernel_sets.passing(fitting, checks), kernel_sets.passing(rungs, checks)
+        taken = [GGML, LLAMA_CPP, *(side.label for side in entered)]
+        guests.check(jobs, (1, matmuls.PREFILL_TOKENS), counts[-1], taken, told)
         planned = list(matmuls.plan(jobs, chosen, rungs, counts, host, options))
         matmul_races = [group.section for group in planned for _ in group.thread_counts]
         told.expect([*(config.sections if config and chosen else ()), *matmul_races])
@@ -114,7 +121,7 @@ def measure(
             skipped += shared.skipped
         for group in planned:
             races += matmuls.run_group(
-                group, floor, host, options, total_bytes(jobs) <= cache_bytes, with_ggml, told
+                group, floor, host, options, total_bytes(jobs) <= cache_bytes, with_ggml, guests, told
             )
         if not races:
             failed = [failure_of(check) for check in checks.values() if not check.passed]
@@ -123,7 +130,7 @@ def measure(
     record = record_of(
         start, model, host, build, options, blamed(checks, entered, races, model), races, device
     )
-    return replace(record, skipped=tuple(skipped), plans=plans)
+    return guests.added_to(replace(record, skipped=tuple(skipped), plans=plans))
 
 
 def record_of(

@@ -148,9 +148,15 @@ def checked_share(name: str, value: Any) -> float:
     return float(share)
 
 
-def checked_seconds(seconds: Any) -> float:
+def check_limit(below: Any) -> None:
+    """Of a regression check."""
+    if not _is_number(below) or not 0 < below <= 1:
+        raise BankmlError(f"the limit is a ratio over 0 and at most 1, such as 0.95; not {below!r}")
+
+
+def checked_seconds(seconds: Any, name: str = "seconds") -> float:
     if not _is_number(seconds) or not 0 < seconds <= MAX_SECONDS:
-        raise BankmlError(f"seconds must be a number over 0 and up to {MAX_SECONDS:,}, not {seconds!r}")
+        raise BankmlError(f"{name} must be a number over 0 and up to {MAX_SECONDS:,}, not {seconds!r}")
     return float(seconds)
 
 

@@ -12,6 +12,7 @@ from bankml.errors import BankmlError
 from bankml.files import read_text
 from bankml.model.plan import Plan
 from bankml.parsing import dump_json, parse_versioned
+from bankml.reference.foreign.facts import Facts
 from bankml.timing import Role
 
 RUN_VERSION = 1
@@ -25,7 +26,7 @@ OURS: Final = "ours"
 GGML: Final = "ggml"  # the baseline: ggml's matmuls, or llama.cpp on a whole model
 HISTORICAL: Final = "historical"  # ggml's old scalar loop, which only stored runs have
 FLOOR: Final = "floor"
-PEER: Final = "peer"  # a llama-bench program
+PEER: Final = "peer"  # a llama-bench program, or in a race of matmuls a user's build of ggml
 
 Section = Literal[
     "end-to-end prefill",
@@ -327,6 +328,7 @@ class RunRecord:
     skipped: tuple[Skipped, ...] = ()
     plans: dict[str, Plan] = field(default_factory=dict)  # of each contender that ran the whole model
     gpu: Gpu | None = None
+    builds: dict[str, Facts] = field(default_factory=dict)  # the user's own of ggml, by their labels
 
     @cached_property
     def rated_races(self) -> tuple[Race, ...]:
@@ -397,7 +399,7 @@ def _names_its_kernels(entry: Entry, race: Race, formats: set[str]) -> bool:
 
 def _samples_fit(entry: Entry, race: Race) -> bool:
     rounds, width = len(race.entries[0].pass_ns), len(race.matmuls)
-    needs_steps = bool(entry.timed_rows) or (race.section == DECODE and entry.role != FLOOR)
+    needs_steps = bool(entry.timed_rows) or (race.section == DECODE and entry.role not in (FLOOR, PEER))
     steps = (*entry.matmul_ns, *entry.preparation_ns)
     return (
         (len(entry.pass_ns) <= rounds if entry.role == PEER else len(entry.pass_ns) == rounds)

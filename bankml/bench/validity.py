@@ -52,10 +52,13 @@ def invalid_reasons(
     if (most := max(race.threads for race in races)) > cpus:
         reasons.append(f"{most} threads shared {cpus} CPUs")
     reasons += _over_quota(most, machine.cpu_quota or math.inf)
-    if software.ggml_flags is not None and most > 1:
-        changed = [name for name in OPENMP_VARIABLES if name in software.environment]
-        reasons += [f"{name} is set, so ggml's threads are not at their defaults" for name in changed]
+    reasons += openmp_reasons(software, most) if software.ggml_flags is not None else ()
     return tuple(dict.fromkeys(reasons))
+
+
+def openmp_reasons(software: Software, threads: int) -> list[str]:
+    changed = [name for name in OPENMP_VARIABLES if name in software.environment and threads > 1]
+    return [f"{name} is set, so ggml's threads are not at their defaults" for name in changed]
 
 
 def wrong_contenders(record: RunRecord) -> dict[str, str]:
@@ -94,7 +97,7 @@ def request_disturbances(conditions: Conditions, threads: int, cpus: int) -> lis
     return reasons + _over_quota(threads, cpu_quota())
 
 
-def is_disturbed(window: Usage, threads: int) -> bool:
+def is_disturbed(window: Conditions | Usage, threads: int) -> bool:
     return any(_takers(window, threads, len(os.sched_getaffinity(0))))
 
 

@@ -11,7 +11,7 @@ from bankml.bench.whole_contenders import ModelContender
 from bankml.timing import Contender
 
 
-def _bounds(things: int, slices: int) -> list[tuple[int, int]]:
+def bounds(things: int, slices: int) -> list[tuple[int, int]]:
     """Cuts them as evenly as may be."""
     return list(pairwise(things * place // slices for place in range(slices + 1)))
 
@@ -25,7 +25,7 @@ def decoding_in_slices(
     step: Callable[[int], object],
 ) -> Contender:
     """`step` decodes one token. With `rehearse`, an untimed one first fills the CPU's cache as usual."""
-    parts, place = _bounds(len(ids), slices), 0
+    parts, place = bounds(len(ids), slices), 0
 
     def warm_up(threads: int) -> None:
         first = parts[place][0]
@@ -58,7 +58,7 @@ def prompt_in_slices(
     """
     from greenlet import greenlet
 
-    stops, place = {end for _, end in _bounds(blocks, slices)[:-1]}, 0
+    stops, place = {end for _, end in bounds(blocks, slices)[:-1]}, 0
     racer, feeding = greenlet.getcurrent(), greenlet()
     logits: np.ndarray | None = None
 

@@ -14,6 +14,7 @@ from bankml.version import __version__
 
 COMMANDS = {
     "bench": "measure a model against the memory floor and ggml, and write a report",
+    "ab": "say whether one build of ggml is faster than another, and still right",
     "calibrate": "learn how small a change in speed this machine can resolve",
     "runs": "list, show, import and export the stored runs",
     "compare": "say how fast one run is against another, and check for a regression",

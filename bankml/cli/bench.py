@@ -4,20 +4,17 @@ from pathlib import Path
 
 from bankml import outputs
 from bankml.bench.options import SECTIONS
-from bankml.bench.records import RunRecord, to_json
+from bankml.bench.records import to_json
 from bankml.bench.tuning import tune
 from bankml.bench.validity import wrong_contenders
 from bankml.cli import requests
 from bankml.cli.planned import stand_ins
-from bankml.cli.runs import add_store_argument
+from bankml.cli.runs import add_store_argument, store_measured
 from bankml.engine import load
-from bankml.errors import BankmlError
-from bankml.history.archive import save_measured
 from bankml.matmul.tuned import tuning_output, tuning_path
 from bankml.report.document import printable
 from bankml.report.provenance import users_code
 from bankml.report.run import PLAN_FILE, benchmark, export_run, report_outputs
-from bankml.store import Store
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -73,6 +70,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="a llama-bench to race too; repeatable. With a name and arguments: 'ik=./llama-bench -rtr 1'",
     )
     parser.add_argument(
+        "--ggml",
+        action="append",
+        default=[],
+        metavar="NAME=FOLDER",
+        help="a build of ggml, such as mine=llama.cpp/build/bin, to race in the matmuls too; repeatable",
+    )
+    parser.add_argument(
         "--out", type=Path, default=Path("bankml-report"), metavar="DIR", help="default: %(default)s"
     )
     parser.add_argument(
@@ -118,6 +122,7 @@ def run(arguments: argparse.Namespace) -> int:
         precision=arguments.precision,
         seconds=arguments.seconds,
         peers=arguments.peer,
+        ggml=arguments.ggml,
     )
     page = printable(str(export_run(result, folder, to_json(result.record), kept)))
     yours = [printable(f"Your kernels: {', '.join(code)}.")] if (code := users_code(result.record)) else []
@@ -125,15 +130,5 @@ def run(arguments: argparse.Namespace) -> int:
         result.verdict, *yours, f"Wrote {page}, with report.md, run.json and CSV tables beside it.", sep="\n"
     )
     if not arguments.no_store:
-        _store(result.record, arguments.store, folder)
+        store_measured(result.record, arguments.store, folder, sys.stdout)
     return 1 if wrong_contenders(result.record) else 0
-
-
-def _store(record: RunRecord, location: str | None, folder: Path) -> None:
-    """The report is written by now, so a store that fails is only worth a warning."""
-    try:
-        store = Store(location)
-        print(printable(f"Stored it as run {save_measured(store, record).short_id} in {store.name}."))
-    except BankmlError as error:
-        warning = f"bankml: the run was not stored: {error}. To add it later: bankml runs import {folder}"
-        print(printable(warning), file=sys.stderr)

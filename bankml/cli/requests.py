@@ -17,7 +17,7 @@ from bankml.outputs import Output
 EXIT_WRONG_IDS = 4  # as the gate's miss
 _WARM_UPS, _SAMPLES = 1, 5
 _OWN = "warm_ups", "samples", "frozen", "freeze"
-_FOR_RACES = "only", "depth", "rounds", "peer"
+_FOR_RACES = "only", "depth", "rounds", "peer", "ggml"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

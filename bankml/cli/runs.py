@@ -2,18 +2,20 @@
 
 import argparse
 import json
+import sys
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 import numpy as np
 import pandas as pd
 
 from bankml import outputs
+from bankml.bench.ab.records import AbRecord
 from bankml.bench.records import RunRecord
 from bankml.errors import BankmlError
-from bankml.history.archive import find_documents, given_documents, listing
-from bankml.history.documents import Document
+from bankml.history.archive import find_documents, given_documents, listing, save_measured
+from bankml.history.documents import AbDocument, AnyDocument
 from bankml.history.series import series_of
 from bankml.history.views import CASE_COLUMNS
 from bankml.outputs import Kind, Output, text_in
@@ -36,6 +38,19 @@ def add_store_argument(parser: argparse.ArgumentParser, default: Any = None) -> 
     )
 
 
+def store_measured(record: RunRecord | AbRecord, location: str | None, folder: Path, notes: TextIO) -> None:
+    """The report is written by now, so a store that fails is only worth a warning."""
+    try:
+        store = Store(location)
+        print(
+            printable(f"Stored it as run {save_measured(store, record).short_id} in {store.name}."),
+            file=notes,
+        )
+    except BankmlError as error:
+        warning = f"bankml: the run was not stored: {error}. To add it later: bankml runs import {folder}"
+        print(printable(warning), file=sys.stderr)
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     # Taken before the action too, or argparse would print the URL, password and all, as a wrong action.
     add_store_argument(parser)
@@ -54,7 +69,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     lister.add_argument("--json", action="store_true", help="print one JSON object")
     action("show", _show, "print a run's verdict and times").add_argument("id", metavar="RUN", help=_RUN_HELP)
     action("import", _import, "store runs from files: all of them, or none").add_argument(
-        "files", nargs="+", metavar="FILE", help="a run.json or its folder, or `llama-bench -o json` output"
+        "files",
+        nargs="+",
+        metavar="FILE",
+        help="a run.json, an ab.json or their folder, or `llama-bench -o json` output",
     )
     exporter = action("export", _export, "write a run's JSON, and render its report again")
     exporter.add_argument("id", metavar="RUN", help=_RUN_HELP)
@@ -86,6 +104,11 @@ def _show(arguments: argparse.Namespace) -> None:
     for document in find_documents(arguments.id, arguments.store):
         facts = asdict(document.summary) | {"cell": None, "valid": None}
         blocks: list[Block] = [Paragraph(f"{name}: {value}") for name, value in facts.items() if value]
+        if isinstance(document, AbDocument):
+            from bankml.report.ab.result import AbRun
+
+            print(to_text(blocks), AbRun(document.content).verdict, sep="\n\n")
+            continue
         rows = pd.DataFrame(
             {
                 **series.case._asdict(),
@@ -121,9 +144,14 @@ def _export(arguments: argparse.Namespace) -> None:
     print(printable(f"Wrote {_write(document, folder, arguments.id)}"))
 
 
-def _write(document: Document, folder: Path, source: str) -> Path:
+def _write(document: AnyDocument, folder: Path, source: str) -> Path:
     # As it was stored, with any fields that this bankml does not know, so that it keeps its id.
     text = f"{document.text}\n".encode()
+    if isinstance(document, AbDocument):
+        from bankml.report.ab import result
+
+        outputs.check(result.FILES.outputs(folder, [result.RECORD_FILE]).values(), [source])
+        return result.export_ab(result.AbRun(document.content), folder, text)
     if isinstance(document.content, RunRecord):
         from bankml.report.run import RECORD_FILE, Run, export_run, report_outputs
 

@@ -7,11 +7,12 @@ from typing import TYPE_CHECKING
 
 import pandas as pd
 
+from bankml.bench.ab.records import AbRecord
 from bankml.bench.records import RunRecord
 from bankml.errors import BankmlError
 from bankml.history.documents import (
     SHORT_ID_DIGITS,
-    Document,
+    AnyDocument,
     read_documents,
     record_document,
     stored_document,
@@ -23,6 +24,7 @@ from bankml.store.database import is_id
 from bankml.store.location import Location
 
 if TYPE_CHECKING:
+    from bankml.report.ab.result import AbRun
     from bankml.report.run import Run
 
 
@@ -32,8 +34,8 @@ class History:
     def __init__(self, store: Location = None) -> None:
         self._store = Store(store)
 
-    def add(self, run: "Run | str | os.PathLike[str]") -> list[str]:
-        """Stores a Run, or the runs in a run.json or in llama-bench's JSON. Returns their ids."""
+    def add(self, run: "Run | AbRun | str | os.PathLike[str]") -> list[str]:
+        """Stores a Run or an AbRun, or the runs in their JSON or in llama-bench's JSON. Returns their ids."""
         documents = given_documents(run)
         self._store.add([(document.summary, document.text) for document in documents])
         return [document.short_id for document in documents]
@@ -42,10 +44,13 @@ class History:
         """Newest first. `model` is any part of the model's name."""
         return listing(self._store.summaries(model, sweep))
 
-    def load(self, id: str) -> "Run":
+    def load(self, id: str) -> "Run | AbRun":
+        from bankml.report.ab.result import AbRun
         from bankml.report.run import Run
 
         record = stored_document(*self._store.get(id)).content
+        if isinstance(record, AbRecord):
+            return AbRun(record)
         if not isinstance(record, RunRecord):
             raise BankmlError(f"run {id} is llama-bench's, and has no report; it can be shown and compared")
         return Run(record)
@@ -61,11 +66,11 @@ def listing(summaries: list[Summary]) -> pd.DataFrame:
 
 def save_measured(
     store: Store,
-    record: RunRecord,
+    record: RunRecord | AbRecord,
     host: str | None = None,
     sweep: str | None = None,
     cell: str | None = None,
-) -> Document:
+) -> AnyDocument:
     """A run.json names no host, so the store is told where it was measured: by default, here."""
     document = record_document(record)
     summary = replace(document.summary, host=printable(host or host_name()), sweep=sweep, cell=cell)
@@ -73,15 +78,15 @@ def save_measured(
     return replace(document, summary=summary)
 
 
-def given_documents(run: "Run | str | os.PathLike[str]") -> list[Document]:
+def given_documents(run: "Run | AbRun | str | os.PathLike[str]") -> list[AnyDocument]:
     if isinstance(run, str | os.PathLike):
         return read_documents(Path(os.path.expanduser(run)))  # noqa: PTH111 (pathlib's can raise)
-    if not isinstance(record := getattr(run, "record", None), RunRecord):
+    if not isinstance(record := getattr(run, "record", None), RunRecord | AbRecord):
         raise BankmlError(f"expected a Run, a path or a run's id, not {type(run).__name__}")
     return [record_document(record)]
 
 
-def find_documents(run: "Run | str | os.PathLike[str]", store: Location) -> list[Document]:
+def find_documents(run: "Run | AbRun | str | os.PathLike[str]", store: Location) -> list[AnyDocument]:
     """As `given_documents`, and by id too. A path that exists wins, and needs no store."""
     if isinstance(run, str) and is_id(run) and not Path(run).exists():
         return [stored_document(*Store(store).get(run))]

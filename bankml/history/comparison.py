@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import numpy as np
 import pandas as pd
 
+from bankml.bench.options import check_limit
 from bankml.bench.records import FLOOR, GGML, LADDER, OURS
 from bankml.bench.statistics import ratio_of_runs, ratio_of_samples
 from bankml.errors import BankmlError
@@ -93,8 +94,7 @@ class Comparison:
         return [views.row_sentence(row) for row in rows[rows["low"] < below].to_dict("records")]
 
     def _gated(self, below: float) -> pd.DataFrame:
-        if not 0 < below <= 1:
-            raise BankmlError(f"the limit is a ratio over 0 and at most 1, such as 0.95; not {below!r}")
+        check_limit(below)
         return self.table[(self.table["role"] == OURS) & (self.table["section"] != LADDER)]
 
 
@@ -127,7 +127,12 @@ def compare(
 def _documents(side: "Reference | Sequence[Reference]", store: Location) -> list[Document]:
     documents: dict[str, Document] = {}
     for reference in side if isinstance(side, Sequence) and not isinstance(side, str) else [side]:
-        found = find_documents(reference, store)
+        every = find_documents(reference, store)
+        found = [document for document in every if isinstance(document, Document)]
+        if len(found) < len(every):
+            raise BankmlError(
+                f"{every[0].short_id} is an A/B run, a comparison already; see `bankml runs show`"
+            )
         if len({(document.summary.model, document.summary.cpu) for document in found}) > 1:
             raise BankmlError(f"{reference} holds runs of several models or CPUs; import it, and compare ids")
         documents |= {document.summary.id: document for document in found}

@@ -9,34 +9,60 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
+from bankml.bench.ab import records as ab
 from bankml.bench.records import MAX_RUN_BYTES, RunRecord, parse_record, to_json
 from bankml.errors import BankmlError
 from bankml.history.llama_bench import LlamaBench, parse_tests, split_runs, without_loading_notes
+from bankml.report.ab.wording import subject as ab_subject
 from bankml.report.document import printable
 from bankml.report.wording import subject
 from bankml.store import Summary
 
 BANKML, LLAMA_BENCH = "bankml", "llama-bench"
 SHORT_ID_DIGITS = 10
+_RECORD_FILES = "run.json", "ab.json"
 _MAX_NAME_LENGTH = 200
 _NOT_SPACE = re.compile(r"[^\s\ufeff]")  # joined files each bring their byte order mark
 
 
 @dataclass(frozen=True)
-class Document:
+class _Stored:
     summary: Summary
     text: str
-    content: RunRecord | LlamaBench
 
     @property
     def short_id(self) -> str:
         return self.summary.id[:SHORT_ID_DIGITS]
 
 
-def read_documents(path: Path) -> list[Document]:
-    """The runs in a run.json, a report's folder, or llama-bench's output as `json` or `jsonl`."""
+@dataclass(frozen=True)
+class Document(_Stored):
+    """Timings that can be set against another run's."""
+
+    content: RunRecord | LlamaBench
+
+
+@dataclass(frozen=True)
+class AbDocument(_Stored):
+    content: ab.AbRecord
+
+
+AnyDocument = Document | AbDocument
+
+
+def read_documents(path: Path) -> list[AnyDocument]:
+    """The runs in a run.json, an ab.json, their folder, or llama-bench's output as `json` or `jsonl`."""
     try:
-        path = path / "run.json" if path.is_dir() else path
+        if path.is_dir():
+            files = [file for name in _RECORD_FILES if (file := path / name).exists()] or [path / "run.json"]
+            return [document for file in files for document in _read_file(file)]
+    except OSError as error:
+        raise BankmlError(f"cannot read {path}: {error.strerror}") from error
+    return _read_file(path)
+
+
+def _read_file(path: Path) -> list[AnyDocument]:
+    try:
         with path.open("rb") as file:
             data = file.read(MAX_RUN_BYTES + 1)
         if len(data) > MAX_RUN_BYTES:
@@ -60,12 +86,15 @@ def read_documents(path: Path) -> list[Document]:
         ) from error
 
 
-def record_document(record: RunRecord) -> Document:
-    return _run_document(json.loads(to_json(record)), "the run")
+def record_document(record: RunRecord | ab.AbRecord) -> AnyDocument:
+    text = to_json(record) if isinstance(record, RunRecord) else ab.to_json(record)
+    return _run_document(json.loads(text), "the run")
 
 
-def stored_document(summary: Summary, text: str) -> Document:
+def stored_document(summary: Summary, text: str) -> AnyDocument:
     origin = f"run {summary.id[:SHORT_ID_DIGITS]}"
+    if summary.kind == ab.AB:
+        return AbDocument(summary, text, ab.parse_record(text, origin))
     if summary.kind not in (BANKML, LLAMA_BENCH):
         raise BankmlError(f"{origin} is of the kind {summary.kind!r}; upgrade bankml to open it")
     if summary.kind == BANKML:
@@ -83,16 +112,18 @@ def _json_values(text: str) -> Iterator[Any]:
         yield value
 
 
-def _run_document(value: Any, origin: str) -> Document:
+def _run_document(value: Any, origin: str) -> AnyDocument:
     text = _compact(value)
-    record = parse_record(text, origin)
+    record = (ab.parse_record if value.get("kind") == ab.AB else parse_record)(text, origin)
     try:
         created = _in_utc(datetime.fromisoformat(record.created))
     except ValueError as error:
         raise BankmlError(f"{origin} is damaged: 'created' is not a date: {error}") from error
     cpu = _column(record.machine.cpu or "") or None
-    summary = Summary(_id(value), BANKML, created, _column(subject(record)), cpu, not record.invalid_reasons)
-    return Document(summary, text, record)
+    key, valid = _id(value), not record.invalid_reasons
+    if isinstance(record, RunRecord):
+        return Document(Summary(key, BANKML, created, _column(subject(record)), cpu, valid), text, record)
+    return AbDocument(Summary(key, ab.AB, created, _column(ab_subject(record)), cpu, valid), text, record)
 
 
 def _llama_bench_document(objects: list[Any]) -> Document:

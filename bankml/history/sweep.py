@@ -79,4 +79,6 @@ def _stored(sweep: Sweep) -> list[Summary]:
 def stored_runs(sweep: Sweep) -> Iterator[tuple[Cell, Document]]:
     cells = {cell.key: cell for cell in sweep.cells}
     for summary in _stored(sweep):
-        yield cells[_origin(summary)[0]], stored_document(*sweep.store.get(summary.id))
+        document = stored_document(*sweep.store.get(summary.id))
+        assert isinstance(document, Document)  # a sweep stores no other kind
+        yield cells[_origin(summary)[0]], document

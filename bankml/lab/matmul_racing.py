@@ -9,10 +9,11 @@ import numpy as np
 
 from bankml import reference
 from bankml.bench import baselines, gpu, kernel_sets, machine, matmuls, measure
+from bankml.bench.guests import Guests
 from bankml.bench.kernel_sets import KernelSet
 from bankml.bench.options import Options
 from bankml.bench.progress import Progress
-from bankml.bench.records import LADDER, PREFILL, Matmul, Model, Skipped
+from bankml.bench.records import GGML, LADDER, PREFILL, Matmul, Model, Skipped
 from bankml.bench.validity import wrong_contenders
 from bankml.bench.workload import Job, first_layers, token_workload, total_bytes
 from bankml.gguf import ModelFile, format_named
@@ -47,6 +48,7 @@ def matmul_standings(
     threads: int,
     ladder: bool,
     options: Options,
+    guests: Guests,
     told: Progress,
 ) -> MatmulStandings:
     """A kernel that turns out to be far from ggml on these weights fails, as if its check had found that."""
@@ -71,23 +73,25 @@ def matmul_standings(
         if rung.name not in labels
     }
     shipped = kernel_sets.passing([KernelSet(rung.name, {format: rung}) for rung in checks], checks)
+    taken = [GGML, *(each.label for each in candidates), *(rung.name for rung in rungs)]
+    guests.check(jobs, (1, matmuls.PREFILL_TOKENS), threads, taken, told)
     planned = [matmuls.RaceGroup(LADDER, jobs, [*ours, *shipped], [threads])]
     if batched := [side for side in ours if side.kernels[format].matmul]:
         few = first_layers(jobs, streamed_bytes, options.effort.subset_weights // _PREFILL_SHARE)
         planned.append(matmuls.RaceGroup(PREFILL, few, [*batched, *shipped[-1:]], [threads]))
 
     floor_bytes = baselines.floor_bytes(host)
-    require_memory(floor_bytes + matmuls.copies_bytes(planned[0], with_ggml))
+    require_memory(floor_bytes + matmuls.copies_bytes(planned[0], with_ggml, guests))
     told.expect(group.section for group in planned)
     floor, fits_cache = baselines.floor_contenders(floor_bytes), total_bytes(every) <= cache_bytes
     races = [
         race
         for group in planned
-        for race in matmuls.run_group(group, floor, host, options, fits_cache, with_ggml, told)
+        for race in matmuls.run_group(group, floor, host, options, fits_cache, with_ggml, guests, told)
     ]
     device = gpu.measure_gpu(ours, jobs, options, told)
     record = measure.record_of(start, model, host, build, options, checks.values(), races, device)
-    record = replace(record, skipped=(Skipped("ggml", unreadable),) if unreadable else ())
+    record = guests.added_to(replace(record, skipped=(Skipped("ggml", unreadable),) if unreadable else ()))
     wrong = wrong_contenders(record)
     candidates = tuple(
         each.condemned(wrong[each.label]) if each.check.passed and each.label in wrong else each

@@ -1,11 +1,11 @@
 """The tables and sentences of a race of matmul kernels."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 import numpy as np
 import pandas as pd
 
-from bankml.bench.records import DECODE, GGML, LADDER, OURS, PREFILL, Race, RunRecord
+from bankml.bench.records import DECODE, GGML, LADDER, OURS, PEER, PREFILL, Race, RunRecord
 from bankml.lab.pictures import race_plot
 from bankml.lab.standings import Standings, rival_headers
 from bankml.report import advice, ladder, matmuls, rates, setting, tables
@@ -33,15 +33,22 @@ class MatmulStandings(Standings):
         return {
             section: {
                 entry.label: rates.pass_seconds(self.record, race, entry)
-                for entry in race.with_role(OURS, GGML)
+                for entry in race.with_role(OURS, GGML, PEER)
                 if not rates.on_software(self.record, entry)
             }
             for section, race in self._timed().items()
         }
 
+    @property
+    def _guests(self) -> Collection[str]:
+        return self.record.builds if self.record else ()
+
     def _facts(self) -> tuple[setting.Fact, list[setting.Fact]]:
         threads = self._timed()[DECODE].threads
-        return setting.model_fact(self.record), list(setting.limit_facts(self.record, threads))
+        return setting.model_fact(self.record), [
+            *setting.guest_facts(self.record),
+            *setting.limit_facts(self.record, threads),
+        ]
 
     def _table(self, rows: pd.DataFrame, title: str, whole: bool) -> Table:
         decode = rows["section"].iloc[0] == DECODE

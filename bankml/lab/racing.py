@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from bankml.bench.checking import model_shapes
+from bankml.bench.guests import BuildChoice, Guests, named_folders
 from bankml.bench.measure import Source, _opened
 from bankml.bench.options import RACE_SECONDS, Options, options_of
 from bankml.bench.progress import Listener, following
@@ -23,6 +24,7 @@ def race(
     threads: int = 1,
     ladder: bool = True,
     depth: int | None = None,
+    ggml: BuildChoice = None,
     quick: bool = False,
     rounds: int | None = None,
     precision: float | str | None = None,
@@ -33,12 +35,13 @@ def race(
 
     The weights and shapes are synthetic, or those of `model`. Without `ladder`, the only shipped rival is
     the one that bankml would choose. A matmul's prompts are timed if it has a `matmul`. Attention is timed
-    with `depth` tokens in the cache, by default 1,024.
+    with `depth` tokens in the cache, by default 1,024. `ggml` adds builds to a race of matmuls, each as
+    "NAME=FOLDER", or as a dict from names to folders.
 
     A race stops once every ratio is known to within `precision`, by default 1%, or after `seconds`.
     """
     options = race_options(quick, rounds, precision, seconds)
-    return run_race(kernels, model, threads, ladder, depth, options, progress)
+    return run_race(kernels, model, threads, ladder, depth, options, progress, ggml=ggml)
 
 
 def race_options(quick: bool, rounds: int | None, precision: Any, seconds: Any) -> Options:
@@ -56,11 +59,14 @@ def run_race(
     options: Options,
     progress: bool | Listener,
     swept: Sequence[dict[str, Any]] = (),
+    ggml: BuildChoice = None,
 ) -> Standings:
     """`swept` has each kernel's parameters, if they come from a sweep."""
     kind, threads = raced_kind(kernels), resolve_threads(threads)
     if depth is not None and kind != "attention":
         raise BankmlError(f"depth is for attention, and these kernels are for {kind}")
+    if (guests := Guests(named_folders(ggml))) and kind in LADDERS:
+        raise BankmlError(f"builds of ggml race in matmuls only, and these kernels are for {kind}")
     file = None if model is None else _opened(model, progress is True)
     with following(progress) as told:
         if kind in LADDERS:
@@ -70,4 +76,4 @@ def run_race(
         candidates = checked_candidates(
             kernels, model_shapes(file, kind) if file else synthetic_shapes(kind), told, swept
         )
-        return matmul_standings(candidates, file, threads, ladder, options, told)
+        return matmul_standings(candidates, file, threads, ladder, options, guests, told)

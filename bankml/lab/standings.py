@@ -2,7 +2,7 @@
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import combinations
@@ -41,7 +41,7 @@ from bankml.report.kinds import RACE_SAMPLES
 from bankml.report.markdown import to_markdown
 from bankml.report.plain import to_text
 from bankml.report.tables import Headers
-from bankml.report.wording import Row, counted
+from bankml.report.wording import Row, counted, ratio_cell
 from bankml_kernels.matmul.kernel import Kernel
 from bankml_kernels.ops import OpKernel
 
@@ -194,13 +194,18 @@ class Standings(ABC):
         return {candidate.label: candidate for candidate in self.candidates}
 
     @property
+    def _guests(self) -> Collection[str]:
+        """The user's builds of ggml."""
+        return ()
+
+    @property
     def _is_sweep(self) -> bool:
         return bool(self.candidates[0].parameters)
 
     def _leads(self) -> Iterator[dict[str, Any]]:
         for section, seconds in self._seconds().items():
             ours = [label for label in seconds if label != GGML]
-            shipped = [label for label in ours if label not in self._by_label]
+            shipped = [label for label in ours if label not in self._by_label and label not in self._guests]
             rival = min(shipped, key=lambda label: np.median(seconds[label]), default=None)
             for label in ours:
                 lead = paired_ratio(seconds[rival], seconds[label]) if rival and label != rival else None
@@ -261,7 +266,7 @@ class Standings(ABC):
 
     def _leading_rows(self, section: str, leaders: list[Row]) -> pd.DataFrame:
         rows = self._rows[self._rows["section"] == section]
-        names = [*(row["contender"] for row in leaders), *rows["rival"].dropna(), GGML]
+        names = [*(row["contender"] for row in leaders), *rows["rival"].dropna(), GGML, *self._guests]
         return rows[rows["contender"].isin(names)].sort_values("ms")
 
     def _setting(self, shown: dict[str, pd.DataFrame]) -> list[setting.Fact]:
@@ -291,6 +296,9 @@ class Standings(ABC):
             verdict = self.ratio(name, best["rival"]).verdict
             how = f"is {verdict} than" if verdict in ("faster", "slower") else "cannot be told from"
             yield f"In decode, {name} {how} {best['rival']}, the best shipped kernel."
+        for guest in (guest for guest in self._guests if {name, guest} <= seconds.keys()):
+            ratio = {**ratios.ratio_columns("speedup", self.ratio(name, guest)), "valid": True}
+            yield f"Against {guest}: {ratio_cell(ratio)}."
         if others := [row["contender"] for row in self._own_rows(DECODE)[1:] if row["contender"] in seconds]:
             level = [other for other in others if self.ratio(name, other).verdict != "faster"]
             ties = counted(len(level), "other") if len(level) > _LEADERS else "; ".join(level)

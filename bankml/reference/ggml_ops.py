@@ -11,9 +11,10 @@ from typing import Any
 import numpy as np
 
 from bankml.errors import BankmlError
-from bankml.reference.ggml_graph import Computation, _allocate, _new_context, _owner
+from bankml.reference.ggml_graph import Computation
 from bankml.reference.ggml_types import Matrix, checked_matrix
 from bankml.reference.library import function, load
+from bankml.reference.placement import allocate, new_context, owner
 from bankml_kernels.ops import Rope
 
 _P = c_void_p
@@ -44,8 +45,8 @@ class OpGraph:
     """A small graph, which can be run again and again for timing."""
 
     def __init__(self) -> None:
-        self._owned = _owner(self)
-        self._context = _new_context(self._owned, _MOST_TENSORS, graph_size=_MOST_TENSORS)
+        self._owned = owner(self)
+        self._context = new_context(load(), self._owned, _MOST_TENSORS, graph_size=_MOST_TENSORS)
         self._inputs: list[tuple[int, np.ndarray]] = []
 
     def node(self, name: str, *arguments: Any) -> int:
@@ -68,7 +69,7 @@ class OpGraph:
         self._result, self._shape = result, shape
         self._graph = ggml.new_graph_custom(self._context, _MOST_TENSORS, False)
         ggml.build_forward_expand(self._graph, result)
-        _allocate(self._owned, self._context, ggml.backend_cpu_buffer_type())
+        allocate(ggml, self._owned, self._context, ggml.backend_cpu_buffer_type())
         while self._inputs:
             tensor, values = self._inputs.pop()
             ggml.backend_tensor_set(tensor, values.ctypes.data, 0, values.nbytes)
@@ -88,7 +89,7 @@ class OpPass(Computation):
     def __init__(self, graphs: Sequence[OpGraph], repeats: int, threads: int) -> None:
         ggml, size = load(), _MOST_TENSORS * len(graphs) * repeats
         self._graphs = graphs  # they own the tensors
-        whole = ggml.new_graph_custom(_new_context(_owner(self), 0, graph_size=size), size, False)
+        whole = ggml.new_graph_custom(new_context(load(), owner(self), 0, graph_size=size), size, False)
         for graph in graphs:
             ggml.build_forward_expand(whole, graph._result)
         nodes = [ggml.graph_node(whole, place) for place in range(ggml.graph_n_nodes(whole))]

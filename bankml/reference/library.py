@@ -8,6 +8,7 @@ from contextlib import suppress
 from ctypes import POINTER, c_bool, c_char_p, c_int, c_int64, c_size_t, c_uint32, c_void_p
 from dataclasses import dataclass
 from functools import cache
+from itertools import count, takewhile
 from types import SimpleNamespace
 from typing import Any
 
@@ -88,13 +89,19 @@ class ThreadpoolParams(ctypes.Structure):
     )
 
 
+class HeaderParameters(ctypes.Structure):
+    """gguf_init_params."""
+
+    _fields_ = (("no_alloc", c_bool), ("context", c_void_p))
+
+
 class _Feature(ctypes.Structure):
     _fields_ = (("name", c_char_p), ("value", c_char_p))
 
 
 _P = c_void_p
 # Name without the ggml_ prefix: result, then arguments.
-_FUNCTIONS: dict[str, tuple[Any, ...]] = {
+FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "version": (c_char_p,),
     "log_set": (None, _P, _P),
     "init": (_P, InitParams),
@@ -179,17 +186,24 @@ def function(name: str, *signature: Any) -> Any:
 @cache
 def load() -> SimpleNamespace:
     """ggml's functions, named without their prefix."""
-    ggml = SimpleNamespace(**{name: function(f"ggml_{name}", *types) for name, types in _FUNCTIONS.items()})
+    ggml = SimpleNamespace(**{name: function(f"ggml_{name}", *types) for name, types in FUNCTIONS.items()})
     ggml.log_set(_log_problems, None)
     ggml.cpu_init()
     return ggml
 
 
-def backend_function(name: str, *signature: Any) -> Any:
-    """A function that the CPU backend offers through its registry rather than as a symbol."""
-    ggml = load()
-    address = ggml.backend_reg_get_proc_address(ggml.backend_cpu_reg(), name.encode())
+def backend_function(ggml: SimpleNamespace, name: str, *signature: Any, of: int | None = None) -> Any:
+    """A function that a back end offers through its registry rather than as a symbol; by default the CPU."""
+    if not (address := ggml.backend_reg_get_proc_address(of or ggml.backend_cpu_reg(), name.encode())):
+        raise BankmlError(f"its back end does not offer {name}")
     return ctypes.CFUNCTYPE(*signature)(address)
+
+
+def build_flags(ggml: SimpleNamespace) -> tuple[str, ...]:
+    """The instruction sets and options that the CPU back end was compiled with."""
+    features = backend_function(ggml, "ggml_backend_get_features", POINTER(_Feature), _P)
+    listed = features(ggml.backend_cpu_reg())
+    return tuple(name.decode() for name in takewhile(bool, (listed[place].name for place in count())))
 
 
 def build_info() -> BuildInfo:
@@ -199,17 +213,14 @@ def build_info() -> BuildInfo:
 
     ggml, loaded = load(), build()
     loaded.require_current()
-    features = backend_function("ggml_backend_get_features", POINTER(_Feature), _P)(ggml.backend_cpu_reg())
-    flags: list[str] = []
-    while name := features[len(flags)].name:
-        flags.append(name.decode())
+    flags = build_flags(ggml)
     version = importlib.metadata.version("llama-cpp-python")
     host = set(target_features())  # on ARM, LLVM's own list is short or absent
     with suppress(RuntimeError):
         host |= {feature for feature, present in get_host_cpu_features().items() if present}
     libraries = {f"lib{name}": sha256 for name, sha256 in loaded.sha256.items()}
     reasons = unfairness(version, set(flags), host)
-    return BuildInfo(version, ggml.version().decode(), tuple(flags), reasons, libraries, loaded.custom)
+    return BuildInfo(version, ggml.version().decode(), flags, reasons, libraries, loaded.custom)
 
 
 def unfairness(version: str, flags: set[str], cpu_features: set[str]) -> tuple[str, ...]:

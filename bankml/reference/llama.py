@@ -58,15 +58,11 @@ def _failure(action: str) -> BankmlError:
     return BankmlError(f"llama.cpp could not {action}: {'; '.join(_recent_errors)!r}")
 
 
-class _HeaderParameters(ctypes.Structure):
-    _fields_ = (("no_alloc", ctypes.c_bool), ("context", ctypes.c_void_p))
-
-
 def reads_header(path: str | os.PathLike[str]) -> bool:
     """Whether the first stage of llama.cpp's loader accepts the file. It does not look at tensor data."""
     _api()  # or ggml would print why not
-    read = library.function("gguf_init_from_file", ctypes.c_void_p, ctypes.c_char_p, _HeaderParameters)
-    if context := read(os.fsencode(path), _HeaderParameters(True, None)):
+    read = library.function("gguf_init_from_file", ctypes.c_void_p, ctypes.c_char_p, library.HeaderParameters)
+    if context := read(os.fsencode(path), library.HeaderParameters(True, None)):
         library.function("gguf_free", None, ctypes.c_void_p)(context)
     return bool(context)
 

@@ -36,7 +36,7 @@ class Build:
         """A process cannot load a library again, so after a rebuild it would go on running the old one."""
         mapped = Path("/proc/self/maps").read_bytes()
         for name, path in self.files.items():
-            if os.fsencode(f"{path} (deleted)") in mapped or _sha256(path) != self.sha256[name]:
+            if os.fsencode(f"{path} (deleted)") in mapped or sha256_of(path) != self.sha256[name]:
                 raise BankmlError(
                     f"{path} has changed since it was loaded; restart Python to run the new one"
                 )
@@ -69,7 +69,7 @@ def _load(installed: Path) -> Build:
     try:
         # The loader reuses what it has already loaded, so no search path can bring in another ggml.
         *_, library = [ctypes.CDLL(str(path)) for path in wanted.values()]
-        files = {name: _file_of(_bound(library, function)) for name, function in _LIBRARIES.items()}
+        files = {name: file_of(_bound(library, function)) for name, function in _LIBRARIES.items()}
     except (OSError, AttributeError) as error:
         remedy = (
             f"reinstall with: {INSTALL_COMMAND}"
@@ -79,10 +79,10 @@ def _load(installed: Path) -> Build:
         )
         raise BankmlError(f"cannot load llama.cpp ({error}); {remedy}") from error
     if imported := sys.modules.get("llama_cpp"):
-        files["llama"] = _file_of(imported.llama_decode)
-    sha256 = {name: _sha256(path) for name, path in files.items()}
+        files["llama"] = file_of(imported.llama_decode)
+    sha256 = {name: sha256_of(path) for name, path in files.items()}
     for name, path in wanted.items():
-        if sha256[name] != _sha256(path):
+        if sha256[name] != sha256_of(path):
             raise BankmlError(
                 f"{files[name]} is already in this process, and would run in place of {path}; "
                 f"restart Python, and set {FOLDER_VARIABLE} before anything loads llama.cpp or ggml"
@@ -95,13 +95,13 @@ def _bound(library: ctypes.CDLL, function: str) -> Any:
     return getattr(ctypes.CDLL(None), function, None) or getattr(library, function)
 
 
-def _file_of(function: Any) -> Path:
+def file_of(function: Any) -> Path:
     info = _AddressInfo()
     ctypes.CDLL(None).dladdr(ctypes.cast(function, ctypes.c_void_p), ctypes.byref(info))
     return Path(os.fsdecode(info.file)).resolve()
 
 
-def _sha256(path: Path) -> str:
+def sha256_of(path: Path) -> str:
     try:
         return hashlib.sha256(path.read_bytes()).hexdigest()
     except OSError as error:

@@ -6,7 +6,19 @@ from itertools import combinations
 import pandas as pd
 
 from bankml.bench import records
-from bankml.bench.records import DECODE, DEPTH, GGML, LADDER, OURS, PEER, TOKEN, WHOLE_MODEL, Race, RunRecord
+from bankml.bench.records import (
+    DECODE,
+    DEPTH,
+    GGML,
+    LADDER,
+    OURS,
+    PEER,
+    PREFILL,
+    TOKEN,
+    WHOLE_MODEL,
+    Race,
+    RunRecord,
+)
 from bankml.bench.statistics import Ratio, median_interval
 from bankml.report import advice, end_to_end, ladder, matmuls, ratios, setting, speeds, tables
 from bankml.report.cautions import cautions, invalidity
@@ -24,7 +36,8 @@ def blocks(record: RunRecord) -> list[Block]:
     cpu, build = setting.machine_facts(record.machine, record.software, threads)
     asked = [pair for race in races for pair in _asked(record, race)]
     run = setting.run_fact(record.invalid_reasons, setting.own_conditions(record), asked)
-    facts = Facts([cpu, setting.model_fact(record), build, run, *setting.limit_facts(record, threads[0])])
+    builds, limits = [build, *setting.guest_facts(record)], setting.limit_facts(record, threads[0])
+    facts = Facts([cpu, setting.model_fact(record), *builds, run, *limits])
     notices = [*invalidity(record.invalid_reasons), *cautions(record)]
     severe, mild = ([notice for notice in notices if notice.severe == kind] for kind in (True, False))
     return [*severe, facts, *_results(record, races), *mild]
@@ -65,6 +78,9 @@ def _results(record: RunRecord, races: Sequence[Race]) -> Iterator[Block]:
         return
     threads_differ = len({race.threads for race in races}) > 1
     yield Columns([_table(record, race, threads_differ) for race in races])
+    if record.builds and races[0].section in WHOLE_MODEL:
+        guested = filter(None, (_headline(record, [section]) for section in (DECODE, PREFILL)))
+        yield Columns([_table(record, race, threads_differ) for race in guested])
     if notes := " ".join(note for race in races for note in _notes(record, race)) + unverified(record):
         yield Paragraph(notes.strip())
     if record.invalid_reasons:
@@ -84,7 +100,9 @@ def _rows(record: RunRecord, race: Race) -> pd.DataFrame:
         )
     if race.section == LADDER:
         rows = ladder.table(record)
-        return pd.concat([rows[rows["role"] == OURS].nsmallest(3, "ms"), rows[rows["role"] == GGML]])
+        return pd.concat(
+            [rows[rows["role"] == OURS].nsmallest(3, "ms"), rows[rows["role"].isin([GGML, PEER])]]
+        )
     rows = (end_to_end if race.section in WHOLE_MODEL else matmuls).table(record)
     return rows[(rows["section"] == race.section) & (rows["threads"] == race.threads)]
 

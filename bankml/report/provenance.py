@@ -1,11 +1,12 @@
 """The section that says what was measured, on what, and under which conditions."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import pandas as pd
 
 from bankml.bench.records import Machine, RunRecord, Software
 from bankml.conformance.result import named_with_code
+from bankml.reference.foreign.facts import Facts
 from bankml.reference.loading import FOLDER_VARIABLE
 from bankml.report import tables
 from bankml.report.document import Block, Heading, Table
@@ -33,6 +34,7 @@ def provenance(record: RunRecord) -> Iterator[Block]:
         ("Other processes", f"{others.sum():.2f} CPUs on average"),
         ("Hypervisor steal", f"{steal.sum():.2f} CPUs on average" if steal.notna().any() else ABSENT),
         *software_rows(record.software),
+        *build_rows(record.builds),
         *((f"{c.format} kernel {c.kernel} sha256", c.sha256) for c in record.checks if c.sha256),
     ]
     if gpu := record.gpu:
@@ -92,6 +94,14 @@ def software_rows(software: Software) -> list[tuple[str, str]]:
         *((f"{name} sha256", sha256) for name, sha256 in software.libraries.items()),
         *software.environment.items(),
     ]
+
+
+def build_rows(builds: Mapping[str, Facts]) -> Iterator[tuple[str, str]]:
+    for name, facts in builds.items():
+        yield f"{name}'s ggml", f"version {facts.version or ABSENT}, commit {facts.commit or ABSENT}"
+        yield f"{name}'s compiler", facts.compiler or ABSENT
+        yield f"{name}'s flags", " ".join([*facts.flags, *facts.accelerators]) or "none"
+        yield from ((f"{name}'s {file} sha256", sha256) for file, sha256 in facts.libraries.items())
 
 
 def _mebibytes(nbytes: int | None) -> str:

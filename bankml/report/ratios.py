@@ -75,7 +75,7 @@ def rivals(record: RunRecord, race: Race, entry: Entry) -> dict[str, Entry | Non
     shipped = next((e for e in others if e.label == _DEFAULT_SET), None)
     if entry.label in users:
         shipped = shipped or min(others, key=lambda e: rates.median_seconds(record, race, e), default=None)
-    elif entry.label in SETS or entry.role != OURS:
+    elif entry.label not in record.builds and (entry.label in SETS or entry.role != OURS):
         shipped = None
     return {"speedup": next(iter(race.with_role(GGML)), None), "over_shipped": shipped}
 

@@ -8,6 +8,7 @@ from pathlib import Path
 import pandas as pd
 
 from bankml import outputs
+from bankml.bench.guests import BuildChoice
 from bankml.bench.kernel_sets import KernelChoice
 from bankml.bench.measure import Source, measure
 from bankml.bench.options import options_of
@@ -162,6 +163,7 @@ def benchmark(
     precision: float | str | None = None,
     seconds: float | None = None,
     peers: PeerSpec | Sequence[PeerSpec] = (),
+    ggml: BuildChoice = None,
 ) -> Run:
     """Times a model against the memory floor, llama.cpp and ggml.
 
@@ -174,10 +176,11 @@ def benchmark(
     sweep ends; several depths are used as they are. `rounds` fixes the number of rounds in every race.
     Otherwise a race stops once every ratio is known to within `precision`, by default 1%, or after `seconds`.
     `peers` are llama-bench programs, each as a path or as "[NAME=]PATH [ARGUMENTS]".
+    `ggml` adds builds to the races of matmuls, each as "NAME=FOLDER", or as a dict from names to folders.
     `progress` may be a function of (stage, share done). It is called between rounds, and cancels by raising.
     """
     options = options_of(only, quick, prompt, decode, depth, rounds, precision, seconds)
-    return Run(measure(source, threads, kernels, options, peers, progress))
+    return Run(measure(source, threads, kernels, options, peers, progress, ggml=ggml))
 
 
 def export_run(run: Run, folder: Path, record_json: bytes, kept: Collection[str] = ()) -> Path:

@@ -6,6 +6,7 @@ import numpy as np
 
 from bankml.bench.records import CEILING, LADDER_CEILING, Conditions, Machine, RunRecord, Software
 from bankml.bench.statistics import Ratio
+from bankml.reference.foreign.facts import Facts
 from bankml.report import rates, tables
 from bankml.report.frames import figures
 from bankml.report.provenance import cpu_name
@@ -41,6 +42,16 @@ def _build(software: Software) -> str:
     parts += _instructions(software.ggml_flags)
     parts += [f"{name} {sha256[:8]}" for name, sha256 in software.libraries.items() if "ggml-cpu" in name]
     return "; ".join(parts)
+
+
+def foreign_build(facts: Facts) -> str:
+    parts = [f"ggml {facts.version}"] * bool(facts.version) + [f"commit {facts.commit or 'not recorded'}"]
+    vectors = _instructions(facts.flags) or ["no AVX2 or dotprod"]
+    return "; ".join([*parts, *vectors, *facts.accelerators, facts.cpu_library])
+
+
+def guest_facts(record: RunRecord) -> list[Fact]:
+    return [(name, foreign_build(facts)) for name, facts in record.builds.items()]
 
 
 def model_fact(record: RunRecord) -> Fact:

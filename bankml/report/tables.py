@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from bankml.bench import records
-from bankml.bench.records import GGML, HISTORICAL, OURS, Agreement, Entry, Race, RunRecord
+from bankml.bench.records import GGML, HISTORICAL, OURS, PEER, Agreement, Entry, Race, RunRecord
 from bankml.bench.statistics import p95
 from bankml.report import rates, ratios
 from bankml.report.document import Facts, Table
@@ -69,7 +69,7 @@ def results(record: RunRecord, races: list[Race], ceiling_section: str) -> pd.Da
         | _limits(record, race, entry, ceilings)
         | agreement_columns(entry.agreement)
         for race in races
-        for entry in race.with_role(OURS, HISTORICAL, GGML)
+        for entry in race.with_role(OURS, HISTORICAL, GGML, PEER)
     ]
     return pd.DataFrame(rows).astype(COUNT_TYPES) if rows else pd.DataFrame()
 

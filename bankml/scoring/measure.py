@@ -110,7 +110,7 @@ def _score_window(
                     raise BankmlError(f"{label!r} gave logits that are NaN or infinite in {path}")
                 expected = logits if expected is None else expected
                 rows = zip(expected, logits, following, seconds, strict=False)  # the last may have no next
-                yield (label, path), np.array([(*_score(p, q, n), took) for p, q, n, took in rows], SCORE)
+                yield (label, path), np.array([(*score(p, q, n), took) for p, q, n, took in rows], SCORE)
 
 
 def _run(session: Session | LlamaCpp, ids: list[int], path: str) -> tuple[np.ndarray, list[float]]:
@@ -124,7 +124,7 @@ def _run(session: Session | LlamaCpp, ids: list[int], path: str) -> tuple[np.nda
     return np.stack(rows), seconds
 
 
-def _score(expected: np.ndarray, logits: np.ndarray, token: int) -> tuple[float, float, bool]:
+def score(expected: np.ndarray, logits: np.ndarray, token: int) -> tuple[float, float, bool]:
     """In float64, since two kernels' divergence can be far below float32's rounding of these sums."""
     log_p, log_q = (log_softmax(row.astype(np.float64)) for row in (expected, logits))
     return (

@@ -21,8 +21,8 @@ def renderer(fused=True):
 @contextmanager
 def restarted(device):
     """What is done to its shaders or its process inside the block is gone afterwards."""
-    device._connection().link._give_up("the test restarts it")
+    device._connection().link.give_up("the test restarts it")
     try:
         yield device
     finally:
-        device._connection().link._give_up("the test restarts it")
+        device._connection().link.give_up("the test restarts it")

@@ -1,0 +1,273 @@
+"""A whole comparison of two builds: check everything, time what is right, and return the record."""
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from bankml.bench import baselines, machine
+from bankml.bench.ab.judging import wrong_builds
+from bankml.bench.ab.matmuls import TypeRaces, Workload
+from bankml.bench.ab.records import (
+    AB,
+    AB_VERSION,
+    AFTER,
+    BEFORE,
+    WHOLE,
+    AbRecord,
+    Loss,
+    Model,
+    ModelCheck,
+    Race,
+    TypeCheck,
+)
+from bankml.bench.ab.trials import Track
+from bankml.bench.ab.whole import Lengths, WholeModel
+from bankml.bench.measure import Source, _opened
+from bankml.bench.options import Options, checked_seconds, listed
+from bankml.bench.progress import Listener, Progress, following
+from bankml.bench.records import DECODE, Conditions, Entry, Machine
+from bankml.bench.validity import invalid_reasons, openmp_reasons
+from bankml.bench.workload import Job, formats_by_bytes, token_workload, total_bytes
+from bankml.errors import BankmlError
+from bankml.gguf import ModelFile, format_named
+from bankml.matmul.threads import resolve_threads
+from bankml.reference.foreign.build import Build, BuildFailedError, Folder, library_folder
+from bankml.text.checks import checked_count
+from bankml.timing import Pace
+
+Result = TypeVar("Result")
+_LLAMA = "libllama.so"
+_MOST_BATCHES, _LARGEST_BATCH = 16, 8192
+_COPIES = 4  # of the streamed weights: each build's, and what is on its way to them
+
+
+@dataclass(frozen=True)
+class Effort:
+    batches: tuple[int, ...]
+    type_seconds: float  # the time limit of a race of matmuls
+    whole_seconds: float
+    scored: int
+
+
+_FULL, _QUICK = Effort((1, 8, 64, 512), 6, 30, 128), Effort((1, 32), 2.5, 5, 32)
+
+
+@dataclass(frozen=True)
+class Request:
+    options: Options
+    threads: int | None
+    types: Sequence[str] | None
+    batches: Sequence[int] | None
+    timeout: float
+
+
+class _Timed(NamedTuple):
+    section: str
+    threads: int
+    conditions: Conditions
+    entries: Sequence[Entry] = ()
+
+
+def request_of(options: Options, threads: Any, types: Any, batches: Any, timeout: Any) -> Request:
+    sizes = None if batches is None else listed("batches", batches)
+    if sizes and len(sizes) > _MOST_BATCHES:
+        raise BankmlError(f"batches lists {len(sizes)} sizes, and the most is {_MOST_BATCHES}")
+    return Request(
+        options,
+        threads,
+        None
+        if types is None
+        else [n.strip().upper() for each in listed("types", types) for n in str(each).split(",")],
+        sizes and [checked_count("a batch size", size, 1, _LARGEST_BATCH) for size in sizes],
+        checked_seconds(timeout, "timeout"),
+    )
+
+
+def measure(
+    before: Folder, after: Folder, source: Source | None, request: Request, progress: bool | Listener
+) -> AbRecord:
+    """`bankml.ab` explains the arguments."""
+    folders = {BEFORE: library_folder(before, BEFORE), AFTER: library_folder(after, AFTER)}
+    start, host = time.perf_counter(), machine.describe_machine()
+    threads = resolve_threads(host.llama_cpp_threads if request.threads is None else request.threads)
+    file = None if source is None else _opened(source, progress is True)
+    model, jobs = _workload(file) if file else (None, [])
+    lacking = [name for name, folder in folders.items() if not (folder / _LLAMA).exists()]
+    opened = partial(Build, threads=threads, seconds=request.timeout, llama=bool(file and not lacking))
+    with (
+        opened(BEFORE, folders[BEFORE]) as old,
+        opened(AFTER, folders[AFTER]) as new,
+        following(progress) as told,
+    ):
+        run = _Run([old, new], file, jobs, request, host, told)
+        if file and lacking:
+            run.losses += [Loss(WHOLE, name, f"its folder has no {_LLAMA}", False) for name in lacking]
+        run.check(with_whole=bool(file and not lacking))
+        run.time()
+    software = machine.describe_software(None)
+    timed = [_Timed(race.format, threads, trial.conditions) for race in run.races for trial in race.trials]
+    reasons = (*invalid_reasons(host, software, timed), *openmp_reasons(software, threads)) if timed else ()
+    return AbRecord(
+        kind=AB,
+        version=AB_VERSION,
+        created=datetime.now(UTC).isoformat(timespec="seconds"),
+        seconds=time.perf_counter() - start,
+        quick=request.options.quick,
+        threads=threads,
+        invalid_reasons=reasons,
+        machine=host,
+        software=software,
+        builds={BEFORE: old.facts, AFTER: new.facts},
+        model=model,
+        checks=tuple(run.checks.values()),
+        model_check=run.model_check,
+        races=tuple(run.races),
+        losses=tuple(run.losses),
+    )
+
+
+class _Run:
+    def __init__(
+        self,
+        builds: Sequence[Build],
+        file: ModelFile | None,
+        jobs: Sequence[Job],
+        request: Request,
+        host: Machine,
+        told: Progress,
+    ) -> None:
+        self.checks: dict[str, TypeCheck] = {}
+        self.model_check: ModelCheck | None = None
+        self.races: list[Race] = []
+        self.losses: list[Loss] = []
+        self._builds, self._file, self._host, self._told = builds, file, host, told
+        self._options, self._effort = request.options, _QUICK if request.options.quick else _FULL
+        cache_bytes = machine.last_level_bytes(host)
+        self._load = Workload(
+            jobs,
+            sorted({1, *(request.batches or self._effort.batches)}),
+            builds[0].threads,
+            machine.STREAM_FACTOR * cache_bytes,
+            request.options.effort.subset_weights,
+            bool(jobs) and total_bytes(jobs) <= cache_bytes,
+        )
+        self._teams = {format: self._team(format) for format in _formats(builds, jobs, request.types)}
+        self._pools: dict[str, dict[str, np.ndarray]] = {format: {} for format in self._teams}
+        self._whole: WholeModel | None = None
+        self._require_memory()
+
+    def check(self, with_whole: bool) -> None:
+        steps = len(self._teams) * (1 + len(self._load.batches)) + 3 * with_whole
+        self._told.expect([DECODE] * steps)
+        for format, team in self._teams.items():
+            self._told.race(f"Checking {format}", DECODE)
+            if check := self._surviving(format, team, lambda team, f=format: self._type(f, team).check()):
+                self.checks[format] = check
+        if self._file and with_whole:
+            self._told.race("Comparing the logits", DECODE)
+            whole = WholeModel(self._file.path, self._lengths(), self._load.in_cache)
+            try:
+                self.model_check, self._whole = whole.check(*self._builds), whole
+            except BuildFailedError as failure:
+                self.losses.append(Loss(WHOLE, failure.build.name, failure.reason))
+            for build in self._builds:
+                build.close()  # frees the model
+
+    def time(self) -> None:
+        wrong = wrong_builds(self.checks.values(), self.model_check)
+        if AFTER in wrong:
+            return
+        floor = baselines.floor_contenders(baselines.floor_bytes(self._host))
+        track = Track(self._load.threads, floor, self._pace(self._effort.type_seconds))
+        for format in (format for format, check in self.checks.items() if not check.failures.get(AFTER)):
+            team = [build for build in self._teams[format] if build.name not in wrong]
+            for batch in self._load.batches:
+                advance = self._told.race(f"Timing {format}, batch {batch}", DECODE)
+                self._keep(
+                    f"{format}, batch {batch}",
+                    team,
+                    lambda team, f=format, b=batch, a=advance: self._type(f, team).race(b, track, a),
+                )
+        if self._whole and not any(AFTER in check.failures for check in self.checks.values()):
+            team = [build for build in self._builds if build.name not in wrong]
+            track = Track(self._load.threads, floor, self._pace(self._effort.whole_seconds))
+            for name, race in ("decode", self._whole.decode), ("prefill", self._whole.prefill):
+                advance = self._told.race(f"Timing the whole model's {name}", DECODE)
+                self._keep(f"{WHOLE}, {name}", team, partial(race, track=track, advance=advance))
+
+    def _keep(self, subject: str, team: list[Build], race: Callable[..., Race | None]) -> None:
+        self.races += filter(None, [self._surviving(subject, list(team), race)])
+
+    def _surviving(self, subject: str, team: list[Build], work: Callable[..., Result]) -> Result | None:
+        """A build that fails leaves the team, and the work is done again without it."""
+        while team:
+            try:
+                return work(team)
+            except BuildFailedError as failure:
+                self.losses.append(Loss(subject, failure.build.name, failure.reason))
+                team.remove(failure.build)
+        return None
+
+    def _type(self, format: str, team: Sequence[Build]) -> TypeRaces:
+        return TypeRaces(format, team, self._load, self._pools[format])
+
+    def _team(self, format: str) -> list[Build]:
+        team = []
+        for build in self._builds:
+            kind = build.facts.type_named(format)
+            if self._file and kind and kind.layout != _layout_of(format):
+                reason = f"its {format} has {kind.block_weights} weights in {kind.block_bytes} bytes"
+                self.losses.append(Loss(format, build.name, f"{reason}, and the file's does not"))
+            elif kind:
+                team.append(build)
+            else:
+                is_needed = bool(self._file) and build.name == AFTER
+                self.losses.append(Loss(format, build.name, "it does not have this type", is_needed))
+        return team
+
+    def _pace(self, seconds: float) -> Pace:
+        options = self._options
+        if options.rounds or options.precision or options.seconds:
+            return options.pace(DECODE)
+        return Pace(seconds, options.pace(DECODE).precision)
+
+    def _lengths(self) -> Lengths:
+        effort = self._options.effort
+        return Lengths(effort.prompt, effort.decode[1], self._effort.scored)
+
+    def _require_memory(self) -> None:
+        """Each build may repack the whole model."""
+        needed = baselines.floor_bytes(self._host) + max(
+            _COPIES * self._load.nbytes, 2 * total_bytes(self._load.jobs)
+        )
+        if needed > (available := machine.available_memory_bytes()):
+            raise BankmlError(
+                f"this comparison needs about {needed / 1e9:.1f} GB of memory, as each build holds its own "
+                f"copy of the weights, and {available / 1e9:.1f} GB is free. Use a smaller model"
+            )
+
+
+def _workload(file: ModelFile) -> tuple[Model, list[Job]]:
+    about, jobs = token_workload(file)
+    return Model(
+        about.name, about.sha256, about.synthetic, tuple(formats_by_bytes(jobs)), total_bytes(jobs)
+    ), jobs
+
+
+def _layout_of(format: str) -> tuple[int, int]:
+    known = format_named(format)
+    return known.block_weights, known.block_bytes
+
+
+def _formats(builds: Sequence[Build], jobs: Sequence[Job], asked: Sequence[str] | None) -> list[str]:
+    offered = formats_by_bytes(jobs) or [kind.name for b in reversed(builds) for kind in b.facts.types]
+    offered = list(dict.fromkeys(offered))
+    if unknown := [name for name in asked or () if name not in offered]:
+        whose = "the model's matmuls have" if jobs else "the builds have"
+        raise BankmlError(f"there is no type {unknown[0]!r}; {whose} {', '.join(offered)}")
+    return [name for name in offered if not asked or name in asked]

@@ -1,0 +1,37 @@
+"""What a build says of itself."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class WeightType:
+    """One that the build can multiply by."""
+
+    name: str
+    type_id: int
+    block_weights: int
+    block_bytes: int
+    activations: str  # the type that it turns its input into
+
+    @property
+    def layout(self) -> tuple[int, int]:
+        return self.block_weights, self.block_bytes
+
+
+@dataclass(frozen=True)
+class Facts:
+    libraries: dict[str, str]  # the sha256 of each file that runs
+    version: str | None
+    commit: str | None
+    compiler: str | None
+    flags: tuple[str, ...]
+    accelerators: tuple[str, ...]  # back ends, such as BLAS, that take a prompt's matmuls from the CPU's
+    types: tuple[WeightType, ...]
+
+    @property
+    def cpu_library(self) -> str:
+        """With the first digits of its hash."""
+        return next(f"{name} {sha[:8]}" for name, sha in self.libraries.items() if "ggml-cpu" in name)
+
+    def type_named(self, name: str) -> WeightType | None:
+        return next((kind for kind in self.types if kind.name == name), None)

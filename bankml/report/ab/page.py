@@ -1,0 +1,149 @@
+"""An A/B run as a whole document."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import pandas as pd
+
+from bankml.bench.ab.judging import CHANGES, LEVEL
+from bankml.bench.ab.records import AFTER, BEFORE, WHOLE, AbRecord
+from bankml.report import provenance
+from bankml.report.ab import opening
+from bankml.report.ab.tables import ALL
+from bankml.report.ab.wording import change_cell, subject
+from bankml.report.canvas import Plot
+from bankml.report.document import (
+    Block,
+    Bullets,
+    Document,
+    Folded,
+    Heading,
+    Paragraph,
+    Picture,
+    Table,
+    contents_of,
+)
+from bankml.report.frames import figures, share, table_of
+from bankml.report.provenance import ABSENT
+from bankml.report.wording import Row
+
+TITLE = "bankml ab: "
+_SHOWN_FAILURES = 3  # of one build in one type
+_PAIRS: dict[str, tuple[str, Callable[[Any], str]]] = {
+    "ms": ("ms", figures),
+    "share_of_floor": ("Of floor", share),
+    "share_of_roof": ("Of int8 roof", share),
+    "path": ("Path", str),
+}
+_METHOD = (
+    "Each build runs in its own process, and they take turns in slices of milliseconds on the same weights "
+    "and inputs. Weights lie in the buffer type that llama.cpp would choose, and stream from memory.",
+    "Ratios are medians of paired rounds, with 95% intervals. A row that seems to change by under 10% is "
+    "raced again in fresh processes, and its interval then holds both races' own. "
+    f"A change under {LEVEL:.0%} is not called one, as two processes of one build can differ by that.",
+    "A time is for all the model's matrices of a kind, scaled from those timed; without a model, for one. "
+    "The floor is the best plain read of as many bytes, and the roof is the peak rate of int8 products.",
+)
+
+
+def document(record: AbRecord, table: pd.DataFrame, plot: Plot | None, whole: bool = True) -> Document:
+    """Without `whole`, all but the first screen is folded away, for a notebook."""
+    blocks = list(opening.blocks(record, table))
+    if plot:
+        blocks.append(Picture(plot.svg(), "Each type's kinds of tensor together."))
+    body = [
+        *_rightness(record),
+        *_speeds(record, table),
+        *provenance.provenance_blocks(list(_origins(record))),
+    ]
+    blocks += [contents_of(body), *body] if whole else [Folded("Every row", body)]
+    return Document(TITLE + subject(record), blocks)
+
+
+def _rightness(record: AbRecord) -> Iterator[Block]:
+    yield Heading("Rightness")
+    rows = [
+        [
+            check.format + " (to 8-bit rounding)" * check.loose,
+            *(
+                f"{'wrong' if build in check.failures else 'right'}: {', '.join(check.paths[build])}"
+                if build in check.paths
+                else "not checked"
+                for build in record.builds
+            ),
+            "" if check.same_products is None else f"{check.same_products} of {check.products}",
+        ]
+        for check in record.checks
+    ]
+    failed = [number for number, check in enumerate(record.checks) if check.failures]
+    yield Table(
+        ["Against float64", BEFORE, AFTER, "Products with the same bits"],
+        rows,
+        [False] * 3 + [True],
+        1,
+        failed,
+    )
+    if failures := [
+        f"{build}, {check.format}, {failure}"
+        for check in record.checks
+        for build, own in check.failures.items()
+        for failure in own[:_SHOWN_FAILURES]
+    ]:
+        yield Bullets(failures)
+
+
+def _speeds(record: AbRecord, table: pd.DataFrame) -> Iterator[Block]:
+    if (rows := table[table["format"] != WHOLE]).empty:
+        return
+    kinds = rows[rows["kind"] != ALL]
+    is_marked = rows["verdict"].isin(CHANGES) | rows["speedup"].isna()
+    few = opening.shows_every_type(record, rows)
+    is_open = kinds["format"].isin(rows["format"] if few else rows.loc[is_marked, "format"])
+    if not few:
+        yield Heading("By type")
+        yield opening.by_type(record, rows)
+    yield Heading("By kind of tensor")
+    if is_open.any():
+        yield Paragraph(f"Where a cell has two values, they are {BEFORE}'s and then {AFTER}'s.")
+        yield _kinds(kinds[is_open])
+    if not is_open.all():
+        yield Paragraph("The types that did not change are in ab.html and ab.csv.")
+        yield Folded("The types that did not change", [_kinds(kinds[~is_open])])
+    yield Heading("Method")
+    yield Bullets(_METHOD)
+
+
+def _kinds(rows: pd.DataFrame) -> Table:
+    def cells(row: Row) -> dict[str, str | None]:
+        own = {"tensor": f"{row['format']} {row['kind']}", "shape": f"{row['rows']}x{row['cols']}"}
+        return {**own, "batch": row["batch"], "change": change_cell(row)} | {n: _pair(row, n) for n in _PAIRS}
+
+    columns = {
+        "tensor": ("Tensor", "text"),
+        "batch": ("Batch", "{}"),
+        "change": ("AFTER over BEFORE", "aligned"),
+    }
+    columns |= {
+        name: (header, "text" if style is str else "aligned") for name, (header, style) in _PAIRS.items()
+    }
+    return table_of(
+        pd.DataFrame(map(cells, rows.to_dict("records"))), columns | {"shape": ("Shape", "aligned")}
+    )
+
+
+def _pair(row: Row, name: str) -> str | None:
+    values = (row[f"{build.lower()}_{name}"] for build in (BEFORE, AFTER))
+    return " → ".join(dict.fromkeys(_PAIRS[name][1](value) for value in values if pd.notna(value))) or None
+
+
+def _origins(record: AbRecord) -> Iterator[tuple[str, str]]:
+    if model := record.model:
+        yield "Model", subject(record)
+        yield "Model sha256", model.sha256
+    yield "Measured", f"{record.created}, in {record.seconds:.0f} s{', quick' * record.quick}"
+    yield provenance.validity_row(record.invalid_reasons)
+    yield from provenance.machine_rows(record.machine)
+    yield from provenance.build_rows(record.builds)
+    yield "bankml", record.software.versions.get("bankml", ABSENT)
+    yield "Kernel source sha256", record.software.kernel_source_sha256
+    yield from record.software.environment.items()

@@ -1,0 +1,168 @@
+"""`bankml.ab` and the AbRun that it returns."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import pandas as pd
+
+from bankml import outputs
+from bankml.bench.ab.judging import wrong_builds
+from bankml.bench.ab.measure import measure, request_of
+from bankml.bench.ab.records import AFTER, AbRecord, parse_record, to_json
+from bankml.bench.measure import Source
+from bankml.bench.options import check_limit, options_of
+from bankml.bench.progress import Listener
+from bankml.bench.records import MAX_RUN_BYTES
+from bankml.bench.statistics import Ratio
+from bankml.errors import BankmlError
+from bankml.files import read_text
+from bankml.outputs import json_kind, text_kind
+from bankml.reference.foreign.build import ANSWER_SECONDS, Folder
+from bankml.report.ab import opening, page, plot, tables
+from bankml.report.ab.wording import change_cell
+from bankml.report.canvas import Plot
+from bankml.report.document import to_html_fragment
+from bankml.report.export import ReportFiles
+from bankml.report.frames import to_csv
+from bankml.report.markdown import to_markdown
+from bankml.report.plain import to_text
+
+RECORD_FILE, _TABLE_FILE = "ab.json", "ab.csv"
+FILES = ReportFiles(
+    "ab",
+    page.TITLE,
+    {
+        RECORD_FILE: json_kind("A/B run", "kind", "version", "builds", "checks", "races"),
+        _TABLE_FILE: text_kind("A/B run's table", "format,batch,kind,rows,cols,speedup,"),
+    },
+)
+
+
+@dataclass(frozen=True, repr=False)
+class AbRun:
+    """Two builds, compared. Everything is derived from `record`, which ab.json stores."""
+
+    record: AbRecord
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> "AbRun":
+        """From an ab.json, or the folder that holds one."""
+        path = Path(path).expanduser()
+        path = path / RECORD_FILE if path.is_dir() else path
+        return cls(parse_record(read_text(path, MAX_RUN_BYTES), str(path)))
+
+    @property
+    def speedup(self) -> Ratio | None:
+        """AFTER's speed over BEFORE's in a token's matmuls; without a model, the mean over the types.
+
+        None if a build is wrong, or failed in any of a model's types.
+        """
+        return tables.matmul_speedup(self.record)
+
+    @property
+    def same_bits(self) -> bool | None:
+        """In every product and logit that both computed; None if there was none."""
+        return tables.same_bits(self.record)
+
+    @property
+    def wrong(self) -> dict[str, str]:
+        """Why "BEFORE" or "AFTER" gets no speed."""
+        return wrong_builds(self.record.checks, self.record.model_check)
+
+    @property
+    def invalid_reasons(self) -> tuple[str, ...]:
+        return self.record.invalid_reasons
+
+    @property
+    def table(self) -> pd.DataFrame:
+        """A row for each type, batch size and kind of tensor, and for the whole model."""
+        return self._rows.copy()
+
+    @property
+    def verdict(self) -> str:
+        """The first screen, as text."""
+        return to_text(opening.blocks(self.record, self._rows))
+
+    @property
+    def markdown(self) -> str:
+        """For the pull request."""
+        return to_markdown(page.document(self.record, self._rows, None))
+
+    @property
+    def faults(self) -> list[str]:
+        """Where AFTER is wrong, crashed or hung."""
+        found = [f"{AFTER} is wrong: {self.wrong[AFTER]}"] if AFTER in self.wrong else []
+        lost = (loss for loss in self.record.losses if loss.is_failure and loss.build == AFTER)
+        return found + [f"{AFTER} failed in {loss.subject}: {loss.reason}" for loss in lost]
+
+    def regressions(self, below: float) -> list[str]:
+        """Why AFTER fails a check: its `faults`, and each total that is slower and under `below`."""
+        check_limit(below)
+        totals = self._rows[(self._rows["kind"] == tables.ALL) & self._rows["speedup"].notna()]
+        slower = totals[(totals["speedup"] < below) & (totals["speedup_high"] < 1)].to_dict("records")
+        found = self.faults + [
+            f"{row['format']} at batch {row['batch']}: {change_cell(row)}" for row in slower
+        ]
+        return found or ["nothing was compared"] * bool(totals["speedup_high"].isna().all())
+
+    def plot(self) -> Plot:
+        if (drawn := plot.draw(self.record, self._rows)) is None:
+            raise BankmlError("no row was timed in both builds, so there is no ratio to draw")
+        return drawn
+
+    def export(self, folder: str | os.PathLike[str]) -> Path:
+        """Writes ab.md, ab.html, ab.csv and ab.json; returns the Markdown's path."""
+        return export_ab(self, Path(folder).expanduser(), to_json(self.record))
+
+    @cached_property
+    def _rows(self) -> pd.DataFrame:
+        return tables.table(self.record)
+
+    def __repr__(self) -> str:
+        return self.verdict
+
+    def _repr_html_(self) -> str:
+        return to_html_fragment(
+            page.document(self.record, self._rows, plot.draw(self.record, self._rows), False)
+        )
+
+
+def ab(
+    before: Folder,
+    after: Folder,
+    model: Source | None = None,
+    *,
+    threads: int | None = None,
+    quick: bool = False,
+    types: str | Sequence[str] | None = None,
+    batches: int | Sequence[int] | None = None,
+    rounds: int | None = None,
+    precision: float | str | None = None,
+    seconds: float | None = None,
+    timeout: float = ANSWER_SECONDS,
+    progress: bool | Listener = True,
+) -> AbRun:
+    """Checks two builds of ggml against float64 and each other, and races them if AFTER is right.
+
+    `before` and `after` are folders of shared libraries, as a llama.cpp build leaves them. With a `model`,
+    its own matrices are timed, and so is the whole of it if both have libllama. Otherwise it is every type,
+    at common shapes. `types` picks some, and `batches` are the prefill's sizes.
+
+    A race stops once its ratio is known to within `precision`, by default 1%, or after `seconds`. A build
+    that takes over `timeout` seconds for one matmul, or ten times that for a prompt, has hung.
+    """
+    options = options_of(quick=quick, rounds=rounds, precision=precision, seconds=seconds)
+    return AbRun(
+        measure(before, after, model, request_of(options, threads, types, batches, timeout), progress)
+    )
+
+
+def export_ab(run: AbRun, folder: Path, record_json: bytes) -> Path:
+    files = FILES.outputs(folder)
+    outputs.check(files.values())
+    outputs.write({files[RECORD_FILE]: record_json})  # first: the rest can be made again from it
+    document = page.document(run.record, run.table, plot.draw(run.record, run.table))
+    return FILES.write(folder, document, {_TABLE_FILE: to_csv(run.table)}).with_suffix(".md")

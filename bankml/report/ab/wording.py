@@ -1,0 +1,28 @@
+"""How an A/B run names its builds, its rows and its ratios."""
+
+from bankml.bench.ab.judging import WITHIN_LEVEL
+from bankml.bench.ab.records import AFTER, BEFORE, AbRecord
+from bankml.report.wording import Row, counted, ratio_cell
+
+
+def subject(record: AbRecord) -> str:
+    if not (model := record.model):
+        formats = [check.format for check in record.checks]
+        types = ", ".join(formats) if 0 < len(formats) < 4 else counted(len(formats), "type")
+        return f"{types} on synthetic weights"
+    return model.name + " (synthetic)" * (model.synthetic and "synthetic" not in model.name[:32].lower())
+
+
+def batch_name(batch: int) -> str:
+    return "Decode" if batch == 1 else f"Batch {batch}"
+
+
+def change_cell(row: Row) -> str | None:
+    cell = ratio_cell(row)
+    return f"{WITHIN_LEVEL} ({cell.partition(' (')[2]}" if cell and row["verdict"] == WITHIN_LEVEL else cell
+
+
+def differing_flags(record: AbRecord) -> list[list[str]]:
+    """Those that only BEFORE has, and those that only AFTER has. A back end such as BLAS counts as one."""
+    old, new = ([*record.builds[name].flags, *record.builds[name].accelerators] for name in (BEFORE, AFTER))
+    return [[flag for flag in own if flag not in other] for own, other in ((old, new), (new, old))]
