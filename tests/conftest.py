@@ -37,5 +37,5 @@ def smollm2():
 
 @pytest.fixture(scope="session")
 def build(tmp_path_factory):
-    """`build(change)` is a folder of the pinned llama.cpp's libraries, with one of support.builds' changes."""
+    """`build(change)` is a folder of the pinned llama.cpp's libraries, with a change planted in it."""
     return cache(lambda change: planted(change, tmp_path_factory.mktemp("build") / "bin"))

@@ -34,7 +34,8 @@ def test_every_type_of_the_pinned_build_is_right_on_this_cpu(build):
             for kind in pinned.facts.types
         }
     assert {name: each.failures for name, each in found.items() if each.failures} == {}
-    assert found["Q4_0"].paths["pinned"][0] == "plain" and len(found["Q4_0"].paths["pinned"]) > 1
+    assert found["Q4_0"].paths["pinned"][0] == "plain"
+    assert len(found["Q4_0"].paths["pinned"]) > 1
     assert len(found) > 25
 
 
@@ -62,7 +63,8 @@ def test_a_fault_in_a_few_outputs_of_a_raced_shape_is_caught(build):
 def test_a_change_that_mends_a_fault_is_timed_alone(build):
     result = ab(build("repacked fault"), build("copy"), types="Q4_0")
     assert (list(result.wrong), result.speedup, result.faults) == (["BEFORE"], None, [])
-    assert result.table["after_ms"].notna().all() and result.table["before_ms"].isna().all()
+    assert result.table["after_ms"].notna().all()
+    assert result.table["before_ms"].isna().all()
 
 
 def test_a_fault_that_both_share_costs_only_its_type(build):
@@ -83,7 +85,9 @@ def test_a_crash_or_a_hang_costs_its_rows_and_no_others(build, change, reason):
     result = ab(build("copy"), build(change), types=["Q5_K", "Q6_K"], timeout=3)
     assert set(result.table.dropna(subset="speedup")["format"]) == {"Q6_K"}
     (fault,) = result.faults
-    assert "AFTER failed in Q5_K" in fault and reason in fault and reason in result.verdict
+    assert "AFTER failed in Q5_K" in fault
+    assert reason in fault
+    assert reason in result.verdict
     assert fault in result.regressions(0.01)
     assert set(psutil.Process().children()) == children
 
@@ -91,8 +95,10 @@ def test_a_crash_or_a_hang_costs_its_rows_and_no_others(build, change, reason):
 def test_a_copy_has_the_same_bits_on_a_whole_model(build, tmp_path):
     result = ab(build("copy").parent, shutil.copytree(build("copy"), tmp_path / "b"), MODEL)
     whole = result.table.query("format == 'whole model'")
-    assert result.same_bits is True and result.record.model_check.first_difference is None
-    assert (whole[["before_tokens_per_s", "after_tokens_per_s"]] > 0).all(axis=None) and len(whole) == 2
+    assert result.same_bits is True
+    assert result.record.model_check.first_difference is None
+    assert (whole[["before_tokens_per_s", "after_tokens_per_s"]] > 0).all(axis=None)
+    assert len(whole) == 2
     assert {"attn_q", "ffn_down", "output"} < set(result.table["kind"])
 
 
@@ -107,20 +113,24 @@ def test_the_first_tensor_that_differs_is_named(build):
 
 def test_a_fault_outside_the_matmuls_shows_in_the_logits(build):
     result = ab(build("copy"), build("wrong swiglu"), MODEL)
-    assert list(result.wrong) == ["AFTER"] and result.table.empty
+    assert list(result.wrong) == ["AFTER"]
+    assert result.table.empty
     assert "ffn_swiglu-0" in result.verdict
 
 
 def test_without_libllama_a_models_matmuls_are_still_raced(build, tmp_path):
     bare = shutil.copytree(build("copy"), tmp_path / "b", True, shutil.ignore_patterns("libllama*"))
     result = ab(build("copy"), bare, MODEL)
-    assert "no libllama.so" in result.verdict and result.faults == []
-    assert result.speedup.median > 0 and "whole model" not in set(result.table["format"])
+    assert "no libllama.so" in result.verdict
+    assert result.faults == []
+    assert result.speedup.median > 0
+    assert "whole model" not in set(result.table["format"])
 
 
 def test_an_older_release_is_driven_and_its_flags_are_named(build, older):
     result = ab(older, build("copy"), MODEL)
-    assert result.wrong == {} and not result.record.losses
+    assert result.wrong == {}
+    assert not result.record.losses
     assert "The builds' CPU flags differ" in result.verdict
     assert len(result.table.query("format == 'whole model'").dropna(subset="speedup")) == 2
 
@@ -128,7 +138,8 @@ def test_an_older_release_is_driven_and_its_flags_are_named(build, older):
 def test_a_type_that_only_the_branch_knows_is_raced_on_its_own_quantiser(build, older):
     result = ab(older, build("copy"), types="F8_E4M3")
     assert "BEFORE has no rows for F8_E4M3" in result.verdict
-    assert (result.table["after_share_of_floor"] > 0).all() and result.table["speedup"].isna().all()
+    assert (result.table["after_share_of_floor"] > 0).all()
+    assert result.table["speedup"].isna().all()
     assert result.regressions(0.95) == ["nothing was compared"]
 
 

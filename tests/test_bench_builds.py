@@ -17,7 +17,8 @@ def test_a_planted_slowdown_shows_in_its_type_alone(build, tmp_path, capsys):
     assert main(["ab", str(build("copy")), str(build("slow")), *words.split()]) == 3
     said = json.loads(capsys.readouterr().out)
     assert all((row["speedup"] < 0.6) == (row["format"] == "Q5_K") for row in said["rows"])
-    assert said["low"] <= said["speedup"] <= said["high"] < 1 and said["same_bits"] is True
+    assert said["low"] <= said["speedup"] <= said["high"] < 1
+    assert said["same_bits"] is True
     assert [line.partition(":")[0] for line in said["regressions"]] == ["Q5_K at batch 1"]
     assert (
         bankml.History().load(bankml.History().add(tmp_path)[0]).markdown == (tmp_path / "ab.md").read_text()
@@ -31,10 +32,11 @@ def test_a_build_races_beside_our_kernels_unless_it_is_wrong(build, tmp_path):
     run = Run.load(tmp_path)
     for rows in run.ab, run.ladder:
         own = rows[rows["contender"] == "mine"]
-        assert len(own) and (own["exact_rows"] == own["compared_rows"]).all()
+        assert len(own)
+        assert (own["exact_rows"] == own["compared_rows"]).all()
         assert "broken" not in set(rows["contender"])
     assert run.ratio("fast", "mine").median > 0
-    with pytest.raises(BankmlError, match="'broken' is wrong.*repacked path"):
+    with pytest.raises(BankmlError, match=r"'broken' is wrong.*repacked path"):
         run.ratio("fast", "broken")
     assert run.record.builds["mine"].libraries["libggml-cpu"] in (tmp_path / "report.md").read_text()
 

@@ -8,8 +8,8 @@ from bankml.bench.ab.records import AFTER, BEFORE, ModelCheck, Race, Trial, Type
 from bankml.bench.statistics import Ratio, paired_ratio
 
 # Two processes of one build differ by this much, from where their code and data lie.
-LEVEL = 0.01
-WITHIN_LEVEL = f"within {LEVEL:.0%}"
+LEVEL = 0.015
+WITHIN_LEVEL = "level"
 CHANGES = "slower", "faster"
 _BEYOND_DOUBT = 1.1
 
@@ -52,6 +52,12 @@ def speedup(races: Sequence[Race], part: int | None = None, geometric: bool = Fa
 
 def verdict_of(ratio: Ratio) -> str:
     return WITHIN_LEVEL if ratio.verdict in CHANGES and abs(ratio.median - 1) < LEVEL else ratio.verdict
+
+
+def may_hide_a_change(race: Race) -> bool:
+    """Its median has moved, but its interval is too wide to say so."""
+    ratio = speedup([race])
+    return bool(ratio and ratio.low <= 1 <= ratio.high and abs(ratio.median - 1) > LEVEL)
 
 
 def needs_a_second_trial(race: Race) -> bool:

@@ -19,6 +19,7 @@ from bankml.conformance.builds import Findings, check_builds, is_loose, pool_of
 from bankml.matmul.conformance_cases import Case
 from bankml.reference.foreign.build import Build
 from bankml.reference.foreign.matmuls import Product
+from bankml.timing import Pace
 
 _KEPT_FAILURES = 20
 
@@ -74,7 +75,7 @@ class TypeRaces:
 
         before_round = partial(refresh, self._builds, advance)
 
-        def run() -> Race:
+        def run(pace: Pace) -> Race:
             paths, sides = {}, []
             for build in self._builds:
                 own = slices[build.name]
@@ -82,7 +83,7 @@ class TypeRaces:
                 side = build.contender(partial(_run_slice, build, in_cache), len(parts))
                 sides.append(replace(side, bytes_read=sum(p.blocks.nbytes for each in own for p in each)))
             between = Between() if in_cache else between_streamed_turns(sides, track.floor, track.threads)
-            trial = trial_of(sides, track, batch, replace(between, advance=before_round), whole=False)
+            trial = trial_of(sides, track, pace, batch, replace(between, advance=before_round), whole=False)
             return Race(self._format, batch, batch, tuple(parts), paths, (trial,), in_cache)
 
         return confirmed(self._builds, track, run)

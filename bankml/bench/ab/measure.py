@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
@@ -25,8 +25,8 @@ from bankml.bench.ab.records import (
     Race,
     TypeCheck,
 )
-from bankml.bench.ab.trials import Track
-from bankml.bench.ab.whole import Lengths, WholeModel
+from bankml.bench.ab.trials import Track, best_floor
+from bankml.bench.ab.whole import PATHS, Lengths, WholeModel
 from bankml.bench.measure import Source, _opened
 from bankml.bench.options import Options, checked_seconds, listed
 from bankml.bench.progress import Listener, Progress, following
@@ -38,7 +38,7 @@ from bankml.gguf import ModelFile, format_named
 from bankml.matmul.threads import resolve_threads
 from bankml.reference.foreign.build import Build, BuildFailedError, Folder, library_folder
 from bankml.text.checks import checked_count
-from bankml.timing import Pace
+from bankml.timing import Contender
 
 Result = TypeVar("Result")
 _LLAMA = "libllama.so"
@@ -49,12 +49,15 @@ _COPIES = 4  # of the streamed weights: each build's, and what is on its way to 
 @dataclass(frozen=True)
 class Effort:
     batches: tuple[int, ...]
-    type_seconds: float  # the time limit of a race of matmuls
-    whole_seconds: float
     scored: int
+    all_seconds: float  # which the races of matmuls share, each within the next two limits
+    least_seconds: float
+    closer_seconds: float
+    whole_seconds: float
 
 
-_FULL, _QUICK = Effort((1, 8, 64, 512), 6, 30, 128), Effort((1, 32), 2.5, 5, 32)
+_FULL = Effort((1, 8, 64, 512), 128, all_seconds=400, least_seconds=4, closer_seconds=20, whole_seconds=40)
+_QUICK = Effort((1, 32), 32, all_seconds=30, least_seconds=2, closer_seconds=8, whole_seconds=8)
 
 
 @dataclass(frozen=True)
@@ -158,11 +161,12 @@ class _Run:
         )
         self._teams = {format: self._team(format) for format in _formats(builds, jobs, request.types)}
         self._pools: dict[str, dict[str, np.ndarray]] = {format: {} for format in self._teams}
+        self._matmul_races = len(self._teams) * len(self._load.batches)
         self._whole: WholeModel | None = None
         self._require_memory()
 
     def check(self, with_whole: bool) -> None:
-        steps = len(self._teams) * (1 + len(self._load.batches)) + 3 * with_whole
+        steps = len(self._teams) + self._matmul_races + 3 * with_whole
         self._told.expect([DECODE] * steps)
         for format, team in self._teams.items():
             self._told.race(f"Checking {format}", DECODE)
@@ -182,8 +186,10 @@ class _Run:
         wrong = wrong_builds(self.checks.values(), self.model_check)
         if AFTER in wrong:
             return
-        floor = baselines.floor_contenders(baselines.floor_bytes(self._host))
-        track = Track(self._load.threads, floor, self._pace(self._effort.type_seconds))
+        effort, patterns = self._effort, baselines.floor_contenders(baselines.floor_bytes(self._host))
+        floor, share = best_floor(patterns, self._load.threads), effort.all_seconds / self._matmul_races
+        seconds = min(max(share, effort.least_seconds), effort.closer_seconds)
+        track = self._track(floor, seconds, effort.closer_seconds)
         for format in (format for format, check in self.checks.items() if not check.failures.get(AFTER)):
             team = [build for build in self._teams[format] if build.name not in wrong]
             for batch in self._load.batches:
@@ -195,10 +201,12 @@ class _Run:
                 )
         if self._whole and not any(AFTER in check.failures for check in self.checks.values()):
             team = [build for build in self._builds if build.name not in wrong]
-            track = Track(self._load.threads, floor, self._pace(self._effort.whole_seconds))
-            for name, race in ("decode", self._whole.decode), ("prefill", self._whole.prefill):
-                advance = self._told.race(f"Timing the whole model's {name}", DECODE)
-                self._keep(f"{WHOLE}, {name}", team, partial(race, track=track, advance=advance))
+            track = self._track(floor, effort.whole_seconds, effort.whole_seconds)
+            for path in PATHS:
+                advance = self._told.race(f"Timing the whole model's {path}", DECODE)
+                self._keep(
+                    f"{WHOLE}, {path}", team, partial(self._whole.race, path, track=track, advance=advance)
+                )
 
     def _keep(self, subject: str, team: list[Build], race: Callable[..., Race | None]) -> None:
         self.races += filter(None, [self._surviving(subject, list(team), race)])
@@ -230,11 +238,11 @@ class _Run:
                 self.losses.append(Loss(format, build.name, "it does not have this type", is_needed))
         return team
 
-    def _pace(self, seconds: float) -> Pace:
-        options = self._options
+    def _track(self, floor: Sequence[Contender], seconds: float, closer_seconds: float) -> Track:
+        options, pace = self._options, self._options.pace(DECODE)
         if options.rounds or options.precision or options.seconds:
-            return options.pace(DECODE)
-        return Pace(seconds, options.pace(DECODE).precision)
+            return Track(self._load.threads, floor, pace, pace.seconds)
+        return Track(self._load.threads, floor, replace(pace, seconds=seconds), closer_seconds)
 
     def _lengths(self) -> Lengths:
         effort = self._options.effort

@@ -16,6 +16,7 @@ from bankml.bench.whole_slices import bounds
 from bankml.reference.foreign.build import Build, BuildFailedError
 from bankml.scoring.measure import score
 from bankml.scoring.texts import SAMPLE
+from bankml.timing import Pace
 
 _TRACED_TOKENS = 33  # whole tiles of tokens, and one left over
 # Of a tensor's RMS, from the same inputs. Rounding activations in another way gives about 0.01.
@@ -23,7 +24,7 @@ _MOST_RELATIVE = 0.1
 _SLICES = 8
 _PATIENCE = 10  # a request may be a whole prompt
 _Path = Literal["prefill", "decode"]
-_PATHS: tuple[_Path, _Path] = "prefill", "decode"
+PATHS: tuple[_Path, _Path] = "prefill", "decode"
 
 
 @dataclass(frozen=True)
@@ -45,8 +46,7 @@ class WholeModel:
         self._open(builds)
         ids = self._ids[: 2 * scored]
         logits = {
-            path: [_ask(build, "logits", ids, scored, path == "decode") for build in builds]
-            for path in _PATHS
+            path: [_ask(build, "logits", ids, scored, path == "decode") for build in builds] for path in PATHS
         }
         if not all(np.isfinite(pair[0]).all() for pair in logits.values()):
             raise BuildFailedError(before, "its logits are not finite on this model")
@@ -68,47 +68,33 @@ class WholeModel:
             )
         return ModelCheck(divergences, _divergence("decode", *own).kl, first, disagreement)
 
-    def prefill(self, builds: Sequence[Build], track: Track, advance: Callable[[float], None]) -> Race:
-        count = self._lengths.prompt
-
-        def run() -> Race:
-            blocks = self._open(builds)
-            stops = [end for _, end in bounds(blocks, min(blocks, _SLICES))[:-1]]
-
-            def turn(build: Build, place: int) -> int:
-                return _ask(build, "time_prompt", self._ids[:count], stops, place == 0)
-
-            return self._race(builds, turn, len(stops) + 1, count, count, track, advance)
-
-        return confirmed(builds, track, run)
-
-    def decode(self, builds: Sequence[Build], track: Track, advance: Callable[[float], None]) -> Race:
-        """From an empty cache, as llama-bench does."""
-        count = self._lengths.decode
-        slices = bounds(count, min(count, _SLICES))
-
-        def turn(build: Build, place: int) -> int:
-            return _ask(build, "time_tokens", self._ids[slice(*slices[place])], place == 0, self._in_cache)
-
-        def run() -> Race:
-            self._open(builds)
-            return self._race(builds, turn, len(slices), 1, count, track, advance)
-
-        return confirmed(builds, track, run)
-
-    def _race(
-        self,
-        builds: Sequence[Build],
-        turn: Callable[[Build, int], int],
-        slices: int,
-        batch: int,
-        tokens: int,
-        track: Track,
-        advance: Callable[[float], None],
+    def race(
+        self, path: _Path, builds: Sequence[Build], track: Track, advance: Callable[[float], None]
     ) -> Race:
-        sides = [build.contender(partial(turn, build), slices) for build in builds]
-        trial = trial_of(sides, track, batch, Between(advance), whole=True)
-        return Race(WHOLE, batch, tokens, (), {build.name: () for build in builds}, (trial,), self._in_cache)
+        """Each path starts from an empty cache, as llama-bench's do."""
+        tokens = self._lengths.prompt if path == "prefill" else self._lengths.decode
+        batch = tokens if path == "prefill" else 1
+
+        def run(pace: Pace) -> Race:
+            blocks = self._open(builds)
+            steps = blocks if path == "prefill" else tokens
+            slices = bounds(steps, min(steps, _SLICES))
+
+            def turn(build: Build, place: int) -> Any:
+                if path == "prefill":
+                    stops = [end for _, end in slices[:-1]]
+                    return _ask(build, "time_prompt", self._ids[:tokens], stops, place == 0)
+                return _ask(
+                    build, "time_tokens", self._ids[slice(*slices[place])], place == 0, self._in_cache
+                )
+
+            sides = [build.contender(partial(turn, build), len(slices)) for build in builds]
+            trial = trial_of(sides, track, pace, batch, Between(advance), whole=True)
+            return Race(
+                WHOLE, batch, tokens, (), {build.name: () for build in builds}, (trial,), self._in_cache
+            )
+
+        return confirmed(builds, track, run)
 
     def _open(self, builds: Sequence[Build]) -> int:
         """In fresh processes. Returns the number of the model's blocks."""
@@ -125,7 +111,7 @@ class WholeModel:
 
     def _differences(self, before: Build, after: Build) -> Iterator[tuple[Difference, bool]]:
         """Each with whether both builds computed the same named tensors."""
-        for path in _PATHS:
+        for path in PATHS:
             ids, first = (self._ids[:_TRACED_TOKENS], 0) if path == "prefill" else (self._ids[:3], 2)
             old, new = (_ask(build, "digests", ids, first) for build in (before, after))
             for key in (key for key in old if new.get(key, old[key]) != old[key]):

@@ -12,6 +12,7 @@ class WeightType:
     block_weights: int
     block_bytes: int
     activations: str  # the type that it turns its input into
+    line_offset: int  # of its dot product's code, in bytes from the start of a cache line
 
     @property
     def layout(self) -> tuple[int, int]:

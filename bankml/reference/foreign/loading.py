@@ -24,6 +24,7 @@ _ACCELERATORS = "BLAS", "ZenDNN"
 _TYPE_IDS = 1024  # forks number their types into the hundreds
 _WHOLE_BLOCKS = 2**12 * 3**2 * 5 * 7  # a row that any block divides
 _LOG_LEVEL_ERROR = 4
+_LINE_BYTES = 64
 _P = c_void_p
 # These need structures that differ between releases, or exist only in some.
 _NOT_ASKED = "version", "cpu_init", "graph_plan", "graph_compute", "graph_add_node", "backend_cpu_reg"
@@ -163,9 +164,9 @@ class Libraries:
             layout = ggml.blck_size(type_id), ggml.type_size(type_id)
             if (traits.block_weights, traits.block_bytes) != layout or cpu.vec_dot_type not in known:
                 raise BankmlError("its ggml_type_traits are laid out in a way that bankml does not know")
-            if cpu.vec_dot:
+            if code := ctypes.cast(cpu.vec_dot, _P).value:
                 name, activations = (ggml.type_name(n).decode().upper() for n in (type_id, cpu.vec_dot_type))
-                yield WeightType(name, type_id, *layout, activations)
+                yield WeightType(name, type_id, *layout, activations, code % _LINE_BYTES)
 
     def _is_type(self, type_id: int) -> bool:
         """No function gives the number of types, and those that take one do not check it. The loader does."""

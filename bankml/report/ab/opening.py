@@ -20,6 +20,7 @@ from bankml.report.provenance import cpu_name
 from bankml.report.wording import Row, counted, span
 
 _NAMED = 6  # types or rows in one sentence
+_BY_PLACEMENT = 1.1  # the most that a kernel is taken to gain or lose by where its code lies
 
 
 def blocks(record: AbRecord, table: pd.DataFrame) -> Iterator[Block]:
@@ -38,6 +39,7 @@ def blocks(record: AbRecord, table: pd.DataFrame) -> Iterator[Block]:
         shown := (table if few else pd.concat([changed, alone]).drop_duplicates()).query("format != @WHOLE")
     ):
         yield by_type(record, shown)
+    yield from _moved_code(record, rated)
     yield Facts(list(_facts(record, rated)))
 
 
@@ -160,6 +162,20 @@ def _unlike_builds(record: AbRecord) -> Iterator[Notice]:
         )
     if old.libraries == new.libraries:
         yield Notice("These are the same files.", f"If {AFTER} should have a change, build it again.")
+
+
+def _moved_code(record: AbRecord, rated: pd.DataFrame) -> Iterator[Notice]:
+    """An edit that lengthens one function shifts all those after it."""
+    old, new = ({kind.name: kind.line_offset for kind in facts.types} for facts in record.builds.values())
+    moved = [name for name in old if new.get(name, old[name]) != old[name]]
+    is_small = rated["verdict"].isin(CHANGES) & rated["speedup"].between(1 / _BY_PLACEMENT, _BY_PLACEMENT)
+    if moved and is_small.any() and not any(differing_flags(record)):
+        yield Notice(
+            "The kernels' code has moved.",
+            f"In {counted(len(moved), 'type')} it starts elsewhere in its cache line, which alone can change "
+            "a type that you did not touch by a few percent. To rule that out, build both with "
+            "-falign-functions=64.",
+        )
 
 
 def _facts(record: AbRecord, rated: pd.DataFrame) -> Iterator[setting.Fact]:

@@ -40,7 +40,7 @@ _METHOD = (
     "and inputs. Weights lie in the buffer type that llama.cpp would choose, and stream from memory.",
     "Ratios are medians of paired rounds, with 95% intervals. A row that seems to change by under 10% is "
     "raced again in fresh processes, and its interval then holds both races' own. "
-    f"A change under {LEVEL:.0%} is not called one, as two processes of one build can differ by that.",
+    f"A change under {LEVEL:.1%} is called level, as two processes of one build can differ by that.",
     "A time is for all the model's matrices of a kind, scaled from those timed; without a model, for one. "
     "The floor is the best plain read of as many bytes, and the roof is the peak rate of int8 products.",
 )
