@@ -73,7 +73,7 @@ def run(arguments: argparse.Namespace) -> int:
     print(_as_json(result, regressions) if arguments.json else result.verdict, flush=True)
     notes = sys.stderr if arguments.json else sys.stdout
     written = printable(str(result.export(folder)))
-    print(f"Wrote {written} to paste, with ab.html, ab.csv and ab.json beside it.", file=notes)
+    print(f"Wrote {written} to paste, with ab.html, speedups.csv and ab.json beside it.", file=notes)
     if not arguments.no_store:
         store_measured(result.record, arguments.store, folder, notes)
     sys.stdout.flush()

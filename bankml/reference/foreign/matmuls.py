@@ -1,4 +1,4 @@
-"""A build's matmuls, through the back end interface alone: the one that every release keeps."""
+"""A build's matmuls, through the back end interface alone, which changes least between releases."""
 
 import ctypes
 from collections.abc import Callable, Sequence

@@ -107,7 +107,7 @@ def _speeds(record: AbRecord, table: pd.DataFrame) -> Iterator[Block]:
         yield Paragraph(f"Where a cell has two values, they are {BEFORE}'s and then {AFTER}'s.")
         yield _kinds(kinds[is_open])
     if not is_open.all():
-        yield Paragraph("The types that did not change are in ab.html and ab.csv.")
+        yield Paragraph("The types that did not change are in ab.html and speedups.csv.")
         yield Folded("The types that did not change", [_kinds(kinds[~is_open])])
     yield Heading("Method")
     yield Bullets(_METHOD)

@@ -30,7 +30,7 @@ from bankml.report.frames import to_csv
 from bankml.report.markdown import to_markdown
 from bankml.report.plain import to_text
 
-RECORD_FILE, _TABLE_FILE = "ab.json", "ab.csv"
+RECORD_FILE, _TABLE_FILE = "ab.json", "speedups.csv"  # a benchmark's report has an ab.csv
 FILES = ReportFiles(
     "ab",
     page.TITLE,
@@ -114,7 +114,7 @@ class AbRun:
         return drawn
 
     def export(self, folder: str | os.PathLike[str]) -> Path:
-        """Writes ab.md, ab.html, ab.csv and ab.json; returns the Markdown's path."""
+        """Writes ab.md, ab.html, speedups.csv and ab.json; returns the Markdown's path."""
         return export_ab(self, Path(folder).expanduser(), to_json(self.record))
 
     @cached_property
