@@ -108,14 +108,18 @@ def test_the_first_tensor_that_differs_is_named(build):
     assert (check.first_difference.name, check.first_difference.op) == ("ffn_swiglu-0", "SWIGLU")
     assert check.first_difference.relative == pytest.approx(1e-5, rel=0.05)
     assert 0 < max(check.divergences[0].kl) < 0.01
+    assert min(check.own_kl) > 0  # or any difference would seem far beyond rounding
     assert (result.wrong, result.same_bits) == ({}, False)
 
 
-def test_a_fault_outside_the_matmuls_shows_in_the_logits(build):
-    result = ab(build("copy"), build("wrong swiglu"), MODEL)
+@pytest.mark.parametrize(
+    ("change", "tensor"), [("wrong swiglu", "ffn_swiglu-0"), ("wrong tiled attention", "kqv_out-0")]
+)
+def test_a_fault_outside_the_matmuls_shows_in_the_logits(build, change, tensor):
+    result = ab(build("copy"), build(change), MODEL)
     assert list(result.wrong) == ["AFTER"]
     assert result.table.empty
-    assert "ffn_swiglu-0" in result.verdict
+    assert tensor in result.verdict
 
 
 def test_without_libllama_a_models_matmuls_are_still_raced(build, tmp_path):

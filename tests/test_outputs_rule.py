@@ -16,7 +16,7 @@ import nbformat
 import pytest
 
 import bankml
-from bankml import BankmlError, GateResult, Plan, Run
+from bankml import AbRun, BankmlError, GateResult, Plan, Run
 from bankml.bench.records import to_json
 from bankml.cli import main
 from bankml.gguf import resolve_source
@@ -35,6 +35,7 @@ ROOT = Path(__file__).parents[1]
 PLAN, GATE = Plan.load(SAMPLES / "plan-v1.json"), GateResult.load(SAMPLES / "gate-v1.json")
 RUN = Run(replace(with_a_timeline(made_up_record()), plans={"fast": PLAN}))
 REPORT = "run.json", "plan.json", "trace.json", "report.md", "report.html", "ab.csv", "samples.csv"
+AB, AB_FILES = AbRun.load(SAMPLES / "ab-v1.json"), ("ab.json", "ab.md", "ab.html", "speedups.csv")
 GATE_FILES = "gate.json", "gate.md", "gate.html"
 # Files of the same types as bankml's, as people have them.
 OTHERS = {
@@ -108,6 +109,7 @@ PERSONA = "keeper/history.jsonl", "keeper/system.md"  # the second is empty
 STORE = {"out": "store.sqlite", "in_place": True}
 # By the start of a line of public_surface.txt, and after a # whatever tells two rows apart.
 WRITERS = {
+    "$ bankml ab": Writer(cli("ab", "before", "after", "--no-store", "--out", "OUT"), "out", AB_FILES),
     "$ bankml bench #--out": Writer(cli("bench", "model.gguf", "--no-store", "--out", "OUT"), "out", REPORT),
     "$ bankml bench #--jsonl": Writer(
         cli("bench", "model.gguf", "--frozen", "frozen.json", "--jsonl", "OUT"),
@@ -135,6 +137,9 @@ WRITERS = {
     ),
     "$ bankml quality": Writer(cli("quality", "a", "b", "--text", "answers.csv", "--plot", "OUT"), "q.png"),
     "$ bankml runs export": Writer(cli("runs", "export", "given.json", "--out", "OUT"), "out", REPORT),
+    "$ bankml runs export #ab": Writer(
+        cli("runs", "export", SAMPLES / "ab-v1.json", "--out", "OUT"), "out", AB_FILES
+    ),
     "$ bankml runs export #llama-bench": Writer(
         cli("runs", "export", SAMPLES / "llama-bench.json", "--out", "OUT"), "out", ("llama-bench.json",)
     ),
@@ -142,6 +147,7 @@ WRITERS = {
     "$ bankml sweep": Writer(
         cli("sweep", "model.gguf", "--store", "../sweep.sqlite", "--out", "OUT"), "t.csv", (), ("model.gguf",)
     ),
+    "AbRun.export": Writer(AB.export, "out", AB_FILES),
     "GateResult.export": Writer(GATE.export, "out", GATE_FILES),
     "History.add": Writer(lambda out: bankml.History(out).add(RUN), **STORE),
     "Plan.save": Writer(PLAN.save, "plan.json"),
@@ -198,6 +204,7 @@ def work(tmp_path, monkeypatch):
         save_measured(sweep.store, made_up_whole_record(), "host", sweep.name, f"{sweep.cells[0].key} setup")
 
     for name, stand_in in {
+        "cli.ab.ab": lambda *_, **__: AB,
         "cli.bench.benchmark": lambda *_, **__: RUN,
         "cli.bench.tune": lambda *_: save_winners({"Q8_0": Winner("reference", 1, 1)}) or [],
         "cli.gate.run_gate": lambda *_: GATE,
@@ -279,7 +286,7 @@ def test_its_own_output_is_replaced_through_a_link_and_keeps_its_mode(writer, wo
     for target in writer.targets:
         assert (target.is_symlink(), stat.S_IMODE(target.stat().st_mode)) == (True, 0o600)
         # A store, or a run.json, that holds the run already has no need to change.
-        assert target.stat().st_mtime or writer.in_place or target.name == "run.json"
+        assert target.stat().st_mtime or writer.in_place or target.name in {"run.json", "ab.json"}
 
 
 @each_writer

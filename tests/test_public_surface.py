@@ -32,7 +32,7 @@ HELPERS = {
     "bankml_kernels.blocks": "read_scale",
     "bankml_kernels.ops": "key_at value_at",
 }
-MADE_FOR_YOU = "BankmlError", "Engine", "GateResult", "Plan", "Quality", "Run", "Tokenizer"
+MADE_FOR_YOU = "AbRun", "BankmlError", "Engine", "GateResult", "Plan", "Quality", "Run", "Tokenizer"
 # Shared between bankml's own modules, or inherited, and promised to nobody.
 INTERNAL = re.compile(
     r"Linear\.(fits|with_kernel|padded_rows|nbytes|gpu_share|offload|weights)|OpKernel\.(require|step)|Step\."

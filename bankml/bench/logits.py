@@ -18,7 +18,7 @@ from bankml.reference.llama import LlamaCpp
 MAX_ERROR = 0.5
 _RETRIALS = 2
 SPREAD_FACTOR = 2
-_SHIFT = 7  # attention sees only the distances between positions, so a shift changes nothing but rounding
+SHIFT = 7  # attention sees only the distances between positions, so a shift changes nothing but rounding
 
 
 @dataclass(frozen=True)
@@ -78,7 +78,7 @@ def _retried(
     """Each suspect's median error, and the most that llama.cpp differed from itself."""
     trials, spread = {side.label: [errors[side.label]] for side in suspects}, 0.0
     for seed in range(1, 1 + _RETRIALS):
-        shifted, expected = (work.logits(llama.session, seed, origin) for origin in (_SHIFT, 0))
+        shifted, expected = (work.logits(llama.session, seed, origin) for origin in (SHIFT, 0))
         spread = max(spread, error(shifted, expected))
         for side in suspects:
             trials[side.label].append(error(work.logits(side.session, seed), expected))

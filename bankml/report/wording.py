@@ -25,7 +25,7 @@ def counted(count: int, noun: str) -> str:
 
 
 def times(ratio: float, sign: str = "x", decimals: int = 2) -> str:
-    return f"{ratio:.{decimals}f}{sign}" if ratio >= 0.1 else f"{ratio:.2g}{sign}"
+    return f"{ratio:.{decimals}f}{sign}" if round(ratio, 3) >= 0.1 else f"{ratio:.2g}{sign}"
 
 
 def span(values: Iterable[float]) -> str:

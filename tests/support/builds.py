@@ -22,6 +22,12 @@ CHANGES = {
     "fault in one shape": (*_REPACKED_Q4_0, "REAL; if (n == 6144 && nc > 3) s[bs + 3] += 1;"),
     "rounded swiglu": ("ggml_vec_swiglu_f32", _SWIGLU, "REAL; for (int i = 0; i < n; i++) y[i] *= 1.00001f;"),
     "wrong swiglu": ("ggml_vec_swiglu_f32", _SWIGLU, "REAL; for (int i = 0; i < n; i += 8) y[i] = 0;"),
+    # As words, a tensor has its shape from 2, and its data at 31.
+    "wrong tiled attention": (
+        "ggml_compute_forward_flash_attn_ext",
+        "void *params, long *t",
+        "REAL; for (long i = 0; t[4] >= 64 && i < t[2] * t[3] * t[4]; i += 2) ((float *) t[31])[i] *= -1;",
+    ),
 }
 
 

@@ -26,7 +26,7 @@ from bankml.bench.ab.records import (
     TypeCheck,
 )
 from bankml.bench.ab.trials import Track, best_floor
-from bankml.bench.ab.whole import PATHS, Lengths, WholeModel
+from bankml.bench.ab.whole import FEWEST_TOKENS, PATHS, Lengths, WholeModel
 from bankml.bench.measure import Source, _opened
 from bankml.bench.options import Options, checked_seconds, listed
 from bankml.bench.progress import Listener, Progress, following
@@ -57,7 +57,7 @@ class Effort:
 
 
 _FULL = Effort((1, 8, 64, 512), 128, all_seconds=400, least_seconds=4, closer_seconds=20, whole_seconds=40)
-_QUICK = Effort((1, 32), 32, all_seconds=30, least_seconds=2, closer_seconds=8, whole_seconds=8)
+_QUICK = Effort((1, 32), FEWEST_TOKENS, all_seconds=30, least_seconds=2, closer_seconds=8, whole_seconds=8)
 
 
 @dataclass(frozen=True)

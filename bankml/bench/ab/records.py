@@ -65,7 +65,7 @@ class Difference:
 @dataclass(frozen=True)
 class ModelCheck:
     divergences: tuple[Divergence, ...]
-    own_kl: tuple[Real, ...]  # between BEFORE's own two paths: what rounding alone does on this model
+    own_kl: tuple[Real, ...]  # of BEFORE from itself: what rounding alone does on this model
     first_difference: Difference | None
     disagreement: str | None  # why the logits are too far apart for both to be right
 

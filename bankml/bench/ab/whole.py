@@ -10,7 +10,7 @@ import numpy as np
 
 from bankml.bench.ab.records import WHOLE, Difference, Divergence, ModelCheck, Race
 from bankml.bench.ab.trials import Track, confirmed, trial_of
-from bankml.bench.logits import MAX_ERROR, SPREAD_FACTOR, error
+from bankml.bench.logits import MAX_ERROR, SHIFT, SPREAD_FACTOR, error
 from bankml.bench.refereeing import Between
 from bankml.bench.whole_slices import bounds
 from bankml.reference.foreign.build import Build, BuildFailedError
@@ -18,7 +18,8 @@ from bankml.scoring.measure import score
 from bankml.scoring.texts import SAMPLE
 from bankml.timing import Pace
 
-_TRACED_TOKENS = 33  # whole tiles of tokens, and one left over
+# Whole tiles of tokens, and some left over. ggml's attention takes its tiled path from 64.
+FEWEST_TOKENS = 67
 # Of a tensor's RMS, from the same inputs. Rounding activations in another way gives about 0.01.
 _MOST_RELATIVE = 0.1
 _SLICES = 8
@@ -33,7 +34,7 @@ class Lengths:
 
     prompt: int
     decode: int
-    scored: int  # after as many again that are not
+    scored: int  # after the prompt, so that what is timed is checked
 
 
 class WholeModel:
@@ -42,16 +43,18 @@ class WholeModel:
         self._ids: list[int] = []
 
     def check(self, before: Build, after: Build) -> ModelCheck:
-        builds, scored = (before, after), self._lengths.scored
+        builds, prompt = (before, after), self._lengths.prompt
         self._open(builds)
-        ids = self._ids[: 2 * scored]
+        ids = self._ids[: prompt + self._lengths.scored]
         logits = {
-            path: [_ask(build, "logits", ids, scored, path == "decode") for build in builds] for path in PATHS
+            path: [_ask(build, "logits", ids, prompt, path == "decode") for build in builds] for path in PATHS
         }
         if not all(np.isfinite(pair[0]).all() for pair in logits.values()):
             raise BuildFailedError(before, "its logits are not finite on this model")
         divergences = tuple(_divergence(path, *pair) for path, pair in logits.items())
-        own = logits["prefill"][0], logits["decode"][0]
+        # Either alone can show no rounding: two paths may share their bits, and BLAS rounds no activations.
+        others = logits["decode"][0], _ask(before, "logits", ids, prompt, False, SHIFT)
+        own = max(((logits["prefill"][0], other) for other in others), key=lambda pair: _error(*pair))
         first, is_one_graph = None, False
         if not all(each.same_bits for each in divergences):
             first, is_one_graph = next(self._differences(before, after), (None, False))
@@ -66,7 +69,7 @@ class WholeModel:
                 f"its logits differ from {before.name}'s by {worst:.2g} of their RMS, and rounding alone "
                 f"gives {spread:.2g}, so one of the two is wrong"
             )
-        return ModelCheck(divergences, _divergence("decode", *own).kl, first, disagreement)
+        return ModelCheck(divergences, _divergence("prefill", *own).kl, first, disagreement)
 
     def race(
         self, path: _Path, builds: Sequence[Build], track: Track, advance: Callable[[float], None]
@@ -99,7 +102,7 @@ class WholeModel:
     def _open(self, builds: Sequence[Build]) -> int:
         """In fresh processes. Returns the number of the model's blocks."""
         lengths = self._lengths
-        needed = max(lengths.prompt, 2 * lengths.decode, 2 * lengths.scored, _TRACED_TOKENS)
+        needed = max(lengths.prompt + lengths.scored, 2 * lengths.decode)
         for build in builds:
             build.close()
             blocks: int = _ask(build, "open_model", self._path, needed)
@@ -112,7 +115,7 @@ class WholeModel:
     def _differences(self, before: Build, after: Build) -> Iterator[tuple[Difference, bool]]:
         """Each with whether both builds computed the same named tensors."""
         for path in PATHS:
-            ids, first = (self._ids[:_TRACED_TOKENS], 0) if path == "prefill" else (self._ids[:3], 2)
+            ids, first = (self._ids[:FEWEST_TOKENS], 0) if path == "prefill" else (self._ids[:3], 2)
             old, new = (_ask(build, "digests", ids, first) for build in (before, after))
             for key in (key for key in old if new.get(key, old[key]) != old[key]):
                 a, b = (

@@ -30,7 +30,8 @@ _NO_DEVICES = (c_void_p * 1)()  # a list that ends at once
 _CALLBACK = ctypes.CFUNCTYPE(c_bool, _P, c_bool, _P)
 # cb_eval and its data are null, and the KV cache's two types, which are F16, follow them.
 _CALLBACK_DEFAULTS = struct.pack("=QQii", 0, 0, 1, 1)
-_BATCH_LOGITS = 6  # in words; the tokens are the second
+_BATCH_POSITIONS, _BATCH_LOGITS = 3, 6  # in words; the tokens are the second
+_MOST_AXES = 4  # of a position, in multimodal RoPE
 _SPECIAL_TOKENS = 8  # that a tokenizer may add to a text
 _NAMELESS = re.compile(r"(node|leaf)_\d+|^ ")
 
@@ -69,10 +70,13 @@ class Model:
         count = self._call("tokenize", c_int32, self._vocabulary, *words, (c_bool, True), (c_bool, False))
         return list(ids[: max(0, count)])
 
-    def logits(self, ids: Sequence[int], first: int, stepwise: bool) -> np.ndarray:
+    def logits(self, ids: Sequence[int], first: int, stepwise: bool, origin: int = 0) -> np.ndarray:
         """After each token from `first` on. Those go in one batch, or else one by one."""
         self._clear(self._plain)
-        self._feed(self._plain, ids[:first])
+        prompt, _kept = self._batch(ids[:first])
+        positions = np.tile(np.arange(origin, origin + first, dtype=np.int32), _MOST_AXES)
+        prompt.words[_BATCH_POSITIONS] = positions.ctypes.data
+        self._run(self._plain, prompt)
         batches = [[token] for token in ids[first:]] if stepwise else [ids[first:]]
         rows = []
         for batch in batches:

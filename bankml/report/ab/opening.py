@@ -96,11 +96,9 @@ def _whole_model(record: AbRecord, whole: pd.DataFrame) -> Table:
 
 
 def _listed(names: list[str]) -> str:
-    return (
-        ", ".join(names)
-        if len(names) <= _NAMED
-        else f"{', '.join(names[: _NAMED - 1])} and {len(names) - _NAMED + 1} more"
-    )
+    if len(names) > _NAMED:
+        names = [*names[: _NAMED - 1], f"{len(names) - _NAMED + 1} more"]
+    return " and ".join(filter(None, [", ".join(names[:-1]), *names[-1:]]))
 
 
 def _conclusion(record: AbRecord, rated: pd.DataFrame) -> Iterator[str]:
@@ -134,7 +132,9 @@ def _faults(record: AbRecord) -> Iterator[Notice]:
     for build, reason in wrong.items():
         formats = [c.format for c in record.checks if build in c.failures and not c.is_inherited]
         more = f" So is it in {_listed(formats[1:])}." * (len(formats) > 1)
-        yield Notice(f"{build} is wrong, and gets no speed.", f"{reason}.{more}", severe=True)
+        yield Notice(
+            f"{build} is wrong, and gets no speed.", f"{reason[0].upper()}{reason[1:]}.{more}", severe=True
+        )
     for check in (check for check in record.checks if check.is_inherited):
         text = f"They give the same wrong bits, so the change is not to blame: {check.failures[AFTER][0]}."
         yield Notice(f"Both builds are wrong in {check.format}, which gets no speed.", text, severe=True)
@@ -216,7 +216,7 @@ def _rightness(record: AbRecord) -> Iterator[setting.Fact]:
             else "not finite"
         )
         yield f"KL in {each.path}", "0, with the same bits" if each.same_bits else found
-    yield "KL of rounding", f"{_kl(model.own_kl)}, between {BEFORE}'s own prefill and decode"
+    yield "KL of rounding", f"{_kl(model.own_kl)}, of {BEFORE} from itself"
     yield "First difference", _difference(model.first_difference)
 
 
