@@ -65,12 +65,15 @@ def test_a_change_that_mends_a_fault_is_timed_alone(build):
     assert (list(result.wrong), result.speedup, result.faults) == (["BEFORE"], None, [])
     assert result.table["after_ms"].notna().all()
     assert result.table["before_ms"].isna().all()
+    assert result.regressions(0.97) == []
+    assert "where float64 gives" in result.wrong["BEFORE"]
 
 
 def test_a_fault_that_both_share_costs_only_its_type(build):
     result = ab(build("repacked fault"), build("repacked fault"), types=["Q4_0", "Q5_K"])
     assert (result.wrong, set(result.table["format"])) == ({}, {"Q5_K"})
     assert "Both builds are wrong in Q4_0" in result.verdict
+    assert [fault.partition(":")[0] for fault in result.faults] == ["both builds are wrong in Q4_0"]
 
 
 def test_other_bits_are_not_a_fault(build):

@@ -52,9 +52,21 @@ def test_three_percent_shows_in_its_type_alone_through_the_drift():
     table = result.table
     assert ((table["verdict"] == "slower") == (table["format"] == RACE.format)).all()
     assert table["format"].nunique() > 2
-    assert f"AFTER is slower in {RACE.format} (0.97x)" in words(result)
+    assert f"AFTER is slower in {RACE.format} at decode, 0.97" in words(result)
     assert {line.partition(" ")[0] for line in result.regressions(0.98)} == {RACE.format}
-    assert result.regressions(0.95) == []
+    assert result.regressions(0.95) == result.unresolved(0.95) == []
+
+
+def test_a_check_that_passes_on_noise_says_so():
+    races = (*run({}).record.races[1:], timed(RACE, 1, noise=0.3, rounds=6))
+    result = run({}, races=races)
+    assert result.regressions(0.97) == []
+    assert [line.partition(":")[0] for line in result.unresolved(0.97)] == [f"{RACE.format} at decode"]
+    assert f"%, in {RACE.format} at decode." in words(result)
+
+
+def test_a_plain_kernel_that_was_not_timed_is_named():
+    assert "Not timed: the plain path of Q4_K;" in words(AbRun(RECORD))
 
 
 @pytest.mark.parametrize(

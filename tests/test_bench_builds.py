@@ -19,7 +19,7 @@ def test_a_planted_slowdown_shows_in_its_type_alone(build, tmp_path, capsys):
     assert all((row["speedup"] < 0.6) == (row["format"] == "Q5_K") for row in said["rows"])
     assert said["low"] <= said["speedup"] <= said["high"] < 1
     assert said["same_bits"] is True
-    assert [line.partition(":")[0] for line in said["regressions"]] == ["Q5_K at batch 1"]
+    assert [line.partition(":")[0] for line in said["regressions"]] == ["Q5_K at decode"]
     assert (
         bankml.History().load(bankml.History().add(tmp_path)[0]).markdown == (tmp_path / "ab.md").read_text()
     )

@@ -27,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("before", metavar="BEFORE", help="a folder of ggml's shared libraries: build/bin")
     parser.add_argument("after", metavar="AFTER", help="the same, with your change")
     model = parser.add_argument(
-        "model", metavar="MODEL", help="optional: a GGUF file, or any source that bench takes"
+        "model", metavar="[MODEL]", help="a GGUF file, or any source that bench takes"
     )
     model.required = False  # with nargs="?", it could not follow an option
     parser.add_argument("--threads", type=int, metavar="N", help="default: as llama.cpp chooses")
@@ -50,7 +50,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--fail-below",
         type=float,
         metavar="RATIO",
-        help=f"exit with {EXIT_REGRESSION} if AFTER is wrong, or anywhere under RATIO times as fast",
+        help=f"exit with {EXIT_REGRESSION} if AFTER is wrong, or a total is slower and under RATIO",
     )
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     parser.add_argument(
@@ -70,19 +70,22 @@ def run(arguments: argparse.Namespace) -> int:
         arguments.before, arguments.after, arguments.model, **{n: getattr(arguments, n) for n in passed_on}
     )
     regressions = None if limit is None else result.regressions(limit)
-    print(_as_json(result, regressions) if arguments.json else result.verdict, flush=True)
+    unresolved = None if limit is None else result.unresolved(limit)
+    print(_as_json(result, regressions, unresolved) if arguments.json else result.verdict, flush=True)
     notes = sys.stderr if arguments.json else sys.stdout
     written = printable(str(result.export(folder)))
     print(f"Wrote {written} to paste, with ab.html, speedups.csv and ab.json beside it.", file=notes)
     if not arguments.no_store:
         store_measured(result.record, arguments.store, folder, notes)
     sys.stdout.flush()
+    for line in unresolved or ():
+        print(printable(f"Too noisy to rule out {limit:g}x: {line}"), file=sys.stderr)
     for line in regressions or ():
         print(printable(f"Regression: {line}"), file=sys.stderr)
     return EXIT_REGRESSION if regressions else int(bool(result.faults))
 
 
-def _as_json(result: AbRun, regressions: list[str] | None) -> str:
+def _as_json(result: AbRun, regressions: list[str] | None, unresolved: list[str] | None) -> str:
     record = result.record
     total = tables.judged(record, result.speedup)
     ends = {
@@ -94,9 +97,11 @@ def _as_json(result: AbRun, regressions: list[str] | None) -> str:
         "verdict": total["verdict"],
         "same_bits": result.same_bits,
         "wrong": result.wrong,
+        "faults": result.faults,
         "losses": [asdict(loss) for loss in record.losses],
         "invalid_reasons": record.invalid_reasons,
         "regressions": regressions,
+        "unresolved": unresolved,
         "differing_flags": dict(zip(record.builds, differing_flags(record), strict=True)),
         "builds": {
             name: {k: v for k, v in asdict(facts).items() if k != "types"}

@@ -185,7 +185,11 @@ class _Oracle:
                 shares = np.nan_to_num(np.abs(out - expected) / bound, nan=np.inf, posinf=np.inf)
             # A model's weights may hold a NaN.
             kept = (np.where(np.isfinite(expected), each, 0) for each in (out, shares))
-            found.append(list(wrong_outputs(next(kept), next(kept), ("token", "row"))))
+            out_kept, shares = kept
+            at = np.unravel_index(shares.argmax(), shares.shape)
+            values = f" on rounding ({out[at]:.7g}, where float64 gives {expected[at]:.7g})"
+            problems = wrong_outputs(out_kept, shares, ("token", "row"))
+            found.append([text + values * text.endswith("bound") for text in problems])
             if not found[-1]:
                 return []
         return found[0]

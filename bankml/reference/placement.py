@@ -16,7 +16,8 @@ from bankml.reference.library import InitParams, Tensor, backend_function
 from bankml_kernels.runtime.memory import advise_huge_pages
 
 _PROBE_TOKENS = 512  # the batch with which llama.cpp asks a buffer type whether it can take a weight
-_PLACEMENT_NAMES = {"CPU": "plain", "CPU_REPACK": "repacked", "CPU_AARCH64": "repacked"}
+PLAIN = "plain"
+_PLACEMENT_NAMES = {"CPU": PLAIN, "CPU_REPACK": "repacked", "CPU_AARCH64": "repacked"}
 
 
 class Placed:

@@ -55,9 +55,10 @@ def verdict_of(ratio: Ratio) -> str:
 
 
 def may_hide_a_change(race: Race) -> bool:
-    """Its median has moved, but its interval is too wide to say so."""
-    ratio = speedup([race])
-    return bool(ratio and ratio.low <= 1 <= ratio.high and abs(ratio.median - 1) > LEVEL)
+    """It shows none, but its median has moved, or its interval is too wide to rule out a large one."""
+    if not (ratio := speedup([race])) or not ratio.low <= 1 <= ratio.high:
+        return False
+    return abs(ratio.median - 1) > LEVEL or max(ratio.high, 1 / ratio.low) > _BEYOND_DOUBT
 
 
 def needs_a_second_trial(race: Race) -> bool:

@@ -277,5 +277,6 @@ def _formats(builds: Sequence[Build], jobs: Sequence[Job], asked: Sequence[str] 
     offered = list(dict.fromkeys(offered))
     if unknown := [name for name in asked or () if name not in offered]:
         whose = "the model's matmuls have" if jobs else "the builds have"
-        raise BankmlError(f"there is no type {unknown[0]!r}; {whose} {', '.join(offered)}")
+        hint = ". A model goes before --types" * bool(set(unknown[0]) & set("./:"))
+        raise BankmlError(f"there is no type {unknown[0]!r}; {whose} {', '.join(offered)}{hint}")
     return [name for name in offered if not asked or name in asked]

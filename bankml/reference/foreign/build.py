@@ -36,7 +36,8 @@ def library_folder(given: Folder, name: str) -> Path:
         raise BankmlError(f"{name} must be a folder of ggml's shared libraries, not {given!r}")
     top = Path(os.path.expanduser(given))  # noqa: PTH111 (pathlib's can raise)
     if not top.is_dir():
-        raise BankmlError(f"{name}: there is no folder {top}")
+        cause = f"{top} is a file, and not a build's folder" if top.exists() else f"there is no folder {top}"
+        raise BankmlError(f"{name}: {cause}")
     folders = [top / inner for inner in ("", "bin", "lib", "lib64", "build/bin")]
     if found := next((folder for folder in folders if (folder / BASE).exists()), None):
         return found.resolve()

@@ -9,10 +9,11 @@ import pandas as pd
 from bankml.bench.ab.judging import CHANGES, wrong_builds
 from bankml.bench.ab.records import AFTER, BEFORE, WHOLE, AbRecord, Difference
 from bankml.bench.statistics import skewed_mean_of
+from bankml.reference.placement import PLAIN
 from bankml.report import setting
 from bankml.report.ab import tables
 from bankml.report.ab.tables import ALL
-from bankml.report.ab.wording import batch_name, change_cell, differing_flags, subject
+from bankml.report.ab.wording import batch_name, change_cell, differing_flags, row_name, subject
 from bankml.report.cautions import invalidity
 from bankml.report.document import Block, Facts, Notice, Paragraph, Table
 from bankml.report.frames import figures
@@ -20,6 +21,7 @@ from bankml.report.provenance import cpu_name
 from bankml.report.wording import Row, counted, span
 
 _NAMED = 6  # types or rows in one sentence
+_SPELLED_OUT = 3  # changes, each with its interval
 _BY_PLACEMENT = 1.1  # the most that a kernel is taken to gain or lose by where its code lies
 
 
@@ -59,7 +61,11 @@ def by_type(record: AbRecord, table: pd.DataFrame) -> Table:
     if record.model and len(rows) > 1:
         totals = (tables.judged(record, tables.matmul_speedup(record, batch)) for batch in batches)
         rows.insert(0, ["all matmuls", *(change_cell(total) or "" for total in totals), ""])
-    headers = ["AFTER over BEFORE", *map(batch_name, batches), "Bits"]
+    headers = [
+        "AFTER over BEFORE" if own["speedup"].notna().any() else "Time",
+        *map(batch_name, batches),
+        "Bits",
+    ]
     return Table(headers, rows, [False, *[True] * len(batches), False])
 
 
@@ -105,7 +111,11 @@ def _conclusion(record: AbRecord, rated: pd.DataFrame) -> Iterator[str]:
     totals = rated[rated["kind"] == ALL]
     moved = totals[totals["verdict"].isin(CHANGES)]
     for verdict in CHANGES:
-        if len(own := moved[moved["verdict"] == verdict]):
+        own = moved[moved["verdict"] == verdict]
+        if 0 < len(own) <= _SPELLED_OUT:
+            each = (f"{row_name(row)}, {change_cell(row)}" for row in own.to_dict("records"))
+            yield f"AFTER is {verdict} in {'; and in '.join(each)}."
+        elif len(own):
             names = [f"the {name}" if name == WHOLE else name for name in own["format"].unique()]
             ratios = " to ".join(
                 dict.fromkeys(f"{r:.2f}x" for r in (own["speedup"].min(), own["speedup"].max()))
@@ -123,8 +133,11 @@ def _conclusion(record: AbRecord, rated: pd.DataFrame) -> Iterator[str]:
         if level["speedup_low"].isna().any():
             yield f"There were too few rounds to judge {which}."
         else:
-            typical = np.median((level["speedup_high"] - level["speedup_low"]) / 2)
-            yield f"No change shows in {which}, where a typical interval is ±{typical:.1%}."
+            widths = (level["speedup_high"] - level["speedup_low"]) / 2
+            yield f"No change shows in {which}, where a typical interval is ±{widths.median():.1%}."
+            if widths.max() > 2 * widths.median():
+                widest = level.to_dict("records")[int(widths.argmax())]
+                yield f"The widest is ±{widths.max():.0%}, in {row_name(widest)}."
 
 
 def _faults(record: AbRecord) -> Iterator[Notice]:
@@ -132,6 +145,7 @@ def _faults(record: AbRecord) -> Iterator[Notice]:
     for build, reason in wrong.items():
         formats = [c.format for c in record.checks if build in c.failures and not c.is_inherited]
         more = f" So is it in {_listed(formats[1:])}." * (len(formats) > 1)
+        more += f" {AFTER} does not have this fault." * (AFTER not in wrong)
         yield Notice(
             f"{build} is wrong, and gets no speed.", f"{reason[0].upper()}{reason[1:]}.{more}", severe=True
         )
@@ -180,15 +194,27 @@ def _moved_code(record: AbRecord, rated: pd.DataFrame) -> Iterator[Notice]:
 
 def _facts(record: AbRecord, rated: pd.DataFrame) -> Iterator[setting.Fact]:
     yield from _rightness(record)
-    if ratio := tables.matmul_speedup(record):
+    yield from _untimed_paths(record)
+    if (ratio := tables.matmul_speedup(record)) and len(record.checks) > 1:
         over = "a token's matmuls" if record.model else "geometric mean over the types"
         yield "Decode", f"{change_cell(tables.judged(record, ratio))}, {over}"
     yield "Weights", subject(record)
     yield from ((name, setting.foreign_build(facts)) for name, facts in record.builds.items())
     yield "CPU", f"{cpu_name(record.machine)}; {counted(record.threads, 'thread')}"
     if trials := [trial for race in record.races for trial in race.trials]:
-        yield setting.run_fact(record.invalid_reasons, [trial.conditions for trial in trials], [])
+        name, run = setting.run_fact(record.invalid_reasons, [trial.conditions for trial in trials], [])
+        notes = "; quick" * record.quick, "; the model fits the cache" * record.races[0].in_cache
+        yield name, run + "".join(notes)
         yield "Floor", f"memory reads {span(trial.floor.read_rate / 1e9 for trial in trials)} GB/s"
+
+
+def _untimed_paths(record: AbRecord) -> Iterator[setting.Fact]:
+    """An edit to a plain kernel shows no change where llama.cpp repacks the weights."""
+    timed = defaultdict[str, set[str]](set)
+    for race in record.races:
+        timed[race.format].update(race.paths.get(AFTER, ()))
+    if formats := [format for format, paths in timed.items() if paths and PLAIN not in paths]:
+        yield "Not timed", f"the plain path of {_listed(formats)}; it runs with -DGGML_CPU_REPACK=OFF"
 
 
 def _rightness(record: AbRecord) -> Iterator[setting.Fact]:

@@ -38,7 +38,8 @@ _PAIRS: dict[str, tuple[str, Callable[[Any], str]]] = {
 _METHOD = (
     "Each build runs in its own process, and they take turns in slices of milliseconds on the same weights "
     "and inputs. Weights lie in the buffer type that llama.cpp would choose, and stream from memory.",
-    "Ratios are medians of paired rounds, with 95% intervals. A row that seems to change by under 10% is "
+    "Ratios are medians of paired rounds, so they can differ from the times' own, and have 95% intervals. "
+    "A row that seems to change by under 10% is "
     "raced again in fresh processes, and its interval then holds both races' own. "
     f"A change under {LEVEL:.1%} is called level, as two processes of one build can differ by that.",
     "A time is for all the model's matrices of a kind, scaled from those timed; without a model, for one. "
@@ -141,9 +142,10 @@ def _origins(record: AbRecord) -> Iterator[tuple[str, str]]:
         yield "Model", subject(record)
         yield "Model sha256", model.sha256
     yield "Measured", f"{record.created}, in {record.seconds:.0f} s{', quick' * record.quick}"
-    yield provenance.validity_row(record.invalid_reasons)
+    if record.races:
+        yield provenance.validity_row(record.invalid_reasons)
     yield from provenance.machine_rows(record.machine)
     yield from provenance.build_rows(record.builds)
     yield "bankml", record.software.versions.get("bankml", ABSENT)
-    yield "Kernel source sha256", record.software.kernel_source_sha256
+    yield "bankml's kernels' sha256", record.software.kernel_source_sha256
     yield from record.software.environment.items()

@@ -11,7 +11,7 @@ import pandas as pd
 from bankml import outputs
 from bankml.bench.ab.judging import wrong_builds
 from bankml.bench.ab.measure import measure, request_of
-from bankml.bench.ab.records import AFTER, AbRecord, parse_record, to_json
+from bankml.bench.ab.records import AFTER, BEFORE, AbRecord, parse_record, to_json
 from bankml.bench.measure import Source
 from bankml.bench.options import check_limit, options_of
 from bankml.bench.progress import Listener
@@ -22,7 +22,7 @@ from bankml.files import read_text
 from bankml.outputs import json_kind, text_kind
 from bankml.reference.foreign.build import ANSWER_SECONDS, Folder
 from bankml.report.ab import opening, page, plot, tables
-from bankml.report.ab.wording import change_cell
+from bankml.report.ab.wording import change_cell, row_name
 from bankml.report.canvas import Plot
 from bankml.report.document import to_html_fragment
 from bankml.report.export import ReportFiles
@@ -95,18 +95,27 @@ class AbRun:
     def faults(self) -> list[str]:
         """Where AFTER is wrong, crashed or hung."""
         found = [f"{AFTER} is wrong: {self.wrong[AFTER]}"] if AFTER in self.wrong else []
+        found += [
+            f"both builds are wrong in {check.format}: {check.failures[AFTER][0]}"
+            for check in self.record.checks
+            if check.is_inherited
+        ]
         lost = (loss for loss in self.record.losses if loss.is_failure and loss.build == AFTER)
         return found + [f"{AFTER} failed in {loss.subject}: {loss.reason}" for loss in lost]
 
     def regressions(self, below: float) -> list[str]:
         """Why AFTER fails a check: its `faults`, and each total that is slower and under `below`."""
-        check_limit(below)
-        totals = self._rows[(self._rows["kind"] == tables.ALL) & self._rows["speedup"].notna()]
-        slower = totals[(totals["speedup"] < below) & (totals["speedup_high"] < 1)].to_dict("records")
-        found = self.faults + [
-            f"{row['format']} at batch {row['batch']}: {change_cell(row)}" for row in slower
-        ]
-        return found or ["nothing was compared"] * bool(totals["speedup_high"].isna().all())
+        totals = self._totals(below)
+        slower = totals[totals["is_regression"]].to_dict("records")
+        found = self.faults + [f"{row_name(row)}: {change_cell(row)}" for row in slower]
+        is_unjudged = totals["speedup_high"].isna().all() and BEFORE not in self.wrong
+        return found or ["nothing was compared"] * bool(is_unjudged)
+
+    def unresolved(self, below: float) -> list[str]:
+        """The totals that are no regression, but whose intervals reach under `below`."""
+        totals = self._totals(below)
+        wide = totals[~totals["is_regression"] & ~(totals["speedup_low"] >= below)]
+        return [f"{row_name(row)}: {change_cell(row)}" for row in wide.to_dict("records")]
 
     def plot(self) -> Plot:
         if (drawn := plot.draw(self.record, self._rows)) is None:
@@ -116,6 +125,11 @@ class AbRun:
     def export(self, folder: str | os.PathLike[str]) -> Path:
         """Writes ab.md, ab.html, speedups.csv and ab.json; returns the Markdown's path."""
         return export_ab(self, Path(folder).expanduser(), to_json(self.record))
+
+    def _totals(self, below: float) -> pd.DataFrame:
+        check_limit(below)
+        totals = self._rows[(self._rows["kind"] == tables.ALL) & self._rows["speedup"].notna()]
+        return totals.assign(is_regression=(totals["speedup"] < below) & (totals["speedup_high"] < 1))
 
     @cached_property
     def _rows(self) -> pd.DataFrame:

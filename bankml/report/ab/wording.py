@@ -1,7 +1,7 @@
 """How an A/B run names its builds, its rows and its ratios."""
 
 from bankml.bench.ab.judging import WITHIN_LEVEL
-from bankml.bench.ab.records import AFTER, BEFORE, AbRecord
+from bankml.bench.ab.records import AFTER, BEFORE, WHOLE, AbRecord
 from bankml.report.wording import Row, counted, ratio_cell
 
 
@@ -15,6 +15,11 @@ def subject(record: AbRecord) -> str:
 
 def batch_name(batch: int) -> str:
     return "Decode" if batch == 1 else f"Batch {batch}"
+
+
+def row_name(row: Row) -> str:
+    batch = "decode" if row["batch"] == 1 else f"batch {row['batch']}"
+    return f"{'the ' * (row['format'] == WHOLE)}{row['format']} at {batch}"
 
 
 def change_cell(row: Row) -> str | None:
