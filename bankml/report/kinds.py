@@ -8,7 +8,7 @@ from bankml.outputs import Kind, text_in, text_kind
 
 _HEAD_BYTES = 1 << 16
 # The provenance table comes last, so Markdown that goes on after it has someone's notes.
-_PROVENANCE_AT_THE_END = re.compile(r"\n\| Kernel source sha256 \|.*\n(\|.*\n?)*\s*\Z")
+_PROVENANCE_AT_THE_END = re.compile(r"\n\| (K|bankml's k)ernel source sha256 \|.*\n(\|.*\n?)*\s*\Z")
 _ONLY_FAILURES = re.compile(r".*\n\n> \*\*.* gets no speed\..*\n(\n> \*\*.*\n)*\s*\Z")
 # 1,440 pixels wide, in 8-bit RGBA at 300 to the inch (150 in 0.1.0), and with no text, such as matplotlib's
 # name, between.

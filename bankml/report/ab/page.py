@@ -147,5 +147,5 @@ def _origins(record: AbRecord) -> Iterator[tuple[str, str]]:
     yield from provenance.machine_rows(record.machine)
     yield from provenance.build_rows(record.builds)
     yield "bankml", record.software.versions.get("bankml", ABSENT)
-    yield "bankml's kernels' sha256", record.software.kernel_source_sha256
+    yield "bankml's kernel source sha256", record.software.kernel_source_sha256
     yield from record.software.environment.items()
