@@ -17,11 +17,16 @@ import psutil
 _LOG_BYTES, _CAUSE_LENGTH = 4096, 300
 _TRACEBACK_LINE = re.compile(r'^Traceback.*|^  File ".*(\n    .*)*', re.MULTILINE)
 _processes = weakref.WeakSet[subprocess.Popen[bytes]]()
+_closed_seconds = 0.0
 
 
 def worker_seconds() -> float:
-    """The CPU time of this process's living workers, which is its own work and no disturbance."""
-    return sum(sum(psutil.Process(p.pid).cpu_times()[:2]) for p in list(_processes) if p.poll() is None)
+    """The CPU time of this process's workers, which is its own work and no disturbance."""
+    return _closed_seconds + sum(map(_cpu_seconds, list(_processes)))
+
+
+def _cpu_seconds(process: subprocess.Popen[bytes]) -> float:
+    return sum(psutil.Process(process.pid).cpu_times()[:2]) if process.poll() is None else 0
 
 
 class Worker:
@@ -77,7 +82,9 @@ class Worker:
 
 
 def _end(process: subprocess.Popen[bytes], log: Any, owner: int) -> None:
+    global _closed_seconds
     if owner == os.getpid():
+        _closed_seconds += _cpu_seconds(process)
         process.kill()
         process.wait()
     log.close()

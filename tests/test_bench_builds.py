@@ -7,6 +7,7 @@ import pytest
 import bankml
 from bankml import BankmlError, Run
 from bankml.cli import main
+from bankml.reference.foreign.build import Build
 
 pytestmark = pytest.mark.slow
 MODEL = "synthetic:tiny-llama:Q4_0"
@@ -23,6 +24,23 @@ def test_a_planted_slowdown_shows_in_its_type_alone(build, tmp_path, capsys):
     assert (
         bankml.History().load(bankml.History().add(tmp_path)[0]).markdown == (tmp_path / "ab.md").read_text()
     )
+
+
+def test_each_round_of_a_whole_models_decode_has_its_own_processes(build, monkeypatch):
+    """One process can stay a few percent faster than its twin, which no number of its rounds would show."""
+    decoders, ask = set(), Build.ask
+
+    def noting(self, request, *arguments, **options):
+        if request == "time_tokens":
+            decoders.add(self._worker.process.pid)
+        return ask(self, request, *arguments, **options)
+
+    monkeypatch.setattr(Build, "ask", noting)
+    result = bankml.ab(build("copy"), build("copy"), MODEL, quick=True, batches=1, rounds=2, progress=False)
+    trial = result.record.races[-1].trials[0]
+    assert len(decoders) >= 4
+    # Those that ended were no disturbance.
+    assert trial.conditions.other_cpu_seconds < trial.conditions.seconds / 2
 
 
 def test_a_build_races_beside_our_kernels_unless_it_is_wrong(build, tmp_path):

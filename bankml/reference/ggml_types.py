@@ -6,7 +6,6 @@ from functools import cache
 import numpy as np
 
 from bankml.errors import BankmlError
-from bankml.gguf.formats import LAST_GGML_TYPE
 from bankml.reference.library import load
 
 F32 = 0
@@ -38,6 +37,8 @@ class Matrix:
 
 @cache
 def type_named(format: str) -> GgmlType:
+    from bankml.gguf.formats import LAST_GGML_TYPE  # it loads Numba, which a build's process does without
+
     for type_id in range(LAST_GGML_TYPE + 1):
         traits = load().get_type_traits(type_id).contents
         if traits.block_weights and traits.name and traits.name.decode().upper() == format.upper():

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import count
 from pathlib import Path
 from typing import Any, Literal
 
@@ -91,8 +92,18 @@ class WholeModel:
                     build, "time_tokens", self._ids[slice(*slices[place])], place == 0, self._in_cache
                 )
 
+            rounds = count()
+
+            def before_round(share: float) -> None:
+                """A process keeps its luck in decode, a few percent, so each round needs its own."""
+                advance(share)
+                if path == "decode" and next(rounds):
+                    self._open(builds)
+                    for build in builds:
+                        turn(build, 0)  # touches every page
+
             sides = [build.contender(partial(turn, build), len(slices)) for build in builds]
-            trial = trial_of(sides, track, pace, batch, Between(advance), whole=True)
+            trial = trial_of(sides, track, pace, batch, Between(before_round), whole=True)
             return Race(
                 WHOLE, batch, tokens, (), {build.name: () for build in builds}, (trial,), self._in_cache
             )
