@@ -18,6 +18,12 @@ def cache_folder() -> Path:
     return Path(os.environ.get("BANKML_CACHE") or platformdirs.user_cache_dir("bankml"))
 
 
+def file_or_inside(path: str | os.PathLike[str], name: str) -> Path:
+    """The file itself, or the one of that name if `path` is a folder."""
+    path = Path(path).expanduser()
+    return path / name if path.is_dir() else path
+
+
 def read_text(path: Path, most_bytes: int) -> str:
     try:
         if path.stat().st_size > most_bytes:

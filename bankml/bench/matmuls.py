@@ -84,34 +84,24 @@ def run_group(
     progress: Progress,
 ) -> list[Race]:
     """Its copies of the weights are freed when it ends."""
-    races = partial(_races, group, floor, host, options, model_fits_cache, with_ggml, guests, progress)
-    return guests.surviving(group.section, races)
-
-
-def _races(
-    group: RaceGroup,
-    floor: Sequence[Contender],
-    host: records.Machine,
-    options: Options,
-    model_fits_cache: bool,
-    with_ggml: bool,
-    guests: Guests,
-    progress: Progress,
-) -> Iterator[Race]:
     title, effort = f"{group.section} matmuls" if group.section != LADDER else "the ladder", options.effort
-    progress.stage(f"Preparing {title}")
-    tokens = PREFILL_TOKENS if group.section == PREFILL else 1
-    slices = [group.jobs] if model_fits_cache else sliced(group.jobs, tokens, max(group.thread_counts))
-    sides = _contenders(group, slices, tokens, 1, effort, with_ggml)
-    bounds = floor if group.section in _CEILINGS else []
-    for threads in group.thread_counts:
-        advance = progress.race(f"Timing {title} {on_threads(threads)}", group.section)
-        between = Between() if model_fits_cache else between_streamed_turns(sides, floor, threads)
-        with guests.entered(slices, tokens, threads, advance) as (others, before_round):
-            case = Case(group.section, group.jobs, tokens, model_fits_cache, [*sides, *others, *bounds])
-            cases = [case, *_ceiling_cases(group, threads, host, effort, with_ggml)]
-            pace = options.pace(group.section)
-            yield from run_races(cases, threads, pace, replace(between, advance=before_round))
+
+    def races() -> Iterator[Race]:
+        progress.stage(f"Preparing {title}")
+        tokens = PREFILL_TOKENS if group.section == PREFILL else 1
+        slices = [group.jobs] if model_fits_cache else sliced(group.jobs, tokens, max(group.thread_counts))
+        sides = _contenders(group, slices, tokens, 1, effort, with_ggml)
+        bounds = floor if group.section in _CEILINGS else []
+        for threads in group.thread_counts:
+            advance = progress.race(f"Timing {title} {on_threads(threads)}", group.section)
+            between = Between() if model_fits_cache else between_streamed_turns(sides, floor, threads)
+            with guests.entered(slices, tokens, threads, advance) as (others, before_round):
+                case = Case(group.section, group.jobs, tokens, model_fits_cache, [*sides, *others, *bounds])
+                cases = [case, *_ceiling_cases(group, threads, host, effort, with_ggml)]
+                pace = options.pace(group.section)
+                yield from run_races(cases, threads, pace, replace(between, advance=before_round))
+
+    return guests.surviving(group.section, races)
 
 
 def between_streamed_turns(sides: Sequence[Contender], floor: Sequence[Contender], threads: int) -> Between:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pandas as pd
 
+from bankml.files import file_or_inside
 from bankml.gate.records import MAX_GATE_BYTES, GateRecord, Row, to_json
 from bankml.outputs import Output, json_kind
 from bankml.parsing import read_versioned
@@ -39,8 +40,7 @@ class GateResult:
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "GateResult":
         """From a gate.json, or the folder that holds one."""
-        path = Path(path).expanduser()
-        path = path / RECORD_FILE if path.is_dir() else path
+        path = file_or_inside(path, RECORD_FILE)
         return cls(read_versioned(GateRecord, path, MAX_GATE_BYTES, "gate record"))
 
     @property

@@ -17,6 +17,7 @@ from bankml.bench.progress import Listener
 from bankml.bench.records import RunRecord, read_record, to_json
 from bankml.bench.statistics import Ratio
 from bankml.errors import BankmlError
+from bankml.files import file_or_inside
 from bankml.model.plan import Plan
 from bankml.model.plan import to_json as plan_json
 from bankml.outputs import Kind, json_kind
@@ -54,8 +55,7 @@ class Run:
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Run":
         """From a run.json, or the folder that holds one."""
-        path = Path(path).expanduser()
-        return cls(read_record(path / RECORD_FILE if path.is_dir() else path))
+        return cls(read_record(file_or_inside(path, RECORD_FILE)))
 
     @property
     def verdict(self) -> str:

@@ -37,8 +37,12 @@ def span(values: Iterable[float]) -> str:
 def subject(record: RunRecord) -> str:
     model = record.model
     format = "" if model.main_format.lower() in model.name.lower() else f" at {model.main_format}"
-    label = " (synthetic)" if model.synthetic and "synthetic" not in model.name[:32].lower() else ""
-    return f"{model.name}{format}{label}"
+    return f"{model.name}{format}{synthetic_label(model.name, model.synthetic)}"
+
+
+def synthetic_label(name: str, synthetic: bool) -> str:
+    """To follow a model's name, unless that says so already."""
+    return " (synthetic)" if synthetic and "synthetic" not in name[:32].lower() else ""
 
 
 def unverified(record: RunRecord) -> str:

@@ -37,9 +37,13 @@ class TypeCheck:
     loose: bool = False  # errors the size of rounding to 8 bits were allowed
 
     @property
+    def same_bits(self) -> bool | None:
+        return None if self.same_products is None else self.same_products == self.products
+
+    @property
     def is_inherited(self) -> bool:
         """Both are wrong in just the same way, so the change is not to blame."""
-        return len(self.failures) == 2 and self.same_products == self.products
+        return len(self.failures) == 2 and bool(self.same_bits)
 
 
 @dataclass(frozen=True)

@@ -75,12 +75,8 @@ def _cell(row: Row) -> str:
 
 
 def _bits(record: AbRecord, format: str) -> str:
-    same = [
-        c.same_products == c.products
-        for c in record.checks
-        if c.format == format and c.same_products is not None
-    ]
-    return "" if not same else "same" if same[0] else "differ"
+    same = next((check.same_bits for check in record.checks if check.format == format), None)
+    return {None: "", True: "same", False: "differ"}[same]
 
 
 def _whole_model(record: AbRecord, whole: pd.DataFrame) -> Table:
@@ -224,8 +220,8 @@ def _rightness(record: AbRecord) -> Iterator[setting.Fact]:
             paths = ", ".join(sorted({path for check in checks for path in check.paths[build]}))
             products = counted(sum(check.products for check in checks), "product")
             yield f"{build} check", f"{products} of {counted(len(checks), 'type')} match float64 ({paths})"
-    if compared := [check for check in record.checks if check.same_products is not None]:
-        differing = [check.format for check in compared if check.same_products != check.products]
+    if compared := [check for check in record.checks if check.same_bits is not None]:
+        differing = [check.format for check in compared if not check.same_bits]
         yield "Matmuls' bits", f"differ in {_listed(differing)}" if differing else "the same in both builds"
     if not (model := record.model_check):
         return

@@ -18,7 +18,7 @@ from bankml.bench.progress import Listener
 from bankml.bench.records import MAX_RUN_BYTES
 from bankml.bench.statistics import Ratio
 from bankml.errors import BankmlError
-from bankml.files import read_text
+from bankml.files import file_or_inside, read_text
 from bankml.outputs import json_kind, text_kind
 from bankml.reference.foreign.build import ANSWER_SECONDS, Folder
 from bankml.report.ab import opening, page, plot, tables
@@ -50,8 +50,7 @@ class AbRun:
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "AbRun":
         """From an ab.json, or the folder that holds one."""
-        path = Path(path).expanduser()
-        path = path / RECORD_FILE if path.is_dir() else path
+        path = file_or_inside(path, RECORD_FILE)
         return cls(parse_record(read_text(path, MAX_RUN_BYTES), str(path)))
 
     @property

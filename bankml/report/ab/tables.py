@@ -50,7 +50,7 @@ def judged(record: AbRecord, ratio: Ratio | None) -> dict[str, Any]:
 
 def same_bits(record: AbRecord) -> bool | None:
     """Over every product and logit that both builds computed; None if there was none."""
-    found = [c.same_products == c.products for c in record.checks if c.same_products is not None]
+    found = [check.same_bits for check in record.checks if check.same_bits is not None]
     found += [each.same_bits for each in record.model_check.divergences] if record.model_check else []
     return all(found) if found else None
 

@@ -2,7 +2,7 @@
 
 from bankml.bench.ab.judging import WITHIN_LEVEL
 from bankml.bench.ab.records import AFTER, BEFORE, WHOLE, AbRecord
-from bankml.report.wording import Row, counted, ratio_cell
+from bankml.report.wording import Row, counted, ratio_cell, synthetic_label
 
 
 def subject(record: AbRecord) -> str:
@@ -10,7 +10,7 @@ def subject(record: AbRecord) -> str:
         formats = [check.format for check in record.checks]
         types = ", ".join(formats) if 0 < len(formats) < 4 else counted(len(formats), "type")
         return f"{types} on synthetic weights"
-    return model.name + " (synthetic)" * (model.synthetic and "synthetic" not in model.name[:32].lower())
+    return model.name + synthetic_label(model.name, model.synthetic)
 
 
 def batch_name(batch: int) -> str:
