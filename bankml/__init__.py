@@ -21,6 +21,16 @@ _HOMES = {
     "Linear": "bankml.matmul.linear",
     "quality": "bankml.report.quality",
     "Quality": "bankml.report.quality",
+    "convert": "bankml.hub.writing",
+    "Imatrix": "bankml.gguf.importance",
+    "imatrix": "bankml.quantising.activations",
+    "capture": "bankml.quantising.activations",
+    "sensitivity": "bankml.report.sensitivity",
+    "Sensitivity": "bankml.report.sensitivity",
+    "mix": "bankml.report.mix",
+    "Mix": "bankml.report.mix",
+    "evidence": "bankml.report.evidence",
+    "Evidence": "bankml.report.evidence",
     "Run": "bankml.report.run",
     "benchmark": "bankml.report.run",
     "ab": "bankml.report.ab.result",
@@ -41,6 +51,7 @@ hooks.kernel_html.register("bankml.lab.displays:kernel_html")
 hooks.gpu_rungs.register("bankml.gpu.rungs:rungs")
 hooks.gpu_rung_named.register("bankml.gpu.rungs:named")
 hooks.ggml_quantise.register("bankml.reference.ggml_quants:quantise")
+hooks.llama_miniature.register("bankml.reference.llama_quantize:miniature")
 hooks.persona_row.register("bankml.persona.gate_rows:row_named")
 
 __all__, __getattr__, __dir__ = exports(__name__, _HOMES)

@@ -16,4 +16,5 @@ class Hook:
 engine_html, kernel_html = Hook(), Hook()  # how a notebook shows one
 gpu_rungs, gpu_rung_named = Hook(), Hook()  # from a format, and from a format and a name
 ggml_quantise = Hook()  # from values, the name of one of ggml's types, and an importance or None
+llama_miniature = Hook()  # what llama-quantize makes of a model with two rows in each matrix
 persona_row = Hook()  # the function of the gate's row with this name

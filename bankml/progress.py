@@ -5,7 +5,7 @@ In a notebook it is a line of text. tqdm's own is a widget, which is an error me
 
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from typing import Any
 
@@ -23,6 +23,11 @@ def bars_shown_by(show: Show) -> Iterator[None]:
         yield
     finally:
         _elsewhere.reset(token)
+
+
+def quiet_unless(progress: bool) -> AbstractContextManager[None]:
+    """For work, such as loading, that has bars of its own."""
+    return nullcontext() if progress else bars_shown_by(lambda text: None)
 
 
 class Bar(tqdm.std.tqdm):

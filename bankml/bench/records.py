@@ -96,6 +96,15 @@ class Model:
     matmuls: Annotated[tuple[Matmul, ...], Field(min_length=1)]
     left_out: tuple[LeftOut, ...]
     notes: tuple[str, ...]
+    mixture: str | None = None  # its name, if the matrices have several types
+    bits_per_weight: Real | None = None
+    kv: str = "F16"  # the type of every contender's KV cache
+
+    @property
+    def formats_name(self) -> str:
+        if self.mixture and self.bits_per_weight:
+            return f"{self.mixture}, {self.bits_per_weight:.2f} bits a weight"
+        return self.main_format
 
 
 @dataclass(frozen=True)

@@ -136,6 +136,17 @@ def skewed_mean_of(scores: np.ndarray) -> Estimate:
     return Estimate(mean, max(0.0, low), mean * math.exp(share + 2 * share**2))
 
 
+def ratio_of_means(scores: np.ndarray, others: np.ndarray) -> Estimate:
+    """Of two sides' scores of the same tokens, by the delta method on its logarithm."""
+    if not (scores.mean() > 0 and others.mean() > 0):
+        return Estimate(np.nan, np.nan, np.nan)
+    ratio, gap = (
+        float(scores.mean() / others.mean()),
+        mean_of(scores / scores.mean() - others / others.mean()),
+    )
+    return Estimate(ratio, ratio * math.exp(gap.low), ratio * math.exp(gap.high))
+
+
 def geometric_mean_of(logarithms: np.ndarray) -> Estimate:
     with np.errstate(over="ignore"):
         return Estimate(*np.exp(mean_of(logarithms)).tolist())

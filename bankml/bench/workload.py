@@ -11,6 +11,7 @@ import numpy as np
 from bankml.bench.records import LeftOut, Matmul, Model
 from bankml.errors import BankmlError
 from bankml.gguf import ModelFile, Tensor, can_dequantise
+from bankml.gguf.mixtures import bits_per_weight, mixture_of
 
 EMBEDDING, OUTPUT = "token_embd.weight", "output.weight"
 _SLICE_BYTES = 48 << 20  # for each thread
@@ -86,6 +87,8 @@ def token_workload(file: ModelFile) -> tuple[Model, list[Job]]:
         matmuls=matmuls,
         left_out=tuple(left_out),
         notes=tuple(_notes(matmuls, file)),
+        mixture=mixture_of(file),
+        bits_per_weight=bits_per_weight(file),
     )
     return model, jobs
 

@@ -31,6 +31,7 @@ COMMANDS = {
     "export": "write a notebook as one HTML page",
     "inspect": "say whether a GGUF file can be used, and why not",
     "convert": "write a checkpoint or GGUF file in another format",
+    "mix": "find the best formats for a size or a speed, and write that model",
 }
 EXIT_ERROR, EXIT_INTERRUPTED = 1, 130
 

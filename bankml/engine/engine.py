@@ -16,13 +16,15 @@ from bankml.engine.session import Session
 from bankml.engine.settings import settings_of
 from bankml.errors import BankmlError
 from bankml.gguf import ModelFile, open_model
+from bankml.gguf.importance import ImatrixChoice, imatrix_of
+from bankml.hub.in_memory import Formats, with_formats
 from bankml.hub.sources import resolve_source
 from bankml.matmul.generic import GENERIC
 from bankml.matmul.threads import Threads, resolve_threads
 from bankml.matmul.tuned import winners
 from bankml.model.binding import PROGRESS_DELAY_SECONDS, BoundModel, Pass, bind
 from bankml.model.choice import Choice, Request, overrides_of, requested
-from bankml.model.decoder import Decoder, read_decoder
+from bankml.model.decoder import Decoder, checked_kv, read_decoder
 from bankml.model.plan import Plan
 from bankml.model.planning import plan_of, planned_kernels
 from bankml.progress import Bar
@@ -67,24 +69,26 @@ def load(
     *,
     prefill_threads: int | None = None,
     plan: Plan | str | os.PathLike[str] | None = None,
+    kv: str | None = None,
 ) -> "Engine":
     """`source` is a GGUF path, a Hugging Face folder or repository id, or "synthetic:NAME:FORMAT".
 
     `context` is the most tokens that a session may hold; by default, what the model was trained for.
     `threads` serves prompts too unless `prefill_threads` is given. By default both are what tuning found,
     or else the usable physical cores. Kernels are "fast" by default. A `plan`, or its file, sets the defaults
-    of all of these. `kernels` is as in `Engine.with_kernels`.
+    of all of these. `kernels` is as in `Engine.with_kernels`. `kv` is the KV cache's type: F16, Q8_0 or Q4_0.
     """
     if plan is not None:
         plan = plan if isinstance(plan, Plan) else Plan.load(plan)
         if threads is None:
             threads, prefill_threads = plan.threads, prefill_threads or plan.prefill_threads
-        context = plan.context if context is None else context
+        context, kv = plan.context if context is None else context, plan.kv if kv is None else kv
+    kv = checked_kv("F16" if kv is None else kv)
     requested(kernels)  # a slip should not wait for a download
     asked = [None if count is None else resolve_threads(count) for count in (threads, prefill_threads)]
     context = None if context is None else checked_count("context", context, 1, MAX_CONTEXT)
     file = open_model(resolve_source(source))
-    decoder = read_decoder(file, context)
+    decoder = read_decoder(file, context, kv)
     overrides = overrides_of(kernels, {})  # only now, as the model may declare the format of a file's kernel
     counts = _thread_counts(decoder, *asked)
     context = context or min(decoder.config.trained_context, MAX_CONTEXT)
@@ -139,6 +143,11 @@ class Engine:
         return self.file.name
 
     @property
+    def kv(self) -> str:
+        """The type of its KV cache."""
+        return self.model.decoder.kv
+
+    @property
     def tokenizer(self) -> Tokenizer:
         return self._text.tokenizer
 
@@ -177,6 +186,27 @@ class Engine:
         overrides = overrides_of(kernels, by_format_or_op)
         model = bind(self.model.decoder, overrides, self.prefill_threads, self.model)
         return Engine(self._text, model, Threads(self.threads, self.prefill_threads), self.context)
+
+    def with_formats(
+        self, formats: Formats, /, *, imatrix: ImatrixChoice = None, kernels: Request | None = None
+    ) -> "Engine":
+        """A new engine, with some matrices quantised again in memory. It shares all the others.
+
+        `formats` is a dict from patterns such as "blk.*.ffn_down" to formats, of which later ones win; or one
+        format or mixture for the whole model. The weights come from the file, never from an earlier swap.
+        """
+        requested(kernels)
+        return self._variant(with_formats(self.file, formats, imatrix_of(imatrix)), self.kv, kernels)
+
+    def with_kv(self, kv: str) -> "Engine":
+        """A new engine on the same weights, whose KV cache is F16, Q8_0 or Q4_0."""
+        return self._variant(self.file, checked_kv(kv), None)
+
+    def _variant(self, file: ModelFile, kv: str, kernels: Request | None) -> "Engine":
+        decoder = read_decoder(file, self.context, kv)
+        model = bind(decoder, overrides_of(kernels, {}), self.prefill_threads, self.model)
+        text = _Text(file, decoder.vocabulary_size)
+        return Engine(text, model, Threads(self.threads, self.prefill_threads), self.context)
 
     def session(self) -> Session:
         return self._new_session()
@@ -260,5 +290,6 @@ class Engine:
                 f"{self.context - 1:,}, to leave room for a reply"
             )
         used = settings.recorded() | {"switches": plain_data(switches, "the template's variables")}
+        used |= {} if self.kv == "F16" else {"kv": self.kv}
         provenance = Provenance(self.file, self.kernel_names, request, used, bool(self.model.faults))
         return generate(self._cache, self.tokenizer, prompt, settings, provenance, listener)

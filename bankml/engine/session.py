@@ -12,7 +12,7 @@ from bankml.matmul.threads import Threads
 from bankml.model.binding import BoundModel, Pass
 from bankml.model.graph import Node
 from bankml.text.checks import checked_ids, is_integer
-from bankml_kernels.ops import KVCache
+from bankml_kernels.ops.quantised_cache import fill_cache
 
 # llama.cpp's batch. Attention's float order depends on it, so `exact` must split a prompt alike.
 BATCH_TOKENS = 512
@@ -96,8 +96,8 @@ class Session:
         """For timing: holds `length` tokens, with these f16 bits, repeated, as their keys and values."""
         self.reset()
         for state in self.states:
-            for array in state if isinstance(state, KVCache) else ():
-                array[...] = np.resize(halves, array.shape)
+            if not isinstance(state, np.ndarray):
+                fill_cache(state, halves)
         self._tokens[:] = [0] * length
         self.rewind(length)  # leaves a checkpoint here
 

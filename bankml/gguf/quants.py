@@ -25,10 +25,13 @@ from bankml_kernels.runtime.memory import frozen
 Floats = NDArray[np.float32]
 Bytes = NDArray[np.uint8]
 
+NEED_IMPORTANCE = "IQ1_S", "IQ2_XXS", "IQ2_XS"  # ggml aborts without one
+
 _CACHED_WEIGHTS = 1 << 16  # NumPy's temporaries stay in the L2 cache
-_SEARCHED_WEIGHTS = 1 << 18  # a thread's share at a time
+_SEARCHED_WEIGHTS, _GGML_WEIGHTS = 1 << 18, 1 << 15  # a thread's share at a time
 _MAX_SEARCHED = 1e12  # a search sums squares in float32
 _LEAST_IMPORTANCE = 1e-6  # of the largest. A group with none at all would have no best scale.
+_SMALLEST_GROUP, _PLAIN_IMPORTANCE = 16, (1e-20, 1e12)
 _JUST_BELOW_HALF = np.nextafter(np.float32(0.5), np.float32(0))
 
 
@@ -45,7 +48,7 @@ def quantise(values: Floats, format: str | Format, importance: Floats | None = N
         raise BankmlError(f"values to quantise must have shape (rows, cols), not {values.shape}")
     out = np.empty((len(values), kind.row_bytes(values.shape[1])), np.uint8)
     if importance is not None:
-        importance = _checked_importance(importance, values.shape[1])
+        importance = _checked_importance(importance, values.shape[1], kind.is_in_ggml)
     # Of the quantisers here, only Q4_0's has a weighted form in ggml.
     if kind.name not in _QUANTISERS or (importance is not None and kind.name == "Q4_0"):
         return _searched(values, kind, importance, out) if values.size else out
@@ -57,7 +60,7 @@ def quantise(values: Floats, format: str | Format, importance: Floats | None = N
     return out
 
 
-def _checked_importance(importance: Floats, cols: int) -> Floats:
+def _checked_importance(importance: Floats, cols: int, is_for_ggml: bool) -> Floats:
     given = np.asarray(importance)
     if given.shape != (cols,) or given.dtype.kind not in "fiub":
         raise BankmlError(
@@ -65,6 +68,12 @@ def _checked_importance(importance: Floats, cols: int) -> Floats:
         )
     if not (np.isfinite(given).all() and (given >= 0).all() and given.any()):
         raise BankmlError("importance must be finite, not negative, and not all zero")
+    groups = np.maximum.reduceat(given, np.arange(0, cols, _SMALLEST_GROUP))
+    if (
+        is_for_ggml
+        and _PLAIN_IMPORTANCE[0] <= float(groups.min()) <= float(groups.max()) <= _PLAIN_IMPORTANCE[1]
+    ):
+        return np.ascontiguousarray(given, np.float32)  # as llama-quantize passes it
     # By a power of two, which changes no rounding.
     scaled = np.ldexp(given.astype(np.float64), -np.frexp(float(given.max()))[1])
     return np.maximum(scaled, _LEAST_IMPORTANCE).astype(np.float32)
@@ -73,7 +82,9 @@ def _checked_importance(importance: Floats, cols: int) -> Floats:
 def _searched(values: Floats, kind: Format, importance: Floats | None, out: Bytes) -> Bytes:
     if not (largest := np.abs(values).max()) <= _MAX_SEARCHED:
         raise BankmlError(f"values to quantise to {kind.name} must be finite and at most {_MAX_SEARCHED:g}")
-    step = max(1, _SEARCHED_WEIGHTS // values.shape[1])
+    if importance is None and kind.name in NEED_IMPORTANCE:
+        raise BankmlError(f"ggml quantises to {kind.name} only with an importance for each column")
+    step = max(1, (_GGML_WEIGHTS if kind.is_in_ggml else _SEARCHED_WEIGHTS) // values.shape[1])
 
     def fill(start: int) -> None:
         rows, target = values[start : start + step], out[start : start + step]

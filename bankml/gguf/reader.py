@@ -76,6 +76,10 @@ class ModelFile:
         """The first shard, which is the one that llama.cpp must be given."""
         return self.paths[0]
 
+    @property
+    def nbytes(self) -> int:
+        return sum(map(len, self._buffers))
+
     def sha256(self) -> str:
         """Of the file, or of the shards end to end."""
         return self._sha256

@@ -1,7 +1,7 @@
 """Writes GGUF version 3, one piece of a tensor at a time."""
 
 import struct
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from math import prod
 from pathlib import Path
@@ -55,35 +55,59 @@ def write_gguf(
     tensors: Sequence[PendingTensor],
     value_types: Mapping[str, ValueType] | None = None,
     progress: bool = False,
+    mark: bool = True,
 ) -> None:
     """Values absent from `value_types` get the types that llama.cpp's own keys mostly have.
 
     It replaces any file, as the cache needs. Pass a user's `path` to `outputs.check` first.
     """
-    alignment = metadata.get("general.alignment", DEFAULT_ALIGNMENT)
-    if type(alignment) is not int or alignment < 1:
-        raise BankmlError(f"general.alignment must be a power of two, not {alignment!r}")
-    metadata, type_ids = carrying(metadata, (tensor.format for tensor in tensors))
-    header = _encode_header(marked(metadata), value_types or {}, tensors, type_ids, alignment)
-    parse_header(header)  # what the reader would refuse is never written
-    total = sum(tensor.nbytes for tensor in tensors)
+    pieces = gguf_pieces(metadata, tensors, value_types, mark)
+    header, total = next(pieces), sum(tensor.nbytes for tensor in tensors)
     with (
         atomic_write(path) as file,
         Bar(
             total=total, desc="Writing model", unit="B", unit_scale=True, leave=False, disable=not progress
         ) as bar,
     ):
-        file.write(header + bytes(-len(header) % alignment))
-        for tensor in tensors:
-            written = 0
-            for piece in tensor.pieces():
-                written += file.write(np.ascontiguousarray(piece).data)
-                bar.update(piece.nbytes)
-            if written != tensor.nbytes:
-                raise BankmlError(
-                    f"tensor {tensor.name!r} needs {tensor.nbytes} bytes, but {written} were given"
-                )
-            file.write(bytes(-written % alignment))
+        file.write(header)
+        for piece in pieces:
+            bar.update(file.write(piece))
+
+
+def gguf_pieces(
+    metadata: Mapping[str, Any],
+    tensors: Sequence[PendingTensor],
+    value_types: Mapping[str, ValueType] | None = None,
+    mark: bool = True,
+) -> Iterator[bytes | memoryview]:
+    """The file's bytes. The first piece is all that comes before the tensors."""
+    alignment = metadata.get("general.alignment", DEFAULT_ALIGNMENT)
+    if type(alignment) is not int or alignment < 1:
+        raise BankmlError(f"general.alignment must be a power of two, not {alignment!r}")
+    metadata, type_ids = carrying(metadata, (tensor.format for tensor in tensors))
+    keys = marked(metadata) if mark else metadata
+    header = _encode_header(keys, value_types or {}, tensors, type_ids, alignment)
+    parse_header(header)  # what the reader would refuse is never written
+    yield header + bytes(-len(header) % alignment)
+    for tensor in tensors:
+        written = 0
+        for piece in tensor.pieces():
+            written += piece.nbytes
+            yield np.ascontiguousarray(piece).data
+        if written != tensor.nbytes:
+            raise BankmlError(f"tensor {tensor.name!r} needs {tensor.nbytes} bytes, but {written} were given")
+        yield bytes(-written % alignment)
+
+
+def file_bytes(
+    metadata: Mapping[str, Any],
+    tensors: Sequence[PendingTensor],
+    value_types: Mapping[str, ValueType],
+    mark: bool = True,
+) -> int:
+    header = len(next(gguf_pieces(metadata, tensors, value_types, mark)))
+    alignment = metadata.get("general.alignment", DEFAULT_ALIGNMENT)
+    return header + sum(aligned(tensor.nbytes, alignment) for tensor in tensors)
 
 
 def _encode_header(

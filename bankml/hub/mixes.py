@@ -24,11 +24,11 @@ def fitting(target: Format, cols: int) -> Format:
     return next(format for format in choices if format.fits(cols))
 
 
-def require_a_fit(target: Format, widths: Iterable[int]) -> None:
+def require_a_fit(target: Format, widths: Iterable[int], which: str = "of this model") -> None:
     """A model with no matrix in the format would be timed and scored under a false name."""
     if (found := sorted(set(widths))) and not any(map(target.fits, found)):
         raise BankmlError(
-            f"no matrix of this model can be {target.name}: its blocks hold {target.block_weights} weights, "
+            f"no matrix {which} can be {target.name}: its blocks hold {target.block_weights} weights, "
             f"and the rows hold {' or '.join(map(str, found))}"
         )
 

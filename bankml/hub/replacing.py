@@ -6,7 +6,7 @@ import numpy as np
 
 from bankml.errors import BankmlError
 from bankml.gguf import ModelFile, Tensor, dequantise, open_model, quantise
-from bankml.gguf.authorship import STAMPS, is_ours
+from bankml.gguf.authorship import STAMPS, is_ours, is_remembered
 from bankml.gguf.formats import FILE_TYPES
 from bankml.hub.imported import own_files
 from bankml.outputs import Kind
@@ -22,7 +22,9 @@ def converted_kind(source: Path) -> Kind:
             model = open_model(path)
             if len(model.paths) > 1:
                 return False
-            return is_ours(list(model.metadata)) or _is_made_from(model, open_model(source))
+            if is_ours(list(model.metadata)) or is_remembered(path):
+                return True
+            return _is_made_from(model, open_model(source))
         except BankmlError:
             return False
 

@@ -11,12 +11,12 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from bankml.errors import BankmlError
-from bankml.gguf.formats import Declared, Format, format_named, is_model_format, model_format_named
+from bankml.gguf.formats import Declared, Format, format_named, is_model_format
 from bankml.gguf.guard import admit, inspect
+from bankml.gguf.mixtures import is_mixture, target_named
 from bankml.hub.cache import cached_path, remove_unheld
 from bankml.hub.hf_files import files_read
 from bankml.hub.imported import find_imported
-from bankml.hub.mixes import Q4_K_M
 from bankml.hub.synthetic import GENERATOR_VERSION, config_named, synthetic_format_named, write_synthetic
 
 DEFAULT_FORMAT = "Q8_0"
@@ -34,16 +34,25 @@ def resolve_source(source: str | os.PathLike[str], progress: bool = True) -> Pat
 
     After a repository of GGUF files, the suffix is a quantisation or a file's name.
     """
+    return _resolved(source, DEFAULT_FORMAT, progress)
+
+
+def resolve_unquantised(source: str | os.PathLike[str], progress: bool = True) -> Path:
+    """As `resolve_source`, for a model that is to be quantised: a checkpoint becomes F16."""
+    return _resolved(source, "F16", progress)
+
+
+def _resolved(source: str | os.PathLike[str], default: str, progress: bool) -> Path:
     text = os.fspath(source)
     if _is_synthetic(text):
         return _synthetic(text, progress)
     if on_hub := _on_hub(text):
-        return _from_hub(*on_hub, progress)
+        return _from_hub(*on_hub, default, progress)
     place, format = _split_format(text)
     path = _local_path(place)
     if not path.is_dir() and format is None:
         return path
-    format = format or DEFAULT_FORMAT
+    format = format or default
     family = _family(path.resolve().name, path.resolve(), format)
     return _converted(place, format, family, f"{family}-{_fingerprint(path)}{_definition(format)}", progress)
 
@@ -52,7 +61,7 @@ def convert_source(source: str, out: Path, format: str | Format, progress: bool 
     """Writes `source` to `out`, and returns what the user should be told."""
     from bankml.hub.convert import convert
 
-    model_format_named(format)
+    target_named(format)
     path, name = locate_source(source, progress)
     return convert(path, out, format, name, progress)
 
@@ -82,14 +91,14 @@ def _on_hub(source: str) -> tuple[str, str | None] | None:
     return None if _existing(source[: parts.end("repository")]) else (parts["repository"], parts["tag"])
 
 
-def _from_hub(repository: str, tag: str | None, progress: bool) -> Path:
-    format = (tag or DEFAULT_FORMAT).upper()
+def _from_hub(repository: str, tag: str | None, default: str, progress: bool) -> Path:
+    format = (tag or default).upper()
     family = _family(repository, repository, format)
-    stem = family + _definition(format) if is_model_format(format) else None
+    stem = family + _definition(format) if is_model_format(format) or is_mixture(format) else None
     is_converted = stem and _is_whole(cached_path(_file_name(stem)))
     if not is_converted and (path := _published(repository, tag, progress)):
         return path
-    return _converted(repository, model_format_named(format).name, family, stem or family, progress)
+    return _converted(repository, _target_name(format), family, stem or family, progress)
 
 
 def _published(repository: str, tag: str | None, progress: bool) -> Path | None:
@@ -109,7 +118,12 @@ def _family(name: str, origin: object, format: str) -> str:
 
 def _definition(format: str) -> str:
     """What a cached file's name needs, to tell one definition of a format from another."""
-    return f"-{found.digest}" if isinstance(found := format_named(format), Declared) else ""
+    found = None if is_mixture(format) else format_named(format)
+    return f"-{found.digest}" if isinstance(found, Declared) else ""
+
+
+def _target_name(name: str) -> str:
+    return target if isinstance(target := target_named(name), str) else target.name
 
 
 def _file_name(stem: str) -> str:
@@ -139,10 +153,9 @@ def _synthetic(source: str, progress: bool) -> Path:
         )
     name, format, seed = parts[1], synthetic_format_named(parts[2]), int(parts[3] or 0)
     config_named(name)
-    definition = "" if format == Q4_K_M else _definition(format)
     family, ending = f"synthetic-{name}-{format}", f"-seed{seed}-v{GENERATOR_VERSION}.gguf"
     path = _cached(
-        family + definition + ending, lambda out: write_synthetic(out, name, format, seed, progress)
+        family + _definition(format) + ending, lambda out: write_synthetic(out, name, format, seed, progress)
     )
     remove_unheld({*path.parent.glob(f"{family}-*{ending}")} - {path})  # those of other definitions
     return path
@@ -153,7 +166,7 @@ def _split_format(source: str) -> tuple[str, str | None]:
     parts = re.fullmatch(r"(.{2,}|\.):(\w+)", source)
     if not parts or _existing(source):
         return source, None
-    return parts[1], model_format_named(parts[2]).name
+    return parts[1], _target_name(parts[2])
 
 
 def _existing(place: str) -> Path | None:

@@ -7,10 +7,11 @@ from pathlib import Path
 import numpy as np
 
 from bankml.errors import BankmlError
-from bankml.gguf.quants import dequantise, quantise
+from bankml.gguf.importance import Imatrix
+from bankml.gguf.quants import dequantise
 from bankml.gguf.reader import Tensor, open_model
-from bankml.hub.convert import source_weights
-from bankml.hub.hf_weights import Weight
+from bankml.hub.convert import source_originals
+from bankml.hub.requantising import Original, quantise_rows
 from bankml.progress import Bar
 
 
@@ -23,22 +24,30 @@ class TensorError:
     largest: float
 
 
-def quantisation_errors(source: Path, out: Path, progress: bool = False) -> list[TensorError]:
+def quantisation_errors(
+    source: Path, out: Path, progress: bool = False, imatrix: Imatrix | None = None
+) -> list[TensorError]:
     """Raises if a tensor of `out` is neither its source's values nor what quantising those gives."""
     written, errors = open_model(out).tensors, []
-    for weight in Bar(source_weights(source), "checking", unit="tensor", leave=False, disable=not progress):
+    originals = source_originals(source).values()
+    for original in Bar(originals, "checking", unit="tensor", leave=False, disable=not progress):
+        weight = original.weight
         if weight.name not in written or written[weight.name].shape != weight.shape:
             raise BankmlError(f"{out} has no tensor {weight.name!r} of shape {weight.shape}")
-        errors.append(_compare(weight, written[weight.name], out))
+        errors.append(_compare(original, written[weight.name], out, imatrix))
     return errors
 
 
-def _compare(weight: Weight, tensor: Tensor, out: Path) -> TensorError:
+def _compare(original: Original, tensor: Tensor, out: Path, imatrix: Imatrix | None) -> TensorError:
+    weight = original.weight
+    importance = None if tensor.format == original.format else original.importance(tensor.format, imatrix)
     format, row, squared_error, squared, largest = tensor.format.name, 0, 0.0, 0.0, 0.0
     for values in weight.pieces():
         blocks = tensor.blocks[row : row + len(values)]
         error = dequantise(blocks, format) - values
-        if error.any() and not np.array_equal(blocks, quantise(values, format)):
+        if error.any() and not np.array_equal(
+            blocks, quantise_rows(weight, row, values, tensor.format, importance)
+        ):
             raise BankmlError(
                 f"tensor {tensor.name!r} of {out} does not match {weight.label!r} in the source"
             )

@@ -104,7 +104,7 @@ def _of_model(file: ModelFile, format: str) -> tuple[Model, list[Job]]:
     """The record holds only the matrices of this format."""
     model, jobs = token_workload(file)
     own = [job for job in jobs if job.matmul.format == format]
-    model = replace(model, main_format=format, matmuls=tuple(job.matmul for job in own))
+    model = replace(model, main_format=format, mixture=None, matmuls=tuple(job.matmul for job in own))
     return model, [replace(job, index=index) for index, job in enumerate(own)]
 
 

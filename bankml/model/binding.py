@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from itertools import groupby
 from typing import Any
 
@@ -44,7 +45,8 @@ class BoundModel:
         names: dict[str, dict[str, None]] = {}
         for site, kernel in self.kernels.items():
             names.setdefault(site.kind, {})[named_with_code(kernel)] = None
-        return ", ".join(f"{kind} {'+'.join(own)}" for kind, own in names.items())
+        cache = "" if self.decoder.kv == "F16" else f", {self.decoder.kv} KV cache"
+        return ", ".join(f"{kind} {'+'.join(own)}" for kind, own in names.items()) + cache
 
 
 def users_kernels(kernels: Mapping[Site, AnyKernel]) -> dict[Any, list[Site]]:
@@ -78,14 +80,19 @@ def bind(
 ) -> BoundModel:
     """Overrides go on top of `previous` or `planned`. Weights that `previous` packed alike are shared."""
     _refuse_inexact_rope(decoder, overrides)
-    kernels = apply_overrides(decoder.sites, previous.kernels if previous else planned or {}, overrides)
+    if previous:
+        kernels = kernels_like(previous, decoder, overrides)
+    else:
+        kernels = apply_overrides(decoder.sites, planned or {}, overrides)
+    _refuse_another_cache(decoder, kernels)
     for version, sites in users_kernels(kernels).items():
         version.trials.meet(shapes_at(decoder, sites))
         version.trials.warn_if_wrong()
 
     def pack(site: Site) -> Linear:
         kernel: Any = kernels[site]
-        if previous and previous.layers[site].fits(kernel):
+        is_same = previous and previous.decoder.matrices.get(site) is decoder.matrices[site]
+        if previous and is_same and previous.layers[site].fits(kernel):
             return previous.layers[site].with_kernel(kernel)
         layer = Linear(decoder.matrices[site].blocks, site.kind, kernel, threads)
         decoder.matrices[site].release()  # or the file's pages would be a second resident copy
@@ -95,6 +102,27 @@ def bind(
         packed = packers.map(pack, decoder.matrices)
         bar = Bar(packed, "packing weights", len(decoder.matrices), leave=False, delay=PROGRESS_DELAY_SECONDS)
         return BoundModel(decoder, kernels, dict(zip(decoder.matrices, bar, strict=True)))
+
+
+def kernels_like(
+    previous: BoundModel, decoder: Decoder, overrides: Sequence[Override]
+) -> dict[Site, AnyKernel]:
+    """A matrix in a new format gets the kernel that all others of that format have, if there is one."""
+    used: dict[str, set[AnyKernel]] = {}
+    for site, kernel in previous.kernels.items():
+        used.setdefault(site.kind, set()).add(kernel)
+    agreed = {kind: kernels.pop() for kind, kernels in used.items() if len(kernels) == 1}
+    carried = {site: agreed[site.kind] for site in decoder.sites if site.kind in agreed}
+    return apply_overrides(decoder.sites, carried | previous.kernels, overrides)
+
+
+def _refuse_another_cache(decoder: Decoder, kernels: Mapping[Site, Any]) -> None:
+    for site, kernel in kernels.items():
+        if site.kind == "attention" and decoder.kv not in kernel.caches:
+            raise BankmlError(
+                f"the attention kernel {kernel.name!r} cannot read a {decoder.kv} KV cache; "
+                "use the 'fast' one for attention, or an F16 cache"
+            )
 
 
 def _refuse_inexact_rope(decoder: Decoder, overrides: Sequence[Override]) -> None:
@@ -117,7 +145,7 @@ class Pass:
         self._decoder, self._threads = model.decoder, threads
         self._graph = Graph(model.decoder.config, model.kernels | model.layers, tokens, threads)
         self.logits = model.decoder(self._graph, states, outputs)
-        self.nodes = self._graph.nodes
+        self.nodes, self.residual = self._graph.nodes, self._graph.embedded  # blocks update it in place
         parts = groupby(self.nodes, lambda node: tokens > self._UNINTERRUPTED_TOKENS and node.layer)
         self._programs = [
             (compile_steps([step for node in nodes for step in node.steps]), nodes[0].layer is not None)
@@ -126,7 +154,11 @@ class Pass:
         self._step_seconds: list[np.ndarray] = []
 
     def run(self, ids: list[int], position: int, after_block: Callable[[], object] | None = None) -> None:
-        self._load(ids, position)
+        self.run_from(self._decoder.embed(ids), position, after_block)
+
+    def run_from(self, x: np.ndarray, position: int, after_block: Callable[[], object] | None = None) -> None:
+        """`x` is what enters the first block: (tokens, width)."""
+        self._load(x, position)
         self._step_seconds = []
         for program, is_block in self._programs:
             self._step_seconds.append(program.run(self._threads))
@@ -140,13 +172,19 @@ class Pass:
 
     def trace(self, ids: list[int], position: int) -> Iterator[tuple[Node, np.ndarray]]:
         """Runs a node at a time, and yields a copy of each result as (tokens, values)."""
-        self._load(ids, position)
-        yield Node("token_embd", "embedding", "dequantise", (), None), self._graph.embedded.copy()
-        for node in self.nodes:
-            compile_steps(node.steps).run(self._threads)
+        nodes = self.node_by_node(ids, position)
+        yield Node("token_embd", "embedding", "dequantise", (), None), self._decoder.embed(ids)
+        for node, run in nodes:
+            run()
             if node.output is not None:
                 yield node, node.output.reshape(len(node.output), -1).copy()
 
-    def _load(self, ids: list[int], position: int) -> None:
-        self._graph.embedded[:] = self._decoder.embed(ids)
+    def node_by_node(self, ids: list[int], position: int) -> Iterator[tuple[Node, Callable[[], object]]]:
+        """Each node with what runs it, which the caller does before taking the next."""
+        self._load(self._decoder.embed(ids), position)
+        for node in self.nodes:
+            yield node, partial(compile_steps(node.steps).run, self._threads)
+
+    def _load(self, x: np.ndarray, position: int) -> None:
+        self.residual[:] = x
         self._graph.position[0] = position

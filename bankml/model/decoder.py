@@ -14,6 +14,8 @@ from bankml.model.choice import Site
 from bankml.model.config import EMBEDDINGS, read_config, rope_tensors
 from bankml.model.graph import Graph, Norm, Projection
 from bankml.model.layers import Attention, Block, FeedForward, FusedQKV, SeparateQKV, ShortConvolution
+from bankml_kernels.ops.quantised_cache import BLOCK as KV_BLOCK
+from bankml_kernels.ops.quantised_cache import KV_TYPES
 
 # Heads for reranking and for embeddings. llama.cpp loads them, and leaves them out of the logits.
 _OTHER_HEADS = "cls.output.weight", "dense_2.weight", "dense_2.bias"
@@ -31,17 +33,23 @@ class Decoder:
     sites: tuple[Site, ...]
     shapes: dict[Site, tuple[int, ...]]
     matrices: dict[Site, Tensor]
+    kv: str  # the type of its KV cache
     hold: Hold  # llama.cpp and the server open the file again by its path
 
     @property
     def vocabulary_size(self) -> int:
         return self.token_embd.rows
 
+    @property
+    def weights(self) -> dict[str, Tensor]:
+        """Every matrix that it uses, by name, the embedding first."""
+        return {tensor.name: tensor for tensor in (self.token_embd, *self.matrices.values())}
+
     def embed(self, ids: list[int]) -> np.ndarray:
         return dequantise(self.token_embd.blocks[ids], self.token_embd.format.name)
 
     def new_states(self, context: int) -> list[Any]:
-        return [block.mixer.new_state(context) for block in self.blocks]
+        return [block.mixer.new_state(context, self.kv) for block in self.blocks]
 
     def __call__(self, graph: Graph, states: list[Any], outputs: int) -> np.ndarray:
         """Logits (outputs, vocabulary) for the last `outputs` of the graph's tokens."""
@@ -52,8 +60,18 @@ class Decoder:
         return logits
 
 
-def read_decoder(file: ModelFile, context: int | None = None) -> Decoder:
+def checked_kv(kv: object) -> str:
+    if not isinstance(kv, str) or kv.upper() not in KV_TYPES:
+        raise BankmlError(f"kv is the KV cache's type, one of {', '.join(KV_TYPES)}; not {kv!r}")
+    return kv.upper()
+
+
+def read_decoder(file: ModelFile, context: int | None = None, kv: str = "F16") -> Decoder:
     config = read_config(file, context)
+    if kv != "F16" and config.head_size % KV_BLOCK:
+        raise BankmlError(
+            f"a {kv} KV cache needs a head size that is a multiple of {KV_BLOCK}, not {config.head_size}"
+        )
     parts = _Parts(file, config)
     token_embd = parts.tensor(EMBEDDINGS)
     blocks = tuple(parts.block(layer) for layer in range(config.layers))
@@ -62,8 +80,10 @@ def read_decoder(file: ModelFile, context: int | None = None) -> Decoder:
     known = *rope_tensors(config.rope_scaling), *_OTHER_HEADS
     if strays := [name for name in parts.unused if name not in known]:
         raise BankmlError(f"cannot run this model: bankml does not implement the tensor {strays[0]!r}")
-    sites, hold = tuple(parts.shapes), Hold(file.path)
-    return Decoder(config, token_embd, blocks, output_norm, output, sites, parts.shapes, parts.matrices, hold)
+    sites, hold = tuple(parts.shapes), Hold(file.paths[0])
+    return Decoder(
+        config, token_embd, blocks, output_norm, output, sites, parts.shapes, parts.matrices, kv, hold
+    )
 
 
 class _Parts:

@@ -13,6 +13,7 @@ from bankml.matmul.linear import PREPARE, Linear, Workspace, projection_steps
 from bankml.model.choice import Site
 from bankml.model.scaling import scale_step
 from bankml_kernels import ops
+from bankml_kernels.ops.quantised_cache import AnyCache
 from bankml_kernels.runtime.memory import aligned_zeros
 from bankml_kernels.runtime.program import Step
 
@@ -38,6 +39,7 @@ class Node:
     """`op` is "matmul", "prepare" (of a matmul's input), "add", "scale", "copy", or an op that has kernels.
 
     `output` holds the node's result until a later node reuses the buffer. A preparation or a copy has none.
+    `input` is a matmul's, or an op's first. It holds only until the node runs.
     """
 
     name: str
@@ -45,6 +47,7 @@ class Node:
     kernel: str
     steps: tuple[Step, ...]
     output: np.ndarray | None
+    input: np.ndarray | None = None
 
     @property
     def layer(self) -> int | None:
@@ -81,7 +84,7 @@ class Graph:
             )
             if own[0].label[0] == PREPARE:
                 self._record(f"{name}.input", PREPARE, layer.kernel.activations.name, [own.pop(0)])
-            self._record(name, MATMUL, layer.kernel.name, own, out)
+            self._record(name, MATMUL, layer.kernel.name, own, out, x)
             if projection.scale is not None:
                 self._record(f"{name}.scale", SCALE, SCALE, [scale_step(out, projection.scale, out)], out)
             if projection.bias is not None:
@@ -113,9 +116,7 @@ class Graph:
     def rotate(self, site: Site, x: np.ndarray, which: str) -> None:
         self._apply(site, ops.rope_steps, (x, self._angles, self._config.rope), x, f"_{which}")
 
-    def attend(
-        self, site: Site, q: np.ndarray, k: np.ndarray, v: np.ndarray, cache: ops.KVCache
-    ) -> np.ndarray:
+    def attend(self, site: Site, q: np.ndarray, k: np.ndarray, v: np.ndarray, cache: AnyCache) -> np.ndarray:
         out = self._buffer(site.name, q.shape)
         arguments = q, k, v, cache, self.position, out, self._threads, self._workspace
         return self._apply(site, ops.attention_steps, arguments, out).reshape(len(q), -1)
@@ -137,13 +138,19 @@ class Graph:
             steps = build(kernel, *arguments)
         except ValueError as error:
             raise BankmlError(f"{site.name}: {error}") from error
-        self._record(site.name + suffix, site.kind, kernel.name, steps, out)
+        self._record(site.name + suffix, site.kind, kernel.name, steps, out, arguments[0])
         return out
 
     def _record(
-        self, name: str, op: str, kernel: str, steps: Sequence[Step], output: np.ndarray | None = None
+        self,
+        name: str,
+        op: str,
+        kernel: str,
+        steps: Sequence[Step],
+        output: np.ndarray | None = None,
+        input: np.ndarray | None = None,
     ) -> None:
-        self.nodes.append(Node(name, op, kernel, tuple(steps), output))
+        self.nodes.append(Node(name, op, kernel, tuple(steps), output, input))
 
     def _buffer(self, name: str, shape: tuple[int, ...]) -> np.ndarray:
         """Every block uses the same one for the same job."""

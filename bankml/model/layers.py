@@ -7,14 +7,14 @@ import numpy as np
 
 from bankml.model.choice import Site
 from bankml.model.graph import Graph, Norm, Projection
-from bankml_kernels.ops import KVCache, kv_cache
+from bankml_kernels.ops.quantised_cache import AnyCache, cache_of
 from bankml_kernels.runtime.memory import aligned_zeros
 
 
 class Mixer(Protocol):
     """The part of a block through which tokens see each other. Its state belongs to the session."""
 
-    def new_state(self, context: int) -> Any: ...
+    def new_state(self, context: int, kv: str) -> Any: ...
 
     def __call__(self, graph: Graph, x: np.ndarray, state: Any) -> np.ndarray: ...
 
@@ -49,10 +49,10 @@ class Attention:
     rope: Site | None
     attention: Site
 
-    def new_state(self, context: int) -> KVCache:
-        return kv_cache(self.kv_heads, self.head_size, context)
+    def new_state(self, context: int, kv: str) -> AnyCache:
+        return cache_of(kv, self.kv_heads, self.head_size, context)
 
-    def __call__(self, graph: Graph, x: np.ndarray, state: KVCache) -> np.ndarray:
+    def __call__(self, graph: Graph, x: np.ndarray, state: AnyCache) -> np.ndarray:
         q, k, v = (array.reshape(len(x), -1, self.head_size) for array in self.qkv(graph, x))
         if self.attn_q_norm and self.attn_k_norm:
             q, k = graph.norm(self.attn_q_norm, q), graph.norm(self.attn_k_norm, k)
@@ -72,7 +72,7 @@ class ShortConvolution:
     taps: np.ndarray  # (taps, width), the oldest token's first
     conv: Site
 
-    def new_state(self, context: int) -> np.ndarray:
+    def new_state(self, context: int, kv: str) -> np.ndarray:
         return aligned_zeros(self.taps[1:].shape, np.float32)
 
     def __call__(self, graph: Graph, x: np.ndarray, state: np.ndarray) -> np.ndarray:

@@ -40,6 +40,7 @@ class Plan:
     context: _Count
     options: dict[str, Option]
     ops: tuple[PlannedOp, ...]
+    kv: Literal["F16", "Q8_0", "Q4_0"] = "F16"
 
     def save(self, path: str | os.PathLike[str]) -> None:
         outputs.write({Output(Path(path).expanduser(), _KIND): to_json(self)})

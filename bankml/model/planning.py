@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import asdict
 from itertools import zip_longest
+from typing import Any, cast
 
 from bankml.conformance.kernel_files import names_a_file
 from bankml.errors import BankmlError
@@ -19,7 +20,9 @@ def plan_of(model: BoundModel, threads: Threads, context: int) -> Plan:
         PlannedOp(site.name, site.kind, decoder.shapes[site], kernel.name, not _is_shipped(site, kernel))
         for site, kernel in model.kernels.items()
     )
-    return Plan(1, threads.decode, threads.prefill, context, _options(decoder), tuple(ops))
+    return Plan(
+        1, threads.decode, threads.prefill, context, _options(decoder), tuple(ops), cast(Any, decoder.kv)
+    )
 
 
 def planned_kernels(plan: Plan, decoder: Decoder, overrides: Sequence[Override]) -> dict[Site, str]:

@@ -1,6 +1,6 @@
 """ggml's quantisers, for the types that bankml has none for."""
 
-from ctypes import c_bool, c_int, c_int64, c_size_t, c_void_p
+from ctypes import c_int, c_int64, c_size_t, c_void_p
 
 import numpy as np
 
@@ -15,8 +15,6 @@ def quantise(values: np.ndarray, format: str, importance: np.ndarray | None) -> 
     if not library.available():
         raise BankmlError(f"quantising to {format} needs ggml; add it with: {INSTALL_COMMAND}")
     kind, (rows, cols) = type_named(format), values.shape
-    if importance is None and library.function("ggml_quantize_requires_imatrix", c_bool, c_int)(kind.type_id):
-        raise BankmlError(f"ggml quantises to {format} only with an importance for each column")
     out = np.zeros((rows, cols // kind.block_weights * kind.block_bytes), np.uint8)
     arguments = c_int, c_void_p, c_void_p, c_int64, c_int64, c_int64, c_void_p
     weights = None if importance is None else importance.ctypes.data

@@ -18,7 +18,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bankml.errors import BankmlError
-from bankml.gguf import inspect
+from bankml.gguf import format_named, inspect
 from bankml.gguf.formats import missing_from_ggml
 from bankml.reference import library
 from bankml.reference.llama_capture import Node, Recorder
@@ -34,17 +34,17 @@ _PARTIAL_ONLY = 1  # of a sequence's state, what cannot be rewound
 _ANY_SEED = 2**32 - 1
 _CANDIDATE = np.dtype([("id", np.int32), ("logit", np.float32), ("p", np.float32)])
 _NO_DEVICES = (ctypes.c_void_p * 1)()  # a list that ends at once
-_recent_errors: deque[str] = deque(maxlen=4)
+recent_errors: deque[str] = deque(maxlen=4)
 
 
 @ctypes.CFUNCTYPE(None, ctypes.c_int, ctypes.c_char_p, ctypes.c_void_p)
 def _keep_errors(level: int, text: bytes, _: int) -> None:
     if level == _LOG_LEVEL_ERROR:
-        _recent_errors.append(text.decode(errors="replace").strip())
+        recent_errors.append(text.decode(errors="replace").strip())
 
 
 @cache
-def _api() -> Any:
+def llama_api() -> Any:
     library.load()  # explains a missing or broken installation
     build()  # or the import might load another libllama
     import llama_cpp
@@ -54,13 +54,13 @@ def _api() -> Any:
     return llama_cpp
 
 
-def _failure(action: str) -> BankmlError:
-    return BankmlError(f"llama.cpp could not {action}: {'; '.join(_recent_errors)!r}")
+def failure(action: str) -> BankmlError:
+    return BankmlError(f"llama.cpp could not {action}: {'; '.join(recent_errors)!r}")
 
 
 def reads_header(path: str | os.PathLike[str]) -> bool:
     """Whether the first stage of llama.cpp's loader accepts the file. It does not look at tensor data."""
-    _api()  # or ggml would print why not
+    llama_api()  # or ggml would print why not
     read = library.function("gguf_init_from_file", ctypes.c_void_p, ctypes.c_char_p, library.HeaderParameters)
     if context := read(os.fsencode(path), library.HeaderParameters(True, None)):
         library.function("gguf_free", None, ctypes.c_void_p)(context)
@@ -71,7 +71,7 @@ class _Native:
     """Owns C objects. Calls take turns, and none gets through once the objects are freed."""
 
     def __init__(self) -> None:
-        self._api = _api()
+        self._api = llama_api()
         self._lock = threading.RLock()
         self._owned = ExitStack()
         self._release = weakref.finalize(self, self._owned.close)
@@ -115,9 +115,10 @@ class LlamaCpp(_Native):
         vocab_only: bool = False,
         capture: str | Iterable[str] = (),
         pausable: bool = False,
+        kv: str = "F16",
     ) -> None:
         self.threads = checked_count("threads", threads, 1, library.MAX_THREADS)
-        self.context = checked_count("context", context, 1, 2**24)
+        self.context, self._kv = checked_count("context", context, 1, 2**24), format_named(kv)
         if not Path(path).is_file():
             raise BankmlError(f"there is no file {str(path)!r}")
         if unreadable := missing_from_ggml(t.format for t in inspect(path).tensors if t.format):
@@ -142,16 +143,17 @@ class LlamaCpp(_Native):
         parameters.vocab_only = vocab_only
         # With no layers on it, a GPU that stayed listed would still get a prompt's matmuls.
         parameters.n_gpu_layers, parameters.devices = 0, ctypes.addressof(_NO_DEVICES)
-        _recent_errors.clear()
+        recent_errors.clear()
         model = self._api.llama_model_load_from_file(os.fsencode(path), parameters)
         if not model:
-            raise _failure(f"load {str(path)!r}")
+            raise failure(f"load {str(path)!r}")
         self._owned.callback(self._api.llama_model_free, model)
         return model
 
     def _new_context(self) -> Any:
         parameters = self._api.llama_context_default_params()
         parameters.n_ctx = self.context
+        parameters.type_k = parameters.type_v = self._kv.type_id
         parameters.n_threads = parameters.n_threads_batch = self.threads
         if self._recorder.patterns:
             parameters.cb_eval = self._callback = self._api.ggml_backend_sched_eval_callback(self._recorder)
@@ -161,7 +163,7 @@ class LlamaCpp(_Native):
         context = self._api.llama_init_from_model(self._model, parameters)
         if not context:
             self.close()
-            raise _failure(f"make a context of {self.context} tokens")
+            raise failure(f"make a context of {self.context} tokens")
         self._owned.callback(self._api.llama_free, context)
         return context
 
@@ -231,10 +233,10 @@ class LlamaCpp(_Native):
             batch.logits = (ctypes.c_int8 * len(ids))(*[1] * len(ids))
         if first := self._origin + self.position:
             batch.pos = (ctypes.c_int32 * len(ids))(*range(first, first + len(ids)))
-        _recent_errors.clear()
+        recent_errors.clear()
         with computing:
             if self._api.llama_decode(self._context, batch) != 0:
-                raise _failure("decode")
+                raise failure("decode")
         self._recorder.raise_any_failure()
         self.position += len(tokens)
         shape = len(tokens) if every else 1, self.size
@@ -266,7 +268,7 @@ class LlamaCpp(_Native):
     def _restore(self, state: NDArray[np.uint8], flags: int) -> None:
         taken = self._api.llama_state_seq_set_data_ext(self._context, _bytes_at(state), len(state), 0, flags)
         if taken != len(state):
-            raise _failure("restore a saved state")
+            raise failure("restore a saved state")
 
     def reset(self, origin: int = 0) -> None:
         """The next token is rotated as if it came after `origin` others, which the cache does not hold."""

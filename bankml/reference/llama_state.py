@@ -5,13 +5,15 @@ import struct
 import numpy as np
 
 from bankml.errors import BankmlError
+from bankml.gguf import quantise
+from bankml.gguf.formats import FORMATS_BY_ID
 
 _HEAD = struct.Struct("=IiII")  # magic, sequence, streams, cells
 _CELL = struct.Struct("=iIi")  # position, how many sequences hold it, and which
 _LAYOUT = struct.Struct("=IIII")  # whether values are transposed, layers, and two rotations
 _TENSOR = struct.Struct("=iQ")  # type and bytes a cell; each layer's keys follow one, then its values
 _RECURRENT = struct.Struct("=Ii")  # cells, and the position of the one; a hybrid's other states follow
-_F16 = 1
+_BLOCK = 32  # of a quantised cache
 _UNKNOWN = "llama.cpp keeps this model's KV cache in a form that bankml cannot fill"
 
 
@@ -31,10 +33,9 @@ def stretched_state(one_token: bytes, cells: int, halves: np.ndarray, is_hybrid:
     rows: dict[int, bytes] = {}
     for _ in range(2 * layers):
         type_id, row_bytes = _TENSOR.unpack_from(one_token, start)
-        if type_id != _F16:
-            raise BankmlError(_UNKNOWN)
         if row_bytes not in rows:
-            rows[row_bytes] = np.resize(halves, cells * row_bytes // halves.itemsize).tobytes()
+            values = np.resize(halves, (1, _BLOCK * len(halves))).view(np.float16).astype(np.float32)
+            rows[row_bytes] = np.resize(quantise(values, FORMATS_BY_ID[type_id]), cells * row_bytes).tobytes()
         pieces += [_TENSOR.pack(type_id, row_bytes), rows[row_bytes]]
         start += _TENSOR.size + row_bytes
     if is_hybrid and _RECURRENT.unpack_from(one_token, start) == (1, 0):

@@ -36,6 +36,8 @@ _HEADERS = {
     "kl": "KL divergence, nats",
     "same_top": "same top token",
 }
+_PERCENTILES = np.array([100, 99.9, 99, 95, 90, 75, 50, 25, 10, 5, 1, 0.1, 0])
+_TAILS = {"kl_median": 50, "kl_90": 90, "kl_99": 99, "kl_99_9": 99.9, "kl_max": 100}
 
 
 @dataclass(frozen=True, repr=False)
@@ -52,9 +54,20 @@ class Quality:
             side, row = self._record.sides[label], dict[str, Any](side=label, path=path)
             for name, estimate in self._estimates(label, path).items():
                 row |= {name: estimate.value, f"{name}_low": estimate.low, f"{name}_high": estimate.high}
+            row |= self._tails(label, path)
             rated = path == DECODE and not side.faults
             row["tokens_per_s"] = 1 / np.median(scores["seconds"]) if rated else np.nan
-            about = "runner", "model", "synthetic", "format", "file_bytes", "threads", "kernels"
+            about = (
+                "runner",
+                "model",
+                "synthetic",
+                "format",
+                "bits_per_weight",
+                "file_bytes",
+                "kv",
+                "threads",
+                "kernels",
+            )
             rows.append(row | {name: getattr(side, name) for name in about})
         return pd.DataFrame(rows)
 
@@ -66,10 +79,19 @@ class Quality:
             pd.DataFrame(
                 {"side": label, "path": path, "number": range(len(texts)), "token": texts}
                 | {name: scores[name] for name in ("surprise", "kl", "same_top")}
+                | {"delta_p": self._delta_p(label, path)}
             )
             for (label, path), scores in self._record.scores.items()
         )
         return pd.concat(frames, ignore_index=True)
+
+    @property
+    def percentiles(self) -> pd.DataFrame:
+        """llama-perplexity's, from the maximum to the minimum, of each candidate's `kl` and `delta_p`."""
+        tokens = self.tokens[lambda frame: frame["side"] != next(iter(self._record.sides))]
+        shares = tokens.groupby(["side", "path"], sort=False)[["kl", "delta_p"]].quantile(_PERCENTILES / 100)
+        frame = shares.rename_axis(["side", "path", "percentile"]).reset_index()
+        return frame.assign(percentile=np.resize(_PERCENTILES, len(frame)))
 
     def difference(self, side: str, other: str, path: str = DECODE) -> Estimate:
         """`side`'s KL divergence minus `other`'s. Pairing by token makes this tighter than either alone."""
@@ -97,6 +119,18 @@ class Quality:
             raise BankmlError(f"{label!r} was not scored in {path!r}; there are {known}")
         return self._record.scores[label, path]
 
+    def _delta_p(self, label: str, path: str) -> np.ndarray:
+        """The probability that it gives each of the text's tokens, minus the reference's."""
+        own, reference = (self._scores(side, path) for side in (label, next(iter(self._record.sides))))
+        return np.asarray(np.exp(-own["surprise"]) - np.exp(-reference["surprise"]))
+
+    def _tails(self, label: str, path: str) -> dict[str, float]:
+        if label == next(iter(self._record.sides)):
+            return {}
+        kl = np.percentile(self._scores(label, path)["kl"], list(_TAILS.values())).tolist()
+        rms = float(np.sqrt(np.square(self._delta_p(label, path)).mean()))
+        return dict(zip(_TAILS, kl, strict=True)) | {"delta_p_rms": rms}
+
     def _estimates(self, label: str, path: str) -> dict[str, Estimate]:
         scores, reference = self._scores(label, path), self._scores(next(iter(self._record.sides)), path)
         perplexity = {"perplexity": geometric_mean_of(scores["surprise"])}
@@ -106,6 +140,7 @@ class Quality:
             "perplexity_ratio": geometric_mean_of(scores["surprise"] - reference["surprise"]),
             "kl": skewed_mean_of(scores["kl"]),
             "same_top": rate_of(scores["same_top"]),
+            "delta_p": mean_of(self._delta_p(label, path)),
         }
 
     def _subject(self) -> str:
@@ -131,6 +166,20 @@ class Quality:
             cells = [_shown(name, estimates[name]) if name in estimates else "" for name in _HEADERS]
             rows.append([label, path, *cells, "" if np.isnan(rate) else figures(rate)])
         yield Table(["side", "path", *_HEADERS.values(), "tokens/s"], rows, [False, False, *[True] * 5], 2)
+        candidates = self.table.dropna(subset="kl").to_dict("records")
+        rows = [
+            [
+                row["side"],
+                row["path"],
+                f"{row['bits_per_weight']:.2f}",
+                *(f"{row[name]:.3g}" for name in _TAILS),
+                f"{row['delta_p']:+.2%}",
+                f"{row['delta_p_rms']:.2%}",
+            ]
+            for row in candidates
+        ]
+        tails = "median KL", "90%", "99%", "99.9%", "maximum", "mean Δp", "RMS Δp"
+        yield Table(["side", "path", "bits a weight", *tails], rows, [False, False, *[True] * 8], 2)
         if same_file := list(self._same_file_verdicts()):
             yield Bullets(same_file)
         yield Bullets(
@@ -141,7 +190,7 @@ class Quality:
         _, *candidates = self._record.sides.items()
         for (label, side), (other, other_side) in combinations(candidates, 2):
             for path in PATHS:
-                if side.path == other_side.path and (label, path) in self._record.scores:
+                if side.weights == other_side.weights and (label, path) in self._record.scores:
                     gap = self.difference(label, other, path)
                     verdict = "closer" if gap.high < 0 else "further" if gap.low > 0 else "no difference"
                     yield f"KL of {label} minus {other} in {path}: {_shown('kl', gap)}, {verdict}"
@@ -158,6 +207,7 @@ def quality(
     threads: int | None = None,
     progress: bool = True,
     kernels: Request | None = None,
+    kv: str | None = None,
 ) -> Quality:
     """Perplexity, KL divergence from `reference` and same-top-token rate, through prefill and decode.
 
@@ -166,8 +216,11 @@ def quality(
     `text` is a string, a pathlib.Path, or by default a sample. It is cut into windows of `window` tokens, of
     which at most `windows` are used. `threads` is for sides that are not engines already.
     `kernels`, as `Engine.with_kernels` takes them, go into every candidate that bankml runs.
+    `kv` is the type of every candidate's KV cache.
     """
-    return Quality(measure(reference, candidates, text, window, windows, paths, threads, progress, kernels))
+    return Quality(
+        measure(reference, candidates, text, window, windows, paths, threads, progress, kernels, kv)
+    )
 
 
 def _shown(measure: str, estimate: Estimate) -> str:

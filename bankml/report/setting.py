@@ -57,7 +57,7 @@ def guest_facts(record: RunRecord) -> list[Fact]:
 def model_fact(record: RunRecord) -> Fact:
     model = record.model
     weights = f"{size(tables.token_bytes(record))} of {'synthetic ' * model.synthetic}weights"
-    return "Model", f"{model.name}; {model.main_format}; {weights}"
+    return "Model", f"{model.name}; {model.formats_name}; {weights}"
 
 
 def run_fact(

@@ -36,7 +36,8 @@ def span(values: Iterable[float]) -> str:
 
 def subject(record: RunRecord) -> str:
     model = record.model
-    format = "" if model.main_format.lower() in model.name.lower() else f" at {model.main_format}"
+    name, comma, bits = model.formats_name.partition(", ")
+    format = ("" if name.lower() in model.name.lower() else f" at {name}") + comma + bits
     return f"{model.name}{format}{synthetic_label(model.name, model.synthetic)}"
 
 

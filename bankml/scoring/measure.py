@@ -12,7 +12,8 @@ from bankml.engine import Session
 from bankml.errors import BankmlError
 from bankml.matmul.threads import resolve_threads
 from bankml.model.choice import Request, requested
-from bankml.progress import Bar, bars_shown_by
+from bankml.model.decoder import checked_kv
+from bankml.progress import Bar, quiet_unless
 from bankml.reference.llama import LlamaCpp
 from bankml.reference.threadpools import pause_threadpools
 from bankml.scoring.sides import LLAMA_CPP, Located, ScoredContender, SideChoice, locate, start
@@ -54,8 +55,9 @@ def measure(
     threads: int | None,
     progress: bool,
     kernels: Request | None = None,
+    kv: str | None = None,
 ) -> Scores:
-    swaps = requested(kernels)
+    swaps, kv = requested(kernels), None if kv is None else checked_kv(kv)
     window = checked_count("window", window, MIN_WINDOW, MAX_WINDOW)
     windows = None if windows is None else checked_count("windows", windows, 1)
     paths, threads, content = _checked_paths(paths), resolve_threads(threads), text_of(text)
@@ -67,11 +69,11 @@ def measure(
                 "kernels are for the candidates that bankml runs, and llama.cpp runs all of these"
             )
         located[1:] = [replace(side, kernels=kernels) for side in located[1:]]
+    located[1:] = [replace(side, kv=kv) for side in located[1:]]
     tokenizer = _shared_tokenizer(located)
     ids = windows_of(content, tokenizer, window, windows)
     with ExitStack() as stack:
-        if not progress:  # loading has bars of its own
-            stack.enter_context(bars_shown_by(lambda text: None))
+        stack.enter_context(quiet_unless(progress))
         sides, sessions = zip(*(start(side, window, threads, stack) for side in located), strict=True)
         labels = _labels(given, sides)
         running = dict(zip(labels, sessions, strict=True))
@@ -157,7 +159,7 @@ def _named(candidates: Candidates) -> list[tuple[str | None, SideChoice]]:
 def _labels(given: Sequence[str | None], sides: Sequence[ScoredContender]) -> list[str]:
     labels: list[str] = []
     for number, (name, side) in enumerate(zip(given, sides, strict=True), 1):
-        label = name or f"{side.format} {side.runner}"
+        label = name or f"{side.format} {side.runner}" + f", {side.kv} cache" * (side.kv != "F16")
         while label in labels or (not name and label in given):
             label += f" ({number})"
         labels.append(label)

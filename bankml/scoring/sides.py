@@ -1,14 +1,14 @@
 """What is compared: an engine, or a file run by bankml or by llama.cpp."""
 
 import os
-from collections import Counter
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 from bankml.engine import Engine, Session, load
 from bankml.errors import BankmlError
 from bankml.gguf import ModelFile, open_model
+from bankml.gguf.mixtures import bits_per_weight, name_of
+from bankml.gguf.requantised import Requantised
 from bankml.hub.sources import resolve_source
 from bankml.matmul.rungs import SETS
 from bankml.matmul.threads import resolve_threads
@@ -22,16 +22,18 @@ SideChoice = Engine | str | os.PathLike[str]
 
 @dataclass(frozen=True)
 class ScoredContender:
-    """`format` is the one that holds the most weights. `kernels` are those that really ran."""
+    """`format` is its mixture, or the one type of its matrices. `kernels` are those that really ran."""
 
     runner: str
     model: str
     synthetic: bool
-    path: Path
+    weights: object  # equal for two sides that run the same
     format: str
+    bits_per_weight: float
     file_bytes: int
     threads: int
     kernels: str
+    kv: str
     faults: tuple[str, ...] = ()  # its kernels that failed their check; any leaves it without a speed
 
 
@@ -42,6 +44,7 @@ class Located:
     file: ModelFile
     runner: str | Engine  # or else a set of kernels, or llama.cpp
     kernels: Request | None = None  # on top of the runner's own
+    kv: str | None = None  # in place of its own
 
 
 def locate(choice: SideChoice, progress: bool) -> Located:
@@ -62,24 +65,24 @@ def start(
     side: Located, window: int, threads: int | None, stack: ExitStack
 ) -> tuple[ScoredContender, Session | LlamaCpp]:
     if side.runner == LLAMA_CPP:
-        llama = stack.enter_context(LlamaCpp(side.file.path, resolve_threads(threads), window))
-        return _described(side.file, LLAMA_CPP, llama.threads, library.build_info().name), llama
+        kv = side.kv or "F16"
+        llama = stack.enter_context(LlamaCpp(side.file.path, resolve_threads(threads), window, kv=kv))
+        build = library.build_info().name + f", {kv} KV cache" * (kv != "F16")
+        return _described(side.file, LLAMA_CPP, llama.threads, build, kv), llama
     if isinstance(side.runner, Engine):
         engine = side.runner.with_kernels(side.kernels) if side.kernels else side.runner
+        engine = engine.with_kv(side.kv) if side.kv else engine
     else:
-        engine = load(side.file.path, [side.runner, side.kernels], threads, window)
+        engine = load(side.file.path, [side.runner, side.kernels], threads, window, kv=side.kv)
     if engine.context < window:
         raise BankmlError(f"a window of {window:,} tokens exceeds an engine's context of {engine.context:,}")
-    described = _described(side.file, BANKML, engine.threads, engine.model.summary)
+    described = _described(side.file, BANKML, engine.threads, engine.model.summary, engine.kv)
     return replace(described, faults=tuple(engine.model.faults)), engine.session()
 
 
-def _described(file: ModelFile, runner: str, threads: int, kernels: str) -> ScoredContender:
-    weights: Counter[str] = Counter()
-    for tensor in file.tensors.values():
-        weights[tensor.format.name] += tensor.rows * tensor.cols
-    nbytes = sum(tensor.nbytes for tensor in file.tensors.values())
-    format = weights.most_common(1)[0][0]
+def _described(file: ModelFile, runner: str, threads: int, kernels: str, kv: str) -> ScoredContender:
+    weights = file if isinstance(file, Requantised) else file.path.resolve()
+    size = bits_per_weight(file), sum(tensor.nbytes for tensor in file.tensors.values())
     return ScoredContender(
-        runner, file.name, file.synthetic, file.path.resolve(), format, nbytes, threads, kernels
+        runner, file.name, file.synthetic, weights, name_of(file), *size, threads, kernels, kv
     )

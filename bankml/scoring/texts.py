@@ -10,6 +10,7 @@ from bankml.text import Tokenizer
 from bankml.text.checks import MAX_TEXT_CHARACTERS, checked_text
 
 SAMPLE = Path(__file__).with_name("sample.txt")
+CALIBRATION = SAMPLE.with_name("calibration.txt")
 Text = str | os.PathLike[str] | None
 
 

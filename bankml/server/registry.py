@@ -59,7 +59,7 @@ class Registry:
         if file.has_changed() or (imported and file.sha256() != imported.sha256):
             raise BankmlError(f"{file.path} has changed since it was {'imported' if imported else 'loaded'}")
         self.first_name = checked_name(name or (imported.name if imported else name_from(engine.name)))
-        nbytes, licence = sum(path.stat().st_size for path in file.paths), imported and imported.licence
+        nbytes, licence = file.nbytes, imported and imported.licence
         self._first = Served(self.first_name, file.path.absolute(), file.sha256(), nbytes, licence or None)
         self.loaded: Loaded | None = Loaded(self._first, engine, file)
         self.expires = math.inf  # by the wall clock

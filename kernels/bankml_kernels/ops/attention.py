@@ -6,8 +6,18 @@ from typing import Any
 import numpy as np
 
 from bankml_kernels.ops.cache import TILE, KVCache, append, key_at, shapes, value_at
+from bankml_kernels.ops.quantised_cache import (
+    AnyCache,
+    QuantisedCache,
+    appender,
+    rotation,
+    rotation_sizes,
+    shape_of,
+    type_of,
+)
 from bankml_kernels.ops.record import OpKernel, grain_of, require_floats, require_position
 from bankml_kernels.runtime.jit import inline, jit
+from bankml_kernels.runtime.memory import aligned_zeros
 from bankml_kernels.runtime.program import Split, Step
 
 
@@ -16,7 +26,7 @@ def attention_steps(
     q: np.ndarray,
     k: np.ndarray,
     v: np.ndarray,
-    cache: KVCache,
+    cache: AnyCache,
     position: np.ndarray,
     out: np.ndarray,
     threads: int,
@@ -28,6 +38,8 @@ def attention_steps(
     kernel gives the bits of `threads` threads, whatever count it runs on. Layers may share a `workspace`.
     """
     kernel.require("attention")
+    if type_of(cache) not in kernel.caches:
+        raise ValueError(f"kernel {kernel.name!r} cannot read a {type_of(cache)} KV cache")
     _validate(q, k, v, cache, out)
     require_position(position)
     if threads < 1:
@@ -35,7 +47,14 @@ def attention_steps(
     (tokens, heads, head_size), kv_heads = q.shape, k.shape[1]
     checked = np.zeros(1, np.int64)
     grain = grain_of(4 * tokens * head_size)
-    write = Step(append, (k, v, cache, position, Split(np.arange(kv_heads)), checked), grain)
+    writer = appender(cache.bits, head_size) if isinstance(cache, QuantisedCache) else append
+    write = Step(writer, (k, v, cache, position, Split(np.arange(kv_heads)), checked), grain)
+    if kernel.plan and isinstance(cache, QuantisedCache):
+        if (key := ("rotated queries", *q.shape)) not in workspace:
+            workspace[key] = aligned_zeros(q.shape, np.float32)
+        keys, values = rotation_sizes(head_size)
+        attend = kernel.plan(workspace[key], cache, checked, out, threads, workspace)
+        return [write, _rotating(q, workspace[key], keys), *attend, _rotating(out, out, values)]
     if kernel.plan:
         return [write, *kernel.plan(q, cache, checked, out, threads, workspace)]
     token, head = np.divmod(np.arange(tokens * heads), heads)
@@ -44,7 +63,13 @@ def attention_steps(
     return [write, kernel.step(q_rows, places, cache, checked, out_rows)]
 
 
-def _validate(q: np.ndarray, k: np.ndarray, v: np.ndarray, cache: KVCache, out: np.ndarray) -> None:
+def _rotating(x: np.ndarray, out: np.ndarray, size: int) -> Step:
+    head_size = x.shape[-1]
+    rows = Split(x.reshape(-1, head_size)), Split(out.reshape(-1, head_size))
+    return Step(rotation(head_size, size), rows, grain_of(head_size))
+
+
+def _validate(q: np.ndarray, k: np.ndarray, v: np.ndarray, cache: AnyCache, out: np.ndarray) -> None:
     require_floats("q", q, "tokens", "heads", "head_size")
     tokens, heads, head_size = q.shape
     require_floats("k", k, tokens, "kv_heads", head_size)
@@ -55,8 +80,13 @@ def _validate(q: np.ndarray, k: np.ndarray, v: np.ndarray, cache: KVCache, out: 
         raise ValueError(f"{heads} heads cannot share {kv_heads} KV heads evenly")
     if np.may_share_memory(q, out):
         raise ValueError("attention cannot write over q")
-    for array, shape in zip(cache, shapes(kv_heads, head_size, capacity), strict=True):
-        if array.shape != shape or array.dtype != np.uint16 or not array.flags.carray:
+    sizes = kv_heads, head_size, capacity
+    if isinstance(cache, QuantisedCache):
+        expected, dtype = [shape_of(cache.bits, *sizes)] * 2, "int8"
+    else:
+        expected, dtype = list(shapes(*sizes)), "uint16"
+    for array, shape in zip(cache[:2], expected, strict=True):
+        if array.shape != shape or array.dtype != dtype or not array.flags.carray:
             raise ValueError(f"the cache was not made for {kv_heads} KV heads of size {head_size}")
     if tokens > capacity:
         raise ValueError(f"{tokens} tokens do not fit in a cache of {capacity}")

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bankml_kernels.ops.cache import FLOATS, HALVES, STRIP, TILE, KVCache, strips_of
+from bankml_kernels.ops.quantised_cache import AnyCache
 from bankml_kernels.ops.record import grain_of
 from bankml_kernels.runtime.jit import inline, jit
 from bankml_kernels.runtime.memory import aligned_zeros
@@ -62,7 +63,7 @@ class Schedule:
     def steps(
         self,
         q: np.ndarray,
-        cache: KVCache,
+        cache: AnyCache,
         position: np.ndarray,
         out: np.ndarray,
         spans: int,
@@ -79,7 +80,7 @@ class Schedule:
         return [attend, Step(self.merge, merged, grain_of(4 * head_size))] if spans > 1 else [attend]
 
 
-def blocks_of(q: np.ndarray, cache: KVCache) -> int:
+def blocks_of(q: np.ndarray, cache: AnyCache) -> int:
     kv_heads = cache.keys.shape[1]
     return int(kv_heads * -(-q.shape[0] * q.shape[1] // kv_heads // BLOCK_ROWS))
 

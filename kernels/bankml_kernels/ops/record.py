@@ -32,6 +32,7 @@ class OpKernel:
     features: frozenset[str] = frozenset()
     order: str = "its own"
     plan: Callable[..., list[Any]] | None = None
+    caches: tuple[str, ...] = ("F16",)  # the types of KV cache that an attention kernel reads
 
     def __post_init__(self) -> None:
         if self.op not in OPS:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from bankml_kernels.ops.cache import TILE, KVCache, strips_of
+from bankml_kernels.ops.cache import TILE, strips_of
 from bankml_kernels.ops.exponential import softmax_exp
 from bankml_kernels.ops.online_softmax import (
     TOP,
@@ -22,6 +22,8 @@ from bankml_kernels.ops.online_softmax import (
     raise_top,
     schedule,
 )
+from bankml_kernels.ops.quantised_cache import BITS, KV_TYPES, AnyCache, type_of
+from bankml_kernels.ops.quantised_products import scores_product, values_product
 from bankml_kernels.ops.record import OpKernel
 from bankml_kernels.runtime.cpu import InstructionSet
 from bankml_kernels.runtime.jit import inline
@@ -65,11 +67,17 @@ def _weigher(lanes: int) -> Callable[..., np.float32]:
 
 
 @cached
-def tiled_schedule(lanes: int, head_size: int, together: int, weigh: Callable[..., np.float32]) -> Schedule:
+def tiled_schedule(
+    lanes: int, head_size: int, together: int, weigh: Callable[..., np.float32], kv: str = "F16"
+) -> Schedule:
     """`weigh(scores, top, total)` turns a row's scores into weights, and returns the new total."""
     strips, scale, floats = strips_together(lanes, together), score_scale(head_size), Vec("f32", lanes)
-    add_scores = product(together, strips, head_size)
-    add_values = product(together, math.gcd(strips, strips_of(head_size)), TILE)
+    value_strips = math.gcd(strips, strips_of(head_size))
+    if kv in BITS:
+        add_scores = scores_product(BITS[kv], together, strips, head_size)
+        add_values = values_product(BITS[kv], together, value_strips, head_size)
+    else:
+        add_scores, add_values = product(together, strips, head_size), product(together, value_strips, TILE)
 
     @inline
     def softmax_tile(scores: np.ndarray, seen: int, sums: np.ndarray) -> None:
@@ -114,7 +122,7 @@ def _rows_together(tokens: int, group: int) -> int:
 def _plan(
     lanes: int,
     q: np.ndarray,
-    cache: KVCache,
+    cache: AnyCache,
     position: np.ndarray,
     out: np.ndarray,
     threads: int,
@@ -123,10 +131,12 @@ def _plan(
     tokens, heads, head_size = q.shape
     together = _rows_together(tokens, heads // cache.keys.shape[1])
     spans = min(_MOST_SPANS, max(1, _ENOUGH_ITEMS // blocks_of(q, cache)))
-    chosen = tiled_schedule(lanes, head_size, together, _weigher(lanes))
+    chosen = tiled_schedule(lanes, head_size, together, _weigher(lanes), type_of(cache))
     return chosen.steps(q, cache, position, out, spans, workspace)
 
 
 def tiled(isa: InstructionSet) -> OpKernel:
     order = f"tiles of {TILE} cells, in spans that depend on the depth"
-    return OpKernel(f"tiled_{isa.name}", "attention", None, isa.features, order, partial(_plan, isa.lanes))
+    return OpKernel(
+        f"tiled_{isa.name}", "attention", None, isa.features, order, partial(_plan, isa.lanes), KV_TYPES
+    )

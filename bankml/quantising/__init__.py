@@ -1,0 +1,1 @@
+"""What to quantise, and how far: importance, sensitivity and the search for a mix."""

@@ -1,0 +1,154 @@
+"""Watches a running model: any site's activations, and the importance matrix that they add up to."""
+
+import os
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from bankml.engine import Engine, load
+from bankml.engine.session import BATCH_TOKENS
+from bankml.errors import BankmlError
+from bankml.gguf.importance import Imatrix
+from bankml.hub.recipes import matcher
+from bankml.hub.sources import resolve_unquantised
+from bankml.matmul.linear import PREPARE
+from bankml.model.binding import Pass
+from bankml.model.graph import MATMUL, Node
+from bankml.progress import Bar, quiet_unless
+from bankml.scoring.measure import DEFAULT_WINDOW, MAX_WINDOW, MIN_WINDOW
+from bankml.scoring.texts import CALIBRATION, Text, text_of, windows_of
+from bankml.text.checks import checked_count, checked_ids, checked_text
+
+MAX_CAPTURED_BYTES = 8 << 30
+DEFAULT_WINDOWS = 32  # of the built-in text. Of the user's own, all are used.
+OUTPUT = "output"
+Model = Engine | str | os.PathLike[str]
+
+
+def engine_of(model: Model, threads: int | None, progress: bool) -> Engine:
+    if isinstance(model, Engine):
+        return model
+    if not isinstance(model, str | os.PathLike):
+        raise BankmlError(f"give an engine or a model's source, not {type(model).__name__}")
+    with quiet_unless(progress):
+        return load(resolve_unquantised(model, progress), threads=threads)
+
+
+def checked_window(engine: Engine, window: int, most: int = MAX_WINDOW) -> int:
+    if (window := checked_count("window", window, MIN_WINDOW, most)) > engine.context:
+        raise BankmlError(f"a window of {window:,} tokens exceeds the engine's context of {engine.context:,}")
+    return window
+
+
+def watched(engine: Engine, ids: list[int]) -> Iterator[Iterator[tuple[Node, Callable[[], object]]]]:
+    """For each batch, its nodes with what runs each. Every token goes through every node."""
+    states = engine.model.decoder.new_states(len(ids))
+    for at in range(0, len(ids), BATCH_TOKENS):
+        batch = ids[at : at + BATCH_TOKENS]
+        yield Pass(engine.model, states, len(batch), len(batch), engine.prefill_threads).node_by_node(
+            batch, at
+        )
+
+
+def capture(
+    engine: Engine, text: str | Iterable[int], sites: str | Iterable[str], *, of: str = "input"
+) -> dict[str, np.ndarray]:
+    """Float32 (tokens, values) by site: what enters each of `sites`, or with `of="output"` what leaves it.
+
+    `sites` are patterns such as "blk.*.ffn_down". `text`, or token ids, is one sequence from an empty cache.
+    """
+    if not isinstance(engine, Engine) or of not in ("input", "output"):
+        raise BankmlError("capture takes an engine, and of='input' or of='output'")
+    if isinstance(text, str):
+        ids = engine.tokenizer.with_bos(engine.tokenizer.encode(checked_text(text)))
+    else:
+        ids = checked_ids(text, engine.model.decoder.vocabulary_size)
+    if not 0 < len(ids) <= engine.context:
+        raise BankmlError(f"the text has {len(ids):,} tokens, and needs from 1 to {engine.context:,}")
+    widths = _widths(engine, [sites] if isinstance(sites, str) else list(sites), of)
+    if (nbytes := 4 * len(ids) * sum(widths.values())) > MAX_CAPTURED_BYTES:
+        raise BankmlError(
+            f"that would be {nbytes / 2**30:.1f} GiB, and the limit is {MAX_CAPTURED_BYTES >> 30}; "
+            "give fewer sites or less text"
+        )
+    captured = {name: np.empty((len(ids), width), np.float32) for name, width in widths.items()}
+    for at, batch in zip(range(0, len(ids), BATCH_TOKENS), watched(engine, ids), strict=True):
+        for node, run in batch:
+            if of == "output":
+                run()
+            if node.name in captured:
+                captured[node.name][at : at + BATCH_TOKENS] = getattr(node, of).reshape(-1, widths[node.name])
+            if of == "input" and node.name != OUTPUT:
+                run()
+    return captured
+
+
+def _widths(engine: Engine, patterns: list[str], of: str) -> dict[str, int]:
+    nodes = engine.session().pass_of(1).nodes
+    arrays = {node.name: getattr(node, of) for node in nodes if node.op != PREPARE}
+    known = {name: array.size for name, array in arrays.items() if array is not None}
+    chosen: set[str] = set()
+    for pattern in patterns or [""]:
+        matches = matcher(pattern)
+        if not (names := [name for name in known if matches(name) or matches(f"{name}.weight")]):
+            kinds = dict.fromkeys(name.split(".", 2)[-1] for name in known)
+            raise BankmlError(f"{pattern!r} matches no site that has an {of}; there are {', '.join(kinds)}")
+        chosen.update(names)
+    return {name: width for name, width in known.items() if name in chosen}
+
+
+def imatrix(
+    engine: Model,
+    text: Text = None,
+    *,
+    window: int = DEFAULT_WINDOW,
+    windows: int | None = None,
+    output: bool = False,
+    threads: int | None = None,
+    progress: bool = True,
+) -> Imatrix:
+    """The mean square of every input of every matrix, as llama-imatrix collects it.
+
+    `text` is a string, a pathlib.Path, or by default 32 windows of a built-in text. At most `windows` of
+    `window` tokens are used. `output` takes in the output matrix too, as --process-output does.
+    """
+    content = text_of(CALIBRATION if text is None else text)
+    windows = (
+        checked_count("windows", windows, 1) if windows is not None else DEFAULT_WINDOWS * (text is None)
+    )
+    model = engine_of(engine, threads, progress)
+    ids = windows_of(content, model.tokenizer, checked_window(model, window), windows)
+    return collect(model, ids, dataset_name(text), output, progress)
+
+
+def dataset_name(text: Text) -> str:
+    return "text" if isinstance(text, str) else Path(text or CALIBRATION).name
+
+
+def placeholder(engine: Engine, ids: np.ndarray, dataset: str, output: bool = False) -> Imatrix:
+    """What `collect` would return, but with ones for its sums."""
+    matrices = engine.model.decoder.matrices
+    tensors = [tensor for site, tensor in matrices.items() if output or site.name != f"{OUTPUT}.weight"]
+    sums = {tensor.name: np.ones((1, tensor.cols), np.float32) for tensor in tensors}
+    counts = {name: np.full((1, 1), ids.size, np.float32) for name in sums}
+    return Imatrix(sums, counts, (dataset,), *ids.shape)
+
+
+def collect(engine: Engine, ids: np.ndarray, dataset: str, output: bool, progress: bool) -> Imatrix:
+    """`ids` is (windows, tokens)."""
+    empty = placeholder(engine, ids, dataset, output)
+    sums = {name: np.zeros(own.shape) for name, own in empty.sums.items()}
+    names = {site.name.removesuffix(".weight"): t.name for site, t in engine.model.decoder.matrices.items()}
+    for one in Bar(ids, "collecting importance", unit="window", leave=False, disable=not progress):
+        for batch in watched(engine, one.tolist()):
+            for node, run in batch:
+                if node.op == MATMUL and names[node.name] in sums and (x := node.input) is not None:
+                    sums[names[node.name]] += np.einsum("ij,ij->j", x, x)
+                if node.name != OUTPUT:
+                    run()
+    for name, own in sums.items():
+        if not np.isfinite(own.astype(np.float32)).all():
+            raise BankmlError(f"the activations that enter {name} are NaN or too large")
+    return replace(empty, sums={name: own.astype(np.float32) for name, own in sums.items()})

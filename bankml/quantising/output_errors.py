@@ -1,0 +1,54 @@
+"""How far each format moves a matrix's output, from a few of its rows and real activations.
+
+That costs a hundredth of a trial, and KL divergence grows in proportion to it.
+"""
+
+from functools import cached_property
+
+import numpy as np
+
+from bankml.engine import Engine
+from bankml.gguf import Format, Tensor, dequantise, quantise
+from bankml.gguf.importance import Imatrix
+from bankml.hub.requantising import Original
+from bankml.matmul.linear import Linear
+from bankml.model.graph import MATMUL
+from bankml.quantising.activations import OUTPUT, watched
+
+_ROWS, _TOKENS = 64, 128
+
+
+class OutputErrors:
+    def __init__(self, engine: Engine, ids: np.ndarray, imatrix: Imatrix) -> None:
+        self._engine, self._ids, self._imatrix = engine, ids, imatrix
+
+    def of(self, tensor: Tensor, format: Format) -> float:
+        """The squared error, through the real kernel, so that its rounding of activations counts too."""
+        rows = np.random.default_rng(0).choice(tensor.rows, min(_ROWS, tensor.rows), replace=False)
+        values = dequantise(tensor.blocks[rows], tensor.format)
+        importance = Original.of(tensor).importance(format, self._imatrix)
+        blocks = quantise(values, format, None if importance is None else importance[0])
+        if (x := self._inputs.get(tensor.name)) is None:  # the embedding, which is only looked up
+            return float(np.square(dequantise(blocks, format) - values).mean())
+        exact = np.einsum("tc,rc->tr", x, values)
+        squared = np.square(Linear(blocks, format.name, threads=1)(x) - exact).sum(axis=1)
+        # A few tokens have activations thousands of times the rest's, and matter no more for that.
+        sizes = np.square(exact).sum(axis=1)
+        return float(np.mean(squared / np.maximum(sizes, np.median(sizes) or 1)))
+
+    @cached_property
+    def _inputs(self) -> dict[str, np.ndarray]:
+        matrices = self._engine.model.decoder.matrices
+        names = {site.name.removesuffix(".weight"): tensor.name for site, tensor in matrices.items()}
+        stride, parts = (
+            max(1, self._ids.size // _TOKENS),
+            {name: list[np.ndarray]() for name in names.values()},
+        )
+        for ids in self._ids:
+            for batch in watched(self._engine, ids.tolist()):
+                for node, run in batch:
+                    if node.op == MATMUL and node.input is not None:
+                        parts[names[node.name]].append(node.input[::-stride].copy())
+                    if node.name != OUTPUT:
+                        run()
+        return {name: np.concatenate(arrays) for name, arrays in parts.items()}

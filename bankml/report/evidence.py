@@ -1,0 +1,154 @@
+"""`bankml.evidence` and the Evidence that it returns."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from bankml.bench.statistics import median_interval
+from bankml.gguf import Format
+from bankml.gguf.importance import ImatrixChoice
+from bankml.model.choice import Request
+from bankml.quantising.activations import Model
+from bankml.quantising.evidence import Compared, compare, on_llama_cpp
+from bankml.quantising.sensitivity import FormatChoice
+from bankml.quantising.speeds import DEPTH
+from bankml.report.document import (
+    Block,
+    Bullets,
+    Document,
+    Facts,
+    Heading,
+    Notice,
+    Paragraph,
+    Table,
+    printable,
+    to_html_fragment,
+)
+from bankml.report.frames import figures
+from bankml.report.markdown import to_markdown
+from bankml.report.plain import to_text
+from bankml.report.quality import Quality
+from bankml.report.setting import machine_facts
+from bankml.report.wording import synthetic_label
+from bankml.scoring.texts import Text
+
+_ENDS = "", "_low", "_high"
+_SPEEDS = "prefill", "prefill_llama_cpp", "decode", "decode_llama_cpp"
+
+
+@dataclass(frozen=True, repr=False)
+class Evidence:
+    """What llama.cpp's CONTRIBUTING.md asks of a new type. Intervals are 95%."""
+
+    _record: Compared
+
+    @property
+    def quality(self) -> Quality:
+        return Quality(self._record.scores)
+
+    @property
+    def table(self) -> pd.DataFrame:
+        """`quality.table`, with tokens/s in prefill and decode, on bankml's kernels and on llama.cpp."""
+        record, table = self._record, self.quality.table.drop(columns=["path", "tokens_per_s"])
+        rows = []
+        for side in table["side"]:
+            row: dict[str, Any] = {}
+            for name in _SPEEDS:
+                timings = record.prefill if name.startswith("prefill") else record.decode
+                seconds = timings.seconds.get(on_llama_cpp(side) if name.endswith("cpp") else side)
+                own = None if seconds is None else median_interval(seconds)
+                ends = (own.median, own.high, own.low) if own else (np.nan,) * 3
+                row |= {name + end: 1 / value for end, value in zip(_ENDS, ends, strict=True)}
+            rows.append(row)
+        return table.join(pd.DataFrame(rows))
+
+    def markdown(self) -> str:
+        """To paste into a pull request."""
+        return to_markdown(self._document())
+
+    def __str__(self) -> str:
+        return to_text(list(self._blocks()))
+
+    def __repr__(self) -> str:
+        return f"<{printable(self._document().title)}>"
+
+    def _repr_html_(self) -> str:
+        return to_html_fragment(self._document())
+
+    def _document(self) -> Document:
+        side = next(iter(self._record.scores.sides.values()))
+        model = side.model + synthetic_label(side.model, side.synthetic)
+        return Document(f"Evidence for {self._record.subject} on {model}", list(self._blocks()))
+
+    def _blocks(self) -> Iterator[Block]:
+        record, scores = self._record, self._record.scores
+        reference, *others = self.table.to_dict("records")
+        rows = [reference | {"side": reference["format"]}, *sorted(others, key=lambda row: row["file_bytes"])]
+
+        def table(columns: dict[str, tuple[str, Any]]) -> Table:
+            cells = [[row["side"], *(_cell(row, *column) for column in columns.values())] for row in rows]
+            return Table(["type", *columns], cells, [False, *[True] * len(columns)])
+
+        yield Paragraph(
+            f"Every matrix has the type, {'with' if record.with_imatrix else 'without'} an importance "
+            f"matrix. Quality is against {reference['format']} on {len(scores.tokens):,} tokens, in "
+            f"windows of {scores.window}, on bankml's kernels. Brackets hold 95% intervals."
+        )
+        for name, share in record.stand_ins.items():
+            if share:
+                yield Notice(
+                    f"{name} does not fit {share:.0%} of the weights.", "They have a wider stand-in."
+                )
+        yield Heading("Perplexity and KL divergence")
+        yield table(
+            {
+                "bits a weight": ("bits_per_weight", "{:.2f}".format),
+                "perplexity": ("perplexity", "{:.4g}".format),
+                f"over {reference['format']}'s": ("perplexity_ratio", "{:.3f}".format),
+                "mean KL": ("kl", "{:.3g}".format),
+                "99% KL": ("kl_99", "{:.3g}".format),
+                "RMS Δp": ("delta_p_rms", "{:.2%}".format),
+                "same top token": ("same_top", "{:.1%}".format),
+            }
+        )
+        yield Heading("Tokens a second on the CPU")
+        if record.invalid_reasons:
+            yield Notice("The timings are invalid.", f"{'; '.join(record.invalid_reasons)}.", severe=True)
+        work = f"prompt of {record.prompt}", f"decode at depth {DEPTH}"
+        headers = [f"{what}, {who}" for what in work for who in ("bankml", "llama.cpp")]
+        yield table({header: (name, figures) for header, name in zip(headers, _SPEEDS, strict=True)})
+        yield Paragraph("Compare speeds within a column. llama.cpp has none for a type that it lacks.")
+        yield Facts(machine_facts(record.machine, record.software, [reference["threads"]]))
+        yield Bullets([f"{row['side']}: {row['kernels']}" for row in rows])
+
+
+def _cell(row: dict[Any, Any], name: str, style: Any) -> str:
+    if pd.isna(row[name]):
+        return ""
+    interval = f" [{style(row[name + '_low'])}, {style(row[name + '_high'])}]" if f"{name}_low" in row else ""
+    return f"{style(row[name])}{interval}"
+
+
+def evidence(
+    source: Model,
+    format: str | Format,
+    text: Text = None,
+    *,
+    imatrix: ImatrixChoice = None,
+    against: FormatChoice | None = None,
+    kernels: Request | None = None,
+    windows: int | None = None,
+    prompt: int = 512,
+    threads: int | None = None,
+    progress: bool = True,
+) -> Evidence:
+    """Perplexity, KL divergence and CPU speed of `format`, against the unquantised model and similar types.
+
+    `against` are types or mixtures; by default, ggml's three nearest in bits. `kernels` are for `format`.
+    """
+    return Evidence(
+        compare(source, format, text, imatrix, against, kernels, windows, prompt, threads, progress)
+    )

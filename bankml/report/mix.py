@@ -1,0 +1,253 @@
+"""`bankml.mix` and the Mix that it returns."""
+
+import os
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from bankml import outputs
+from bankml.bench.statistics import Estimate, median_interval, ratio_of_means
+from bankml.engine import Engine
+from bankml.errors import BankmlError
+from bankml.gguf import Format
+from bankml.gguf.formats import missing_from_ggml
+from bankml.gguf.importance import Imatrix, ImatrixChoice
+from bankml.gguf.mixtures import MIXED
+from bankml.gguf.requantised import Requantised
+from bankml.gguf.writer import write_gguf
+from bankml.hub.recipes import TENSOR_TYPES, tensor_types
+from bankml.hub.writing import check_place
+from bankml.outputs import Output
+from bankml.quantising import mixing, trials
+from bankml.quantising.activations import Model
+from bankml.quantising.mixing import CHECK_WINDOWS, CONTROL, Mixed
+from bankml.quantising.sensitivity import FormatChoice
+from bankml.quantising.speeds import DEPTH
+from bankml.report.canvas import Plot, label
+from bankml.report.document import (
+    Block,
+    Bullets,
+    Document,
+    Notice,
+    Paragraph,
+    Table,
+    printable,
+    to_html_fragment,
+)
+from bankml.report.frames import figures
+from bankml.report.layer_maps import place_of, recipe_map
+from bankml.report.mix_plot import trade_offs
+from bankml.report.plain import to_text
+from bankml.report.provenance import cpu_name
+from bankml.report.quality import Quality
+from bankml.report.wording import counted, synthetic_label
+from bankml.scoring.measure import PREFILL
+from bankml.scoring.texts import Text
+
+
+@dataclass(frozen=True, repr=False)
+class Mix:
+    """A recipe, with its check on text that the search did not see. Intervals are 95%."""
+
+    _record: Mixed
+
+    @property
+    def recipe(self) -> dict[str, Format]:
+        """Each matrix's format, as `with_formats` and `convert` take them."""
+        return dict(self._record.found.recipe)
+
+    @property
+    def engine(self) -> Engine:
+        return self._record.engine
+
+    @property
+    def imatrix(self) -> Imatrix:
+        return self._record.found.imatrix
+
+    @property
+    def quality(self) -> Quality:
+        """Of the mix and its rivals, on the held-out text."""
+        return Quality(self._record.scores)
+
+    @property
+    def predicted_tokens_per_s(self) -> float | None:
+        """From kernel times, which only a budget of speed measures."""
+        seconds = self._record.found.predicted_seconds
+        return None if seconds is None else 1 / seconds
+
+    @property
+    def table(self) -> pd.DataFrame:
+        """A row for the mix, then for each rival. `kl_ratio` is the mix's KL divergence over the row's."""
+        record, rows = self._record, []
+        measures = "bits_per_weight", "perplexity", "kl", "kl_low", "kl_high", "same_top"
+        for row in self.quality.table.to_dict("records")[1:]:
+            name, seconds = row["side"], median_interval(record.timings.seconds[row["side"]])
+            kl = (record.scores.scores[side, PREFILL]["kl"] for side in (MIXED, name))
+            ratio = Estimate(np.nan, np.nan, np.nan) if name == MIXED else ratio_of_means(*kl)
+            rows.append(
+                {"name": name, "file_bytes": record.nbytes[name], **{key: row[key] for key in measures}}
+                | dict(zip(("kl_ratio", "kl_ratio_low", "kl_ratio_high"), ratio, strict=True))
+                | {"tokens_per_s": 1 / seconds.median, "tokens_per_s_low": 1 / seconds.high}
+                | {"tokens_per_s_high": 1 / seconds.low, "kernels": row["kernels"]}
+            )
+        return pd.DataFrame(rows)
+
+    @property
+    def tensors(self) -> pd.DataFrame:
+        """A row for each matrix, with its share of the predicted KL divergence."""
+        found, tensors = self._record.found, self.engine.file.tensors
+        rows = [
+            (n, *place_of(n), str(f), tensors[n].nbytes, found.losses[n]) for n, f in found.recipe.items()
+        ]
+        columns = "tensor", "layer", "kind", "format", "bytes", "predicted_kl"
+        return pd.DataFrame(rows, columns=columns).astype({"layer": "Int64"})
+
+    @property
+    def arguments(self) -> list[str]:
+        """For llama-quantize, before the files' names. With the same --imatrix it writes the same tensors."""
+        if missing := missing_from_ggml(self.recipe.values()):
+            raise BankmlError(f"llama-quantize cannot make this mix: {missing}")
+        return [word for rule in tensor_types(self.recipe) for word in ("--tensor-type", rule)]
+
+    def convert(self, path: str | os.PathLike[str]) -> None:
+        """Writes the GGUF file, from the very tensors that were checked."""
+        file, out = self.engine.file, Path(path).expanduser()
+        assert isinstance(file, Requantised)
+        check_place(str(file.origin.path), out)
+        write_gguf(out, file.metadata, file.pending(), file.value_types)
+
+    def save_recipe(self, path: str | os.PathLike[str]) -> None:
+        """For `bankml convert --recipe`, and for llama-quantize's --tensor-type-file."""
+        text = "".join(f"{rule}\n" for rule in tensor_types(self.recipe))
+        outputs.write({Output(Path(path).expanduser(), TENSOR_TYPES): text.encode()})
+
+    def plot(self) -> Plot:
+        """KL divergence against size, and against decoding speed."""
+        record = self._record
+        marks = ["INVALID TIMINGS"] * bool(self._disturbances()) + [label(self._subject(), 70)]
+        about = " · ".join([*marks, f"bankml's kernels, {counted(self.engine.threads, 'thread')}"])
+        return trade_offs(self.table, record.found.by_size, record.found.by_speed, about)
+
+    def plot_recipe(self) -> Plot:
+        """Each matrix's format, as layers by kinds."""
+        return recipe_map(self.recipe, self._subject())
+
+    def __str__(self) -> str:
+        return to_text(list(self._blocks()))
+
+    def __repr__(self) -> str:
+        return f"<Mix of {printable(self._subject())}: {self._record.nbytes[MIXED] / 1e6:,.1f} MB>"
+
+    def _repr_html_(self) -> str:
+        return to_html_fragment(Document("Mix", list(self._blocks())))
+
+    def _subject(self) -> str:
+        return self.engine.name + synthetic_label(self.engine.name, self.engine.file.synthetic)
+
+    def _disturbances(self) -> list[str]:
+        times = self._record.found.times
+        return list(
+            dict.fromkeys([*(times.disturbances if times else ()), *self._record.timings.disturbances])
+        )
+
+    def _blocks(self) -> Iterator[Block]:
+        record, table = self._record, self.table
+        yield Paragraph(self._verdict(table), lead=True)
+        if disturbances := self._disturbances():
+            yield Notice("The timings are invalid.", f"{'; '.join(disturbances)}.", severe=True)
+        elif record.tokens_per_s:
+            yield self._speed_verdict(table.iloc[0], record.tokens_per_s)
+        if record.reference_is_quantised:
+            yield Notice(
+                "The source is quantised.", "Its loss stays, and is in no figure here. Start from F16."
+            )
+        headers = "model", "MB", "bits a weight", "KL divergence, nats", "same top token", "tokens/s"
+        rows = [
+            [
+                row["name"],
+                f"{row['file_bytes'] / 1e6:,.1f}",
+                f"{row['bits_per_weight']:.2f}",
+                f"{row['kl']:.3g} [{row['kl_low']:.3g}, {row['kl_high']:.3g}]",
+                f"{row['same_top']:.1%}",
+                "{} [{}, {}]".format(*(figures(row[f"tokens_per_s{end}"]) for end in ("", "_low", "_high"))),
+            ]
+            for row in table.to_dict("records")
+        ]
+        yield Table(headers, rows, [False, *[True] * 5])
+        yield Bullets(list(self._method()))
+
+    def _verdict(self, table: pd.DataFrame) -> str:
+        own, rivals = table.iloc[0], table.iloc[1:].dropna(subset="kl_ratio")
+        start = f"This mix of {self._subject()} is {own['file_bytes'] / 1e6:,.1f} MB."
+        if rivals.empty:
+            return start
+        rival = rivals.loc[(rivals["file_bytes"] - own["file_bytes"]).abs().idxmin()]
+        ratio, low, high = (rival[f"kl_ratio{end}"] for end in ("", "_low", "_high"))
+        if high < 1:
+            gap = f"{1 - ratio:.0%} less KL divergence ({1 - high:.0%} to {1 - low:.0%}) than"
+        elif low > 1:
+            gap = f"{ratio - 1:.0%} more KL divergence ({low - 1:.0%} to {high - 1:.0%}) than"
+        else:
+            gap = "no difference in KL divergence from"
+        size = f"{rival['file_bytes'] / 1e6:,.1f} MB"
+        return f"{start} On held-out text it has {gap} {rival['name']}, which is {size}."
+
+    def _speed_verdict(self, own: pd.Series, asked: float) -> Block:
+        times, predicted = self._record.found.times, self.predicted_tokens_per_s
+        assert times
+        assert predicted
+        drift = times.control_seconds / float(np.median(self._record.timings.seconds[CONTROL])) - 1
+        text = (
+            f"It decodes {figures(own['tokens_per_s'])} tokens/s, {own['tokens_per_s'] / predicted - 1:+.1%} "
+            f"from the predicted {figures(predicted)}, for a budget of {asked:g}. Between the two timings, "
+            f"the machine's own speed moved by {drift:+.1%}."
+        )
+        return Notice("It misses the speed.", text) if own["tokens_per_s_high"] < asked else Paragraph(text)
+
+    def _method(self) -> Iterator[str]:
+        record, scores = self._record, self._record.scores
+        counts = Counter(map(str, self.recipe.values()))
+        yield f"Matrices: {', '.join(f'{count} {name}' for name, count in counts.most_common())}."
+        given = ", which was given, and may have seen the held-out text" * record.imatrix_was_given
+        yield (
+            f"KL divergence is from {next(iter(scores.sides.values())).format} on {len(scores.tokens):,} "
+            f"held-out tokens, with 95% intervals. All have the same importance matrix{given}."
+        )
+        yield (
+            f"Speed is of bankml's kernels at depth {DEPTH}, on {counted(self.engine.threads, 'thread')} "
+            f"of {cpu_name(record.machine)}. The mix runs {self.engine.model.summary}."
+        )
+        resumed = f", with {record.found.reused:,} results from an earlier one," * bool(record.found.reused)
+        yield (
+            f"The search{resumed} took {record.search_seconds / 60:.1f} minutes, and quantising and checking "
+            f"{record.check_seconds / 60:.1f}."
+        )
+
+
+def mix(
+    source: Model,
+    *,
+    size: int | str | None = None,
+    tokens_per_s: float | None = None,
+    text: Text = None,
+    held_out: Text = None,
+    imatrix: ImatrixChoice = None,
+    formats: FormatChoice | None = None,
+    against: FormatChoice | None = None,
+    windows: int = trials.DEFAULT_WINDOWS,
+    check_windows: int = CHECK_WINDOWS,
+    threads: int | None = None,
+    progress: bool = True,
+) -> Mix:
+    """The formats that give the least KL divergence within a size, a decoding speed on this machine, or both.
+
+    `size` is the file's: bytes, "270MB", or a mixture such as "Q4_K_M" for the size of that. The last quarter
+    of `text` is held out for the check, unless `held_out` is given. `formats` are those to choose from.
+    `against` are the mixtures to compare with; by default, llama.cpp's three nearest in size.
+    """
+    choices = imatrix, formats, against, windows, check_windows
+    return Mix(mixing.mix(source, size, tokens_per_s, text, held_out, *choices, threads, progress))
