@@ -1,3 +1,4 @@
+import subprocess
 import tempfile
 from functools import cache
 from pathlib import Path
@@ -25,6 +26,19 @@ def llama_bench():
     if not (server := find_llama_server()):
         pytest.skip("needs llama.cpp's programs, on PATH or beside BANKML_LLAMA_SERVER")
     return Path(server).with_name("llama-bench")
+
+
+@pytest.fixture(scope="session")
+def llama_program(llama_bench):
+    """`llama_program("quantize", ...)` runs llama-quantize, and returns all that it printed."""
+
+    def run(name, *words):
+        program = llama_bench.with_name(f"llama-{name}")
+        done = subprocess.run([program, *map(str, words)], capture_output=True, text=True, errors="replace")
+        assert done.returncode == 0, done.stderr[-2000:]
+        return done.stdout + done.stderr
+
+    return run
 
 
 @pytest.fixture(scope="session")

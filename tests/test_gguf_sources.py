@@ -162,7 +162,7 @@ def lowercase(folder):
         (lambda folder: edit_json(folder / "config.json", model_type="gpt2"), "Q8_0", "model_type is 'gpt2'"),
         (lowercase, "Q8_0", "not recognised"),
         (lambda folder: (folder / "tokenizer.json").unlink(), "Q8_0", "tokenizer.json"),
-        (lambda folder: None, "Q4_K_M", "cannot write a model as 'Q4_K_M'"),
+        (lambda folder: None, "Q4_K_Z", "cannot write a model as 'Q4_K_Z'"),
     ],
 )
 def test_a_checkpoint_is_refused_before_its_weights_are_fetched(hub, checkpoint, fetch, spoil, format, cause):

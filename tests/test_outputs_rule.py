@@ -21,10 +21,11 @@ from bankml.bench.records import to_json
 from bankml.cli import main
 from bankml.gguf import resolve_source
 from bankml.history.archive import save_measured
-from bankml.hub.sources import convert_source
 from bankml.matmul.tuned import Winner, save_winners
 from bankml.persona import Persona, author, publish, restore
 from bankml.report.canvas import Plot
+from bankml.scoring.texts import SAMPLE
+from bankml.timing import Pace
 from support.bench import made_up_record, made_up_whole_record
 from support.history import SAMPLES
 from support.lab import PLAIN, Notebook
@@ -84,6 +85,15 @@ def op_race(out):
     op_standings().export(out)
 
 
+@cache
+def mixed():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("bankml.quantising.speeds._PACE", Pace(rounds=5))
+        return bankml.mix(
+            TINY, size="2MB", text=SAMPLE, formats="Q4_0", against=[], threads=1, progress=False
+        )
+
+
 def failed_race(out):
     (candidate,) = standings().candidates
     wrong = replace(candidate, check=replace(candidate.check, failures=("It is wrong",)))
@@ -126,6 +136,10 @@ WRITERS = {
     "$ bankml convert": Writer(cli("convert", "model.gguf", "OUT"), "new.gguf", reads=("model.gguf",)),
     "$ bankml export": Writer(cli("export", "book.ipynb", "--out", "OUT"), "page.html"),
     "$ bankml gate": Writer(cli("gate", "--out", "OUT"), "out", GATE_FILES),
+    "$ bankml mix": Writer(cli("mix", "model.gguf", "OUT", "--size", 1), "new.gguf", reads=("model.gguf",)),
+    "$ bankml mix #--plot": Writer(
+        cli("mix", "model.gguf", "../m.gguf", "--size", 1, "--plot", "OUT"), "m.png"
+    ),
     "$ bankml persona author": Writer(cli("persona", "author", "keeper", "OUT"), "s.jsonl", reads=PERSONA),
     "$ bankml persona publish": Writer(
         cli("persona", "publish", "keeper", "--store", "OUT"), **STORE, reads=PERSONA
@@ -150,12 +164,18 @@ WRITERS = {
     "AbRun.export": Writer(AB.export, "out", AB_FILES),
     "GateResult.export": Writer(GATE.export, "out", GATE_FILES),
     "History.add": Writer(lambda out: bankml.History(out).add(RUN), **STORE),
+    "Imatrix.save": Writer(bankml.Imatrix.load(SAMPLES / "imatrix-v1.gguf").save, "imatrix.gguf"),
+    "Mix.convert": Writer(lambda out: mixed().convert(out), "mix.gguf"),
+    "Mix.save_recipe": Writer(lambda out: mixed().save_recipe(out), "recipe.txt"),
     "Plan.save": Writer(PLAN.save, "plan.json"),
     "Saveable.save": Writer(lambda out: Notebook(PLAIN)["mine"].save(out), "mine.py"),
     "Run.export": Writer(RUN.export, "out", REPORT),
     "Standings.export": Writer(race, "out", ("race.md", "race.html", "samples.csv")),
     "Standings.export #op": Writer(op_race, "out", ("race.md", "race.html", "samples.csv")),
     "Standings.export #failed": Writer(failed_race, "out", ("race.md", "race.html", "samples.csv")),
+    "bankml.convert": Writer(
+        lambda out: bankml.convert("model.gguf", out), "new.gguf", reads=("model.gguf",)
+    ),
     "bankml.persona.author": Writer(
         lambda out: author("keeper", "old.jsonl", out), "s.jsonl", reads=("old.jsonl", *PERSONA)
     ),
@@ -212,7 +232,8 @@ def work(tmp_path, monkeypatch):
         "cli.requests.load": lambda *_, **__: None,
         "bench.device.requests": lambda *_: [json.loads((SAMPLES / "requests-v1.jsonl").read_text())],
         "cli.sweep.run_sweep": sweep,
-        "cli.convert.convert_source": convert_source,
+        "cli.convert.convert": bankml.convert,
+        "cli.mix.mix": lambda *_, **__: mixed(),
     }.items():
         monkeypatch.setattr(
             f"bankml.{name}", lambda *a, stand_in=stand_in, **k: started.append(1) or stand_in(*a, **k)
@@ -342,6 +363,8 @@ def test_nothing_else_writes_without_the_rule():
             "hub/hugging_face",
         ),  # the cache; `convert` checks first
         *("hub/download", "hub/importing", "persona/folder", "persona/ledger"),  # in their own folders
+        *("gguf/importance", "report/mix", "quantising/journal"),  # two check first, and one is the cache
+        "reference/llama_quantize",
         # In temporary folders.
         *(
             "gate/guard_row",

@@ -109,6 +109,7 @@ def _provenance(engine: Engine, ids: list[int]) -> dict[str, Any]:
         "prompt_sha256": hashlib.sha256(json.dumps(ids).encode()).hexdigest(),
         "kernels": engine.kernel_names,
         **({"kernels_sha256": code} if code else {}),
+        **({"kv": engine.kv} if engine.kv != "F16" else {}),
         "threads": engine.threads,
         "prefill_threads": engine.prefill_threads,
         "cpu": host.cpu,

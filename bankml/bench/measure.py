@@ -50,6 +50,8 @@ def measure(
 ) -> RunRecord:
     """`bankml.benchmark` explains the arguments. `labels` name the contenders, in place of their kernels."""
     engine = source if isinstance(source, Engine) else None
+    kv = options.kv or (engine.kv if engine else "F16")
+    engine = engine.with_kv(kv) if engine and engine.kv != kv else engine
     counts = [engine.threads] if engine and threads is None else thread_counts(threads)
     if peers_of(peers, ()) and END_TO_END not in options.sections:
         raise BankmlError(f"peers race in the {END_TO_END} section, which `only` leaves out")
@@ -61,9 +63,10 @@ def measure(
     file = _opened(source, progress is True)
     start, host = time.perf_counter(), machine.describe_machine()
     model, jobs = token_workload(file)
+    model, options = replace(model, kv=kv), replace(options, kv=kv)
     unreadable = missing_from_ggml(tensor.format for tensor in file.tensors.values())
     with_ggml = bool(build) and not unreadable
-    chosen = _kernel_sets(kernels, jobs, file, engine)
+    chosen = _kernel_sets(kernels, jobs, file, engine, kv)
     if labels:
         chosen = [replace(side, label=label) for side, label in zip(chosen, labels, strict=True)]
     rungs = kernel_sets.ladder_sets(formats_by_bytes(jobs)) if LADDER in options.sections else []
@@ -115,7 +118,7 @@ def measure(
         told.expect([*(config.sections if config and chosen else ()), *matmul_races])
         floor = baselines.floor_contenders(floor_bytes)
         if config and chosen:
-            rivals = peers_of(peers, [LLAMA_CPP, *(side.label for side in chosen)])
+            rivals = peers_of(peers, [LLAMA_CPP, *(side.label for side in chosen)], kv)
             shared = whole.WholeRaces(config, floor, rivals, told)
             races, plans = run_whole_model(shared, chosen, with_ggml)
             skipped += shared.skipped
@@ -182,11 +185,19 @@ def _kernel_sets(
     jobs: Sequence[Job],
     file: ModelFile,
     engine: Engine | None,
+    kv: str,
 ) -> list[KernelSet]:
+    if kernels is None and kv != "F16" and not engine:
+        kernels = "fast"  # no other set has attention for it
     for choice in kernels if isinstance(kernels, Sequence) else [kernels]:
         if isinstance(choice, Engine) and choice.file.sha256() != file.sha256():
             raise BankmlError(
                 f"the engine of {choice.name!r} in kernels runs another file than {file.name!r}"
+            )
+        if isinstance(choice, Engine) and choice.kv != kv:
+            raise BankmlError(
+                f"an engine in kernels has a {choice.kv} KV cache, and this run's is {kv}. A run has one "
+                "floor and one baseline, so give each type its own run, and `compare` them"
             )
     return kernel_sets.resolve_sets(kernels, formats_by_bytes(jobs), engine)
 
@@ -218,7 +229,7 @@ def _config(
     if not (asked := ", ".join(name for name in options.sections if name in NEED_THE_ENGINE)):
         return None, []
     try:
-        decoder = engine.model.decoder if engine else read_decoder(file)
+        decoder = engine.model.decoder if engine else read_decoder(file, kv=options.kv or "F16")
     except BankmlError as refusal:
         return None, [Skipped(asked, refusal.args[0])]  # the cause, without advice to run a benchmark
     slow = [job for job in jobs if any(uses_generic(side, job) for side in chosen)]

@@ -18,6 +18,7 @@ from bankml.bench.records import (
     Section,
 )
 from bankml.errors import BankmlError
+from bankml.model.decoder import checked_kv
 from bankml.text.checks import checked_count
 from bankml.timing import Pace
 
@@ -78,6 +79,7 @@ class Options:
     rounds: int | None = None
     precision: float | None = None
     seconds: float | None = None
+    kv: str | None = None
 
     @property
     def effort(self) -> Effort:
@@ -112,6 +114,7 @@ def options_of(
     rounds: Any = None,
     precision: Any = None,
     seconds: Any = None,
+    kv: Any = None,
 ) -> Options:
     if rounds is not None and (precision, seconds) != (None, None):
         raise BankmlError("rounds fixes a race's length, so it cannot go with precision or seconds")
@@ -134,6 +137,7 @@ def options_of(
         rounds=None if rounds is None else checked_count("rounds", rounds, 1, MAX_ROUNDS),
         precision=None if precision is None else checked_share("precision", precision),
         seconds=None if seconds is None else checked_seconds(seconds),
+        kv=None if kv is None else checked_kv(kv),
     )
 
 

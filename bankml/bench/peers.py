@@ -150,15 +150,27 @@ class Peer:
         return _FOLDERS.sub("", text)[:_MAX_QUOTED]
 
 
-def peers_of(specs: PeerSpec | Sequence[PeerSpec], taken: Collection[str]) -> list[Peer]:
+def peers_of(specs: PeerSpec | Sequence[PeerSpec], taken: Collection[str], kv: str = "F16") -> list[Peer]:
     """Each is a path, or "[NAME=]PATH [ARGUMENTS]" with a shell's quoting. No shell runs."""
     listed = [specs] if isinstance(specs, str | os.PathLike) else specs
     if not isinstance(listed, Sequence) or not all(isinstance(spec, str | os.PathLike) for spec in listed):
         raise BankmlError(f"peers must be paths or command lines of llama-bench programs, not {specs!r}")
     peers: list[Peer] = []
     for peer in map(_parsed, listed):
-        peers.append(replace(peer, label=unused_label(peer.label, [*taken, *(p.label for p in peers)])))
+        label = unused_label(peer.label, [*taken, *(p.label for p in peers)])
+        peers.append(replace(peer, label=label, arguments=(*_cache_arguments(kv, peer), *peer.arguments)))
     return peers
+
+
+def _cache_arguments(kv: str, peer: Peer) -> list[str]:
+    """A quantised cache needs flash attention. An option that is given twice would make two tests."""
+    wanted = {
+        ("-ctk", "--cache-type-k"): kv.lower(),
+        ("-ctv", "--cache-type-v"): kv.lower(),
+        ("-fa", "--flash-attn"): "1",
+    }
+    missing = ((names[0], value) for names, value in wanted.items() if not set(names) & set(peer.arguments))
+    return [] if kv == "F16" else [word for pair in missing for word in pair]
 
 
 def rates_fit(samples_ts: Any, samples_ns: Sequence[int], tokens: int) -> bool:

@@ -31,7 +31,7 @@ from bankml.bench.whole_contenders import LLAMA_CPP, ModelContender
 from bankml.bench.whole_slices import decoding_in_slices, prompt_in_slices
 from bankml.bench.workload import Job, total_bytes
 from bankml.engine.session import BATCH_TOKENS
-from bankml.gguf import ModelFile
+from bankml.gguf import ModelFile, format_named
 from bankml.gguf.hyperparameters import kv_bytes_per_token
 from bankml.matmul.threads import Threads
 from bankml.model.decoder import Decoder
@@ -76,7 +76,8 @@ class Config:
         return set(self.sections) != {TOKEN}
 
     def kv_bytes(self, tokens: int) -> int:
-        return (kv_bytes_per_token(self.file.metadata) or 0) * tokens
+        values = (kv_bytes_per_token(self.file.metadata) or 0) // 2  # which is for F16
+        return format_named(self.decoder.kv).row_bytes(values) * tokens
 
     def ids(self, first: int, count: int) -> list[int]:
         """Seeded random tokens, as llama-bench feeds. Every side gets the same ones."""

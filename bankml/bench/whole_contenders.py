@@ -73,7 +73,10 @@ def llama_model(llama: LlamaCpp, threads: Threads) -> ModelContender:
         warm_up=ggml_waker(),
         turn=ggml_turn,
         role=GGML,
-        kernels={"build": f"{build_info().name}, at its defaults"},
+        kernels={
+            "build": f"{build_info().name}, at its defaults"
+            + f" but for a {llama.kv} KV cache" * (llama.kv != "F16")
+        },
         session=llama,
         fill=partial(llama.fill, halves=_noise()),
     )

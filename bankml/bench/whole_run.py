@@ -45,7 +45,8 @@ def _open_llama(whole: WholeRaces, stack: ExitStack) -> LlamaCpp | None:
     whole.progress.stage(f"Loading {LLAMA_CPP}")
     context = whole.config.decoder.config.same_rope_context(whole.config.cells)
     try:
-        return stack.enter_context(LlamaCpp(whole.config.file.path, 1, context, pausable=True))
+        path, kv = whole.config.file.path, whole.config.decoder.kv
+        return stack.enter_context(LlamaCpp(path, 1, context, pausable=True, kv=kv))
     except BankmlError:  # its message names the file's path
         whole.skipped.append(Skipped(LLAMA_CPP, "it could not load this file"))
         return None

@@ -8,6 +8,7 @@ from bankml.bench.records import to_json
 from bankml.bench.tuning import tune
 from bankml.bench.validity import wrong_contenders
 from bankml.cli import requests
+from bankml.cli.kernel_choices import add_kv_argument
 from bankml.cli.planned import stand_ins
 from bankml.cli.runs import add_store_argument, store_measured
 from bankml.engine import load
@@ -40,6 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="NAME",
         help="sets, rungs or FILE.py:NAME to race (default: fast, and exact if any)",
     )
+    add_kv_argument(parser, "every contender's")
     parser.add_argument("--prompt", type=int, metavar="N", help="tokens in the prompt (default: 512)")
     parser.add_argument(
         "--decode", type=int, metavar="N", help="tokens decoded after it (default: 128, or fewer if large)"
@@ -123,6 +125,7 @@ def run(arguments: argparse.Namespace) -> int:
         seconds=arguments.seconds,
         peers=arguments.peer,
         ggml=arguments.ggml,
+        kv=arguments.kv,
     )
     page = printable(str(export_run(result, folder, to_json(result.record), kept)))
     yours = [printable(f"Your kernels: {', '.join(code)}.")] if (code := users_code(result.record)) else []

@@ -8,7 +8,7 @@ from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
-from bankml.cli.kernel_choices import add_kernels_argument, request_of, split_target
+from bankml.cli.kernel_choices import add_kernels_argument, add_kv_argument, request_of, split_target
 from bankml.conformance.kernel_files import KernelFile, names_a_file
 from bankml.engine import Engine, Usage, load
 from bankml.engine.conversation import Conversation
@@ -44,6 +44,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_kernels_argument(parser)
     parser.add_argument("--threads", type=int)
     parser.add_argument("--prefill-threads", type=int, help="for prompts; by default as --threads")
+    add_kv_argument(parser)
     parser.add_argument("--context", type=int, help="the most tokens in a conversation")
     parser.add_argument("--system", help="the system prompt")
     parser.add_argument("--persona", metavar="FOLDER", help="chat as this persona, and add to its history")
@@ -62,6 +63,7 @@ def run(arguments: argparse.Namespace) -> int:
         arguments.threads,
         arguments.context,
         prefill_threads=arguments.prefill_threads,
+        kv=arguments.kv,
     )
     options["enable_thinking"] = arguments.thinking
     chat, interactive = _Chat(engine, options, conversation, _own(arguments.kernels)), sys.stdin.isatty()

@@ -9,7 +9,7 @@ from bankml.gguf.importance import imatrix_of
 from bankml.gguf.mixtures import bits_per_weight
 from bankml.hub.sources import DEFAULT_FORMAT, locate_source
 from bankml.hub.verify import quantisation_errors
-from bankml.hub.writing import convert
+from bankml.hub.writing import check_place, convert
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -35,6 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     progress, imatrix = sys.stderr.isatty(), imatrix_of(arguments.imatrix)
+    check_place(arguments.source, arguments.out.expanduser(), arguments.imatrix, arguments.recipe)
     options = {"imatrix": imatrix, "recipe": arguments.recipe, "progress": progress}
     for note in convert(arguments.source, arguments.out, arguments.format, **options):
         print(f"note: {note}", file=sys.stderr)

@@ -8,12 +8,17 @@ from bankml.conformance.kernel_files import names_a_file
 from bankml.model.choice import Request
 
 HELP = "a set, TARGET=KERNEL such as q4_0=reference, or a kernel of yours as FILE.py:NAME"
+from bankml_kernels.ops.quantised_cache import KV_TYPES
 
 
 def add_kernels_argument(parser: argparse.ArgumentParser, purpose: str = "") -> None:
     parser.add_argument(
         "--kernels", nargs="+", action="extend", default=[], metavar="CHOICE", help=f"{purpose}{HELP}"
     )
+
+
+def add_kv_argument(parser: argparse.ArgumentParser, whose: str = "the") -> None:
+    parser.add_argument("--kv", type=str.upper, choices=KV_TYPES, help=f"{whose} KV cache (default: F16)")
 
 
 def request_of(words: Sequence[str]) -> list[Request]:

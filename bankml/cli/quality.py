@@ -2,7 +2,7 @@ import argparse
 from pathlib import Path
 
 from bankml import outputs
-from bankml.cli.kernel_choices import add_kernels_argument, request_of
+from bankml.cli.kernel_choices import add_kernels_argument, add_kv_argument, request_of
 from bankml.errors import BankmlError
 from bankml.outputs import Output
 from bankml.report.kinds import PLOT
@@ -18,10 +18,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="+",
         default=[],
         metavar="candidate",
-        help="models to compare with it (default: itself, on --kernels)",
+        help="models to compare with it (default: itself, on --kernels or --kv)",
     )
     candidates.required = False  # with nargs="*", none could follow an option
     add_kernels_argument(parser, "for the candidates: ")
+    add_kv_argument(parser, "the candidates'")
     parser.add_argument("--text", type=Path, metavar="FILE", help="UTF-8 (default: a built-in sample)")
     parser.add_argument("--window", type=int, default=DEFAULT_WINDOW, help="in tokens (default: %(default)s)")
     parser.add_argument("--windows", type=int, help="the most to use, spread over the text (default: all)")
@@ -33,8 +34,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     paths = [arguments.path] if arguments.path else PATHS
     plot = arguments.plot and arguments.plot.expanduser()
-    if not (arguments.candidates or arguments.kernels):
-        raise BankmlError("give a model to compare with the reference, or --kernels")
+    if not (arguments.candidates or arguments.kernels or arguments.kv):
+        raise BankmlError("give a model to compare with the reference, or --kernels, or --kv")
     if plot:
         if plot.suffix.lower() != ".png" or DECODE not in paths:
             raise BankmlError("--plot needs the decode path, and a file name that ends in .png")
@@ -48,6 +49,7 @@ def run(arguments: argparse.Namespace) -> int:
         paths=paths,
         threads=arguments.threads,
         kernels=request_of(arguments.kernels),
+        kv=arguments.kv,
     )
     print(result)
     if plot:

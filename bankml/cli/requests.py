@@ -75,4 +75,6 @@ def _engine(arguments: argparse.Namespace, planned: Request, words: list[str]) -
     threads, *more_threads = arguments.threads or [None]
     if more_threads or sum(not names_a_file(word) for word in words) > 1:
         raise BankmlError("--jsonl takes one thread count and one choice of kernels, beside any of your own")
-    return load(arguments.source, [*request_of(words), planned], threads, plan=arguments.plan)
+    return load(
+        arguments.source, [*request_of(words), planned], threads, plan=arguments.plan, kv=arguments.kv
+    )

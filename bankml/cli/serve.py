@@ -3,7 +3,7 @@ import os
 import signal
 import sys
 
-from bankml.cli.kernel_choices import add_kernels_argument, request_of
+from bankml.cli.kernel_choices import add_kernels_argument, add_kv_argument, request_of
 from bankml.conformance.result import named_with_code
 from bankml.engine import load
 from bankml.errors import BankmlError
@@ -26,6 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--name", help="what clients call the model (default: from its own name)")
     add_kernels_argument(parser)
     add("--threads", type=int, metavar="N")
+    add_kv_argument(parser)
     add("--context", type=int, metavar="N", help="the most tokens in a conversation")
     add("--queue", type=int, default=DEFAULT_QUEUE, metavar="N", help="requests that may wait (%(default)s)")
     add("--allow-host", action="append", default=[], metavar="NAME", help="another Host header to accept")
@@ -42,6 +43,7 @@ def run(arguments: argparse.Namespace) -> int:
         "kernels": request_of(arguments.kernels),
         "threads": arguments.threads,
         "context": arguments.context,
+        "kv": arguments.kv,
     }
     if arguments.benchmark:
         from bankml.server.overhead import overhead

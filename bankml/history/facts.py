@@ -75,7 +75,11 @@ def facts(document: Document) -> Facts:
             **_code_facts(content),
             "the shaders' hash": gpu.shader_sha256[:_HASH_DIGITS] if gpu else None,
         },
-        SETTINGS: {"the effort": "quick" if content.quick else "full", **_contender_facts(content)},
+        SETTINGS: {
+            "the effort": "quick" if content.quick else "full",
+            "the KV cache": content.model.kv,
+            **_contender_facts(content),
+        },
     }
 
 

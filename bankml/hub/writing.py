@@ -30,16 +30,17 @@ def convert(
     another type: it is a dict from patterns to formats, or a file.
     """
     source, path = os.fspath(source), Path(out).expanduser()
-    check_place(source, path)
+    check_place(source, path, imatrix, recipe)
     target_named(format)
     importance, rules = imatrix_of(imatrix), rules_of(recipe)
     found, name = locate_source(source, progress)
     return conversion.convert(found, path, format, name, progress, importance, rules)
 
 
-def check_place(source: str, out: Path) -> None:
+def check_place(source: str, out: Path, *inputs: object) -> None:
     """Before anything is downloaded, so it looks only at what is here."""
     path = Path(os.path.expanduser(source))  # noqa: PTH111 (pathlib's raises for an unknown user)
     if not os.path.lexists(path) and (imported := find_imported(source)):
         path = imported.path
-    outputs.check([Output(out, converted_kind(path))], inspect(path).paths)
+    files = [each for each in inputs if isinstance(each, str | os.PathLike)]
+    outputs.check([Output(out, converted_kind(path))], [*inspect(path).paths, *files])

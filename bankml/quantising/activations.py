@@ -18,7 +18,7 @@ from bankml.model.binding import Pass
 from bankml.model.graph import MATMUL, Node
 from bankml.progress import Bar, quiet_unless
 from bankml.scoring.measure import DEFAULT_WINDOW, MAX_WINDOW, MIN_WINDOW
-from bankml.scoring.texts import CALIBRATION, Text, text_of, windows_of
+from bankml.scoring.texts import CALIBRATION, Text, calibration_text, windows_of
 from bankml.text.checks import checked_count, checked_ids, checked_text
 
 MAX_CAPTURED_BYTES = 8 << 30
@@ -114,7 +114,7 @@ def imatrix(
     `text` is a string, a pathlib.Path, or by default 32 windows of a built-in text. At most `windows` of
     `window` tokens are used. `output` takes in the output matrix too, as --process-output does.
     """
-    content = text_of(CALIBRATION if text is None else text)
+    content = calibration_text(text)
     windows = (
         checked_count("windows", windows, 1) if windows is not None else DEFAULT_WINDOWS * (text is None)
     )

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from itertools import cycle, islice
 
 from bankml import reference
 from bankml.bench import kernel_sets, machine
@@ -27,7 +28,7 @@ from bankml.quantising.speeds import DEPTH, Timings, side_of, time_decoding, tim
 from bankml.reference.llama import LlamaCpp
 from bankml.scoring.measure import DEFAULT_WINDOW, PREFILL, Scores, measure
 from bankml.scoring.sides import LLAMA_CPP
-from bankml.scoring.texts import Text, text_of, windows_of
+from bankml.scoring.texts import Text, held_out_text, windows_of
 from bankml.text.checks import checked_count
 
 _SIMILAR = 3
@@ -60,23 +61,23 @@ def compare(
     imatrix: ImatrixChoice,
     against: FormatChoice | None,
     kernels: Request | None,
-    windows: int | None,
+    windows: int,
     prompt: int,
     threads: int | None,
     progress: bool,
 ) -> Compared:
-    new, importance, content = matrix_format(format), imatrix_of(imatrix), text_of(text)
+    new, importance, content = matrix_format(format), imatrix_of(imatrix), held_out_text(text)
     rivals = None if against is None else rivals_named(against)
-    windows = None if windows is None else checked_count("windows", windows, 1)
+    windows = checked_count("windows", windows, 1)
     build = reference.build_info()
     base = engine_of(source, threads, progress)
     if is_quantised(base):
         raise BankmlError(f"evidence is against F16 or BF16, and this model is {name_of(base.file)}")
     window = min(DEFAULT_WINDOW, base.context)
     prompt = checked_count("prompt", prompt, 1, base.context)
-    ids = windows_of(content, base.tokenizer, window, None).ravel().tolist()
+    ids = windows_of(content, base.tokenizer, window, windows).ravel().tolist()
     targets = dict.fromkeys([new, *(_similar(new, base, importance) if rivals is None else rivals)])
-    targets.pop(format_named(name_of(base.file).split()[0]), None)
+    targets = {target: None for target in targets if str(target) != name_of(base.file)}
     if new not in targets:
         raise BankmlError(f"the model is {new} already")
     with quiet_unless(progress):
@@ -96,7 +97,7 @@ def compare(
             if not missing_from_ggml(tensor.format for tensor in engine.file.tensors.values()):
                 llama = stack.enter_context(LlamaCpp(engine.file.path, base.threads, cells, kv=base.kv))
                 sides[on_llama_cpp(label)] = side_of(label, llama, base)
-        prefill = time_prompts(sides, (ids * prompt)[:prompt], base.prefill_threads, progress)
+        prefill = time_prompts(sides, list(islice(cycle(ids), prompt)), base.prefill_threads, progress)
         decode = time_decoding(sides, base.threads, progress)
     software = machine.describe_software(build)
     reasons = *build.invalid_reasons, *openmp_reasons(software, base.threads), *prefill.disturbances

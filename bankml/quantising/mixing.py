@@ -23,11 +23,10 @@ from bankml.quantising.search import DEFAULT_FORMATS, Found, Request, search
 from bankml.quantising.sensitivity import FormatChoice, formats_of, is_quantised
 from bankml.quantising.speeds import Timings, side_of, time_decoding
 from bankml.scoring.measure import DEFAULT_WINDOW, PREFILL, Scores, measure
-from bankml.scoring.texts import CALIBRATION, Text, text_of, windows_of
+from bankml.scoring.texts import CALIBRATION, Text, calibration_text, split_text, text_of, windows_of
 from bankml.text.checks import checked_count
 
 CONTROL, CHECK_WINDOWS, MAX_RIVALS = "control", 8, 12
-_HELD_OUT_SHARE = 0.25
 _MIXTURES = (
     *("Q8_0_MIX", "Q6_K_MIX", "Q5_K_M", "Q4_K_M", "Q4_K_S", "Q3_K_M", "Q2_K_MIX", "IQ2_M", "IQ2_XXS_MIX"),
 )
@@ -48,13 +47,6 @@ class Mixed:
     imatrix_was_given: bool
     search_seconds: float
     check_seconds: float
-
-
-def split_text(text: str) -> tuple[str, str]:
-    """The part to search on, and the last quarter, from the start of a line if one is near."""
-    cut = round(len(text) * (1 - _HELD_OUT_SHARE))
-    line = text.find("\n", cut, cut + len(text) // 50) + 1
-    return text[: line or cut], text[line or cut :]
 
 
 def mix(
@@ -81,8 +73,10 @@ def mix(
         checked_count("windows", windows, 1),
         checked_count("check_windows", check_windows, 1),
     )
-    seen = text_of(CALIBRATION if text is None else text)
-    seen, unseen = split_text(seen) if held_out is None else (seen, text_of(held_out))
+    if held_out is None:
+        seen, unseen = split_text(text_of(CALIBRATION if text is None else text))
+    else:
+        seen, unseen = calibration_text(text), text_of(held_out)
     if unseen.strip() and unseen.strip() in seen:
         raise BankmlError(
             "the held-out text is also in the text that is searched on, so it would check nothing"

@@ -15,7 +15,7 @@ from bankml.hub.recipes import matcher, matrix_format, no_match
 from bankml.progress import Bar
 from bankml.quantising.activations import Model, checked_window, engine_of
 from bankml.quantising.trials import MAX_WINDOW, Trials
-from bankml.scoring.texts import CALIBRATION, Text, text_of, windows_of
+from bankml.scoring.texts import Text, calibration_text, windows_of
 from bankml.text.checks import checked_count
 
 MAX_FORMATS = 32
@@ -71,7 +71,7 @@ def measure(
     progress: bool,
 ) -> Sensitivities:
     asked, importance = formats_of(formats), imatrix_of(imatrix)
-    content, windows = text_of(CALIBRATION if text is None else text), checked_count("windows", windows, 1)
+    content, windows = calibration_text(text), checked_count("windows", windows, 1)
     engine = engine_of(source, threads, progress)
     ids = windows_of(content, engine.tokenizer, checked_window(engine, window, MAX_WINDOW), windows)
     trials = Trials(engine, ids, importance)

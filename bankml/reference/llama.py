@@ -118,7 +118,7 @@ class LlamaCpp(_Native):
         kv: str = "F16",
     ) -> None:
         self.threads = checked_count("threads", threads, 1, library.MAX_THREADS)
-        self.context, self._kv = checked_count("context", context, 1, 2**24), format_named(kv)
+        self.context, self.kv = checked_count("context", context, 1, 2**24), kv
         if not Path(path).is_file():
             raise BankmlError(f"there is no file {str(path)!r}")
         if unreadable := missing_from_ggml(t.format for t in inspect(path).tensors if t.format):
@@ -153,7 +153,7 @@ class LlamaCpp(_Native):
     def _new_context(self) -> Any:
         parameters = self._api.llama_context_default_params()
         parameters.n_ctx = self.context
-        parameters.type_k = parameters.type_v = self._kv.type_id
+        parameters.type_k = parameters.type_v = format_named(self.kv).type_id
         parameters.n_threads = parameters.n_threads_batch = self.threads
         if self._recorder.patterns:
             parameters.cb_eval = self._callback = self._api.ggml_backend_sched_eval_callback(self._recorder)

@@ -140,7 +140,7 @@ def evidence(
     imatrix: ImatrixChoice = None,
     against: FormatChoice | None = None,
     kernels: Request | None = None,
-    windows: int | None = None,
+    windows: int = 16,
     prompt: int = 512,
     threads: int | None = None,
     progress: bool = True,

@@ -164,6 +164,7 @@ def benchmark(
     seconds: float | None = None,
     peers: PeerSpec | Sequence[PeerSpec] = (),
     ggml: BuildChoice = None,
+    kv: str | None = None,
 ) -> Run:
     """Times a model against the memory floor, llama.cpp and ggml.
 
@@ -177,9 +178,10 @@ def benchmark(
     Otherwise a race stops once every ratio is known to within `precision`, by default 1%, or after `seconds`.
     `peers` are llama-bench programs, each as a path or as "[NAME=]PATH [ARGUMENTS]".
     `ggml` adds builds to the races of matmuls, each as "NAME=FOLDER", or as a dict from names to folders.
+    `kv` is the type of every contender's KV cache, llama.cpp's and peers' too: F16, Q8_0 or Q4_0.
     `progress` may be a function of (stage, share done). It is called between rounds, and cancels by raising.
     """
-    options = options_of(only, quick, prompt, decode, depth, rounds, precision, seconds)
+    options = options_of(only, quick, prompt, decode, depth, rounds, precision, seconds, kv)
     return Run(measure(source, threads, kernels, options, peers, progress, ggml=ggml))
 
 

@@ -57,7 +57,9 @@ def guest_facts(record: RunRecord) -> list[Fact]:
 def model_fact(record: RunRecord) -> Fact:
     model = record.model
     weights = f"{size(tables.token_bytes(record))} of {'synthetic ' * model.synthetic}weights"
-    return "Model", f"{model.name}; {model.formats_name}; {weights}"
+    return "Model", f"{model.name}; {model.formats_name}; {weights}" + f"; {model.kv} KV cache" * (
+        model.kv != "F16"
+    )
 
 
 def run_fact(

@@ -38,6 +38,7 @@ def subject(record: RunRecord) -> str:
     model = record.model
     name, comma, bits = model.formats_name.partition(", ")
     format = ("" if name.lower() in model.name.lower() else f" at {name}") + comma + bits
+    format += f", {model.kv} KV cache" * (model.kv != "F16")
     return f"{model.name}{format}{synthetic_label(model.name, model.synthetic)}"
 
 

@@ -11,6 +11,7 @@ from bankml.text.checks import MAX_TEXT_CHARACTERS, checked_text
 
 SAMPLE = Path(__file__).with_name("sample.txt")
 CALIBRATION = SAMPLE.with_name("calibration.txt")
+_HELD_OUT_SHARE = 0.25
 Text = str | os.PathLike[str] | None
 
 
@@ -30,6 +31,22 @@ def text_of(text: Text) -> str:
         if "\0" in text:
             raise BankmlError(f"{path} is not UTF-8 text (it has zero bytes); save it as UTF-8")
     return checked_text(text)
+
+
+def split_text(text: str) -> tuple[str, str]:
+    """The part to calibrate on, and the part to hold out, from the start of a line if one is near."""
+    cut = round(len(text) * (1 - _HELD_OUT_SHARE))
+    line = text.find("\n", cut, cut + len(text) // 50) + 1
+    return text[: line or cut], text[line or cut :]
+
+
+def calibration_text(text: Text) -> str:
+    """The default leaves out what `held_out_text` gives, so that no default is checked on what it saw."""
+    return split_text(text_of(CALIBRATION))[0] if text is None else text_of(text)
+
+
+def held_out_text(text: Text) -> str:
+    return split_text(text_of(CALIBRATION))[1] if text is None else text_of(text)
 
 
 def windows_of(text: str, tokenizer: Tokenizer, window: int, most: int | None) -> np.ndarray:

@@ -82,10 +82,11 @@ def serve(
     kernels: Request | None = None,
     threads: int | None = None,
     context: int | None = None,
+    kv: str | None = None,
 ) -> Server:
     """Serves a source, or an engine with its own kernels, and any imported model that a request names.
 
-    `kernels`, `threads` and `context` are for the models that the server loads itself.
+    `kernels`, `threads`, `context` and `kv` are for the models that the server loads itself.
     """
     require_libraries()
     from bankml.server.app import make_app
@@ -103,7 +104,9 @@ def serve(
         )
         is_local = ipaddress.ip_address(address).is_loopback
         rules = Rules.of(api_key and api_key.strip(), [host, *hosts] if is_local or hosts else None, origins)
-        registry = Registry(model, name, {"kernels": kernels, "threads": threads, "context": context})
+        registry = Registry(
+            model, name, {"kernels": kernels, "threads": threads, "context": context, "kv": kv}
+        )
         worker = Worker(registry, queue)
         on_failure.callback(worker.close)
         server = Server(make_app(registry, worker, rules), listener, worker, registry.first_name)
