@@ -32,9 +32,9 @@ def llama_bench():
 def llama_program(llama_bench):
     """`llama_program("quantize", ...)` runs llama-quantize, and returns all that it printed."""
 
-    def run(name, *words):
-        program = llama_bench.with_name(f"llama-{name}")
-        done = subprocess.run([program, *map(str, words)], capture_output=True, text=True, errors="replace")
+    def run(name, *words, cwd=None):
+        command = [llama_bench.with_name(f"llama-{name}"), *map(str, words)]
+        done = subprocess.run(command, capture_output=True, text=True, errors="replace", cwd=cwd)
         assert done.returncode == 0, done.stderr[-2000:]
         return done.stdout + done.stderr
 

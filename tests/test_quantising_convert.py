@@ -60,7 +60,16 @@ def test_a_named_mixture_is_llama_quantizes_whole_file(
         ["--imatrix", imatrix] * weighted,
     )
     name = mixture.removesuffix("_MIX")
-    llama_program("quantize", *options, path_of(model), theirs, name, 1)
+    # From its folder, as older versions record the whole of the path that they are given.
+    llama_program(
+        "quantize",
+        *["--imatrix", imatrix.name] * weighted,
+        path_of(model),
+        theirs,
+        name,
+        1,
+        cwd=imatrix.parent,
+    )
     assert main(list(map(str, ["convert", path_of(model), ours, "--format", mixture.lower(), *options]))) == 0
     assert ours.read_bytes() == theirs.read_bytes()
     assert name_of(open_model(ours)) == name
@@ -106,7 +115,7 @@ def test_importance_of_a_wide_range_reaches_ggml_as_it_is(source, imatrix, llama
     own, rng = Imatrix.load(imatrix), np.random.default_rng(0)
     sums = {name: np.float32(rng.lognormal(0, 6, array.shape)) for name, array in own.sums.items()}
     Imatrix(sums, own.counts, ("wide",), 1, 64).save(wide := tmp_path / "wide.gguf")
-    llama_program("quantize", "--imatrix", wide, source, tmp_path / "theirs.gguf", "Q4_K_M", 1)
+    llama_program("quantize", "--imatrix", wide.name, source, "theirs.gguf", "Q4_K_M", 1, cwd=tmp_path)
     bankml.convert(source, tmp_path / "ours.gguf", "Q4_K_M", imatrix=wide)
     assert (tmp_path / "ours.gguf").read_bytes() == (tmp_path / "theirs.gguf").read_bytes()
 

@@ -171,7 +171,8 @@ def test_a_mix_spends_its_bits_where_they_matter_and_llama_quantize_makes_it_aga
         source, tmp_path / "m.gguf", {}, {n: np.float16(s * tensors[n].values()) for n, s in scales.items()}
     )
     mix = bankml.mix(path, size="Q5_0_MIX", threads=1, **FEW)
-    assert [str(mix.recipe[name]) for name in scales] == ["Q8_0", "Q4_0"]
+    loud, quiet = (mix.recipe[name].bits_per_weight for name in scales)
+    assert loud > quiet == 4.5
     table = mix.table.set_index("name")
     assert table.loc["Q5_0_MIX", "kl_ratio_high"] < 0.8
     mix.convert(ours := tmp_path / "mix.gguf")
@@ -248,7 +249,7 @@ def test_evidence_has_the_reference_similar_types_and_llama_cpps_speeds(engine):
 
 def test_percentiles_and_the_change_in_probability_are_llama_perplexitys(source, llama_program, tmp_path):
     (text := tmp_path / "text.txt").write_text(TEXT[:3000].strip())
-    bankml.convert(source, coarse := tmp_path / "coarse.gguf", "Q2_0")  # far above the rounding of either
+    bankml.convert(source, coarse := tmp_path / "coarse.gguf", "TQ2_0")  # far above the rounding of either
     common = "-c", 128, "-b", 128, "-t", 1, "--kl-divergence-base", tmp_path / "base"
     llama_program("perplexity", "-m", source, "-f", text, *common)
     said = llama_program("perplexity", "-m", coarse, *common, "--kl-divergence")

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 from bankml.conformance.kernel_files import names_a_file
 from bankml.model.choice import Request
+from bankml_kernels.ops.quantised_cache import KV_TYPES
 
 HELP = "a set, TARGET=KERNEL such as q4_0=reference, or a kernel of yours as FILE.py:NAME"
-from bankml_kernels.ops.quantised_cache import KV_TYPES
 
 
 def add_kernels_argument(parser: argparse.ArgumentParser, purpose: str = "") -> None:

@@ -10,6 +10,7 @@ from typing import IO, Any
 
 from bankml.errors import BankmlError
 from bankml.files import cache_folder
+from bankml.gguf.authorship import marked
 from bankml.gguf.header import ValueType
 from bankml.gguf.quants import Bytes
 from bankml.gguf.reader import ModelFile, Tensor
@@ -69,7 +70,7 @@ def requantised(
     value_types: dict[str, ValueType],
 ) -> Requantised:
     same = {each.name: getattr(file, each.name) for each in fields(ModelFile)}
-    same.update(tensors=file.tensors | dict(tensors), metadata=metadata, value_types=value_types)
+    same.update(tensors=file.tensors | dict(tensors), metadata=marked(metadata), value_types=value_types)
     return Requantised(**same, origin=origin_of(file))
 
 

@@ -11,6 +11,7 @@ import numpy as np
 
 from bankml import hooks
 from bankml.errors import BankmlError
+from bankml.gguf.authorship import STAMPS
 from bankml.gguf.formats import FILE_TYPES, QUANTISATION_VERSION, Format, file_type_of, format_named
 from bankml.gguf.header import ValueType
 from bankml.gguf.importance import Imatrix
@@ -144,7 +145,9 @@ class Source:
             name: self.originals[name].format if tensor.format == _F32 else tensor.format
             for name, tensor in small.tensors.items()
         }
-        return Layout(small.metadata, small.value_types, formats, is_llama_cpps=True)
+        # Only the order is taken: reading a file corrects some sizes by its tensors, which here are cut.
+        values = small.metadata | {key: value for key, value in self.metadata.items() if key not in STAMPS}
+        return Layout(values, small.value_types, formats, is_llama_cpps=True)
 
     def _source_notes(self, formats: Mapping[str, Format], imatrix: Imatrix | None) -> tuple[str, ...]:
         """Raises for whatever would otherwise stop the work part of the way through."""
