@@ -132,7 +132,9 @@ def _objection(output: Output, removing: bool) -> str | None:
     if status and not stat.S_ISREG(status.st_mode):
         return "it is a folder, a pipe or a device; give the name of a file"
     if status and status.st_size and not _recognises(kind, path):
-        return f"it is not a {kind.noun} that bankml wrote. Move it away, or choose another place"
+        return (
+            f"it is not {_with_article(kind.noun)} that bankml wrote. Move it away, or choose another place"
+        )
     if removing:
         return None
     if status and not (status.st_mode & 0o222 and os.access(path, os.W_OK)):
@@ -142,6 +144,10 @@ def _objection(output: Output, removing: bool) -> str | None:
     nearest = next(folder for folder in Path(os.path.realpath(path)).parents if folder.exists())
     tempfile.TemporaryFile(dir=nearest).close()
     return None
+
+
+def _with_article(noun: str) -> str:
+    return f"an {noun}" if noun[0] in "aeio" else f"a {noun}"
 
 
 def _recognises(kind: Kind, path: Path) -> bool:

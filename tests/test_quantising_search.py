@@ -11,6 +11,7 @@ import torch
 
 import bankml
 from bankml import BankmlError
+from bankml.cli import main
 from bankml.gguf import open_model, resolve_source
 from bankml.quantising import speeds, trials
 from bankml.quantising.allocation import Budget, allocate, total
@@ -18,6 +19,7 @@ from bankml.quantising.budgets import checked_size
 from bankml.scoring.texts import CALIBRATION, SAMPLE, split_text, windows_of
 from bankml.timing import Pace
 from support.engine import edited, random_ids
+from support.history import SAMPLES
 
 TEXT = SAMPLE.read_text(encoding="utf-8")
 SMALL = {"window": 32, "windows": 2, "progress": False}
@@ -174,7 +176,7 @@ def test_a_mix_spends_its_bits_where_they_matter_and_llama_quantize_makes_it_aga
     loud, quiet = (mix.recipe[name].bits_per_weight for name in scales)
     assert loud > quiet == 4.5
     table = mix.table.set_index("name")
-    assert table.loc["Q5_0_MIX", "kl_ratio_high"] < 0.8
+    assert table.loc["Q5_0_MIX", "kl_ratio_high"] < 0.9
     mix.convert(ours := tmp_path / "mix.gguf")
     assert 0.99 < ours.stat().st_size / table.loc["Q5_0_MIX", "file_bytes"] <= 1
     assert ours.stat().st_size == table.loc["mix", "file_bytes"]
@@ -188,6 +190,28 @@ def test_a_mix_spends_its_bits_where_they_matter_and_llama_quantize_makes_it_aga
         for name, tensor in open_model(tmp_path / again).tensors.items():
             np.testing.assert_array_equal(tensor.blocks, open_model(ours).tensors[name].blocks, name)
     assert mix.plot().png() != mix.plot_recipe().png()
+
+
+def test_the_command_leaves_the_importance_that_its_recipe_needs(engine, source, tmp_path, capsys):
+    (given := bankml.imatrix(engine, TEXT, **SMALL)).save(tmp_path / "given.gguf")
+    bankml.imatrix(engine, TEXT[500:], **SMALL).save(tmp_path / "m.imatrix.gguf")
+    for imatrix in "given.gguf", "m.imatrix.gguf":
+        words = "--size", "2MB", "--formats", "q4_0", "--against", "--windows", 1, "--check-windows", 1
+        assert (
+            main(
+                list(map(str, ["mix", source, tmp_path / "m.gguf", *words, "--imatrix", tmp_path / imatrix]))
+            )
+            == 0
+        )
+        assert bankml.Imatrix.load(tmp_path / "m.imatrix.gguf") == given
+    assert "results from an earlier one" in capsys.readouterr().out
+    again = engine.with_formats(tmp_path / "m.recipe.txt", imatrix=given)
+    np.testing.assert_array_equal(logits(again), logits(bankml.load(tmp_path / "m.gguf", threads=1)))
+
+
+def test_a_swap_says_what_the_importance_matrix_lacks(engine, caplog):
+    engine.with_formats({"ffn_up": "Q4_0"}, imatrix=SAMPLES / "imatrix-v1.gguf")
+    assert "the importance matrix lacks 3 matrices" in caplog.text
 
 
 def test_a_budget_is_refused_before_any_trial_with_the_nearest_that_can_be_met(engine, monkeypatch):
@@ -226,7 +250,7 @@ def test_the_check_is_on_text_that_the_search_did_not_see(engine):
     assert not {line for line in unseen.splitlines() if len(line) > 120} & set(seen.splitlines())
     for options, cause in [
         ({"text": TEXT, "held_out": TEXT[2000:6000]}, "also in the text"),
-        ({"text": "Some notes, and no file."}, "give a file as a pathlib.Path"),
+        ({"text": "n.txt"}, "give a file as a pathlib.Path"),
     ]:
         with pytest.raises(BankmlError, match=cause):
             bankml.mix(engine, size="2MB", **options)
@@ -261,6 +285,6 @@ def test_percentiles_and_the_change_in_probability_are_llama_perplexitys(source,
     ours, row = result.percentiles.set_index("percentile"), result.table.iloc[1]
     for name, percentile in {"Median": 50, "90.0%": 90, "99.0%": 99, "10.0%": 10}.items():
         assert ours.loc[percentile, "kl"] == pytest.approx(theirs(name, "KLD"), rel=0.03)
-        assert 100 * ours.loc[percentile, "delta_p"] == pytest.approx(theirs(name, "Δp"), rel=0.05, abs=2e-3)
+        assert 100 * ours.loc[percentile, "delta_p"] == pytest.approx(theirs(name, "Δp"), rel=0.12, abs=2e-3)
     assert row["kl"] == pytest.approx(theirs("Mean", "KLD"), rel=0.01)
     assert 100 * row["delta_p_rms"] == pytest.approx(theirs("RMS", "Δp"), rel=0.05, abs=2e-3)

@@ -44,14 +44,16 @@ def run(arguments: argparse.Namespace) -> int:
     check_place(arguments.source, out)
     recipe, imatrix = out.with_name(f"{out.stem}.recipe.txt"), out.with_name(f"{out.stem}.imatrix.gguf")
     written = [Output(out, converted_kind(Path(arguments.source))), Output(recipe, TENSOR_TYPES)]
-    written += [Output(imatrix, IMATRIX)] * (not arguments.imatrix) + [Output(plot, PLOT)] * bool(plot)
+    # Also a copy of one that was given, or an earlier run's would lie beside this recipe.
+    saves_imatrix = not (arguments.imatrix and outputs.same_file(arguments.imatrix.expanduser(), imatrix))
+    written += [Output(imatrix, IMATRIX)] * saves_imatrix + [Output(plot, PLOT)] * bool(plot)
     outputs.check(written, [arguments.source, arguments.text, arguments.held_out, arguments.imatrix])
     names = "size tokens_per_s text held_out imatrix formats against windows check_windows threads"
     result = mix(arguments.source, **{name: getattr(arguments, name) for name in names.split()})
     print(result)
     result.convert(out)
     result.save_recipe(recipe)
-    if not arguments.imatrix:
+    if saves_imatrix:
         result.imatrix.save(imatrix)
     if plot:
         outputs.write({Output(plot, PLOT): result.plot().png()})

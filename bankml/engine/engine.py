@@ -192,8 +192,9 @@ class Engine:
     ) -> "Engine":
         """A new engine, with some matrices quantised again in memory. It shares all the others.
 
-        `formats` is a dict from patterns such as "blk.*.ffn_down" to formats, of which later ones win; or one
-        format or mixture for the whole model. The weights come from the file, never from an earlier swap.
+        `formats` is a dict from patterns such as "blk.*.ffn_down" to formats, of which later ones win; a
+        recipe's file; or one format or mixture for the whole model. The weights come from the model's file,
+        never from an earlier swap.
         """
         requested(kernels)
         return self._variant(with_formats(self.file, formats, imatrix_of(imatrix)), self.kv, kernels)

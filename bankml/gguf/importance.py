@@ -37,7 +37,8 @@ class Imatrix(Mapping[str, Floats]):
     path: Path | None = field(default=None)  # if it was read from a file
 
     def __getitem__(self, name: str) -> Floats:
-        sums, counts = self.sums[name], self.counts[name]
+        key = name if name in self.sums else f"{name}.weight"
+        sums, counts = self.sums[key], self.counts[key]
         means = np.divide(sums, counts, out=np.ones_like(sums), where=counts > 0)  # as llama-quantize does
         return means[0] if len(means) == 1 else means
 
@@ -54,7 +55,8 @@ class Imatrix(Mapping[str, Floats]):
         return hash(self.digest)
 
     def __repr__(self) -> str:
-        return f"<Imatrix of {len(self)} matrices, from {self.chunk_count:,} windows of {self.chunk_size:,}>"
+        size = f" of {self.chunk_size:,}" * bool(self.chunk_size)  # the older file does not say
+        return f"<Imatrix of {len(self)} matrices, from {self.chunk_count:,} windows{size}>"
 
     @cached_property
     def digest(self) -> str:
@@ -65,7 +67,7 @@ class Imatrix(Mapping[str, Floats]):
 
     def for_matrix(self, name: str, shape: tuple[int, ...]) -> Floats | None:
         """(experts, columns), if it has the matrix."""
-        if name not in self:
+        if name not in self.sums:
             return None
         if (means := self[name]).size != (needed := int(np.prod(shape[:-2])) * shape[-1]):
             raise BankmlError(
@@ -104,6 +106,8 @@ class Imatrix(Mapping[str, Floats]):
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Imatrix":
         """Either of llama-imatrix's forms: GGUF, or the older `.dat`."""
+        if not isinstance(path, str | os.PathLike):
+            raise BankmlError(f"an importance matrix comes from bankml.imatrix or a file, not {path!r:.60}")
         file = Path(path).expanduser()
         try:
             if file.stat().st_size > MAX_FILE_BYTES or not file.is_file():
@@ -125,8 +129,6 @@ ImatrixChoice = Imatrix | str | os.PathLike[str] | None
 def imatrix_of(choice: ImatrixChoice) -> Imatrix | None:
     if choice is None or isinstance(choice, Imatrix):
         return choice
-    if not isinstance(choice, str | os.PathLike):
-        raise BankmlError(f"imatrix is what bankml.imatrix returns, or a file; not {type(choice).__name__}")
     return Imatrix.load(choice)
 
 

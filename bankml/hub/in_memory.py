@@ -1,6 +1,7 @@
 """Quantises some of an open model's matrices again, without writing a file."""
 
 import logging
+import os
 from collections.abc import Mapping
 from weakref import WeakValueDictionary
 
@@ -13,7 +14,7 @@ from bankml.hub.recipes import asked_formats, rules_of
 from bankml.hub.requantising import Original, Source
 from bankml.progress import Bar
 
-Formats = Mapping[str, str | Format] | str | Format
+Formats = Mapping[str, str | Format] | str | os.PathLike[str] | Format
 _PROGRESS_DELAY_SECONDS = 2
 # Models that live side by side, such as a mix and its rivals, have many tensors in common.
 _alive = WeakValueDictionary[tuple[object, ...], Tensor]()
@@ -21,7 +22,7 @@ _alive = WeakValueDictionary[tuple[object, ...], Tensor]()
 
 def with_formats(file: ModelFile, formats: Formats, imatrix: Imatrix | None) -> Requantised:
     source = Source.of(origin_of(file))
-    if isinstance(formats, Mapping):
+    if isinstance(formats, Mapping | os.PathLike) or (isinstance(formats, str) and "." in formats):
         if not (rules := rules_of(formats)):
             raise BankmlError("formats is empty; give a pattern and a format, as in {'ffn_down': 'Q4_K'}")
         layout, names = source.layout(None, rules, imatrix), list(asked_formats(rules, source.widths))

@@ -70,17 +70,18 @@ def _read(path: Path) -> list[Rule]:
     if path.suffix.lower() == ".json":
         rules = rules_of(json_object(text, str(path)))
     else:  # there, the first that matches wins
-        rules = [_rule(word, path) for word in reversed(re.sub(r"[ \t]*=[ \t]*", "=", text).split())]
+        lines = enumerate(re.sub(r"[ \t]*=[ \t]*", "=", text).splitlines(), 1)
+        rules = [_rule(word, f"line {n} of {path}") for n, line in lines for word in line.split()][::-1]
     if not rules:
         raise BankmlError(f"{path} holds no rule")
     return rules
 
 
-def _rule(word: str, path: Path) -> Rule:
+def _rule(word: str, place: str) -> Rule:
     pattern, _, name = word.partition("=")
     if not (pattern and name):
-        raise BankmlError(f"{path} has {word!r:.80} where REGEX=TYPE belongs, such as ffn_down=Q5_K")
+        raise BankmlError(f"{place} has {word!r:.80} where REGEX=TYPE belongs, such as ffn_down=Q5_K")
     try:
         return pattern, re.compile(pattern, re.IGNORECASE).search, matrix_format(name)
     except re.error as error:
-        raise BankmlError(f"{path} has {pattern!r:.80}, which is no regular expression: {error}") from None
+        raise BankmlError(f"{place} has {pattern!r:.80}, which is no regular expression: {error}") from None

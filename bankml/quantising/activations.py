@@ -18,8 +18,8 @@ from bankml.model.binding import Pass
 from bankml.model.graph import MATMUL, Node
 from bankml.progress import Bar, quiet_unless
 from bankml.scoring.measure import DEFAULT_WINDOW, MAX_WINDOW, MIN_WINDOW
-from bankml.scoring.texts import CALIBRATION, Text, calibration_text, windows_of
-from bankml.text.checks import checked_count, checked_ids, checked_text
+from bankml.scoring.texts import CALIBRATION, Text, calibration_text, text_of, windows_of
+from bankml.text.checks import checked_count, checked_ids
 
 MAX_CAPTURED_BYTES = 8 << 30
 DEFAULT_WINDOWS = 32  # of the built-in text. Of the user's own, all are used.
@@ -53,7 +53,11 @@ def watched(engine: Engine, ids: list[int]) -> Iterator[Iterator[tuple[Node, Cal
 
 
 def capture(
-    engine: Engine, text: str | Iterable[int], sites: str | Iterable[str], *, of: str = "input"
+    engine: Engine,
+    text: str | os.PathLike[str] | Iterable[int],
+    sites: str | Iterable[str],
+    *,
+    of: str = "input",
 ) -> dict[str, np.ndarray]:
     """Float32 (tokens, values) by site: what enters each of `sites`, or with `of="output"` what leaves it.
 
@@ -61,8 +65,8 @@ def capture(
     """
     if not isinstance(engine, Engine) or of not in ("input", "output"):
         raise BankmlError("capture takes an engine, and of='input' or of='output'")
-    if isinstance(text, str):
-        ids = engine.tokenizer.with_bos(engine.tokenizer.encode(checked_text(text)))
+    if isinstance(text, str | os.PathLike):
+        ids = engine.tokenizer.with_bos(engine.tokenizer.encode(text_of(text)))
     else:
         ids = checked_ids(text, engine.model.decoder.vocabulary_size)
     if not 0 < len(ids) <= engine.context:

@@ -1,5 +1,6 @@
 """Searches for a mix on one part of a text, and holds it against llama.cpp's mixtures on another."""
 
+import logging
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -44,6 +45,7 @@ class Mixed:
     nbytes: dict[str, int]
     machine: Machine
     reference_is_quantised: bool
+    is_unchanged: bool
     imatrix_was_given: bool
     search_seconds: float
     check_seconds: float
@@ -77,10 +79,6 @@ def mix(
         seen, unseen = split_text(text_of(CALIBRATION if text is None else text))
     else:
         seen, unseen = calibration_text(text), text_of(held_out)
-    if unseen.strip() and unseen.strip() in seen:
-        raise BankmlError(
-            "the held-out text is also in the text that is searched on, so it would check nothing"
-        )
     engine, start = engine_of(source, threads, progress), time.perf_counter()
     if isinstance(engine.file, Requantised):
         raise BankmlError("a mix starts from a file's own weights, and this engine has some swapped")
@@ -88,6 +86,10 @@ def mix(
     window = min(DEFAULT_WINDOW, engine.context)
     _windows("held-out text", unseen, engine, window, 1)
     imatrix_ids = _windows("text to search on", seen, engine, window, DEFAULT_WINDOWS)
+    if unseen.strip() in seen:
+        raise BankmlError("the held-out text is also in the text to search on, so it would check nothing")
+    if is_quantised(engine):
+        logging.getLogger("bankml").warning("%s is already quantised; start from F16 or BF16", engine.name)
     trial_ids = windows_of(seen, engine.tokenizer, min(trials.DEFAULT_WINDOW, window), windows)
     request = Request(budget, rate, candidates, given, dataset_name(text), imatrix_ids, trial_ids, progress)
     with quiet_unless(progress):
@@ -113,6 +115,7 @@ def mix(
         nbytes=nbytes,
         machine=machine.describe_machine(),
         reference_is_quantised=is_quantised(engine),
+        is_unchanged=all(engine.file.tensors[name].format == own for name, own in found.recipe.items()),
         imatrix_was_given=given is not None,
         search_seconds=searched - start,
         check_seconds=time.perf_counter() - searched,
@@ -123,7 +126,10 @@ def rivals_named(against: FormatChoice) -> Sequence[Format | str]:
     listed = [against] if isinstance(against, str | Format) or not isinstance(against, Sequence) else against
     if len(listed) > MAX_RIVALS:
         raise BankmlError(f"against lists {len(listed)}, and the most is {MAX_RIVALS}")
-    return list(dict.fromkeys(map(target_named, listed)))
+    try:
+        return list(dict.fromkeys(map(target_named, listed)))
+    except BankmlError as error:
+        raise BankmlError(f"against: {error}") from None
 
 
 def _windows(which: str, text: str, engine: Engine, window: int, most: int) -> np.ndarray:

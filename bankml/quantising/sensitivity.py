@@ -10,7 +10,7 @@ from bankml.errors import BankmlError
 from bankml.gguf import Format
 from bankml.gguf.importance import ImatrixChoice, imatrix_of
 from bankml.gguf.mixtures import name_of
-from bankml.hub.mixes import fitting
+from bankml.hub.mixes import fitting, require_a_fit
 from bankml.hub.recipes import matcher, matrix_format, no_match
 from bankml.progress import Bar
 from bankml.quantising.activations import Model, checked_window, engine_of
@@ -78,6 +78,7 @@ def measure(
     widths = {name: tensor.cols for name, tensor in engine.model.decoder.weights.items()}
     widths = _chosen(widths, [tensors] if isinstance(tensors, str) else list(tensors))
     for format in asked:  # whatever would be refused, before any of the work
+        require_a_fit(format, widths.values(), "to be tried")
         trials.source.layout(None, [(str(format), widths.__contains__, format)], importance)
     work = [(name, format, fitting(format, cols)) for name, cols in widths.items() for format in asked]
     done = [

@@ -97,6 +97,8 @@ class Evidence:
             f"matrix. Quality is against {reference['format']} on {len(scores.tokens):,} tokens, in "
             f"windows of {scores.window}, on bankml's kernels. Brackets hold 95% intervals."
         )
+        if reference["synthetic"]:
+            yield Notice("Synthetic weights.", "Perplexity means nothing here.")
         for name, share in record.stand_ins.items():
             if share:
                 yield Notice(
@@ -106,7 +108,7 @@ class Evidence:
         yield table(
             {
                 "bits a weight": ("bits_per_weight", "{:.2f}".format),
-                "perplexity": ("perplexity", "{:.4g}".format),
+                "perplexity": ("perplexity", "{:,.2f}".format),
                 f"over {reference['format']}'s": ("perplexity_ratio", "{:.3f}".format),
                 "mean KL": ("kl", "{:.3g}".format),
                 "99% KL": ("kl_99", "{:.3g}".format),

@@ -10,7 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.colors import ListedColormap, LogNorm
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
-from matplotlib.ticker import MaxNLocator
+from matplotlib.ticker import MaxNLocator, NullFormatter
 
 from bankml.gguf import Format
 from bankml.report.canvas import INK, Plot, label, legend, noted_canvas
@@ -31,7 +31,7 @@ def sensitivity_map(table: pd.DataFrame, subject: str) -> Plot:
     first.remove()
     panels = plot.subplots(len(formats), sharex=True, squeeze=False)[:, 0]
     top = table["kl"].max() or 1
-    norm = LogNorm(min(top / 10, max(table["kl"].min(), top / 10**_DECADES)), top)
+    norm = LogNorm(min(top / 100, max(table["kl"].min(), top / 10**_DECADES)), top)
     for axes, format in zip(panels, formats, strict=True):
         own = table[table["format"] == format]
         mesh = _cells(axes, own.assign(value=own["kl"].clip(lower=norm.vmin)), cmap="magma_r", norm=norm)
@@ -41,7 +41,10 @@ def sensitivity_map(table: pd.DataFrame, subject: str) -> Plot:
         stand_ins = f" (dotted: {', '.join(others['stored_as'].unique())})" if len(others) else ""
         axes.set_title(label(format + stand_ins, 48), loc="left", fontsize=10, color=INK)
     panels[-1].set_xlabel("layer")
-    plot.colorbar(mesh, ax=panels, location="bottom", pad=0.02, aspect=30, label="nats (darker is more)")
+    bar = plot.colorbar(
+        mesh, ax=panels, location="bottom", pad=0.02, aspect=30, label="nats (darker is more)"
+    )
+    bar.ax.xaxis.set_minor_formatter(NullFormatter())
     if (table["stored_as"] != table["format"]).any():
         dot = Line2D([], [], marker="o", markersize=4, color="white", markeredgecolor=INK)
         legend(plot, [dot], ["the format does not fit, so a stand-in was tried"])
@@ -72,7 +75,7 @@ def _cells(axes: Axes, table: pd.DataFrame, **colouring: Any) -> Any:
     mesh = axes.pcolormesh(np.arange(layers + 1) - 0.5, np.arange(len(kinds) + 1) - 0.5, values, **colouring)
     axes.hlines(np.arange(len(kinds)) + 0.5, -0.5, layers - 0.5, "white", linewidth=0.8)
     axes.set_yticks(range(len(kinds)), [label(kind, 20) for kind in kinds], fontsize=9)
-    axes.set(ylim=(len(kinds) - 0.5, -0.5), xlim=(-0.5, layers - 0.5))
+    axes.set(ylim=(len(kinds) - 0.5, -0.5), xlim=(table["layer"].fillna(0).min() - 0.5, layers - 0.5))
     axes.xaxis.set_major_locator(MaxNLocator(8, integer=True, steps=[1, 2, 4, 5], min_n_ticks=1))
     axes.tick_params(length=0)
     axes.spines[:].set_visible(False)

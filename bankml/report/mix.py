@@ -122,6 +122,10 @@ class Mix:
 
     def save_recipe(self, path: str | os.PathLike[str]) -> None:
         """For `bankml convert --recipe`, and for llama-quantize's --tensor-type-file."""
+        if Path(path).suffix.lower() == ".json":
+            raise BankmlError(
+                f"cannot write {path}: a recipe is llama-quantize's REGEX=TYPE lines, so end it in .txt"
+            )
         text = "".join(f"{rule}\n" for rule in tensor_types(self.recipe))
         outputs.write({Output(Path(path).expanduser(), TENSOR_TYPES): text.encode()})
 
@@ -130,7 +134,8 @@ class Mix:
         record = self._record
         marks = ["INVALID TIMINGS"] * bool(self._disturbances()) + [label(self._subject(), 70)]
         about = " · ".join([*marks, f"bankml's kernels, {counted(self.engine.threads, 'thread')}"])
-        return trade_offs(self.table, record.found.by_size, record.found.by_speed, about)
+        budgets = record.found.size, record.tokens_per_s
+        return trade_offs(self.table, record.found.by_size, record.found.by_speed, budgets, about)
 
     def plot_recipe(self) -> Plot:
         """Each matrix's format, as layers by kinds."""
@@ -140,7 +145,7 @@ class Mix:
         return to_text(list(self._blocks()))
 
     def __repr__(self) -> str:
-        return f"<Mix of {printable(self._subject())}: {self._record.nbytes[MIXED] / 1e6:,.1f} MB>"
+        return f"<Mix of {printable(self._subject())}: {_megabytes(self._record.nbytes[MIXED])} MB>"
 
     def _repr_html_(self) -> str:
         return to_html_fragment(Document("Mix", list(self._blocks())))
@@ -165,24 +170,37 @@ class Mix:
             yield Notice(
                 "The source is quantised.", "Its loss stays, and is in no figure here. Start from F16."
             )
-        headers = "model", "MB", "bits a weight", "KL divergence, nats", "same top token", "tokens/s"
+        headers = (
+            "model",
+            "MB",
+            "bits a weight",
+            "KL divergence, nats",
+            "the mix's over it",
+            "same top token",
+            "tokens/s",
+        )
         rows = [
             [
                 row["name"],
-                f"{row['file_bytes'] / 1e6:,.1f}",
+                _megabytes(row["file_bytes"]),
                 f"{row['bits_per_weight']:.2f}",
                 f"{row['kl']:.3g} [{row['kl_low']:.3g}, {row['kl_high']:.3g}]",
+                ""
+                if np.isnan(row["kl_ratio"])
+                else "{kl_ratio:.2f} [{kl_ratio_low:.2f}, {kl_ratio_high:.2f}]".format_map(row),
                 f"{row['same_top']:.1%}",
                 "{} [{}, {}]".format(*(figures(row[f"tokens_per_s{end}"]) for end in ("", "_low", "_high"))),
             ]
             for row in table.to_dict("records")
         ]
-        yield Table(headers, rows, [False, *[True] * 5])
+        yield Table(headers, rows, [False, *[True] * 6])
         yield Bullets(list(self._method()))
 
     def _verdict(self, table: pd.DataFrame) -> str:
         own, rivals = table.iloc[0], table.iloc[1:].dropna(subset="kl_ratio")
-        start = f"This mix of {self._subject()} is {own['file_bytes'] / 1e6:,.1f} MB."
+        start = f"This mix of {self._subject()} is {_megabytes(own['file_bytes'])} MB."
+        if self._record.is_unchanged:
+            return f"{self._subject()} is within the budget as it is, so this mix changes no matrix."
         if rivals.empty:
             return start
         rival = rivals.loc[(rivals["file_bytes"] - own["file_bytes"]).abs().idxmin()]
@@ -193,7 +211,10 @@ class Mix:
             gap = f"{ratio - 1:.0%} more KL divergence ({low - 1:.0%} to {high - 1:.0%}) than"
         else:
             gap = "no difference in KL divergence from"
-        size = f"{rival['file_bytes'] / 1e6:,.1f} MB"
+        more = rival["file_bytes"] / own["file_bytes"] - 1
+        size = (
+            "the same size" if abs(more) < 5e-4 else f"{abs(more):.1%} {'larger' if more > 0 else 'smaller'}"
+        )
         return f"{start} On held-out text it has {gap} {rival['name']}, which is {size}."
 
     def _speed_verdict(self, own: pd.Series, asked: float) -> Block:
@@ -214,8 +235,9 @@ class Mix:
         yield f"Matrices: {', '.join(f'{count} {name}' for name, count in counts.most_common())}."
         given = ", which was given, and may have seen the held-out text" * record.imatrix_was_given
         yield (
-            f"KL divergence is from {next(iter(scores.sides.values())).format} on {len(scores.tokens):,} "
-            f"held-out tokens, with 95% intervals. All have the same importance matrix{given}."
+            f"KL divergence is from the source ({next(iter(scores.sides.values())).format}) on "
+            f"{len(scores.tokens):,} held-out tokens, with 95% intervals. All have the same importance "
+            f"matrix{given}."
         )
         yield (
             f"Speed is of bankml's kernels at depth {DEPTH}, on {counted(self.engine.threads, 'thread')} "
@@ -226,6 +248,10 @@ class Mix:
             f"The search{resumed} took {record.search_seconds / 60:.1f} minutes, and quantising and checking "
             f"{record.check_seconds / 60:.1f}."
         )
+
+
+def _megabytes(nbytes: int) -> str:
+    return f"{nbytes / 1e6:,.1f}" if nbytes >= 10**8 else f"{nbytes / 1e6:#.4g}"
 
 
 def mix(

@@ -6,43 +6,65 @@ from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
-from bankml.report.canvas import GGML_COLOUR, MUTED, OUR_COLOURS, Plot, label, legend, noted_canvas, style
+from bankml.report.canvas import FLOOR_COLOUR, MUTED, OUR_COLOURS, Plot, label, legend, noted_canvas, style
+
+_RIVAL_COLOURS, _RIVAL_MARKERS = ("#e69f00", "#8c6d46", "#1a9e77", "#8a5cc2"), "s^Dv<"
 
 
-def trade_offs(table: pd.DataFrame, by_size: np.ndarray, by_speed: np.ndarray | None, about: str) -> Plot:
+def trade_offs(
+    table: pd.DataFrame,
+    by_size: np.ndarray,
+    by_speed: np.ndarray | None,
+    budgets: tuple[int | None, float | None],
+    about: str,
+) -> Plot:
     """`table` has the mix first. The curves are rows of (x, KL divergence)."""
-    plot, first = noted_canvas("KL divergence on held-out text, with 95% intervals", about, 5.4)
+    notes = f"{about}\nBars are 95% intervals; for KL, paired with the mix."
+    plot, first = noted_canvas("KL divergence on held-out text", notes, 5.4)
     first.remove()
+    # A text's hardest passage moves every model's mean alike, so bars of their own would hide the gaps.
+    low, high = ((table["kl"][0] / table[f"kl_ratio_{end}"]).fillna(table["kl"]) for end in ("high", "low"))
+    kl = np.stack([table["kl"], low, high], axis=1)
     size, speed = map(style, plot.subplots(2, sharey=True))
-    _panel(size, table, table["file_bytes"] / 1e6, by_size / [1e6, 1], "file, MB (left is better)")
-    _panel(speed, table, table["tokens_per_s"], by_speed, "decode, tokens/s (right is better)")
-    spread = [
-        table["tokens_per_s"] - table["tokens_per_s_low"],
-        table["tokens_per_s_high"] - table["tokens_per_s"],
-    ]
-    speed.errorbar(table["tokens_per_s"], table["kl"], xerr=spread, fmt="none", color=MUTED, zorder=1)
-    if (table["kl"] > 0).all():
-        size.set(yscale="log", ylim=(table["kl"].min() / 1.8, table["kl_high"].max() * 1.5))
-        size.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+    megabytes = np.repeat(table[["file_bytes"]].to_numpy() / 1e6, 3, axis=1)
+    _panel(size, megabytes, kl, by_size / [1e6, 1], budgets[0] and budgets[0] / 1e6)
+    _panel(
+        speed,
+        table[["tokens_per_s", "tokens_per_s_low", "tokens_per_s_high"]].to_numpy(),
+        kl,
+        by_speed,
+        budgets[1],
+    )
+    size.set_xlabel("file, MB (left is better)")
+    speed.set_xlabel("decode, tokens/s (right is better)")
+    if (kl > 0).all():
+        size.set(yscale="log", ylim=(kl.min() / 1.8, kl.max() * 1.5))
+        size.yaxis.set_major_locator(LogLocator(subs=(1, 2, 3, 5) if kl.max() < 20 * kl.min() else (1,)))
         size.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
         size.yaxis.set_minor_formatter(NullFormatter())
-    marks = [
-        Line2D([], [], marker="o", linestyle="", color=OUR_COLOURS[0]),
-        Line2D([], [], marker="s", linestyle="", color=GGML_COLOUR),
-        Line2D([], [], linestyle="--", color=MUTED),
-    ]
-    legend(plot, marks, ["this mix", "its rivals", "best mixes, predicted"])
+    marks = [Line2D([], [], linestyle="", **_look(place)) for place in range(len(table))]  # type: ignore[arg-type]
+    marks += [Line2D([], [], linestyle="--", color=MUTED), Line2D([], [], linestyle=":", color=FLOOR_COLOUR)]
+    legend(plot, marks, [*(label(name, 16) for name in table["name"]), "best mix, predicted", "budget"])
     return plot
 
 
-def _panel(axes: Axes, table: pd.DataFrame, xs: pd.Series, curve: np.ndarray | None, unit: str) -> None:
-    for place, (x, row) in enumerate(zip(xs, table.to_dict("records"), strict=True)):
-        colour, marker = (GGML_COLOUR, "s") if place else (OUR_COLOURS[0], "o")
-        spread = [[row["kl"] - row["kl_low"]], [row["kl_high"] - row["kl"]]]
-        axes.errorbar(x, row["kl"], spread, fmt=marker, color=colour, capsize=3)
-        name = label(row["name"], 16)
-        axes.annotate(name, (x, row["kl"]), (6, 2), textcoords="offset points", color=colour, fontsize=9)
-    margin = max(0.3 * (xs.max() - xs.min()), 0.04 * xs.max())
+def _look(place: int) -> dict[str, str]:
+    if not place:
+        return {"color": OUR_COLOURS[0], "marker": "o"}
+    return {"color": _RIVAL_COLOURS[(place - 1) % 4], "marker": _RIVAL_MARKERS[(place - 1) % 5]}
+
+
+def _panel(
+    axes: Axes, xs: np.ndarray, kl: np.ndarray, curve: np.ndarray | None, budget: float | None
+) -> None:
+    """`xs` and `kl` are rows of (value, low, high)."""
+    for place, (x, y) in enumerate(zip(xs, kl, strict=True)):
+        bars = (np.abs(ends[1:] - ends[0])[:, None] for ends in (y, x))
+        axes.errorbar(x[0], y[0], *bars, elinewidth=1, zorder=3 if place else 4, **_look(place))  # type: ignore[arg-type]
     if curve is not None:
         axes.plot(*curve.T, "--", color=MUTED, linewidth=1.2, zorder=1)
-    axes.set(xlim=(xs.min() - margin, xs.max() + margin), xlabel=unit, ylabel="KL, nats (lower is better)")
+    if budget:
+        axes.axvline(budget, linestyle=":", color=FLOOR_COLOUR, linewidth=1.2, zorder=2)
+    least, most = np.nanmin([*xs.ravel(), budget or np.nan]), np.nanmax([*xs.ravel(), budget or np.nan])
+    margin = max(0.15 * (most - least), 0.03 * most)
+    axes.set(xlim=(max(0, least - margin), most + margin), ylabel="KL, nats (lower is better)")
