@@ -273,7 +273,9 @@ def test_evidence_has_the_reference_similar_types_and_llama_cpps_speeds(engine):
 
 def test_percentiles_and_the_change_in_probability_are_llama_perplexitys(source, llama_program, tmp_path):
     (text := tmp_path / "text.txt").write_text(TEXT[:3000].strip())
-    bankml.convert(source, coarse := tmp_path / "coarse.gguf", "TQ2_0")  # far above the rounding of either
+    # Back in F16, so that the two programs' roundings of activations play no part.
+    bankml.convert(source, tmp_path / "q.gguf", "Q4_0")
+    bankml.convert(tmp_path / "q.gguf", coarse := tmp_path / "coarse.gguf", "F16")
     common = "-c", 128, "-b", 128, "-t", 1, "--kl-divergence-base", tmp_path / "base"
     llama_program("perplexity", "-m", source, "-f", text, *common)
     said = llama_program("perplexity", "-m", coarse, *common, "--kl-divergence")
@@ -285,6 +287,6 @@ def test_percentiles_and_the_change_in_probability_are_llama_perplexitys(source,
     ours, row = result.percentiles.set_index("percentile"), result.table.iloc[1]
     for name, percentile in {"Median": 50, "90.0%": 90, "99.0%": 99, "10.0%": 10}.items():
         assert ours.loc[percentile, "kl"] == pytest.approx(theirs(name, "KLD"), rel=0.03)
-        assert 100 * ours.loc[percentile, "delta_p"] == pytest.approx(theirs(name, "Δp"), rel=0.12, abs=2e-3)
+        assert 100 * ours.loc[percentile, "delta_p"] == pytest.approx(theirs(name, "Δp"), rel=0.03, abs=2e-3)
     assert row["kl"] == pytest.approx(theirs("Mean", "KLD"), rel=0.01)
-    assert 100 * row["delta_p_rms"] == pytest.approx(theirs("RMS", "Δp"), rel=0.05, abs=2e-3)
+    assert 100 * row["delta_p_rms"] == pytest.approx(theirs("RMS", "Δp"), rel=0.02, abs=2e-3)
