@@ -67,4 +67,5 @@ def _panel(
         axes.axvline(budget, linestyle=":", color=FLOOR_COLOUR, linewidth=1.2, zorder=2)
     least, most = np.nanmin([*xs.ravel(), budget or np.nan]), np.nanmax([*xs.ravel(), budget or np.nan])
     margin = max(0.15 * (most - least), 0.03 * most)
+    axes.locator_params("x", nbins=6)
     axes.set(xlim=(max(0, least - margin), most + margin), ylabel="KL, nats (lower is better)")

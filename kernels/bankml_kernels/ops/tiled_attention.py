@@ -41,8 +41,8 @@ def score_scale(head_size: int) -> np.float32:
 
 
 def strips_together(lanes: int, rows: int) -> int:
-    """The most whose sums fit in three quarters of the registers."""
-    return next(strips for strips in (4, 2, 1) if rows * strips <= {8: 6, 16: 24}[lanes])
+    """The most whose sums leave registers for the operands. On AVX2, three rows of two strips spill one."""
+    return next((strips for strips in (4, 2) if rows * strips <= {8: 4, 16: 24}[lanes]), 1)
 
 
 @inline
