@@ -1,5 +1,7 @@
 """Attention on a Q8_0 or Q4_0 cache, against the gguf package's rounding and against llama.cpp."""
 
+from dataclasses import replace
+
 import gguf
 import numpy as np
 import pytest
@@ -16,7 +18,8 @@ from bankml_kernels.runtime.program import Program
 from support.engine import TINY, random_ids, relative_rms
 
 each_type = pytest.mark.parametrize("kv", ["Q8_0", "Q4_0"])
-RUNGS = [kernel for kernel in bankml.ladder("attention") if "Q8_0" in kernel.caches]
+# They use only portable verbs, so LLVM lowers another CPU's rung for this one.
+RUNGS = [replace(rung, features=frozenset()) for rung in ops.LADDERS["attention"] if "Q8_0" in rung.caches]
 
 
 def rounded(x, kv, size):
