@@ -16,6 +16,7 @@ from bankml.gguf import open_model, resolve_source
 from bankml.quantising import speeds, trials
 from bankml.quantising.allocation import Budget, allocate, total
 from bankml.quantising.budgets import checked_size
+from bankml.quantising.search import steady_means
 from bankml.scoring.texts import CALIBRATION, SAMPLE, split_text, windows_of
 from bankml.timing import Pace
 from support.engine import edited, random_ids
@@ -148,6 +149,15 @@ def test_the_allocation_is_the_best_of_all_that_fit(seed):
     fitting = [total(losses, c) for c in choices if all(each.spent(c) <= each.most for each in budgets)]
     found, best = allocate(losses, budgets), min(fitting, default=np.inf)
     assert (np.inf if found is None else total(losses, found)) == pytest.approx(best, rel=1e-3)
+
+
+def test_a_few_fragile_tokens_do_not_decide_which_matrix_matters():
+    kl = np.outer([3.0, 1.0], np.random.default_rng(0).lognormal(0, 1, 256))
+    kl[1, :4] = 1000
+    first, second = steady_means(kl)
+    assert kl[1].mean() > 3 * kl[0].mean()
+    assert 2.5 < first / second < 3
+    assert first + second == pytest.approx(kl.sum(axis=0).mean())
 
 
 @pytest.mark.parametrize(

@@ -22,19 +22,19 @@ class OutputErrors:
     def __init__(self, engine: Engine, ids: np.ndarray, imatrix: Imatrix) -> None:
         self._engine, self._ids, self._imatrix = engine, ids, imatrix
 
-    def of(self, tensor: Tensor, format: Format) -> float:
+    def of(self, tensor: Tensor, format: Format) -> np.ndarray:
         """The squared error, through the real kernel, so that its rounding of activations counts too."""
         rows = np.random.default_rng(0).choice(tensor.rows, min(_ROWS, tensor.rows), replace=False)
         values = dequantise(tensor.blocks[rows], tensor.format)
         importance = Original.of(tensor).importance(format, self._imatrix)
         blocks = quantise(values, format, None if importance is None else importance[0])
         if (x := self._inputs.get(tensor.name)) is None:  # the embedding, which is only looked up
-            return float(np.square(dequantise(blocks, format) - values).mean())
+            return np.array(np.square(dequantise(blocks, format) - values).mean())
         exact = np.einsum("tc,rc->tr", x, values)
         squared = np.square(Linear(blocks, format.name, threads=1)(x) - exact).sum(axis=1)
         # A few tokens have activations thousands of times the rest's, and matter no more for that.
         sizes = np.square(exact).sum(axis=1)
-        return float(np.mean(squared / np.maximum(sizes, np.median(sizes) or 1)))
+        return np.array(np.mean(squared / np.maximum(sizes, np.median(sizes) or 1)))
 
     @cached_property
     def _inputs(self) -> dict[str, np.ndarray]:

@@ -5,6 +5,7 @@ every other format scales that. The divergences of separate matrices nearly add 
 """
 
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
@@ -28,6 +29,7 @@ DEFAULT_FORMATS = (
 )
 # A format that is this many bits under the budget has twenty times its error, and is slow to quantise to.
 _BITS_BELOW = 2.1
+_LEAST_TOTAL = 0.01  # of the mean. A token that nothing moves has only rounding to say.
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,7 +60,7 @@ class Found:
 def search(engine: Engine, request: Request) -> Found:
     source, rate, progress = Source.of(engine.file), request.tokens_per_s, request.progress
     # Only its names and keys matter to a budget, so one that cannot be met is refused before any long work.
-    expected = request.imatrix or placeholder(engine, request.imatrix_ids, request.dataset)
+    expected = request.imatrix or placeholder(engine, request.imatrix_ids, request.dataset, output=True)
     options = Options.of(engine, request.formats, set(expected))
     size, fixed = request.size, options.fixed_bytes(source, expected)
     if isinstance(size, str):
@@ -109,7 +111,7 @@ def _narrowed(options: Options, budgets: list[Budget]) -> tuple[Options, np.ndar
 
 def _collected(engine: Engine, request: Request, expected: Imatrix) -> Imatrix:
     def sums() -> np.ndarray:
-        found = collect(engine, request.imatrix_ids, request.dataset, False, request.progress)
+        found = collect(engine, request.imatrix_ids, request.dataset, True, request.progress)
         return np.concatenate(list(found.sums.values()), axis=1)
 
     joined = Journal(engine, request.imatrix_ids).entry(("imatrix",), sums)
@@ -120,25 +122,31 @@ def _collected(engine: Engine, request: Request, expected: Imatrix) -> Imatrix:
 def _losses(
     options: Options, tried: np.ndarray, trials: Trials, errors: OutputErrors, progress: bool
 ) -> np.ndarray:
-    losses = np.full(options.allowed.shape, np.inf)
-    for row, tensor in enumerate(
-        Bar(options.tensors, "trying", unit="matrix", leave=False, disable=not progress)
-    ):
+    losses, kl = np.where(options.allowed, 0, np.inf), {}
+    bar = Bar(options.tensors, "trying", unit="matrix", leave=False, disable=not progress)
+    for row, tensor in enumerate(bar):
         for column in np.flatnonzero(options.allowed[row]):
-            format = options.formats[column]
-            losses[row, column] = (
-                0
-                if format == tensor.format
-                else trials.journal.entry(
-                    ("error", tensor.name, format),
-                    lambda: np.array(errors.of(tensor, format)),  # noqa: B023
-                )
-            )
-        if error := losses[row, tried[row]]:
-            losses[row, options.allowed[row]] *= (
-                trials.kl(tensor.name, options.formats[tried[row]]).mean() / error
-            )
+            if (format := options.formats[column]) != tensor.format:
+                key = "error", *trials.key(tensor.name, format)
+                losses[row, column] = trials.journal.entry(key, partial(errors.of, tensor, format))
+        if losses[row, tried[row]]:
+            kl[row] = trials.kl(tensor.name, options.formats[tried[row]])
+    for row, mean in zip(kl, steady_means(np.array(list(kl.values()))) if kl else (), strict=True):
+        losses[row, options.allowed[row]] *= mean / losses[row, tried[row]]
     return losses
+
+
+def steady_means(kl: np.ndarray) -> np.ndarray:
+    """For each row of (matrices, tokens), its share of the whole, with each token given about an equal say.
+
+    A few tokens, such as those of a half-remembered poem, can make most of a short text's divergence. A plain
+    mean would spend the budget on whichever matrices recall that poem.
+    """
+    totals = kl.sum(axis=0)
+    if not totals.any():
+        return np.zeros(len(kl))
+    shares = kl @ (1 / (totals + _LEAST_TOTAL * totals.mean()))
+    return np.asarray(shares * totals.mean() / shares.sum())
 
 
 def _by_speed(losses: np.ndarray, options: Options, times: KernelTimes) -> np.ndarray:

@@ -46,13 +46,17 @@ class Trials:
                 f"{free / 1e9:.1f} GB is free; use fewer windows"
             )
         self.source = Source.of(origin_of(engine.file))
-        self.journal = Journal(engine, ids, imatrix and imatrix.digest)
+        self.journal = Journal(engine, ids)
+
+    def key(self, name: str, format: Format) -> tuple[object, ...]:
+        """In the journal. The importance of other matrices plays no part."""
+        return name, format, self.source.originals[name].importance(format, self._imatrix)
 
     def kl(self, name: str, format: Format) -> np.ndarray:
         """In nats, for each scored token, with this one matrix in this format."""
         original = self.source.originals[name]
         return self.journal.entry(
-            (name, format), lambda: self._run(quantised(original, format, self._imatrix))
+            self.key(name, format), lambda: self._run(quantised(original, format, self._imatrix))
         )
 
     def _run(self, tensor: Tensor) -> np.ndarray:
