@@ -64,7 +64,7 @@ def _timed_token(session: Session, sampler: Sampler, token: int) -> np.ndarray:
 def _parts_of(session: Session, rounds: Sequence[np.ndarray], kv_bytes: int) -> tuple[Part, ...]:
     """`rounds` holds what `_timed_token` gave each time, and `kv_bytes` is the cache that a token reads."""
     nodes, seconds = session.pass_of(1).nodes, np.array(rounds)
-    tensors = {site.name.removesuffix(".weight"): t for site, t in session.model.decoder.matrices.items()}
+    tensors = session.model.decoder.matrices_by_node
     attending = sum(node.op == ATTENTION for node in nodes)
     places: defaultdict[tuple[Group, str], list[int]] = defaultdict(list)
     for place, node in enumerate(nodes):

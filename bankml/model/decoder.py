@@ -45,6 +45,11 @@ class Decoder:
         """Every matrix that it uses, by name, the embedding first."""
         return {tensor.name: tensor for tensor in (self.token_embd, *self.matrices.values())}
 
+    @property
+    def matrices_by_node(self) -> dict[str, Tensor]:
+        """By the name of the matmul in a pass."""
+        return {site.name.removesuffix(".weight"): tensor for site, tensor in self.matrices.items()}
+
     def embed(self, ids: list[int]) -> np.ndarray:
         return dequantise(self.token_embd.blocks[ids], self.token_embd.format.name)
 

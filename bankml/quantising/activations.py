@@ -133,8 +133,8 @@ def dataset_name(text: Text) -> str:
 
 def placeholder(engine: Engine, ids: np.ndarray, dataset: str, output: bool = False) -> Imatrix:
     """What `collect` would return, but with ones for its sums."""
-    matrices = engine.model.decoder.matrices
-    tensors = [tensor for site, tensor in matrices.items() if output or site.name != f"{OUTPUT}.weight"]
+    matrices = engine.model.decoder.matrices_by_node
+    tensors = [tensor for node, tensor in matrices.items() if output or node != OUTPUT]
     sums = {tensor.name: np.ones((1, tensor.cols), np.float32) for tensor in tensors}
     counts = {name: np.full((1, 1), ids.size, np.float32) for name in sums}
     return Imatrix(sums, counts, (dataset,), *ids.shape)
@@ -144,7 +144,7 @@ def collect(engine: Engine, ids: np.ndarray, dataset: str, output: bool, progres
     """`ids` is (windows, tokens)."""
     empty = placeholder(engine, ids, dataset, output)
     sums = {name: np.zeros(own.shape) for name, own in empty.sums.items()}
-    names = {site.name.removesuffix(".weight"): t.name for site, t in engine.model.decoder.matrices.items()}
+    names = {node: tensor.name for node, tensor in engine.model.decoder.matrices_by_node.items()}
     for one in Bar(ids, "collecting importance", unit="window", leave=False, disable=not progress):
         for batch in watched(engine, one.tolist()):
             for node, run in batch:

@@ -38,8 +38,7 @@ class OutputErrors:
 
     @cached_property
     def _inputs(self) -> dict[str, np.ndarray]:
-        matrices = self._engine.model.decoder.matrices
-        names = {site.name.removesuffix(".weight"): tensor.name for site, tensor in matrices.items()}
+        names = {node: tensor.name for node, tensor in self._engine.model.decoder.matrices_by_node.items()}
         stride, parts = (
             max(1, self._ids.size // _TOKENS),
             {name: list[np.ndarray]() for name in names.values()},

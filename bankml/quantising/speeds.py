@@ -88,7 +88,7 @@ def time_kernels(engine: Engine, formats: Sequence[Format], progress: bool) -> K
         assert isinstance(side.session, Session)
         typical = np.median([sample.mean() for sample in own], axis=0)
         typical *= np.median(_seconds(own)) / typical.sum()  # medians leave out each node's slow turns
-        tensors = {site.name.removesuffix(".weight"): t for site, t in model.decoder.matrices.items()}
+        tensors = model.decoder.matrices_by_node
         for place, node in enumerate(side.session.pass_of(1).nodes):
             if node.op == MATMUL:
                 seconds[tensors[node.name].shape, tensors[node.name].format].append(typical[place])
