@@ -13,7 +13,8 @@ import requests
 import bankml
 from bankml import BankmlError
 from bankml.gguf import open_model, resolve_source
-from bankml.text.splitter import Splitter
+from bankml.text.splitter import splitter_of
+from bankml.text.syntax import THINK, Syntax
 from bankml.text.tool_calls import BARE_STYLE, JSON_STYLE, PYTHON_STYLE, ToolCall
 from support.engine import HELLO, TINY, edited
 from support.hub import import_file
@@ -200,7 +201,9 @@ def test_ollama_gets_thinking_apart_unless_it_turns_it_off(tmp_path, monkeypatch
 )
 def test_a_reply_splits_alike_however_it_arrives_and_nothing_is_lost(style, text, thinking, content, calls):
     for step in 1, 3, len(text):
-        splitter = Splitter((JSON_STYLE, PYTHON_STYLE, BARE_STYLE)[style], {"weather": None}, True, False)
+        splitter = splitter_of(
+            Syntax(THINK, (JSON_STYLE, PYTHON_STYLE, BARE_STYLE)[style]), {"weather": None}
+        )
         parts = [part for at in range(0, len(text), step) for part in splitter.push(text[at : at + step])]
         parts += splitter.finish()
         said = [

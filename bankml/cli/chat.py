@@ -6,6 +6,8 @@ import re
 import sys
 from contextlib import closing
 from dataclasses import dataclass
+from itertools import groupby
+from operator import itemgetter
 from typing import Any
 
 from bankml.cli.kernel_choices import add_kernels_argument, add_kv_argument, request_of, split_target
@@ -125,8 +127,12 @@ class _Chat:
     def _answer(self, text: str) -> None:
         messages = self.conversation.prompt(self.engine, text, self.options)
         with closing(self.engine.stream(messages, **self.options)) as stream:
-            for piece in stream:
-                print(_CONTROL_CHARACTERS.sub("", piece), end="", flush=True)
+            for channel, parts in groupby(stream.parts(), itemgetter(0)):
+                out = sys.stderr if channel == "thinking" else sys.stdout  # a pipe gets only the answer
+                for _, part in parts:
+                    print(_CONTROL_CHARACTERS.sub("", part), end="", file=out, flush=True)
+                if channel == "thinking":
+                    _note("\n(end of thought)")
             reply = stream.finish()
         print(flush=True)
         self.conversation.add(text, reply)

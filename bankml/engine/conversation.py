@@ -6,7 +6,7 @@ from typing import Any, Protocol
 from bankml.engine.engine import Engine
 from bankml.engine.generation import Reply
 
-Message = dict[str, str]
+Message = dict[str, Any]
 
 
 class Conversation(Protocol):
@@ -28,7 +28,7 @@ class InMemory:
         return [*self._opening, *self._turns, {"role": "user", "content": text}]
 
     def add(self, text: str, reply: Reply) -> None:
-        self._turns += {"role": "user", "content": text}, {"role": "assistant", "content": reply.text}
+        self._turns += {"role": "user", "content": text}, reply.message
 
     def clear(self) -> None:
         self._turns.clear()

@@ -3,6 +3,7 @@
 import os
 import tempfile
 from collections.abc import Iterator
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -61,6 +62,10 @@ def _rendered(metadata: dict[str, Any], tokenizer: Tokenizer, server: LlamaServe
     bos = tokenizer.decode(tokenizer.with_bos([]))
     for number, chat in enumerate(seeded_conversations(_CONVERSATIONS)):
         chat["date_string"] = "01 Jan 2026"  # or the two sides could straddle midnight
+        chat.setdefault("enable_thinking", True)  # the server's default, and not Gemma 4's
+        for before, message in pairwise(chat["messages"]):
+            if message["role"] == "tool":  # Gemma 4's template needs it
+                message["tool_call_id"] = before["tool_calls"][0]["id"]
         ours = template.render(**chat).removeprefix(bos)
         yield f"conversation {number}", ours == server.apply_template(**chat)
 

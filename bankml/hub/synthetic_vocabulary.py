@@ -25,7 +25,7 @@ def synthetic_vocabulary(size: int, architecture: Architecture) -> dict[str, Any
     """The tokenizer keys. Invented words fill the size: a model can say them, but no merge leads to them."""
     merges = dict.fromkeys((word[:end], word[end]) for word in _MERGED_WORDS for end in range(1, len(word)))
     tokens = _byte_symbols() + [left + right for left, right in merges]
-    words = (_SPACE + "".join(parts) for length in (2, 3) for parts in product(_SYLLABLES, repeat=length))
+    words = (_SPACE + "".join(parts) for length in (2, 3, 4) for parts in product(_SYLLABLES, repeat=length))
     tokens += islice(words, size - len(tokens) - len(_CONTROL))
     types = [int(TokenType.NORMAL)] * len(tokens) + [int(TokenType.CONTROL)] * len(_CONTROL)
     tokens += _CONTROL

@@ -22,6 +22,10 @@ _BUBBLE = "padding:.4em .8em;margin:.2em 0;border-radius:6px;color:#1c2430;backg
 _QUESTION, _ANSWER, _NOTE = f"{_BUBBLE}#e3eefa", f"{_BUBBLE}#f3f4f6", "font-size:.85em;opacity:.75"
 
 
+def _shown(thinking: str, content: str) -> str:
+    return (as_text(thinking, f"{_NOTE};font-style:italic") if thinking else "") + as_text(content, _ANSWER)
+
+
 class Chat(Panel):
     """Talks to a model. The menus take effect from the next turn. `options` are those of `Engine.stream`.
 
@@ -42,7 +46,7 @@ class Chat(Panel):
         self._conversation = conversation_of(system, persona)
         self._loaded = self.engine = model if isinstance(model, Engine) else load(model)
         self._options = options
-        self.messages: list[dict[str, str]] = []
+        self.messages: list[dict[str, Any]] = []
         self.replies: list[Reply] = []
 
         self._background, self._picker = Background("Stop"), Picker(namespace)
@@ -96,21 +100,21 @@ class Chat(Panel):
             note.value = as_text("Unfinished, and left out of the conversation.", _NOTE)
             raise
         note.value = as_text(self._summary(reply), _NOTE)
-        self.messages += question, {"role": "assistant", "content": reply.text}
+        self.messages += question, reply.message
         self.replies.append(reply)
         self._background.say("")
 
-    def _stream(self, messages: list[dict[str, str]], answer: widgets.HTML, checkpoint: Checkpoint) -> Reply:
+    def _stream(self, messages: list[dict[str, Any]], answer: widgets.HTML, checkpoint: Checkpoint) -> Reply:
         self._background.say("Reading the prompt…")
-        said, drawn = "", 0.0
+        said, drawn = {"thinking": "", "content": ""}, 0.0
         listener = Listener(lambda _: checkpoint())  # before each batch of the prompt, and after each token
         with closing(self.engine.stream_to(listener, messages, **self._options)) as stream:
-            for piece in stream:
-                said += piece
+            for channel, part in stream.parts():
+                said[channel] += part
                 if time.monotonic() - drawn > _REDRAW_SECONDS:
-                    answer.value, drawn = as_text(said, _ANSWER), time.monotonic()
+                    answer.value, drawn = _shown(**said), time.monotonic()
                     self._background.say("Writing…")
-            answer.value = as_text(said, _ANSWER)
+            answer.value = _shown(**said)
             return stream.finish()
 
     def _summary(self, reply: Reply) -> str:

@@ -77,7 +77,7 @@ def _generate_all(registry: Registry, ask: Ask, job: Job, loading: Ending) -> En
 
 
 def _generate(loaded: Loaded, ask: Ask, prompt: Prompt, job: Job, loading: Ending) -> Ending:
-    engine, splitter = loaded.engine, prompt.new_splitter()
+    engine = loaded.engine
     whole, pending, due = Piece(), Piece(*prompt.echoed), 0.0
     scores_prompt = ask.options.get("prompt_logprobs") is not None
 
@@ -106,18 +106,16 @@ def _generate(loaded: Loaded, ask: Ask, prompt: Prompt, job: Job, loading: Endin
     room = min(engine.context, ask.context or engine.context) - len(prompt.ids)
     asked = ask.options["max_tokens"]
     options = ask.options | {"max_tokens": room if asked is None else min(asked, room)}
-    listener = Listener(on_step, prompt.markers, on_prompt)
+    listener = Listener(on_step, prompt.new_splitter(), on_prompt)
     stream = engine.generate(prompt.ids, options, prompt.request, prompt.switches, listener)
     job.send(Piece())
-    for text in stream:
-        for channel, part in splitter.push(text):
-            pending.add(Piece(**{channel: part}))  # type: ignore[arg-type]
+    for channel, part in stream.parts():
+        pending.add(Piece(**{channel: part}))  # type: ignore[arg-type]
         if time.monotonic() >= due:
             send()
-    for channel, part in splitter.finish():
-        pending.add(Piece(**{channel: part}))  # type: ignore[arg-type]
     send()
-    reply, calls = stream.finish(), tuple(splitter.calls[: ask.most_calls])
+    reply = stream.finish()
+    calls = reply.tool_calls[: ask.most_calls]
     said = {"content": whole.content, "thinking": whole.thinking, "tool_calls": [c._asdict() for c in calls]}
     receipt = replace(reply.receipt, answer_sha256=answer_sha256(said))
     return replace(loading, reply=reply, calls=calls, prompt=prompt.ids, receipt=asdict(receipt))

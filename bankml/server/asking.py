@@ -11,15 +11,16 @@ from bankml.engine.receipt import plain_request
 from bankml.errors import BankmlError
 from bankml.server.errors import RefusalError
 from bankml.server.registry import Served
+from bankml.text.chat import template_source
 from bankml.text.checks import checked_ids
 from bankml.text.length import PromptTooLongError, refuse_far_too_long
 from bankml.text.messages import checked_messages, checked_tools, thought_of
-from bankml.text.splitter import END_THINK, THINK, Splitter
-from bankml.text.tool_calls import style_of
-from bankml.text.turns import can_think, ends_in_thought, is_continued
+from bankml.text.replies import reply_start
+from bankml.text.splitter import Splitter, splitter_of
+from bankml.text.syntax import PLAIN, THINKING, syntax_of
+from bankml.text.turns import is_continued
 
 Completion = str | list[int | str]  # text, or token ids among which there may be text
-_PROMPT_END_TOKENS = 8
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,6 @@ class Prompt:
     request: Any  # for the receipt, as are `switches`
     switches: dict[str, Any]
     new_splitter: Callable[[], Splitter]
-    markers: tuple[str, ...]  # the control tokens that the splitter must be shown
     echoed: tuple[str, str] = ("", "")  # content and thinking
     added: int = 0  # tokens at the start that are not in the echoed text
 
@@ -80,38 +80,32 @@ def _completion(engine: Engine, ask: Ask, given: Completion) -> Prompt:
         own += tokenizer.encode(part, special=True) if isinstance(part, str) else [part]
     ids = checked_ids(tokenizer.with_bos(own) if isinstance(parts[0], str) else own, tokenizer.size)
     text = given if isinstance(given, str) else tokenizer.decode(own) if ask.echo else ""
-    thinks = bool(ask.thinks)
-    splitter = partial(Splitter, None, {}, thinks, _opens_thought(engine, ids))
+    syntax = syntax_of(template_source(engine.file.metadata, False)) if ask.thinks else PLAIN
+    syntax = THINKING if ask.thinks and not syntax.thought else syntax
+    splitter = partial(splitter_of, syntax, {}, reply_start(syntax, tokenizer, ids))
     request, echoed = given if isinstance(given, str) else ids, (text if ask.echo else "", "")
-    return Prompt(ids, request, {}, splitter, (THINK, END_THINK) * thinks, echoed, len(ids) - len(own))
+    return Prompt(ids, request, {}, splitter, echoed, len(ids) - len(own))
 
 
 def _chat(engine: Engine, ask: Ask) -> Prompt:
     tools = checked_tools(ask.tools)
-    source, schemas = engine.template.source(bool(tools)), dict(map(_schema, tools or ()))
-    if (style := style_of(source) if tools else None) is None and tools:
+    syntax, schemas = syntax_of(engine.template.source(bool(tools))), dict(map(_schema, tools or ()))
+    if tools and not syntax.calls:
         raise RefusalError(400, "this model's template takes no tools that bankml knows", field="tools")
-    if ask.thinks and not can_think(source):
+    if ask.thinks and not syntax.thought:
         raise RefusalError(400, "this model's template has no thinking", field="think")
-    thinks = can_think(source) and ask.thinks is not False
+    thinks = syntax.thought and ask.thinks is not False
     variables = ({"enable_thinking": True} if thinks else {}) | ask.variables
     ids = engine.chat_ids(ask.messages, tools, False, variables)
     switches = variables
     if earlier := checked_ids(ask.earlier_ids, engine.tokenizer.size):
         ids, switches = earlier + ids[engine.tokenizer.add_bos :], variables | {"context": earlier}
-    (last,), echoed = checked_messages(ask.messages[-1:]), ("", "")
-    is_thinking = _opens_thought(engine, ids)
-    if is_continued([last], variables.get("continue_final_message")):
-        is_thinking = is_thinking or ends_in_thought(last)
-        echoed = (last["content"], thought_of(last)) if ask.echo else echoed
-    separates = thinks and ask.separates_thinking
-    markers = (THINK, END_THINK) * separates + ((style.opening, style.closing) if style else ())
-    splitter = partial(Splitter, style, schemas, separates, is_thinking)
-    return Prompt(ids, plain_request(ask.messages, tools), switches, splitter, markers, echoed)
-
-
-def _opens_thought(engine: Engine, ids: list[int]) -> bool:
-    return engine.tokenizer.decode(ids[-_PROMPT_END_TOKENS:]).rstrip().endswith(THINK)
+    (last,) = checked_messages(ask.messages[-1:])
+    continues = is_continued([last], variables.get("continue_final_message"))
+    echoed = (last["content"], thought_of(last)) if continues and ask.echo else ("", "")
+    start = reply_start(syntax, engine.tokenizer, ids, last if continues else None)
+    splitter = partial(splitter_of, syntax, schemas, start, ask.separates_thinking)
+    return Prompt(ids, plain_request(ask.messages, tools), switches, splitter, echoed)
 
 
 def _schema(tool: dict[str, Any]) -> tuple[str, Any]:

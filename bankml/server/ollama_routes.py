@@ -21,8 +21,7 @@ from bankml.server.exchange import Events, begin, gathered, read_fields, streame
 from bankml.server.fields import Fields, Off
 from bankml.server.registry import Served, changed
 from bankml.text.file_sampling import file_sampling
-from bankml.text.tool_calls import style_of
-from bankml.text.turns import can_think
+from bankml.text.syntax import syntax_of
 from bankml.version import __version__
 
 router = APIRouter(prefix="/api")
@@ -68,8 +67,8 @@ async def show(request: Request) -> Response:
     served = request.app.state.registry.find(fields.take("model", str) or fields.take("name", str))
     file, verbose = await run_in_threadpool(_opened, served), fields.take("verbose", bool)
     template = str(file.metadata.get("tokenizer.chat_template", ""))
-    style = await run_in_threadpool(style_of, template)
-    abilities = {"completion": True, "tools": bool(style), "thinking": can_think(template)}
+    syntax = await run_in_threadpool(syntax_of, template)
+    abilities = {"completion": True, "tools": bool(syntax.calls), "thinking": bool(syntax.thought)}
     info = {key: _shown(value, verbose) for key, value in file.metadata.items()}
     return JSONResponse(
         {

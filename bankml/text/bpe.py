@@ -1,4 +1,4 @@
-"""The two kinds of vocabulary, byte-level BPE and SentencePiece, as `tokenizers` models."""
+"""The kinds of vocabulary, byte-level BPE, SentencePiece and Gemma 4's BPE, as `tokenizers` models."""
 
 import re
 from collections.abc import Mapping
@@ -34,19 +34,32 @@ def byte_level_model(
     metadata: Mapping[str, Any], vocabulary: Vocabulary, pre: PreTokenizer
 ) -> tokenizers.Tokenizer:
     """Ids past the end of the vocabulary stand for bytes that it lacks; the caller drops them."""
-    # Of a repeated merge llama.cpp keeps the first, and `tokenizers` would keep the last.
-    merges = [merge.partition(" ")[::2] for merge in dict.fromkeys(array(metadata, "merges", str))]
     # Left to itself the library would drop such a byte first, and then merge across the gap.
     lacking = [character for character in _BYTE_OF_CHARACTER if character not in vocabulary.ids]
     ids = vocabulary.ids | {character: len(vocabulary.ids) + n for n, character in enumerate(lacking)}
-    try:
-        model = tokenizers.Tokenizer(models.BPE(ids, merges, ignore_merges=pre.ignore_merges))
-    except Exception as error:  # the library raises nothing narrower
-        raise BankmlError(f"tokenizer.ggml.merges does not fit the vocabulary: {str(error)!r}") from error
+    model = _with_merges(metadata, ids, ignore_merges=pre.ignore_merges)
     splits = [pre_tokenizers.Split(tokenizers.Regex(pattern), "isolated") for pattern in pre.patterns]
     spell_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     model.pre_tokenizer = pre_tokenizers.Sequence([*splits, spell_bytes])
     return model
+
+
+def character_model(metadata: Mapping[str, Any], vocabulary: Vocabulary) -> tokenizers.Tokenizer:
+    """Gemma 4's: SentencePiece's spelling and byte tokens, with BPE's list of merges."""
+    model = _with_merges(
+        metadata, vocabulary.ids | {"": len(vocabulary.ids)}, unk_token="", byte_fallback=True
+    )
+    model.normalizer = normalizers.Replace(" ", SPACE_MARK)
+    return model
+
+
+def _with_merges(metadata: Mapping[str, Any], ids: dict[str, int], **options: Any) -> tokenizers.Tokenizer:
+    # Of a repeated merge llama.cpp keeps the first, and `tokenizers` would keep the last.
+    merges = [merge.partition(" ")[::2] for merge in dict.fromkeys(array(metadata, "merges", str))]
+    try:
+        return tokenizers.Tokenizer(models.BPE(ids, merges, **options))
+    except Exception as error:  # the library raises nothing narrower
+        raise BankmlError(f"tokenizer.ggml.merges does not fit the vocabulary: {str(error)!r}") from error
 
 
 def sentencepiece_model(

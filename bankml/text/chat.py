@@ -10,15 +10,23 @@ import jinja2
 from bankml.errors import BankmlError
 from bankml.text.checks import checked_text
 from bankml.text.length import PromptTooLongError, refuse_far_too_long
+from bankml.text.markers import grouped
 from bankml.text.messages import checked_messages, checked_tools, plain_data, thought_of
 from bankml.text.sandbox import compile_template, render_template
+from bankml.text.syntax import syntax_of
 from bankml.text.tokenizer import Tokenizer
-from bankml.text.turns import fitted, is_continued, marked
+from bankml.text.turns import fitted_messages, fitted_tools, is_continued, marked, opened, prefilled, unpacked
 
 Records = Sequence[Mapping[str, Any]]
 
 _DEFAULT_KEY = "tokenizer.chat_template"
 _TOOL_USE_KEY = "tokenizer.chat_template.tool_use"
+
+
+def template_source(metadata: Mapping[str, Any], with_tools: bool) -> str:
+    """Empty if the file has none."""
+    keys = (_TOOL_USE_KEY, _DEFAULT_KEY) if with_tools else (_DEFAULT_KEY, _TOOL_USE_KEY)
+    return next((checked_text(metadata[key], key) for key in keys if metadata.get(key)), "")
 
 
 class ChatTemplate:
@@ -62,9 +70,7 @@ class ChatTemplate:
                 f"this model has no chat template ({_DEFAULT_KEY}); it may be a base model, which "
                 "continues plain text"
             )
-        preferred = _TOOL_USE_KEY if with_tools else _DEFAULT_KEY
-        key = preferred if preferred in self._sources else next(iter(self._sources))
-        return checked_text(self._sources[key], key)
+        return template_source(self._sources, with_tools)
 
     def _prompt(
         self, messages: Any, tools: Any, special: bool, variables: dict[str, Any], context: int | None = None
@@ -76,16 +82,21 @@ class ChatTemplate:
             raise PromptTooLongError(context)
         inputs = _inputs(messages, tools, variables.get("add_generation_prompt", True), variables)
         continues = is_continued(inputs["messages"], inputs.pop("continue_final_message", None))
+        syntax = syntax_of(source := self.source(bool(inputs["tools"])))
+        inputs["messages"] = [unpacked(message, syntax) for message in inputs["messages"]]
+        inputs["tools"] = fitted_tools(inputs["tools"], syntax)
         inputs = inputs if special else _map_strings(self._disguise.put_on, inputs)
         *earlier, last = turns = inputs["messages"]
-        mark = ""
-        if continues and earlier and not (last["content"] or thought_of(last)):
+        mark, has_begun = "", continues and bool(last["content"] or thought_of(last))
+        is_prefilled = has_begun and bool(earlier and syntax.prefill) and last["role"] == "assistant"
+        if is_prefilled or (continues and earlier and not has_begun):
             turns, inputs["add_generation_prompt"] = earlier, True
         elif continues:  # the template writes the whole turn, and is cut where the message ends
             mark = f"{secrets.randbelow(10**24):024}"
             turns, inputs["add_generation_prompt"] = [*earlier, marked(last, mark)], False
-        source = self.source(bool(inputs["tools"]))
-        prompt = self._render(inputs | {"messages": [fitted(message, source) for message in turns]})
+        prompt = self._render(inputs | {"messages": fitted_messages(turns, source)})
+        prompt = opened(prompt, syntax) if inputs["add_generation_prompt"] else prompt
+        prompt = prefilled(prompt, last, syntax) if is_prefilled else prompt
         if mark:
             if mark not in prompt:
                 raise BankmlError("this model's template drops the last message, so it cannot be continued")
@@ -97,7 +108,9 @@ class ChatTemplate:
     def _ids(self, prompt: str) -> list[int]:
         tokenizer, ids = self._tokenizer, list[int]()
         for part in tokenizer.partition(prompt, special=True):
-            ids += [part] if isinstance(part, int) else tokenizer.encode(self._disguise.take_off(part))
+            ids += (
+                [part] if isinstance(part, int) else tokenizer.encode_message(self._disguise.take_off(part))
+            )
         return tokenizer.with_bos(ids)
 
     def _render(self, inputs: dict[str, Any]) -> str:
@@ -137,7 +150,7 @@ class _Disguise:
     """
 
     def __init__(self, control_texts: Sequence[str]) -> None:
-        self._control_texts = control_texts
+        self._markers = grouped(control_texts)
         self._secret = f"{secrets.randbelow(10**24):024}"
         # Two strings that the template joins must not add up to a token either.
         self._beginnings = {
@@ -153,8 +166,7 @@ class _Disguise:
             return text
         end = len(text.rstrip())
         starts = {at for at in range(max(0, end - 64), end) if text[at:end] in self._beginnings}
-        if present := [re.escape(control) for control in self._control_texts if control in text]:
-            starts |= {match.start() for match in re.finditer(f"(?={'|'.join(present)})", text)}
+        starts |= {at for markers in self._markers for at in markers.starts(text, may_overlap=True)}
         pieces, done = [], 0
         for at in sorted(starts):
             pieces.append(f"{text[done:at]}{self._secret}{ord(text[at]):07}")

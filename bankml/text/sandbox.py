@@ -23,7 +23,7 @@ MAX_TEMPLATE_CHARACTERS = 250_000
 MAX_CPU_SECONDS = 5.0
 _MAX_INTEGER_BITS = 4096
 
-_deadline: ContextVar[float] = ContextVar("deadline")
+_deadlines: ContextVar[tuple[float, float]] = ContextVar("deadlines")  # by the wall clock, and in CPU time
 
 
 def compile_template(source: str) -> jinja2.Template:
@@ -42,7 +42,7 @@ def compile_template(source: str) -> jinja2.Template:
 
 def render_template(template: jinja2.Template, variables: Mapping[str, Any]) -> str:
     # CPU time, so that a busy machine does not fail an honest template.
-    _deadline.set(time.thread_time() + MAX_CPU_SECONDS)
+    _deadlines.set((time.monotonic() + MAX_CPU_SECONDS, time.thread_time() + MAX_CPU_SECONDS))
     try:
         return template.render(variables)
     except BankmlError:
@@ -63,7 +63,8 @@ def _check_bits(bits: int) -> None:
 
 @jinja2.pass_context  # also stops Jinja from evaluating the expression while it compiles
 def _meter(_: Context, value: Any) -> Any:
-    if time.thread_time() > _deadline.get():
+    wall, cpu = _deadlines.get()
+    if time.monotonic() > wall and time.thread_time() > cpu:  # the second is a system call, and slow
         raise BankmlError(f"the chat template ran for more than {MAX_CPU_SECONDS:g} seconds")
     if isinstance(value, str | list | tuple):
         _check_size(len(value))

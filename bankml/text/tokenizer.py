@@ -1,6 +1,7 @@
 """Text to token ids and back, from the vocabulary in a GGUF's header."""
 
 import os
+import re
 import string
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 from bankml.errors import BankmlError
 from bankml.text import bpe
 from bankml.text.checks import checked_id, checked_ids, checked_text
+from bankml.text.markers import Markers, grouped
 from bankml.text.pretokenizers import pre_tokenizer_named
 from bankml.text.vocabulary import (
     BYTE,
@@ -20,6 +22,9 @@ from bankml.text.vocabulary import (
     setting,
 )
 
+_KINDS = {"gpt2": "BPE", "llama": "SentencePiece", "gemma4": "BPE"}
+_NEWLINES = re.compile("(\n+)")
+
 
 class Tokenizer:
     """Gives llama.cpp's token ids. It never changes, so threads can share one.
@@ -31,30 +36,38 @@ class Tokenizer:
     def __init__(self, metadata: Mapping[str, Any]) -> None:
         if not isinstance(metadata, Mapping):
             raise BankmlError("Tokenizer takes a GGUF's metadata; for a file, use Tokenizer.from_gguf(path)")
-        self._sentencepiece = _is_sentencepiece(metadata)
-        if self._sentencepiece:
+        self._kind = _model_name(metadata)
+        self._add_space, self._newline_runs = False, dict[str, int]()
+        if self._kind == "llama":
             vocabulary = read_vocabulary(metadata, default_bos=1, default_eos=2)
             self._add_space = setting(metadata, "add_space_prefix", True)
             self._model = bpe.sentencepiece_model(metadata, vocabulary, self._add_space)
-            add_bos = True
+            add_bos = setting(metadata, "add_bos_token", True)
+        elif self._kind == "gemma4":
+            vocabulary = read_vocabulary(metadata, default_bos=-1, default_eos=-1)
+            self._model = bpe.character_model(metadata, vocabulary)
+            self._newline_runs = {text: at for text, at in vocabulary.ids.items() if not text.strip("\n")}
+            add_bos = True  # early files say otherwise, and llama.cpp overrules them
         else:
             pre = pre_tokenizer_named(setting(metadata, "pre", ""))
             vocabulary = read_vocabulary(metadata, default_bos=pre.default_bos, default_eos=11)
-            self._add_space = False
             self._model = bpe.byte_level_model(metadata, vocabulary, pre)
-            add_bos = pre.add_bos
+            add_bos = setting(metadata, "add_bos_token", pre.add_bos)
         self._texts, self._types = vocabulary.texts, vocabulary.types
         self.size = len(self._texts)
         self.bos, self.eos = vocabulary.bos, vocabulary.eos
-        self.add_bos: bool = setting(metadata, "add_bos_token", add_bos) and self.bos is not None
+        self.add_bos: bool = add_bos and self.bos is not None
         self.end_of_generation = vocabulary.end_of_generation
         self.suppressed = _suppressed(metadata, self.size)
         # llama.cpp cuts these out before anything else, longest first.
         whole = [token for token, kind in enumerate(self._types) if kind in (CONTROL, UNKNOWN, USER_DEFINED)]
         whole.sort(key=lambda token: -len(self._texts[token].encode()))
         self._special = {self._texts[token]: token for token in whole}
-        self._user_defined = {self._texts[token]: token for token in whole if not self.is_control(token)}
-        self.control_texts = tuple(text for text in self._special if text not in self._user_defined)
+        user_defined = [self._texts[token] for token in whole if not self.is_control(token)]
+        in_messages = dict.fromkeys(text for text in user_defined if text not in vocabulary.shown_controls)
+        self.control_texts = tuple(text for text in self._special if text not in in_messages)
+        self._markers = {True: grouped(self._special), False: grouped(user_defined)}
+        self._message_markers = grouped(in_messages)
         self._eats_space_before, self._eats_space_after = _space_eaters(metadata, self._special)
 
     @classmethod
@@ -65,14 +78,15 @@ class Tokenizer:
         return cls(read_metadata(path))
 
     def __repr__(self) -> str:
-        return f"<Tokenizer: {self.size:,} {'SentencePiece' if self._sentencepiece else 'BPE'} tokens>"
+        return f"<Tokenizer: {self.size:,} {_KINDS[self._kind]} tokens>"
 
     def encode(self, text: str, special: bool = False) -> list[int]:
         """Token ids, with no BOS. The text of a control token becomes that token only if `special`."""
-        ids: list[int] = []
-        for part in self.partition(checked_text(text), special):
-            ids += [part] if isinstance(part, int) else self._encode_plain(part)
-        return ids
+        return self._encode_parts(self.partition(checked_text(text), special))
+
+    def encode_message(self, text: str) -> list[int]:
+        """Like `encode`, but none of `control_texts` becomes a token, not even gpt-oss's <|start|>."""
+        return self._encode_parts(self._partition(checked_text(text), self._message_markers))
 
     def with_bos(self, ids: list[int]) -> list[int]:
         """A prompt's ids, starting with one BOS if the model takes one."""
@@ -93,7 +107,7 @@ class Tokenizer:
         """One token's bytes, which may be part of a character. A control token has none unless `special`."""
         token = checked_id(token, self.size)
         text, kind = self._texts[token], self._types[token]
-        if kind == NORMAL and self._sentencepiece:
+        if kind == NORMAL and self._kind != "gpt2":
             return text.replace(bpe.SPACE_MARK, " ").encode()
         if kind == NORMAL:
             return bpe.byte_level_bytes(text)
@@ -106,46 +120,62 @@ class Tokenizer:
 
     def partition(self, text: str, special: bool) -> list[str | int]:
         """`text` as the ids of its user-defined tokens, control tokens too if `special`, and the rest."""
+        return self._partition(text, self._markers[bool(special)])
+
+    def _partition(self, text: str, groups: list[Markers]) -> list[str | int]:
         parts: list[str | int] = [text] if text else []
-        for marker, token in (self._special if special else self._user_defined).items():
-            if marker in text:
-                parts = list(self._cut_out(parts, marker, token))
+        for markers in groups:
+            if markers.prefix in text:
+                parts = list(self._cut_out(parts, markers))
         return parts
 
-    def _cut_out(self, parts: list[str | int], marker: str, token: int) -> Iterator[str | int]:
+    def _cut_out(self, parts: list[str | int], markers: Markers) -> Iterator[str | int]:
         for part in parts:
-            if isinstance(part, int) or marker not in part:
+            if isinstance(part, int) or markers.prefix not in part:
                 yield part
                 continue
-            pieces = part.split(marker)
-            for index, piece in enumerate(pieces):
-                if index > 0:
-                    yield token
-                    piece = piece.lstrip(string.whitespace) if marker in self._eats_space_after else piece
-                if index < len(pieces) - 1 and marker in self._eats_space_before:
-                    piece = piece.rstrip(string.whitespace)
+            done, previous = 0, ""
+            for at in *markers.starts(part), len(part):
+                piece, marker = part[done:at], part[at : at + markers.length]
+                piece = piece.lstrip(string.whitespace) if previous in self._eats_space_after else piece
+                piece = piece.rstrip(string.whitespace) if marker in self._eats_space_before else piece
                 if piece:
                     yield piece
+                if marker:
+                    yield self._special[marker]
+                done, previous = at + markers.length, marker
 
-    def _encode_plain(self, text: str) -> list[int]:
+    def _encode_parts(self, parts: list[str | int]) -> list[int]:
+        ids: list[int] = []
+        for part in parts:
+            if isinstance(part, int):
+                ids.append(part)
+            elif self._kind == "gemma4":  # no merge crosses a line's end, and a run of newlines stays whole
+                for piece in _NEWLINES.split(part):
+                    ids += [self._newline_runs[piece]] if piece in self._newline_runs else self._merged(piece)
+            else:
+                ids += self._merged(part)
+        return ids
+
+    def _merged(self, text: str) -> list[int]:
         ids = self._model.encode(text, add_special_tokens=False).ids
-        if self._sentencepiece and self.size in ids:
+        if self._kind != "gpt2" and self.size in ids:
             raise BankmlError("the text has a character for which the vocabulary has no token or byte tokens")
         return [token for token in ids if token < self.size]
 
 
-def _is_sentencepiece(metadata: Mapping[str, Any]) -> bool:
-    model = setting(metadata, "model", "none")
+def _model_name(metadata: Mapping[str, Any]) -> str:
+    model: str = setting(metadata, "model", "none")
     if model in ("none", "no_vocab"):
         raise BankmlError("the file has no vocabulary (tokenizer.ggml.model)")
-    if model not in ("gpt2", "llama"):
+    if model not in _KINDS:
         raise BankmlError(
-            f"tokenizer model {model!r} is not supported; 'gpt2' (byte-level BPE) and 'llama' "
-            "(SentencePiece) are"
+            f"tokenizer model {model!r} is not supported; 'gpt2' (byte-level BPE), 'llama' "
+            "(SentencePiece) and 'gemma4' are"
         )
     if model == "gpt2" and setting(metadata, "metaspace.prepend_scheme", "never") != "never":
         raise BankmlError("tokenizer.ggml.metaspace.prepend_scheme is not supported with byte-level BPE")
-    return model == "llama"
+    return model
 
 
 def _suppressed(metadata: Mapping[str, Any], size: int) -> tuple[int, ...]:

@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any, NamedTuple
 
 from bankml.errors import BankmlError
@@ -23,6 +23,12 @@ _STRING_OR_NAME = re.compile(
 _ESCAPE = re.compile(r"\\(u[0-9a-fA-F]{4}|U[0-9a-fA-F]{8}|x[0-9a-fA-F]{2}|.)", re.DOTALL)
 _ESCAPED = dict(zip("nrtbf\\/'\"", "\n\r\t\b\f\\/'\"", strict=True))
 _CONSTANTS = {"true": True, "false": False, "null": None}
+_GEMMA_PART = re.compile(
+    r"""<\|"\|>(?P<string>.*?)<\|"\|>"""
+    r"""|(?<=[{,])\s*+(?:"(?P<double>[^"]*+)"|'(?P<single>[^']*+)'|(?P<bare>[^:,{}\[\]<]++))(?=:)"""
+    r"|\bNone\b",  # as the template prints null
+    re.DOTALL,
+)
 
 
 class ToolCall(NamedTuple):
@@ -108,16 +114,34 @@ def _typed(text: str, schema: Any) -> Any:
     return {"True": True, "False": False, "None": None}.get(text, text)  # as Jinja prints them
 
 
+def _from_gemma(text: str, _: Schemas) -> list[ToolCall]:
+    """call:NAME{KEY:VALUE}, which is JSON but for bare keys, and a token in place of quotation marks."""
+    call = re.fullmatch(r"call:([^{]+)(.*)", text.strip(), re.DOTALL)
+    if not call:
+        raise ValueError("not a call")
+    arguments = _GEMMA_PART.sub(lambda part: json.dumps(part.lastgroup and part[part.lastgroup]), call[2])
+    return [ToolCall(call[1], json.loads(arguments, strict=False))]
+
+
+def _from_harmony(text: str, _: Schemas) -> list[ToolCall]:
+    """The name, the rest of the message's header, and the arguments as JSON."""
+    header, arguments = text.split("<|message|>", 1)
+    return [ToolCall(re.split(r"[\s<]", header)[0], json.loads(arguments, strict=False))]
+
+
 _TAGGED = partial(Style, "<tool_call>", "</tool_call>")
 JSON_STYLE = _TAGGED(_from_json)  # Qwen and Bonsai
 PYTHON_STYLE = Style("<|tool_call_start|>", "<|tool_call_end|>", _from_python)  # LFM2
 BARE_STYLE = Style("", "", _from_json)  # Llama 3
-FUNCTION_STYLE = _TAGGED(  # Qwen3-Coder
+FUNCTION_STYLE = _TAGGED(  # Qwen3-Coder and Qwen3.5
     partial(_from_xml, r"<function=([^>]+)>(.*)</function>", r"<parameter=([^>]+)>\n?(.*?)\n?</parameter>")
 )
 KEY_STYLE = _TAGGED(  # GLM
     partial(_from_xml, r"([^\s<]+)(.*)", r"<arg_key>([^<]*)</arg_key>\s*<arg_value>(.*?)</arg_value>")
 )
+GEMMA_STYLE = Style("<|tool_call>", "<tool_call|>", _from_gemma)  # Gemma 4
+HARMONY_STYLE = Style("to=functions.", "<|call|>", _from_harmony)  # gpt-oss
+_PROBED = JSON_STYLE, FUNCTION_STYLE, KEY_STYLE, GEMMA_STYLE, HARMONY_STYLE
 
 
 def calls_in(text: str, style: Style, schemas: Schemas) -> list[ToolCall]:
@@ -133,21 +157,24 @@ def calls_in(text: str, style: Style, schemas: Schemas) -> list[ToolCall]:
     return calls if is_sound else []
 
 
-@lru_cache(maxsize=8)
 def style_of(template: str) -> Style | None:
     """Several styles share a tag, so the template is made to write a call, and the style must read it."""
-    if JSON_STYLE.opening not in template:
+    if not any(style.closing in template or style.opening in template for style in _PROBED):
         if "List of tools:" in template or PYTHON_STYLE.opening in template:
             return PYTHON_STYLE
         return BARE_STYLE if '"parameters": dictionary' in template else None
     call = ToolCall("probe", {"city": "Tromsdalen"})
     schema = {"type": "object", "properties": {"city": {"type": "string", "description": "A city"}}}
     prompt = _with_call(template, call, schema)
-    blocks = [block.partition(JSON_STYLE.closing)[0] for block in prompt.split(JSON_STYLE.opening)[1:]]
+
+    def blocks(style: Style) -> list[str]:
+        return [block.partition(style.closing)[0] for block in prompt.split(style.opening)[1:]]
+
     if call.arguments["city"] not in prompt:  # it writes no calls, but may show the model an example
-        return JSON_STYLE if any(re.match(r'\s*\{"name":.*"arguments":', b) for b in blocks) else None
-    for style in JSON_STYLE, FUNCTION_STYLE, KEY_STYLE:
-        if any(calls_in(block, style, {call.name: schema}) == [call] for block in blocks):
+        is_shown = any(re.match(r'\s*\{"name":.*"arguments":', block) for block in blocks(JSON_STYLE))
+        return JSON_STYLE if is_shown else None
+    for style in _PROBED:
+        if any(calls_in(block, style, {call.name: schema}) == [call] for block in blocks(style)):
             return style
     return None
 

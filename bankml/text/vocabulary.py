@@ -42,6 +42,7 @@ class Vocabulary:
     bos: int | None
     eos: int | None
     end_of_generation: frozenset[int]
+    shown_controls: frozenset[str]  # they frame a turn, yet llama.cpp treats them as user-defined
 
 
 def setting(metadata: Mapping[str, Any], key: str, default: Any) -> Any:
@@ -88,7 +89,10 @@ def read_vocabulary(metadata: Mapping[str, Any], default_bos: int, default_eos: 
     ends = _excuse_false_ends(ends, ids, types)
     if "tokenizer.ggml.eos_token_ids" in metadata:  # Ollama's key, for a checkpoint that names several
         ends |= {token for token in array(metadata, "eos_token_ids", int) if 0 <= token < size}
-    return Vocabulary(texts, types, ids, bos, eos, frozenset(end for end in ends if end is not None))
+    shown = frozenset(
+        text for text in ids.keys() & {*_ALWAYS_SHOWN, "<|end|>"} if types[ids[text]] != CONTROL
+    )
+    return Vocabulary(texts, types, ids, bos, eos, frozenset(end for end in ends if end is not None), shown)
 
 
 def _named_id(metadata: Mapping[str, Any], role: str, size: int, default: int = -1) -> int | None:
