@@ -14,6 +14,18 @@ from bankml.hub.hf_vocabulary import tokenizer_metadata
 from support.gguf_files import CORPUS, VOCABULARY, WORDS, byte_level_tokenizer, llama, split_by
 
 TEXTS = [*CORPUS[:2], "they'LL mill 2024 geese \N{SNOWMAN}", "walk  walked\n"]
+QWEN35 = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*"
+    r"|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+O200K = (
+    "".join(
+        r"[^\r\n\p{L}\p{N}]?" + word + "(?i:'s|'t|'re|'ve|'m|'ll|'d)?|"
+        for word in (f"{_UPPER}*{_LOWER}+", f"{_UPPER}+{_LOWER}*")
+    )
+    + r"\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
 GPT2 = pre_tokenizers.ByteLevel(add_prefix_space=False)
 
 
@@ -39,8 +51,10 @@ def converted(tmp_path):
     [
         ("gpt-2", GPT2, False),
         ("smollm", pre_tokenizers.Sequence([pre_tokenizers.Digits(individual_digits=True), GPT2]), False),
+        ("qwen35", split_by(QWEN35), False),
         ("qwen2", split_by(WORDS % r"\p{N}"), False),
         ("llama-bpe", split_by(WORDS % r"\p{N}{1,3}"), True),
+        ("gpt-4o", split_by(O200K), True),
         ("dbrx", split_by(WORDS % r"\p{N}{1,3}"), False),
     ],
 )
@@ -99,6 +113,46 @@ def test_sentencepiece_as_tokenizer_json(converted, pieces, spelling):
         assert model.tokenize(text.encode()) == tokenizer.encode(text).ids
 
 
+def gemma_tokenizer(pieces, *special):
+    ids = {pieces.id_to_piece(index): index for index in range(pieces.vocab_size())}
+    cuts = [(piece[:cut], piece[cut:]) for piece in ids for cut in range(1, len(piece))]
+    merges = [pair for pair in cuts if pair[0] in ids and pair[1] in ids]
+    tokenizer = Tokenizer(models.BPE(ids, merges, unk_token="<unk>", byte_fallback=True))
+    tokenizer.normalizer = normalizers.Replace(" ", "▁")
+    tokenizer.pre_tokenizer = pre_tokenizers.Split(" ", "merged_with_previous")
+    tokenizer.add_special_tokens(["<unk>", "<s>", "</s>", *special])
+    return tokenizer
+
+
+@pytest.mark.parametrize("has_model", [True, False])
+def test_gemma3(converted, pieces, tmp_path, caplog, has_model):
+    if has_model:
+        (tmp_path / "tokenizer.model").write_bytes(pieces.serialized_model_proto())
+    added = {"<end_of_turn>": True, "<unused0>": False, "▁▁▁": False, "<image_soft_token>": True}
+    listed = {360 + n: {"content": text, "special": added[text]} for n, text in enumerate(added)}
+    tokenizer = gemma_tokenizer(pieces, *added)
+    config = {"text_config": {"eos_token_id": [2, 360]}}
+    settings = {"added_tokens_decoder": listed, "bos_token": "<s>", "add_prefix_space": False}
+    keys, model = converted(tokenizer, config, size=363, **settings)
+    assert (keys["model"], keys["add_space_prefix"], keys["eos_token_ids"]) == ("llama", False, [2, 360])
+    assert keys["tokens"][360:] == ["<end_of_turn>", "<unused0>", "   "]
+    assert keys["token_type"][360:] == [TokenType.CONTROL, TokenType.CONTROL, TokenType.USER_DEFINED]
+    assert (keys["scores"][359:] == [pieces.get_score(359), -1000, -1000, -1000]) == has_model
+    assert "'<image_soft_token>' has no embedding" in caplog.text
+    for text in TEXTS:
+        assert model.tokenize(text.encode(), add_bos=False) == tokenizer.encode(text).ids
+
+
+def test_gemma4(converted, pieces):
+    tokenizer = gemma_tokenizer(pieces, "<|turn>", "<|channel>", "<mask>")
+    listed = {361: {"content": "<|channel>", "special": True}}
+    keys, model = converted(tokenizer, bos_token="<s>", mask_token="<mask>", added_tokens_decoder=listed)
+    assert (keys["model"], keys["mask_token_id"], set(keys["scores"])) == ("gemma4", 362, {-1000})
+    assert keys["token_type"][360:362] == [TokenType.CONTROL, TokenType.USER_DEFINED]
+    for text in "".join(TEXTS).splitlines():  # unlike Gemma's, these pieces cross line ends
+        assert model.tokenize(text.encode()) == [1, *tokenizer.encode(text).ids]
+
+
 def test_special_ids_and_bos(converted):
     tokenizer = byte_level_tokenizer()
     begin, end = tokenizer.token_to_id("<|begin|>"), tokenizer.token_to_id("<|im_end|>")
@@ -120,6 +174,8 @@ def test_chat_templates(converted, tmp_path):
     listed = [{"name": "default", "template": "two"}, {"name": "tool_use", "template": "three"}]
     keys, _ = converted(tokenizer, chat_template=listed)
     assert (keys["chat_template"], keys["chat_template.tool_use"]) == ("two", "three")
+    (tmp_path / "chat_template.json").write_text('{"chat_template": "the processor\'s"}')
+    assert converted(tokenizer, chat_template="one")[0]["chat_template"] == "the processor's"
     (tmp_path / "chat_template.jinja").write_bytes(b"\xef\xbb\xbffour\r\nfive")
     assert converted(tokenizer, chat_template="one")[0]["chat_template"] == "four\nfive"
 

@@ -37,9 +37,17 @@ def sampling_metadata(folder: Path) -> dict[str, Any]:
     return keys
 
 
+def token_settings(folder: Path) -> dict[str, Any]:
+    """config.json, over its `text_config`, where a multimodal checkpoint may keep its special ids."""
+    config = read_json(folder / "config.json")
+    inner = config.get("text_config")
+    stated = {key: value for key, value in config.items() if value is not None}
+    return inner | stated if isinstance(inner, dict) else config
+
+
 def end_ids(folder: Path, size: int) -> list[int]:
     """A lone id in config.json is left out: it is often another family's default."""
-    of_model = read_json(folder / "config.json").get("eos_token_id")
+    of_model = token_settings(folder).get("eos_token_id")
     own = read_optional_json(folder / _FILE).get("eos_token_id", [])
     ids = [*(own if isinstance(own, list) else [own]), *(of_model if isinstance(of_model, list) else [])]
     if any(type(index) is not int for index in ids):

@@ -1,16 +1,18 @@
 """A checkpoint's vocabulary, special tokens and chat templates as GGUF's tokenizer keys."""
 
+import logging
 from pathlib import Path
 from typing import Any
 
 from gguf.constants import TokenType
 
 from bankml.errors import BankmlError
-from bankml.hub.hf_config import read_json, read_optional_json, read_text
-from bankml.hub.hf_generation import end_ids
+from bankml.hub.hf_config import read_optional_json, read_text
+from bankml.hub.hf_generation import end_ids, token_settings
 from bankml.hub.hf_tokenizer import Token, Vocabulary, added_token, read_vocabulary
 
-_ROLE_NAMES = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
+_ROLE_NAMES = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding", "mask": "mask"}
+_ADDED = TokenType.CONTROL, TokenType.USER_DEFINED
 
 
 def tokenizer_metadata(folder: Path, size: int) -> dict[str, Any]:
@@ -22,7 +24,7 @@ def tokenizer_metadata(folder: Path, size: int) -> dict[str, Any]:
     tokens = _all_tokens(folder, vocabulary, settings, size)
     keys = _switches(vocabulary, settings)
     keys |= {"tokens": [token.text for token in tokens], "token_type": [int(token.kind) for token in tokens]}
-    if keys["model"] == "llama":
+    if keys["model"] != "gpt2":
         keys["scores"] = [token.score for token in tokens]
     keys |= _special_ids(folder, vocabulary, settings, keys["tokens"])
     keys |= _other_ends(folder, keys.get("eos_token_id"), size)
@@ -44,10 +46,16 @@ def _other_ends(folder: Path, eos: int | None, size: int) -> dict[str, Any]:
 def _all_tokens(folder: Path, vocabulary: Vocabulary, settings: dict[str, Any], size: int) -> list[Token]:
     tokens = dict(vocabulary.tokens)
     for index, text, special in _later_tokens(folder, settings):
-        tokens[index] = added_token(text, special, tokens.get(index))
+        if not (vocabulary.is_typed and index in tokens):
+            tokens[index] = added_token(text, special, tokens.get(index), vocabulary.added_score)
+    if vocabulary.keys["model"] == "llama":  # a text-only Gemma 3 lists an image token that it does not embed
+        for index in [index for index, token in tokens.items() if index >= size and token.kind in _ADDED]:
+            left_out = tokens.pop(index).text
+            logging.getLogger("bankml").warning("token %r has no embedding, and is left out", left_out)
     if (last := max(tokens, default=0)) >= size:
         raise BankmlError(f"{folder}: token {tokens[last].text!r} has id {last}, but vocab_size is {size}")
-    return [tokens.get(index) or Token(f"[PAD{index}]", TokenType.UNUSED) for index in range(size)]
+    score = vocabulary.padding_score
+    return [tokens.get(index) or Token(f"[PAD{index}]", TokenType.UNUSED, score) for index in range(size)]
 
 
 def _later_tokens(folder: Path, settings: dict[str, Any]) -> list[tuple[int, str, bool]]:
@@ -76,13 +84,13 @@ def _switches(vocabulary: Vocabulary, settings: dict[str, Any]) -> dict[str, Any
 def _special_ids(
     folder: Path, vocabulary: Vocabulary, settings: dict[str, Any], texts: list[str]
 ) -> dict[str, int]:
-    config = read_optional_json(folder / "generation_config.json") | read_json(folder / "config.json")
+    config = read_optional_json(folder / "generation_config.json") | token_settings(folder)
     ids = {}
     for role, name in _ROLE_NAMES.items():
         text = settings.get(f"{role}_token")
         text = text.get("content") if isinstance(text, dict) else text
         if text and text not in texts:
-            if role in ("pad", "unk"):  # neither is used to generate text
+            if role in ("pad", "unk", "mask"):  # none is used to generate text
                 continue
             raise BankmlError(f"{folder}: the {role}_token {text!r:.80} is not in the vocabulary")
         index = texts.index(text) if text else vocabulary.roles.get(role, config.get(f"{role}_token_id"))
@@ -99,6 +107,10 @@ def _chat_templates(folder: Path, settings: dict[str, Any]) -> dict[str, Any]:
         templates[path.stem] = read_text(path)
     if (path := folder / "chat_template.jinja").exists():
         templates["default"] = read_text(path)
+    elif (
+        path := folder / "chat_template.json"
+    ).exists():  # a multimodal checkpoint's processor keeps it here
+        templates |= _listed_templates(folder, read_optional_json(path).get("chat_template"))
     keys: dict[str, Any] = {
         "tokenizer.chat_template" + ("" if name == "default" else f".{name}"): template
         for name, template in templates.items()
