@@ -7,8 +7,9 @@ from IPython.core.events import EventManager, available_events
 
 import bankml
 from bankml import lab
-from bankml.engine.session import BATCH_TOKENS, Session
+from bankml.engine.session import Session
 from bankml.lab import picker
+from bankml.model.states import BATCH_TOKENS
 from support.lab import VECTORS, Notebook, edited
 from support.panels import change, control, page
 

@@ -128,7 +128,7 @@ def test_bad_input_is_refused():
         (lambda: ops.norm_steps(norm, x, x[0], 0, frozen), "writable"),
         (lambda: ops.norm_steps(rope, x, x[0], 0, x), "is for rope, not norm"),
         (lambda: ops.norm_steps(foreign, x, x[0], 0, x), "needs sve9"),
-        (lambda: ops.swiglu_steps(swiglu, x, x.astype(float), x), "not float64"),
+        (lambda: ops.gate_steps(swiglu, x, x.astype(float), x), "not float64"),
         (lambda: ops.add_step(x[:, ::2], x[:, ::2]), "contiguous"),
         (lambda: ops.rope_steps(rope, heads, ops.rope_table(Rope(8), 2), Rope(8)), "head of 4"),
         (lambda: Rope(7), "even"),

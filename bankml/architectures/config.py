@@ -2,13 +2,18 @@
 
 import math
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
+from bankml.architectures.blocks import Attention, Block, Dense, Experts, GatedDelta, ShortConvolution
 from bankml.architectures.record import Architecture
+from bankml.architectures.rotation import Rotation, rotation_keys
+from bankml.architectures.windows import Window
 from bankml_kernels.ops import Rope
-from bankml_kernels.ops.convolution import TAPS
+
+_FLOATS = ".bias", ".shortconv.conv.weight", ".ssm_conv1d.weight", ".ffn_gate_inp.weight"
 
 
 @dataclass(frozen=True)
@@ -18,7 +23,7 @@ class Config:
     architecture: Architecture
     layers: int
     width: int
-    feed_forward: int
+    feed_forward: int | tuple[int, ...]  # for every layer or for each
     heads: int
     kv_heads: int | tuple[int, ...]  # for every layer or for each; zero where a convolution stands
     head_size: int
@@ -30,14 +35,60 @@ class Config:
     norm_epsilon: float = 1e-6
     biased: tuple[str, ...] = ()  # projections whose bias is written, beside the architecture's own
     has_long_factors: bool = False
+    draft_layers: int = 0  # after the others, for speculative decoding. They do not run.
+    rotation: Rotation | None = None
+    softcap: float = 0.0  # of the logits
+
+    # For the architecture's own `block` to read
+    experts: Experts | None = None
+    dense_layers: int = 0  # before the first that has experts
+    delta: GatedDelta | None = None
+    delta_layers: frozenset[int] = frozenset()
+    window: Window | None = None
+    per_layer_width: int = 0
+    shared_kv_layers: int = 0  # the last ones, which read earlier layers' caches
+    valueless_layers: frozenset[int] = frozenset()  # whose keys serve as values
+
+    @cached_property
+    def blocks(self) -> tuple[Block, ...]:
+        return tuple(
+            self.architecture.block(self, layer, self._plain_block(layer)) for layer in range(self.layers)
+        )
+
+    def _plain_block(self, layer: int) -> Block:
+        attention = Attention(
+            heads=self.heads,
+            kv_heads=self.layer_kv_heads[layer],
+            head_size=self.head_size,
+            rope=self.rope if self.architecture.has_rope(layer) else None,
+            head_norms=self.architecture.head_norms,
+        )
+        return Block(
+            attention if attention.kv_heads else ShortConvolution(), Dense(self.layer_feed_forward[layer])
+        )
+
+    @property
+    def ropes(self) -> list[Rope]:
+        return list(dict.fromkeys([self.rope, *([self.window.rope] if self.window else [])]))
+
+    @property
+    def embedding_scale(self) -> float:
+        return math.sqrt(self.width) if self.architecture.scales_embeddings else 1.0
+
+    @property
+    def layer_feed_forward(self) -> tuple[int, ...]:
+        return (
+            self.feed_forward if isinstance(self.feed_forward, tuple) else (self.feed_forward,) * self.layers
+        )
 
     @property
     def layer_kv_heads(self) -> tuple[int, ...]:
         return self.kv_heads if isinstance(self.kv_heads, tuple) else (self.kv_heads,) * self.layers
 
     @property
-    def convolution_layers(self) -> frozenset[int]:
-        return frozenset(layer for layer, count in enumerate(self.layer_kv_heads) if not count)
+    def rewinds_freely(self) -> bool:
+        """Whether every layer keeps every token, so that a session can go back to any of them."""
+        return all(isinstance(block.mixer, Attention) and not block.mixer.window for block in self.blocks)
 
     def same_rope_context(self, cells: int) -> int:
         """A context of at least `cells` in which llama.cpp takes the LongRoPE factors that we did."""
@@ -62,12 +113,17 @@ def with_llama3_scaling(
 
 def header_keys(config: Config) -> dict[str, Any]:
     """Their order is part of a file's hash, and of how a conversion is recognised."""
-    architecture, rope, kv_heads = config.architecture, config.rope, config.kv_heads
+    architecture, rope, kv_heads, hidden = (
+        config.architecture,
+        config.rope,
+        config.kv_heads,
+        config.feed_forward,
+    )
     sizes: dict[str, Any] = {
         "block_count": config.layers,
         "context_length": config.trained_context,
         "embedding_length": config.width,
-        "feed_forward_length": config.feed_forward,
+        "feed_forward_length": list(hidden) if isinstance(hidden, tuple) else hidden,
         "vocab_size": config.vocabulary,
         "attention.head_count": config.heads,
         "attention.head_count_kv": list(kv_heads) if isinstance(kv_heads, tuple) else kv_heads,
@@ -77,6 +133,7 @@ def header_keys(config: Config) -> dict[str, Any]:
         "rope.dimension_count": rope.dims,
         "rope.freq_base": rope.base,
         **architecture.fixed_keys,
+        **architecture.own_keys(config),
     }
     if config.rope_scaling != "none":
         sizes |= {"rope.scaling.type": config.rope_scaling, "rope.scaling.factor": 1 / rope.frequency_scale}
@@ -85,52 +142,36 @@ def header_keys(config: Config) -> dict[str, Any]:
     if rope.attn_factor != 1:
         sizes["rope.scaling.attn_factor"] = rope.attn_factor
     keys = {f"{architecture.name}.{name}": value for name, value in sizes.items()}
-    return {"general.architecture": architecture.name, "general.type": "model", **keys}
+    return {
+        "general.architecture": architecture.name,
+        "general.type": "model",
+        **keys,
+        **rotation_keys(config.rotation),
+    }
 
 
 def weight_shapes(config: Config) -> dict[str, tuple[int, ...]]:
     """Every learnt tensor, in the order in which a token meets them."""
     embedding = (config.vocabulary, config.width)
     shapes: dict[str, tuple[int, ...]] = {"token_embd.weight": embedding}
-    for layer, kv_heads in enumerate(config.layer_kv_heads):
-        for kind, shape in _block_shapes(config, kv_heads).items():
-            shapes[f"blk.{layer}.{kind}.weight"] = shape
-            if kind in config.architecture.biased + config.biased:
+    if own := config.per_layer_width:
+        shapes["per_layer_token_embd.weight"] = config.vocabulary, config.layers * own
+        shapes["per_layer_model_proj.weight"] = config.layers * own, config.width
+        shapes["per_layer_proj_norm.weight"] = (own,)
+    for layer, block in enumerate(config.blocks):
+        for name, shape in block.tensors(config.width).items():
+            shapes[f"blk.{layer}.{name}"] = shape
+            if (kind := name.removesuffix(".weight")) in config.architecture.biased + config.biased:
                 shapes[f"blk.{layer}.{kind}.bias"] = shape[:1]
     shapes[f"{config.architecture.last_norm}.weight"] = (config.width,)
     return shapes if config.tied else shapes | {"output.weight": embedding}
 
 
 def is_kept_as_floats(name: str, shape: tuple[int, ...]) -> bool:
-    return len(shape) == 1 or name.endswith(".shortconv.conv.weight")
+    return len(shape) == 1 or name.endswith(_FLOATS)
 
 
 def derived_tensors(config: Config) -> dict[str, np.ndarray]:
     """GGUF has no keys for Llama 3's scaling: it stores what each RoPE frequency is divided by."""
     factors = config.rope.frequency_factors
     return {"rope_freqs.weight": np.array(factors, np.float32)} if factors else {}
-
-
-def _block_shapes(config: Config, kv_heads: int) -> dict[str, tuple[int, ...]]:
-    width, head_size = config.width, config.head_size
-    head_norms = ("attn_q_norm", "attn_k_norm") if config.architecture.head_norms else ()
-    convolution = {
-        "shortconv.in_proj": (3 * width, width),
-        "shortconv.conv": (width, TAPS),
-        "shortconv.out_proj": (width, width),
-    }
-    attention = {
-        "attn_q": (config.heads * head_size, width),
-        "attn_k": (kv_heads * head_size, width),
-        "attn_v": (kv_heads * head_size, width),
-        **dict.fromkeys(head_norms, (head_size,)),
-        "attn_output": (width, config.heads * head_size),
-    }
-    return {
-        "attn_norm": (width,),
-        **(attention if kv_heads else convolution),
-        "ffn_norm": (width,),
-        "ffn_gate": (config.feed_forward, width),
-        "ffn_up": (config.feed_forward, width),
-        "ffn_down": (width, config.feed_forward),
-    }

@@ -30,6 +30,7 @@ def _ollama_corrections(metadata: Mapping[str, Any], shapes: Shapes) -> Correcti
 LLAMA = Architecture(
     name="llama",
     rope_pairing="adjacent",
+    may_be_rotated=True,
     ollama_corrections=_ollama_corrections,
     other_model_types=("mistral",),
     usual_settings=_usual_settings,

@@ -13,6 +13,7 @@ QWEN3 = Architecture(
     name="qwen3",
     rope_pairing="halves",
     head_norms=True,
+    may_be_rotated=True,
     usual_settings=_usual_settings,
     free_head_size=True,
     tokenizer_class="Qwen2Tokenizer",

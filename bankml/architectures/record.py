@@ -5,9 +5,14 @@ The guard reads these records, and must not wait for Numba. So only `config.py` 
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+from bankml.architectures.blocks import Block
+from bankml.architectures.keys import Keys
 from bankml.architectures.settings import Settings
+
+if TYPE_CHECKING:
+    from bankml.architectures.config import Config
 
 Shapes = Mapping[str, tuple[int, ...]]
 
@@ -48,10 +53,16 @@ class Architecture:
     head_norms: bool = False  # on Q and K, before RoPE
     biased: tuple[str, ...] = ()  # the projections that always have a bias
     last_norm: str = "output_norm"
+    scales_embeddings: bool = False  # by the square root of their width
+    may_be_rotated: bool = False  # as Bonsai 2 is. llama.cpp allows that only where it has been tried.
+    # From a layer's plain block, which the fields above describe, to its own.
+    block: Callable[["Config", int, Block], Block] = lambda config, layer, plain: plain
     # For a hybrid: which of a checkpoint's layers are convolutions. A header gives those no KV heads.
     convolution_layers: Callable[[Settings, int], frozenset[int]] | None = None
 
     # The header. These keys follow the architecture's name and a dot.
+    read_header: Callable[[Keys, "Config"], "Config"] = lambda keys, config: config  # adds to the usual sizes
+    own_keys: Callable[["Config"], Mapping[str, Any]] = lambda config: {}  # that `read_header` reads
     fixed_keys: Mapping[str, int] = field(default_factory=dict)  # written, and the only value that runs
     refused_keys: Mapping[str, str] = field(default_factory=dict)  # and what each asks for, unless it is 0
     # What Ollama's loader changes in a file with this metadata and these tensors.

@@ -30,11 +30,10 @@ from bankml.bench.refereeing import Between, run_refereed
 from bankml.bench.whole_contenders import LLAMA_CPP, ModelContender
 from bankml.bench.whole_slices import decoding_in_slices, prompt_in_slices
 from bankml.bench.workload import Job, total_bytes
-from bankml.engine.session import BATCH_TOKENS
-from bankml.gguf import ModelFile, format_named
-from bankml.gguf.hyperparameters import kv_bytes_per_token
+from bankml.gguf import ModelFile
 from bankml.matmul.threads import Threads
 from bankml.model.decoder import Decoder
+from bankml.model.states import BATCH_TOKENS
 from bankml.timing import Contender, Sample
 
 WARM_UP_PROMPT = 16  # reads every weight, on the kernels for prompts
@@ -75,9 +74,9 @@ class Config:
     def has_a_baseline(self) -> bool:
         return set(self.sections) != {TOKEN}
 
-    def kv_bytes(self, tokens: int) -> int:
-        values = (kv_bytes_per_token(self.file.metadata) or 0) // 2  # which is for F16
-        return format_named(self.decoder.kv).row_bytes(values) * tokens
+    def kv_bytes(self, cells: int) -> int:
+        """Of caches and other states, that the last of so many tokens reads."""
+        return self.decoder.state_bytes(cells).total()
 
     def ids(self, first: int, count: int) -> list[int]:
         """Seeded random tokens, as llama-bench feeds. Every side gets the same ones."""
@@ -159,7 +158,7 @@ class WholeRaces:
         weights = total_bytes(self.config.jobs)
         rehearse = weights < _CACHE_MATTERS * self.config.cache_bytes
         slices = max(1, min(len(ids), len(ids) * weights // _SLICE_BYTES))
-        if rehearse and self.config.decoder.config.convolution_layers:
+        if rehearse and not self.config.decoder.config.rewinds_freely:
             slices = 1  # llama.cpp keeps one state to go back to, which a rehearsal would take
         feed = step or (lambda token: side.session.feed([token]))
         nbytes = self._pass_bytes(len(ids), depth, True) + len(ids) * side.repacking_bytes
@@ -188,8 +187,8 @@ class WholeRaces:
             return self.race(END_TO_END_PREFILL, contenders, threads, len(ids), launch=launch)
 
     def _pass_bytes(self, feeds: int, depth: int, decoding: bool) -> int:
-        cells = sum(range(depth + 1, depth + 1 + feeds)) * decoding
-        return feeds * total_bytes(self.config.jobs) + self.config.kv_bytes(cells)
+        states = sum(map(self.config.kv_bytes, range(depth + 1, depth + 1 + feeds))) * decoding
+        return feeds * total_bytes(self.config.jobs) + states
 
     def race(
         self,

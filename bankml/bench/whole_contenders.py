@@ -58,7 +58,7 @@ def our_model(
         kernels=names_by_kind((site.kind, kernel.name) for site, kernel in model.kernels.items()),
         session=session,
         fill=partial(session.fill, halves=_noise()),
-        repacking_bytes=packed - sum(tensor.nbytes for tensor in model.decoder.matrices.values()),
+        repacking_bytes=packed - sum(map(model.decoder.read_bytes, model.decoder.matrices.values())),
         gpu_shares=gpu_shares([layers[job.matmul.name] for job in jobs]),
         coarse=any(layer.kernel.activations.scheme == w4a32.SCHEME for layer in layers.values()),
     )

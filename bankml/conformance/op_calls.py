@@ -96,7 +96,7 @@ class Swiglu(OpCall):
 
     def bind(self, kernel: OpKernel, place: Place, threads: int) -> BoundCall:
         gate, up, out = map(place, (self.gate, self.up, _unwritten(self.gate)))
-        return BoundCall(ops.swiglu_steps(kernel, gate, up, out), (out,), {})
+        return BoundCall(ops.gate_steps(kernel, gate, up, out), (out,), {})
 
     def expected(self) -> list[tuple[np.ndarray, np.ndarray]]:
         gate = self.gate.astype(np.float64)
@@ -191,7 +191,7 @@ class Attention(OpCall):
         filled = ops.kv_cache(kv_heads, head_size, cells + _SPARE_CELLS)
         for array in filled:
             array.view(np.float16)[...] = np.nan
-        append(self.k, self.v, filled, np.zeros(1, np.int64), np.arange(kv_heads), np.zeros(1, np.int64))
+        append(self.k, self.v, filled, np.zeros(1, np.int64), np.arange(kv_heads))
         cache = ops.KVCache(*map(place, filled))
         q, k, v, out = map(place, (self.q, self.k[past:], self.v[past:], _unwritten(self.q)))
         steps = ops.attention_steps(kernel, q, k, v, cache, place(np.array([past])), out, threads, {})

@@ -1,51 +1,69 @@
-"""Copies of the states that cannot be rewound, such as a convolution's, by how many tokens they follow."""
+"""Which lengths a session's states can go on from, and copies of those that cannot be rewound."""
 
+import sys
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-MOST_KEPT = 32  # LFM2.5-2.6B's take 360 kB each
+from bankml.model.states import Ring, distinct
+
+MOST_KEPT, MOST_BYTES = 32, 512 << 20  # but the newest is kept whatever its size
 LONGEST_GAP = 64  # in tokens, while decoding
-Snapshot = tuple[np.ndarray, dict[int, np.ndarray]]  # the states, and the checkpoints
 
 
 class Checkpoints:
-    """A KV cache needs none: what it holds past the last token is never read. Other states are arrays."""
+    """A KV cache needs none: what it holds past the last token is never read. A ring goes back until it meets
+    cells that it has reused, and an array, such as a gated delta layer's, does not go back at all.
+
+    `_valid` never claims too much, even between two statements, so an interrupt needs no undoing.
+    """
 
     def __init__(self, states: Sequence[Any]) -> None:
-        self._states = [state for state in states if isinstance(state, np.ndarray)]
-        self._fresh = self.copy()
-        self._kept: dict[int, np.ndarray] = {}
+        self._arrays = [state for state in states if isinstance(state, np.ndarray)]
+        self._rings = [state for state in distinct(states) if isinstance(state, Ring)]
+        self._are_needed = bool(self._arrays or self._rings)
+        self._valid = range(1 if self._are_needed else sys.maxsize)
+        self._kept: dict[int, list[np.ndarray]] = {}
 
-    def copy(self) -> np.ndarray:
-        return np.array(self._states)
-
-    def snapshot(self) -> Snapshot:
-        return self.copy(), self._kept.copy()
-
-    def put_back(self, snapshot: Snapshot) -> None:
-        self._load(snapshot[0])
-        self._kept = snapshot[1].copy()
-
-    def keep(self, length: int) -> None:
-        if self._states:
-            self._kept[length] = self.copy()
-        if len(self._kept) > MOST_KEPT:
-            # The one that leaves the smallest gap goes, so those that stay span the whole context.
-            lengths = [0, *sorted(self._kept)]
-            gaps = zip(np.subtract(lengths[2:], lengths[:-2]), lengths[1:-1], strict=True)
-            del self._kept[min(gaps)[1]]
+    @property
+    def nbytes(self) -> int:
+        return sum(array.nbytes for saved in self._kept.values() for array in saved)
 
     def latest(self, length: int) -> int:
         """The longest start of `length` tokens that can be restored."""
-        return max((kept for kept in self._kept if kept <= length), default=0) if self._states else length
+        return length if length in self._valid else max((n for n in self._kept if n <= length), default=0)
 
     def restore(self, length: int) -> None:
-        """To what `latest` offered. Later checkpoints are of tokens that are gone."""
-        self._load(self._kept.get(length, self._fresh))
-        self._kept = {kept: values for kept, values in self._kept.items() if kept <= length}
+        """To what `latest` offered."""
+        if length not in self._valid:
+            self._valid = range(0)
+            for place, part in enumerate(self._parts(length)):
+                part[...] = self._kept[length][place] if length else 0
+            self._valid = range(length, length + 1)
 
-    def _load(self, saved: np.ndarray) -> None:
-        for state, values in zip(self._states, saved, strict=True):
-            state[...] = values
+    def before_pass(self, start: int, end: int) -> None:
+        """Tokens from `start` are about to be written. Later checkpoints are of tokens that are gone."""
+        if self._are_needed:
+            self._kept = {length: saved for length, saved in self._kept.items() if length <= start}
+            reaches = [ring.shortest(end) for ring in self._rings] + [end] * bool(self._arrays)
+            self._valid = range(max(self._valid.start, *reaches), start + 1)
+
+    def after_pass(self, end: int) -> None:
+        if self._are_needed:
+            self._valid = range(self._valid.start, end + 1)
+
+    def keep(self, length: int) -> None:
+        if not self._are_needed or not length or length in self._kept:
+            return
+        parts = self._parts(length)
+        room = MOST_BYTES - sum(part.nbytes for part in parts)
+        while self._kept and (len(self._kept) >= MOST_KEPT or self.nbytes > room):
+            # The one that leaves the smallest gap goes, so those that stay span the whole context.
+            lengths = [0, *sorted(self._kept), max(length, *self._kept)]
+            gaps = zip(np.subtract(lengths[2:], lengths[:-2]), lengths[1:-1], strict=True)
+            del self._kept[min(gaps)[1]]
+        self._kept[length] = [part.copy() for part in parts]
+
+    def _parts(self, length: int) -> list[np.ndarray]:
+        return [*self._arrays, *(part for ring in self._rings for part in ring.seen_after(length))]

@@ -102,7 +102,7 @@ def _thread_counts(decoder: Decoder, decode: int | None, prefill: int | None) ->
         return Threads(decode, prefill or decode)
     nbytes = Counter[str]()
     for site, tensor in decoder.matrices.items():
-        nbytes[site.kind] += tensor.nbytes
+        nbytes[site.kind] += decoder.read_bytes(tensor)
     if winner := winners().get(nbytes.most_common(1)[0][0]):
         return Threads(winner.threads, prefill or winner.prefill_threads)
     return Threads(resolve_threads(None), resolve_threads(prefill))

@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bankml.engine.session import BATCH_TOKENS, Session
+from bankml.engine.session import Session
+from bankml.model.states import BATCH_TOKENS
 from bankml.text import LogProbabilities, log_probabilities
 
 # Scoring holds a row of logits for each token of a batch: 39 MB on Qwen's vocabulary.

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from bankml.engine import Engine
-from bankml.engine.session import BATCH_TOKENS
 from bankml.errors import BankmlError
 from bankml.gate.bits import same_bits, ulps
 from bankml.gate.traces import llama_tensors, traced_llama
 from bankml.model.graph import Node
+from bankml.model.states import BATCH_TOKENS
 
 LLAMA_CPP = "llama.cpp"
 

@@ -7,10 +7,10 @@ import pandas as pd
 
 from bankml.bench.machine import available_memory_bytes
 from bankml.engine import Engine
-from bankml.engine.session import BATCH_TOKENS
 from bankml.errors import BankmlError
 from bankml.gate.differences import LLAMA_CPP, Difference, differences
 from bankml.gate.heat_map import heat_map, largest_errors
+from bankml.model.states import BATCH_TOKENS
 from bankml.report.canvas import Plot
 from bankml.report.document import Document, Paragraph, Picture, printable, to_html_fragment
 from bankml.text.checks import checked_ids

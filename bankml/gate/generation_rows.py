@@ -46,7 +46,7 @@ def _story(engine: Engine, seed: int, length: int) -> list[int]:
 
 
 def _jobs(engine: Engine) -> Iterator[_Job]:
-    large, rewinds = _is_large(engine), not engine.model.decoder.config.convolution_layers
+    large, rewinds = _is_large(engine), engine.model.decoder.config.rewinds_freely
     reply, story = 4 if large else 8, _story(engine, 0, max(_LONG_LENGTHS))
     for length in _SHORT_LENGTHS:
         yield _Job(f"the short prompt of {length}", 0, _story(engine, length, length), reply)

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+from bankml.architectures.rotation import read_rotation
 from bankml.errors import BankmlError
 from bankml.gguf.header import MalformedError, TensorEntry, TruncatedError, parse_header
 from bankml.gguf.hyperparameters import kv_bytes_per_token, size_faults
@@ -21,7 +22,7 @@ _FIRST_LOOK_BYTES = 1 << 20
 
 # The second generation, not a size such as 2B, 2.5B or 27B, nor a 2-bit format.
 _BONSAI_2 = re.compile(r"bonsai[\s_-]*v?2(?![0-9a-z]|\.\d+[bm]|[\s_-]bit)", re.IGNORECASE)
-_ROTATED = "its weights need a Hadamard rotation that bankml does not apply, so it would print nonsense"
+_UNROTATED = "it lacks the prism.hadamard keys of its Hadamard rotation, so it would print nonsense"
 
 
 @dataclass(frozen=True)
@@ -127,8 +128,11 @@ def _text(metadata: dict[str, Any], key: str) -> str | None:
 
 
 def _rotation_faults(metadata: dict[str, Any], path: Path) -> Iterator[str]:
-    if keys := [key for key in metadata if key.startswith("prism.hadamard.")]:
-        yield f"it has {keys[0]!r}: {_ROTATED}"
+    try:
+        if read_rotation(metadata):
+            return
+    except BankmlError as fault:
+        yield str(fault).removeprefix("cannot run this model: ")
         return
     # A file name that merely ends in 2 is how people number their copies.
     names = [
@@ -137,7 +141,7 @@ def _rotation_faults(metadata: dict[str, Any], path: Path) -> Iterator[str]:
         path.stem.removesuffix("2"),
     ]
     if named := [name for name in names if name and _BONSAI_2.search(name)]:
-        yield f"it is named {named[0]!r:.100}, a Bonsai 2 model: {_ROTATED}"
+        yield f"it is named {named[0]!r:.100}, a Bonsai 2 model, but {_UNROTATED}"
 
 
 def _repeats(names: list[str]) -> list[str]:

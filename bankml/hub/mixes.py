@@ -36,7 +36,7 @@ def require_a_fit(target: Format, widths: Iterable[int], which: str = "of this m
 def q4_k_m_format(tensor: str, cols: int, config: Config) -> Format:
     """As `llama-quantize` chooses for a dense Llama or Qwen below 70B."""
     *place, kind, _ = tensor.split(".")
-    if kind in ("attn_v", "ffn_down"):
+    if kind.startswith(("attn_v", "ffn_down")):
         layer, eighth = int(place[1]), config.layers // 8
         delicate = not eighth <= layer < 7 * config.layers // 8 or (layer - eighth) % 3 == 2
     else:

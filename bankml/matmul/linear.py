@@ -171,18 +171,26 @@ def projection_steps(
 
 def multiply_step(layer: Linear, prepared: Any, out: np.ndarray) -> Step:
     """`out` is (tokens, rows), for as many whole tiles as are to be multiplied."""
+    tiles = layer.weights[: out.shape[1] // layer.kernel.tile_rows]
+    return (matvec_step if len(out) == 1 else matmul_step)(layer, tiles, prepared, out)
+
+
+def matvec_step(layer: Linear, tiles: np.ndarray, prepared: Any, out: np.ndarray) -> Step:
+    token = prepared._make(array[0] for array in prepared)
+    arguments = Split(tiles), token, Split(out[0], 0, layer.kernel.tile_rows)
+    return Step(layer.kernel.matvec, arguments, _grain(tiles), (MULTIPLY, layer))
+
+
+def matmul_step(layer: Linear, tiles: np.ndarray, prepared: Any, out: np.ndarray) -> Step:
     kernel = layer.kernel
-    tiles = Split(layer.weights[: out.shape[1] // kernel.tile_rows])
-    grain = max(_GRAIN_TILES, _GRAIN_BYTES // layer.weights.strides[0])
-    if len(out) == 1:
-        token = prepared._make(array[0] for array in prepared)
-        return Step(
-            kernel.matvec, (tiles, token, Split(out[0], 0, kernel.tile_rows)), grain, (MULTIPLY, layer)
-        )
     if kernel.matmul is None and not is_jitted(kernel.matvec):
         raise BankmlError(f"kernel {kernel.name!r} is plain Python, so it needs a matmul of its own")
-    matmul = kernel.matmul or each_token(kernel.matvec)
-    return Step(matmul, (tiles, prepared, Split(out, 1, kernel.tile_rows)), grain, (MULTIPLY, layer))
+    arguments = Split(tiles), prepared, Split(out, 1, kernel.tile_rows)
+    return Step(kernel.matmul or each_token(kernel.matvec), arguments, _grain(tiles), (MULTIPLY, layer))
+
+
+def _grain(tiles: np.ndarray) -> int:
+    return max(_GRAIN_TILES, _GRAIN_BYTES // tiles.strides[0])
 
 
 def _shape_of(blocks: np.ndarray, format: str) -> tuple[int, int]:

@@ -9,15 +9,16 @@ from typing import Any
 
 import numpy as np
 
-from bankml.architectures.config import Config
 from bankml.conformance.draft import AnyKernel, Version
 from bankml.conformance.result import Shape, named_with_code
 from bankml.errors import BankmlError
+from bankml.matmul.experts import ExpertLinear
 from bankml.matmul.linear import Linear, compile_steps
 from bankml.model.choice import Override, Site, apply_overrides, overridden
 from bankml.model.decoder import Decoder
 from bankml.model.graph import Graph, Node
 from bankml.progress import Bar
+from bankml_kernels.ops.record import ATTENTIONS
 from bankml_kernels.ops.rope import EXACT_MULTIPLE
 
 PROGRESS_DELAY_SECONDS = 2
@@ -60,15 +61,7 @@ def users_kernels(kernels: Mapping[Site, AnyKernel]) -> dict[Any, list[Site]]:
 
 def shapes_at(decoder: Decoder, sites: Iterable[Site]) -> list[Shape]:
     """As the conformance check takes them."""
-    return [_checked_shape(decoder.config, site.kind, decoder.shapes[site]) for site in sites]
-
-
-def _checked_shape(config: Config, kind: str, shape: Shape) -> Shape:
-    if kind == "attention":
-        return *shape, config.trained_context
-    if kind == "rope":
-        return config.heads, *shape, config.rope.dims, config.rope.apart
-    return shape[:1] if kind == "convolution" else shape
+    return [decoder.checked_shapes[site] for site in sites]
 
 
 def bind(
@@ -94,14 +87,24 @@ def bind(
         is_same = previous and previous.decoder.matrices.get(site) is decoder.matrices[site]
         if previous and is_same and previous.layers[site].fits(kernel):
             return previous.layers[site].with_kernel(kernel)
-        layer = Linear(decoder.matrices[site].blocks, site.kind, kernel, threads)
-        decoder.matrices[site].release()  # or the file's pages would be a second resident copy
+        matrix, experts = decoder.matrices[site], decoder.config.experts
+        if experts and len(matrix.shape) == 3:
+            layer: Linear = ExpertLinear(
+                matrix.blocks, site.kind, kernel, threads, experts.count, experts.used
+            )
+        else:
+            layer = Linear(matrix.blocks, site.kind, kernel, threads)
+        matrix.release()  # or the file's pages would be a second resident copy
         return layer
 
+    # A matrix is in memory twice while it is packed, so the largest go while little else is there.
+    order = sorted(decoder.matrices, key=lambda site: -decoder.matrices[site].nbytes)
     with ThreadPoolExecutor(threads) as packers:
-        packed = packers.map(pack, decoder.matrices)
-        bar = Bar(packed, "packing weights", len(decoder.matrices), leave=False, delay=PROGRESS_DELAY_SECONDS)
-        return BoundModel(decoder, kernels, dict(zip(decoder.matrices, bar, strict=True)))
+        bar = Bar(
+            packers.map(pack, order), "packing weights", len(order), leave=False, delay=PROGRESS_DELAY_SECONDS
+        )
+        packed = dict(zip(order, bar, strict=True))
+    return BoundModel(decoder, kernels, {site: packed[site] for site in decoder.matrices})
 
 
 def kernels_like(
@@ -118,7 +121,7 @@ def kernels_like(
 
 def _refuse_another_cache(decoder: Decoder, kernels: Mapping[Site, Any]) -> None:
     for site, kernel in kernels.items():
-        if site.kind == "attention" and decoder.kv not in kernel.caches:
+        if site.kind in ATTENTIONS and decoder.kv not in kernel.caches:
             raise BankmlError(
                 f"the attention kernel {kernel.name!r} cannot read a {decoder.kv} KV cache; "
                 "use the 'fast' one for attention, or an F16 cache"
@@ -154,7 +157,7 @@ class Pass:
         self._step_seconds: list[np.ndarray] = []
 
     def run(self, ids: list[int], position: int, after_block: Callable[[], object] | None = None) -> None:
-        self.run_from(self._decoder.embed(ids), position, after_block)
+        self.run_from(self._embed(ids), position, after_block)
 
     def run_from(self, x: np.ndarray, position: int, after_block: Callable[[], object] | None = None) -> None:
         """`x` is what enters the first block: (tokens, width)."""
@@ -177,13 +180,18 @@ class Pass:
         for node, run in nodes:
             run()
             if node.output is not None:
-                yield node, node.output.reshape(len(node.output), -1).copy()
+                yield node, node.by_token("output").copy()
 
     def node_by_node(self, ids: list[int], position: int) -> Iterator[tuple[Node, Callable[[], object]]]:
         """Each node with what runs it, which the caller does before taking the next."""
-        self._load(self._decoder.embed(ids), position)
+        self._load(self._embed(ids), position)
         for node in self.nodes:
             yield node, partial(compile_steps(node.steps).run, self._threads)
+
+    def _embed(self, ids: list[int]) -> np.ndarray:
+        if per_layer := self._decoder.per_layer:
+            self._graph.per_layer[:] = per_layer.rows(ids)
+        return self._decoder.embed(ids)
 
     def _load(self, x: np.ndarray, position: int) -> None:
         self.residual[:] = x

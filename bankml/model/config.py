@@ -4,14 +4,15 @@ It reads the keys that llama.cpp's loader reads for the architecture, and like i
 """
 
 import ctypes
-import math
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
 from bankml.architectures import ARCHITECTURES, Architecture
+from bankml.architectures.blocks import Attention, Dense
 from bankml.architectures.config import Config
+from bankml.architectures.keys import Keys
+from bankml.architectures.rotation import read_rotation
 from bankml.errors import BankmlError, UnknownArchitectureError
 from bankml.gguf import ModelFile
 from bankml.gguf.header import aligned
@@ -30,7 +31,7 @@ def read_config(file: ModelFile, context: int | None = None) -> Config:
         raise UnknownArchitectureError(
             f"cannot run the architecture {file.architecture!r}, only {', '.join(ARCHITECTURES)}"
         )
-    keys = _Keys(file)
+    keys = Keys(file.architecture, file.metadata, file.tensors)
     _refuse_what_we_lack(keys, architecture)
     width, heads = keys.count("embedding_length"), keys.count("attention.head_count")
     head_size, trained = keys.count("attention.key_length", width // heads), keys.count("context_length")
@@ -39,7 +40,8 @@ def read_config(file: ModelFile, context: int | None = None) -> Config:
     if head_size not in range(4, MAX_HEAD_SIZE + 1, 2):
         raise keys.refusal("attention.key_length", f"must be even and from 4 to {MAX_HEAD_SIZE}")
     # The last blocks may be for speculative decoding alone.
-    if (layers := keys.count("block_count") - int(keys.number("nextn_predict_layers", 0))) < 1:
+    drafts = int(keys.number("nextn_predict_layers", 0))
+    if (layers := keys.count("block_count") - drafts) < 1:
         raise keys.refusal("nextn_predict_layers", "leaves no layer to run")
     kv_heads = tuple(keys.per_layer("attention.head_count_kv", layers, heads))
     if not architecture.convolution_layers and not all(kv_heads):
@@ -50,11 +52,11 @@ def read_config(file: ModelFile, context: int | None = None) -> Config:
     scaling = keys.take("rope.scaling.type", "linear")
     factors = rope_tensors(scaling)
     is_long = aligned(context or trained, _CONTEXT_MULTIPLE) > rope.original_context
-    return Config(
+    usual = Config(
         architecture=architecture,
         layers=layers,
         width=width,
-        feed_forward=keys.count("feed_forward_length"),
+        feed_forward=keys.count("feed_forward_length", 0, least=0),
         heads=heads,
         kv_heads=kv_heads,
         head_size=head_size,
@@ -67,7 +69,29 @@ def read_config(file: ModelFile, context: int | None = None) -> Config:
         ),
         has_long_factors=is_long and scaling == "longrope",
         rope_scaling=scaling,
+        draft_layers=drafts,
+        rotation=read_rotation(file.metadata, file.tensors),
     )
+    config = architecture.read_header(keys, usual)
+    _refuse_unfit(keys, config)
+    return config
+
+
+def _refuse_unfit(keys: Keys, config: Config) -> None:
+    """What only the architecture's own keys and blocks show."""
+    if keys.number("expert_count", 0) and not config.experts:
+        raise keys.refusal(
+            "expert_count", f"asks for a mixture of experts, which {config.architecture.name} has not"
+        )
+    if config.rotation and not config.architecture.may_be_rotated:
+        raise BankmlError(
+            f"cannot run this model: a {config.architecture.name} cannot have a Hadamard rotation"
+        )
+    for block in config.blocks:
+        if isinstance(block.feed_forward, Dense) and not block.feed_forward.hidden:
+            keys.count("feed_forward_length")
+        if isinstance(own := block.mixer, Attention) and own.head_size > MAX_HEAD_SIZE:
+            raise keys.refusal("attention.key_length_swa", f"must be at most {MAX_HEAD_SIZE}")
 
 
 def rope_tensors(scaling: str) -> tuple[str, ...]:
@@ -75,43 +99,7 @@ def rope_tensors(scaling: str) -> tuple[str, ...]:
     return _LONGROPE_FACTORS if scaling == "longrope" else _FREQUENCY_FACTORS
 
 
-class _Keys:
-    """The architecture's own header keys."""
-
-    def __init__(self, file: ModelFile) -> None:
-        self._prefix, self._metadata = f"{file.architecture}.", file.metadata
-
-    def take(self, name: str, default: Any = None) -> Any:
-        """Of a value for each layer, llama.cpp sizes every layer by the first."""
-        value = self._metadata.get(self._prefix + name, default)
-        if value is None or value == []:
-            raise self.refusal(name, "is missing")
-        return value[0] if isinstance(value, list) else value
-
-    def per_layer(self, name: str, layers: int, default: int) -> list[int]:
-        """The guard has checked the type and the length."""
-        value = self._metadata.get(self._prefix + name, default)
-        return value[:layers] if isinstance(value, list) else [value] * layers
-
-    def count(self, name: str, default: int | None = None) -> int:
-        value = self.take(name, default)
-        if type(value) is not int or value < 1:
-            raise self.refusal(name, f"must be a positive integer, not {value!r}")
-        return value
-
-    def number(self, name: str, default: float | None = None) -> float:
-        value = self.take(name, default)
-        if type(value) not in (int, float) or not 0 <= value < math.inf:
-            raise self.refusal(name, f"must be a finite number that is not negative, not {value!r}")
-        return float(value)
-
-    def refusal(self, name: str, reason: str) -> BankmlError:
-        return BankmlError(f"cannot run this model: the header key {self._prefix + name!r} {reason}")
-
-
-def _refuse_what_we_lack(keys: _Keys, architecture: Architecture) -> None:
-    if keys.number("expert_count", 0):
-        raise keys.refusal("expert_count", "asks for a mixture of experts, which bankml does not implement")
+def _refuse_what_we_lack(keys: Keys, architecture: Architecture) -> None:
     if not keys.take("attention.causal", True):
         raise keys.refusal("attention.causal", "is false, as in an encoder, and bankml runs only decoders")
     for name, wish in architecture.refused_keys.items():
@@ -122,7 +110,7 @@ def _refuse_what_we_lack(keys: _Keys, architecture: Architecture) -> None:
             raise keys.refusal(name, f"is {value}, and bankml implements only {only}")
 
 
-def _rope(keys: _Keys, architecture: Architecture, head_size: int, context: int) -> Rope:
+def _rope(keys: Keys, architecture: Architecture, head_size: int, context: int) -> Rope:
     """In float32, step by step as llama.cpp does it, since the last bit of these reaches every logit."""
     dims = keys.count("rope.dimension_count", head_size)
     if not architecture.partial_rope and dims != head_size:

@@ -1,40 +1,54 @@
 """The decoder that a file describes: embeddings, blocks, a last norm and the output matrix."""
 
+import math
+from collections import Counter
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from bankml.architectures.config import Config, weight_shapes
-from bankml.architectures.record import QKV
+from bankml.architectures.blocks import Attention
+from bankml.architectures.config import Config
 from bankml.errors import BankmlError
-from bankml.gguf import ModelFile, Tensor, can_dequantise, dequantise
+from bankml.gguf import ModelFile, Tensor
 from bankml.hub.cache import Hold
+from bankml.model.building import build_block
 from bankml.model.choice import Site
 from bankml.model.config import EMBEDDINGS, read_config, rope_tensors
+from bankml.model.embeddings import Embeddings, PerLayerEmbeddings
 from bankml.model.graph import Graph, Norm, Projection
-from bankml.model.layers import Attention, Block, FeedForward, FusedQKV, SeparateQKV, ShortConvolution
+from bankml.model.layers import Block
+from bankml.model.states import BATCH_TOKENS
+from bankml.model.tensors import Shape, Tensors
+from bankml_kernels.ops.gates import softcap_steps
 from bankml_kernels.ops.quantised_cache import BLOCK as KV_BLOCK
 from bankml_kernels.ops.quantised_cache import KV_TYPES
 
 # Heads for reranking and for embeddings. llama.cpp loads them, and leaves them out of the logits.
-_OTHER_HEADS = "cls.output.weight", "dense_2.weight", "dense_2.bias"
+_OTHER_HEADS = "cls.output.weight", "cls.output.bias", "dense_2.weight", "dense_2.bias", "dense_3.weight"
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, kw_only=True)
 class Decoder:
     """It holds no kernels, so several engines can share it. `sites` are in the order that they run."""
 
     config: Config
-    token_embd: Tensor
+    embed: Embeddings
+    per_layer: PerLayerEmbeddings | None
     blocks: tuple[Block, ...]
     output_norm: Norm
     output: Projection
+    softcap: Site | None
     sites: tuple[Site, ...]
-    shapes: dict[Site, tuple[int, ...]]
+    shapes: dict[Site, Shape]
+    checked_shapes: dict[Site, Shape]  # as the conformance check takes them
     matrices: dict[Site, Tensor]
     kv: str  # the type of its KV cache
     hold: Hold  # llama.cpp and the server open the file again by its path
+
+    @property
+    def token_embd(self) -> Tensor:
+        return self.embed.table
 
     @property
     def vocabulary_size(self) -> int:
@@ -42,26 +56,51 @@ class Decoder:
 
     @property
     def weights(self) -> dict[str, Tensor]:
-        """Every matrix that it uses, by name, the embedding first."""
-        return {tensor.name: tensor for tensor in (self.token_embd, *self.matrices.values())}
+        """Every matrix that it uses, by name, the embeddings first."""
+        tables = [self.token_embd, *([self.per_layer.rows.table] if self.per_layer else [])]
+        return {tensor.name: tensor for tensor in (*tables, *self.matrices.values())}
 
     @property
     def matrices_by_node(self) -> dict[str, Tensor]:
         """By the name of the matmul in a pass."""
         return {site.name.removesuffix(".weight"): tensor for site, tensor in self.matrices.items()}
 
-    def embed(self, ids: list[int]) -> np.ndarray:
-        return dequantise(self.token_embd.blocks[ids], self.token_embd.format.name)
+    def share_read(self, matrix: Tensor) -> float:
+        """By one token: of a stack of experts, only those that it uses."""
+        experts = self.config.experts
+        return experts.used / experts.count if experts and len(matrix.shape) == 3 else 1.0
 
-    def new_states(self, context: int) -> list[Any]:
-        return [block.mixer.new_state(context, self.kv) for block in self.blocks]
+    def read_bytes(self, matrix: Tensor) -> int:
+        return round(matrix.nbytes * self.share_read(matrix))
+
+    def state_bytes(self, cells: int) -> Counter[str]:
+        """That the last of so many tokens reads of caches and other states, by op."""
+        total = Counter[str]()
+        for block in self.blocks:
+            total[block.mixer.site.kind] += block.mixer.read_bytes(cells, self.kv)
+        return total
+
+    def new_states(self, context: int, batch: int = BATCH_TOKENS) -> list[Any]:
+        """One for each block, for passes of up to `batch` tokens."""
+        states: list[Any] = []
+        for block in self.blocks:
+            is_own = block.cache_of is None
+            states.append(
+                block.mixer.new_state(context, batch, self.kv) if is_own else states[block.cache_of or 0]
+            )
+        return states
 
     def __call__(self, graph: Graph, states: list[Any], outputs: int) -> np.ndarray:
         """Logits (outputs, vocabulary) for the last `outputs` of the graph's tokens."""
-        x = graph.embedded
+        x, stateful = graph.embedded, [block for block in self.blocks if block.cache_of is None]
+        if self.per_layer:
+            self.per_layer(graph)
         for block, state in zip(self.blocks, states, strict=True):
-            x = block(graph, x, state, outputs if block is self.blocks[-1] else len(x))
+            # Past the last block that keeps anything, the other tokens have no effect.
+            x = block(graph, x, state, outputs if block is stateful[-1] else len(x))
         (logits,) = graph.project(graph.norm(self.output_norm, x), self.output)
+        if self.softcap:
+            return graph.apply(self.softcap, softcap_steps, logits.shape, logits, self.config.softcap)
         return logits
 
 
@@ -73,114 +112,46 @@ def checked_kv(kv: object) -> str:
 
 def read_decoder(file: ModelFile, context: int | None = None, kv: str = "F16") -> Decoder:
     config = read_config(file, context)
-    if kv != "F16" and config.head_size % KV_BLOCK:
-        raise BankmlError(
-            f"a {kv} KV cache needs a head size that is a multiple of {KV_BLOCK}, not {config.head_size}"
-        )
-    parts = _Parts(file, config)
-    token_embd = parts.tensor(EMBEDDINGS)
-    blocks = tuple(parts.block(layer) for layer in range(config.layers))
-    output_norm = parts.norm(config.architecture.last_norm)
-    output = parts.projection("output", token_embd if config.tied else None)
+    for size in {block.mixer.head_size for block in config.blocks if isinstance(block.mixer, Attention)}:
+        if kv != "F16" and size % KV_BLOCK:
+            raise BankmlError(
+                f"a {kv} KV cache needs a head size that is a multiple of {KV_BLOCK}, not {size}"
+            )
+    tensors = Tensors(file, config)
+    table, is_rotated = tensors.take(EMBEDDINGS), config.rotation and config.rotation.embeddings
+    embed = Embeddings(table, config.embedding_scale, tensors.signs(table) if is_rotated else None)
+    per_layer = _per_layer(tensors) if config.per_layer_width else None
+    blocks = tuple(build_block(tensors, layer) for layer in range(config.layers))
+    output_norm = tensors.norm(config.architecture.last_norm)
+    output = tensors.projection("output", table if config.tied else None)
+    softcap = tensors.site("softcap", "softcap", table.rows) if config.softcap else None
     known = *rope_tensors(config.rope_scaling), *_OTHER_HEADS
-    if strays := [name for name in parts.unused if name not in known]:
+    drafts = tuple(f"blk.{layer}." for layer in range(config.layers, config.layers + config.draft_layers))
+    if strays := [name for name in tensors.unused if name not in known and not name.startswith(drafts)]:
         raise BankmlError(f"cannot run this model: bankml does not implement the tensor {strays[0]!r}")
-    sites, hold = tuple(parts.shapes), Hold(file.paths[0])
     return Decoder(
-        config, token_embd, blocks, output_norm, output, sites, parts.shapes, parts.matrices, kv, hold
+        config=config,
+        embed=embed,
+        per_layer=per_layer,
+        blocks=blocks,
+        output_norm=output_norm,
+        output=output,
+        softcap=softcap,
+        sites=tuple(tensors.shapes),
+        shapes=tensors.shapes,
+        checked_shapes=tensors.checked_shapes,
+        matrices=tensors.matrices,
+        kv=kv,
+        hold=Hold(file.paths[0]),
     )
 
 
-class _Parts:
-    """Takes each tensor from the file once, checking its shape, since no kernel checks bounds."""
-
-    def __init__(self, file: ModelFile, config: Config) -> None:
-        self._config, self._implied = config, weight_shapes(config)
-        self.unused = dict(file.tensors)
-        self.shapes: dict[Site, tuple[int, ...]] = {}
-        self.matrices: dict[Site, Tensor] = {}
-
-    def block(self, layer: int) -> Block:
-        name, width, hidden = f"blk.{layer}", self._config.width, self._config.feed_forward
-        return Block(
-            name=name,
-            attn_norm=self.norm(f"{name}.attn_norm"),
-            mixer=self._attention(layer) if self._config.layer_kv_heads[layer] else self._convolution(name),
-            ffn_norm=self.norm(f"{name}.ffn_norm"),
-            feed_forward=FeedForward(
-                ffn_gate_up=self._site(f"{name}.ffn_gate_up", "parallel_linear", 2 * hidden, width),
-                ffn_gate=self.projection(f"{name}.ffn_gate"),
-                ffn_up=self.projection(f"{name}.ffn_up"),
-                swiglu=self._site(f"{name}.swiglu", "swiglu", hidden),
-                ffn_down=self.projection(f"{name}.ffn_down"),
-            ),
-        )
-
-    def _attention(self, layer: int) -> Attention:
-        name, config, architecture = f"blk.{layer}", self._config, self._config.architecture
-        kv_heads, head = config.layer_kv_heads[layer], config.head_size
-        for kind in "kv":  # for an 8-bit cache
-            self._optional(f"{name}.attn_{kind}.{kind}_scale", 1)
-        return Attention(
-            kv_heads=kv_heads,
-            head_size=head,
-            qkv=self._qkv(name),
-            attn_q_norm=self.norm(f"{name}.attn_q_norm") if architecture.head_norms else None,
-            attn_k_norm=self.norm(f"{name}.attn_k_norm") if architecture.head_norms else None,
-            rope=self._site(f"{name}.rope", "rope", head) if architecture.has_rope(layer) else None,
-            attention=self._site(f"{name}.attention", "attention", config.heads, kv_heads, head),
-            attn_output=self.projection(f"{name}.attn_output"),
-        )
-
-    def _qkv(self, name: str) -> SeparateQKV | FusedQKV:
-        rows = {f"{name}.{kind}": self._implied[f"{name}.{kind}.weight"][0] for kind in QKV}
-        whole, shape = f"{name}.attn_qkv", (sum(rows.values()), self._config.width)
-        if f"{whole}.weight" not in self.unused:
-            return SeparateQKV(
-                self._site(whole, "parallel_linear", *shape), tuple(map(self.projection, rows))
-            )
-        fused = self.projection(whole, self.tensor(f"{whole}.weight", shape))
-        if fused.bias is None and any(f"{part}.bias" in self.unused for part in rows):
-            biases = [self.tensor(f"{part}.bias", (count,)).values() for part, count in rows.items()]
-            fused = replace(fused, bias=np.concatenate(biases))
-        return FusedQKV(fused, rows)
-
-    def _convolution(self, name: str) -> ShortConvolution:
-        taps = f"{name}.shortconv.conv.weight"
-        return ShortConvolution(
-            in_proj=self.projection(f"{name}.shortconv.in_proj"),
-            conv=self._site(f"{name}.shortconv.conv", "convolution", *self._implied[taps]),
-            taps=self.tensor(taps).values().T.copy(),
-            out_proj=self.projection(f"{name}.shortconv.out_proj"),
-        )
-
-    def norm(self, name: str) -> Norm:
-        tensor = self.tensor(f"{name}.weight")
-        return Norm(self._site(name, "norm", tensor.cols), tensor.values())
-
-    def projection(self, name: str, taken: Tensor | None = None) -> Projection:
-        tensor = taken or self.tensor(f"{name}.weight")
-        scale, bias = self._optional(f"{name}.scale", 1), self._optional(f"{name}.bias", tensor.rows)
-        self._optional(f"{name}.input_scale", 1)  # for 4-bit activations, which ggml does not use on a CPU
-        site = self._site(f"{name}.weight", tensor.format.name, *tensor.shape)
-        self.matrices[site] = tensor
-        return Projection(site, tensor, None if scale is None else scale[0], bias)
-
-    def _optional(self, name: str, length: int) -> np.ndarray | None:
-        return self.tensor(name, (length,)).values() if name in self.unused else None
-
-    def tensor(self, name: str, shape: tuple[int, ...] | None = None) -> Tensor:
-        if name not in self.unused:
-            raise BankmlError(f"cannot run this model: the tensor {name!r} is missing")
-        tensor, shape = self.unused.pop(name), shape or self._implied[name]
-        if tensor.shape != shape:
-            raise BankmlError(
-                f"cannot run this model: {name!r} is {tensor.shape}, and the header implies {shape}"
-            )
-        if not can_dequantise(tensor.format.name):
-            raise BankmlError(f"cannot run this model: {name!r} is of type {tensor.format.name}")
-        return tensor
-
-    def _site(self, name: str, kind: str, *shape: int) -> Site:
-        self.shapes[site := Site(name, kind)] = shape
-        return site
+def _per_layer(tensors: Tensors) -> PerLayerEmbeddings:
+    """The two terms are added and divided by sqrt(2), which is folded into each."""
+    config, projection = tensors.config, tensors.projection("per_layer_model_proj")
+    scale = (1 if projection.scale is None else projection.scale) * np.ones(1) / math.sqrt(config.width)
+    return PerLayerEmbeddings(
+        Embeddings(tensors.take("per_layer_token_embd.weight"), math.sqrt(config.per_layer_width / 2)),
+        replace(projection, scale=scale.astype(np.float32)),
+        tensors.norm("per_layer_proj_norm", math.sqrt(1 / 2)),
+    )

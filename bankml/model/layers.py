@@ -1,110 +1,106 @@
-"""The decoder's parts, as their equations. They know nothing of formats or threads."""
+"""A block and its feed-forward half, as their equations. They know nothing of formats or threads."""
 
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
+from bankml.architectures import blocks
 from bankml.model.choice import Site
-from bankml.model.graph import Graph, Norm, Projection
-from bankml_kernels.ops.quantised_cache import AnyCache, cache_of
-from bankml_kernels.runtime.memory import aligned_zeros
-
-
-class Mixer(Protocol):
-    """The part of a block through which tokens see each other. Its state belongs to the session."""
-
-    def new_state(self, context: int, kv: str) -> Any: ...
-
-    def __call__(self, graph: Graph, x: np.ndarray, state: Any) -> np.ndarray: ...
-
-
-@dataclass(frozen=True)
-class SeparateQKV:
-    sharing: Site
-    projections: tuple[Projection, ...]
-
-    def __call__(self, graph: Graph, x: np.ndarray) -> list[np.ndarray]:
-        return graph.project_each(self.sharing, x, *self.projections)
-
-
-@dataclass(frozen=True)
-class FusedQKV:
-    projection: Projection
-    rows: dict[str, int]  # of Q, K and V, by the names that they would have on their own
-
-    def __call__(self, graph: Graph, x: np.ndarray) -> list[np.ndarray]:
-        (qkv,) = graph.project(x, self.projection)
-        return graph.split(qkv, self.rows)
-
-
-@dataclass(frozen=True)
-class Attention:
-    kv_heads: int
-    head_size: int
-    qkv: SeparateQKV | FusedQKV
-    attn_output: Projection
-    attn_q_norm: Norm | None
-    attn_k_norm: Norm | None
-    rope: Site | None
-    attention: Site
-
-    def new_state(self, context: int, kv: str) -> AnyCache:
-        return cache_of(kv, self.kv_heads, self.head_size, context)
-
-    def __call__(self, graph: Graph, x: np.ndarray, state: AnyCache) -> np.ndarray:
-        q, k, v = (array.reshape(len(x), -1, self.head_size) for array in self.qkv(graph, x))
-        if self.attn_q_norm and self.attn_k_norm:
-            q, k = graph.norm(self.attn_q_norm, q), graph.norm(self.attn_k_norm, k)
-        if self.rope:
-            graph.rotate(self.rope, q, "q")
-            graph.rotate(self.rope, k, "k")
-        (mixed,) = graph.project(graph.attend(self.attention, q, k, v, state), self.attn_output)
-        return mixed
-
-
-@dataclass(frozen=True, eq=False)
-class ShortConvolution:
-    """Its state is overwritten by every token, so a session can go back only to a copy of it."""
-
-    in_proj: Projection
-    out_proj: Projection
-    taps: np.ndarray  # (taps, width), the oldest token's first
-    conv: Site
-
-    def new_state(self, context: int, kv: str) -> np.ndarray:
-        return aligned_zeros(self.taps[1:].shape, np.float32)
-
-    def __call__(self, graph: Graph, x: np.ndarray, state: np.ndarray) -> np.ndarray:
-        (bcx,) = graph.project(x, self.in_proj)
-        (mixed,) = graph.project(graph.convolve(self.conv, bcx, self.taps, state), self.out_proj)
-        return mixed
+from bankml.model.graph import SHARED, Graph, Norm, Projection
+from bankml.model.mixers import Mixer
+from bankml.model.projections import Inputs
+from bankml_kernels.ops.dispatch import shared_step
 
 
 @dataclass(frozen=True)
 class FeedForward:
-    ffn_gate: Projection
-    ffn_up: Projection
-    ffn_down: Projection
-    ffn_gate_up: Site
-    swiglu: Site
+    """Dense, or every chosen expert's."""
+
+    gate_up: Inputs
+    gate: Site
+    down: Projection
 
     def __call__(self, graph: Graph, x: np.ndarray) -> np.ndarray:
-        gate, up = graph.project_each(self.ffn_gate_up, x, self.ffn_gate, self.ffn_up)
-        (out,) = graph.project(graph.swiglu(self.swiglu, gate, up), self.ffn_down)
+        return graph.project(graph.gate(self.gate, *self.gate_up(graph, x)), self.down)[0]
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Experts:
+    spec: blocks.Experts
+    router: Projection
+    routing: Site
+    choice_bias: np.ndarray
+    chosen: FeedForward
+    shared: tuple[FeedForward, np.ndarray] | None  # with the weights of its gate
+
+    def __call__(self, graph: Graph, x: np.ndarray, routed_by: np.ndarray | None = None) -> np.ndarray:
+        (logits,) = graph.project(x if routed_by is None else routed_by, self.router)
+        graph.route(self.routing, logits, self.choice_bias, self.spec.is_sigmoid, self.spec.used)
+        out = graph.mix(f"{self.routing.name}.mix", self.chosen(graph, x))
+        if self.shared:
+            expert, gate = self.shared
+            graph.record(
+                f"{self.routing.name}.shared", SHARED, [shared_step(expert(graph, x), x, gate, out)], out
+            )
         return out
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
+class DenseAndExperts:
+    dense_norm: Norm
+    dense: FeedForward
+    dense_post_norm: Norm
+    experts_norm: Norm
+    router_norm: Norm
+    experts: Experts
+    experts_post_norm: Norm
+
+    def __call__(self, graph: Graph, x: np.ndarray) -> np.ndarray:
+        dense = graph.norm(self.dense_post_norm, self.dense(graph, graph.norm(self.dense_norm, x)))
+        experts = self.experts(graph, graph.norm(self.experts_norm, x), graph.norm(self.router_norm, x))
+        return graph.add(
+            f"{self.experts.routing.name}.both", dense, graph.norm(self.experts_post_norm, experts)
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class PerLayerInput:
+    """Gates the block's own embedding of the token by what the block has made of it."""
+
+    columns: slice  # its share of the graph's `per_layer`
+    inp_gate: Projection
+    gate: Site
+    proj: Projection
+    post_norm: Norm
+
+    def __call__(self, graph: Graph, x: np.ndarray) -> np.ndarray:
+        own = graph.copy(f"{self.gate.name}.own", graph.per_layer[-len(x) :, self.columns])
+        gated = graph.gate(self.gate, graph.project(x, self.inp_gate)[0], own)
+        return graph.norm(self.post_norm, graph.project(gated, self.proj)[0])
+
+
+@dataclass(frozen=True, kw_only=True)
 class Block:
     name: str
     attn_norm: Norm
     mixer: Mixer
-    ffn_norm: Norm
-    feed_forward: FeedForward
+    attn_post_norm: Norm | None
+    ffn_norm: Norm | None
+    feed_forward: FeedForward | Experts | DenseAndExperts
+    ffn_post_norm: Norm | None
+    per_layer: PerLayerInput | None
+    scale: np.float32 | None
+    cache_of: int | None  # the earlier block whose state it reads
 
     def __call__(self, graph: Graph, x: np.ndarray, state: Any, outputs: int) -> np.ndarray:
         """Updates `x` in place, and returns its last `outputs` tokens. Earlier ones only reach the state."""
-        mixed = self.mixer(graph, graph.norm(self.attn_norm, x), state)
-        x = graph.add(f"{self.name}.mixed", x[-outputs:], mixed[-outputs:])
-        return graph.add(f"{self.name}.out", x, self.feed_forward(graph, graph.norm(self.ffn_norm, x)))
+        mixed = self.mixer(graph, graph.norm(self.attn_norm, x), state)[-outputs:]
+        x = graph.add(f"{self.name}.mixed", x[-outputs:], graph.norm(self.attn_post_norm, mixed))
+        fed = self.feed_forward(graph, graph.norm(self.ffn_norm, x))
+        graph.add(f"{self.name}.out", x, graph.norm(self.ffn_post_norm, fed))
+        if self.per_layer:
+            graph.add(f"{self.name}.embedded", x, self.per_layer(graph, x))
+        if self.scale is not None:
+            graph.scale(f"{self.name}.scaled", x, self.scale)
+        return x

@@ -50,7 +50,11 @@ def planned_kernels(plan: Plan, decoder: Decoder, overrides: Sequence[Override])
 def _options(decoder: Decoder) -> dict[str, Option]:
     config = decoder.config
     rope = {f"rope.{name}": value for name, value in asdict(config.rope).items()}
-    return {"architecture": config.architecture.name, "norm_epsilon": config.norm_epsilon, **rope}
+    own = {
+        name: tuple(map(float, value)) if isinstance(value, list) else value
+        for name, value in config.architecture.own_keys(config).items()
+    }
+    return {"architecture": config.architecture.name, "norm_epsilon": config.norm_epsilon, **rope, **own}
 
 
 def _is_shipped(site: Site, kernel: AnyKernel) -> bool:

@@ -8,7 +8,6 @@ from pathlib import Path
 import numpy as np
 
 from bankml.engine import Engine, load
-from bankml.engine.session import BATCH_TOKENS
 from bankml.errors import BankmlError
 from bankml.gguf.importance import Imatrix
 from bankml.hub.recipes import matcher
@@ -16,6 +15,7 @@ from bankml.hub.sources import resolve_unquantised
 from bankml.matmul.linear import PREPARE
 from bankml.model.binding import Pass
 from bankml.model.graph import MATMUL, Node
+from bankml.model.states import BATCH_TOKENS
 from bankml.progress import Bar, quiet_unless
 from bankml.scoring.measure import DEFAULT_WINDOW, MAX_WINDOW, MIN_WINDOW
 from bankml.scoring.texts import CALIBRATION, Text, calibration_text, text_of, windows_of

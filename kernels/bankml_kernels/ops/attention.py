@@ -1,11 +1,15 @@
-"""Causal grouped-query attention on the cache: the builder, and the specification."""
+"""Causal grouped-query attention on the cache: the builder, and the specifications.
+
+`sliding_attention` is the op for layers with a window or with sinks. Its cache is a ring.
+"""
 
 import math
 from typing import Any
 
 import numpy as np
 
-from bankml_kernels.ops.cache import TILE, KVCache, append, key_at, shapes, value_at
+from bankml_kernels.ops.cache import TILE, KVCache, append, key_at, ring_cells, shapes, value_at
+from bankml_kernels.ops.online_softmax import NO_WINDOW, Sight
 from bankml_kernels.ops.quantised_cache import (
     AnyCache,
     QuantisedCache,
@@ -24,43 +28,66 @@ from bankml_kernels.runtime.program import Split, Step
 def attention_steps(
     kernel: OpKernel,
     q: np.ndarray,
-    k: np.ndarray,
-    v: np.ndarray,
+    k: np.ndarray | None,
+    v: np.ndarray | None,
     cache: AnyCache,
     position: np.ndarray,
     out: np.ndarray,
     threads: int,
     workspace: dict[Any, Any],
+    sight: Sight | None = None,
+    skipped: int = 0,
 ) -> list[Step]:
     """Writes `k` and `v` to the cache from cell `position[0]` on, then attends from `q` into `out`.
 
-    `q` and `out` are (tokens, heads, head_size), and `k` and `v` (tokens, kv_heads, head_size). An exact
-    kernel gives the bits of `threads` threads, whatever count it runs on. Layers may share a `workspace`.
+    `q` and `out` are (tokens, heads, head_size), and `k` and `v` (tokens, kv_heads, head_size). They are None
+    where an earlier layer has filled the cache, and `q` may then leave out `skipped` tokens. An exact kernel
+    gives the bits of `threads` threads, whatever count it runs on. Layers may share a `workspace`.
     """
-    kernel.require("attention")
+    kernel.require("sliding_attention" if sight else "attention")
     if type_of(cache) not in kernel.caches:
         raise ValueError(f"kernel {kernel.name!r} cannot read a {type_of(cache)} KV cache")
     _validate(q, k, v, cache, out)
     require_position(position)
     if threads < 1:
         raise ValueError(f"threads must be at least 1, not {threads}")
-    (tokens, heads, head_size), kv_heads = q.shape, k.shape[1]
-    checked = np.zeros(1, np.int64)
-    grain = grain_of(4 * tokens * head_size)
-    writer = appender(cache.bits, head_size) if isinstance(cache, QuantisedCache) else append
-    write = Step(writer, (k, v, cache, position, Split(np.arange(kv_heads)), checked), grain)
+    (tokens, heads, head_size), kv_heads = q.shape, cache.keys.shape[1]
+    checked, seeing = np.zeros(1, np.int64), [sight] if sight else []
+    steps = [Step(_check_position, (position, skipped, _last_position(cache, q, sight), checked))]
+    if k is not None:
+        writer = appender(cache.bits, head_size) if isinstance(cache, QuantisedCache) else append
+        arguments = k, v, cache, checked, Split(np.arange(kv_heads))
+        steps.append(Step(writer, arguments, grain_of(4 * tokens * head_size)))
     if kernel.plan and isinstance(cache, QuantisedCache):
         if (key := ("rotated queries", *q.shape)) not in workspace:
             workspace[key] = aligned_zeros(q.shape, np.float32)
         keys, values = rotation_sizes(head_size)
-        attend = kernel.plan(workspace[key], cache, checked, out, threads, workspace)
-        return [write, _rotating(q, workspace[key], keys), *attend, _rotating(out, out, values)]
+        attend = kernel.plan(workspace[key], cache, checked, out, threads, workspace, *seeing)
+        return [*steps, _rotating(q, workspace[key], keys), *attend, _rotating(out, out, values)]
     if kernel.plan:
-        return [write, *kernel.plan(q, cache, checked, out, threads, workspace)]
+        return [*steps, *kernel.plan(q, cache, checked, out, threads, workspace, *seeing)]
     token, head = np.divmod(np.arange(tokens * heads), heads)
     places = Split(np.stack([token, head // (heads // kv_heads)], axis=1))
     q_rows, out_rows = (Split(array.reshape(-1, head_size)) for array in (q, out))
-    return [write, kernel.step(q_rows, places, cache, checked, out_rows)]
+    own = (sight.window, Split(sight.sinks[head])) if sight else ()
+    return [*steps, kernel.step(q_rows, places, cache, checked, *own, out_rows)]
+
+
+def _last_position(cache: AnyCache, q: np.ndarray, sight: Sight | None) -> int:
+    capacity = len(cache.keys) * TILE
+    if sight:
+        require_floats("sinks", sight.sinks, q.shape[1])
+        if sight.window < 1:
+            raise ValueError(f"a window holds at least one token, not {sight.window}")
+    return NO_WINDOW if sight and capacity >= ring_cells(sight.window, len(q)) else capacity - len(q)
+
+
+@jit
+def _check_position(position: np.ndarray, skipped: int, last: int, checked: np.ndarray) -> None:
+    """A Program runs on after a step has raised, so later steps read the position from `checked`."""
+    if not 0 <= position[0] + skipped <= last:
+        raise ValueError("these tokens do not fit in the KV cache at this position")
+    checked[0] = position[0] + skipped
 
 
 def _rotating(x: np.ndarray, out: np.ndarray, size: int) -> Step:
@@ -69,13 +96,14 @@ def _rotating(x: np.ndarray, out: np.ndarray, size: int) -> Step:
     return Step(rotation(head_size, size), rows, grain_of(head_size))
 
 
-def _validate(q: np.ndarray, k: np.ndarray, v: np.ndarray, cache: AnyCache, out: np.ndarray) -> None:
+def _validate(q: np.ndarray, k: Any, v: Any, cache: AnyCache, out: np.ndarray) -> None:
     require_floats("q", q, "tokens", "heads", "head_size")
     tokens, heads, head_size = q.shape
-    require_floats("k", k, tokens, "kv_heads", head_size)
-    require_floats("v", v, *k.shape)
+    if k is not None:
+        require_floats("k", k, tokens, "kv_heads", head_size)
+        require_floats("v", v, *k.shape)
     require_floats("out", out, *q.shape, written=True)
-    kv_heads, capacity = k.shape[1], len(cache.keys) * TILE
+    kv_heads, capacity = (cache.keys if k is None else k).shape[1], len(cache.keys) * TILE
     if heads % kv_heads:
         raise ValueError(f"{heads} heads cannot share {kv_heads} KV heads evenly")
     if np.may_share_memory(q, out):
@@ -120,4 +148,34 @@ def reference(
             out[row, dim] /= total
 
 
-REFERENCE = OpKernel("reference", "attention", reference, order="two passes, cell by cell")
+@jit
+def sliding_reference(
+    q: np.ndarray,
+    places: np.ndarray,
+    cache: KVCache,
+    position: np.ndarray,
+    window: int,
+    sinks: np.ndarray,
+    out: np.ndarray,
+) -> None:
+    """A row sees its last `window` tokens, and a cell of no value that scores `sinks[row]`."""
+    ring = len(cache.keys) * TILE
+    for row in range(len(q)):
+        end, kv_head = position[0] + places[row, 0] + 1, places[row, 1]
+        largest = np.float64(sinks[row])
+        for token in range(max(0, end - window), end):
+            largest = max(largest, _score(q[row], cache, token % ring, kv_head))
+        out[row], total = 0, math.exp(sinks[row] - largest)
+        for token in range(max(0, end - window), end):
+            weight = math.exp(_score(q[row], cache, token % ring, kv_head) - largest)
+            total += weight
+            for dim in range(q.shape[1]):
+                out[row, dim] += weight * value_at(cache, token % ring, kv_head, dim)
+        for dim in range(q.shape[1]):
+            out[row, dim] /= total
+
+
+REFERENCE, SLIDING_REFERENCE = (
+    OpKernel("reference", op, function, order="two passes, cell by cell")
+    for op, function in (("attention", reference), ("sliding_attention", sliding_reference))
+)

@@ -34,6 +34,11 @@ def kv_cache(kv_heads: int, head_size: int, capacity: int) -> KVCache:
     return KVCache(*(huge_empty(shape, np.uint16) for shape in shapes(kv_heads, head_size, capacity)))
 
 
+def ring_cells(window: int, tokens: int) -> int:
+    """Enough that a batch of `tokens` writes to no tile in which its first token still sees a cell."""
+    return (-(-(window + tokens) // TILE) + 1) * TILE
+
+
 def shapes(kv_heads: int, head_size: int, capacity: int) -> tuple[tuple[int, ...], ...]:
     outer = -(-capacity // TILE), kv_heads
     return (*outer, TILE // STRIP, head_size, STRIP), (*outer, strips_of(head_size), TILE, STRIP)
@@ -71,20 +76,10 @@ def _write_cell(k: np.ndarray, v: np.ndarray, keys: np.ndarray, values: np.ndarr
 
 
 @jit
-def append(
-    k: np.ndarray,
-    v: np.ndarray,
-    cache: KVCache,
-    position: np.ndarray,
-    kv_heads: np.ndarray,
-    checked: np.ndarray,
-) -> None:
-    """A Program runs on after a step has raised, so later steps read the position from `checked`."""
-    if not 0 <= position[0] <= len(cache.keys) * TILE - len(k):
-        raise ValueError("these tokens do not fit in the KV cache at this position")
-    checked[0] = position[0]
+def append(k: np.ndarray, v: np.ndarray, cache: KVCache, position: np.ndarray, kv_heads: np.ndarray) -> None:
+    """Past its end the cache starts again, as a sliding window needs."""
     for token in range(len(k)):
-        tile, cell = divmod(position[0] + token, TILE)
+        tile, cell = divmod((position[0] + token) % (len(cache.keys) * TILE), TILE)
         for head in kv_heads:
             _write_cell(
                 k[token, head], v[token, head], cache.keys[tile, head], cache.values[tile, head], cell

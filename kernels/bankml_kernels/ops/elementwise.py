@@ -6,7 +6,7 @@ import numpy as np
 
 from bankml_kernels.matmul.kernel import GGML_ORDER, X86_ORDER
 from bankml_kernels.ops.exponential import ggml_exp
-from bankml_kernels.ops.record import WIDTHS, OpKernel, grain_of, require_floats
+from bankml_kernels.ops.record import GATES, WIDTHS, OpKernel, grain_of, require_floats
 from bankml_kernels.runtime.cpu import NEON, InstructionSet
 from bankml_kernels.runtime.jit import jit
 from bankml_kernels.runtime.program import Split, Step
@@ -18,9 +18,9 @@ _LANES = 16
 _FLOATS = Vec("f32", _LANES)
 
 
-def swiglu_steps(kernel: OpKernel, gate: np.ndarray, up: np.ndarray, out: np.ndarray) -> list[Step]:
-    """out = silu(gate) * up, each (tokens, width). `out` may be either of the others."""
-    kernel.require("swiglu")
+def gate_steps(kernel: OpKernel, gate: np.ndarray, up: np.ndarray, out: np.ndarray) -> list[Step]:
+    """For SwiGLU, out = silu(gate) * up. Each is (tokens, width), and `out` may be either of the others."""
+    kernel.require(*GATES)
     require_floats("gate", gate, "tokens", "width")
     require_floats("up", up, *gate.shape)
     require_floats("out", out, *gate.shape, written=True)

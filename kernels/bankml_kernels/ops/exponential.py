@@ -9,7 +9,7 @@ from functools import cache
 import numpy as np
 
 from bankml_kernels.runtime.jit import inline
-from bankml_kernels.simd import Vec, Vector, absolute, bitcast, fma, select, splat
+from bankml_kernels.simd import Vec, Vector, absolute, bitcast, fma, maximum, select, splat
 
 _ROUNDER = 1.5 * 2**23  # adding it leaves a whole number in a float's low bits
 _ROUNDER_BITS = int(np.float32(_ROUNDER).view(np.int32))
@@ -80,3 +80,18 @@ def softmax_exp(lanes: int) -> Exponential:
         return fma(fma(rest, r * r, r * _C1), whole, whole)
 
     return exp
+
+
+@cache
+def sigmoid(lanes: int) -> Exponential:
+    """1 / (1 + e^-x). It levels off at ±60, so that no overflow or subnormal number needs a case."""
+    floats, (reduce, two_to) = Vec("f32", lanes), _parts(lanes)
+
+    @inline
+    def squash(x: Vector) -> Vector:
+        least = splat(floats, _NEGLIGIBLE)
+        _, power, r, rest = reduce(maximum(least, 0 - maximum(least, x)))
+        whole = two_to(power)
+        return 1 / (1 + fma(fma(rest, r * r, r * _C1), whole, whole))
+
+    return squash

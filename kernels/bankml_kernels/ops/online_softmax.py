@@ -31,7 +31,17 @@ from bankml_kernels.simd import (
 )
 
 BLOCK_ROWS = 24
+NO_WINDOW = 1 << 40
 _ONE = np.float32(1)
+
+
+class Sight(NamedTuple):
+    window: int  # how many cells a token sees, its own included
+    sinks: np.ndarray  # float32 (heads,): the score of one more cell, whose value is zero. -inf for none.
+
+
+def full_sight(heads: int) -> Sight:
+    return Sight(NO_WINDOW, np.full(heads, -np.inf, np.float32))
 
 
 class Rows(NamedTuple):
@@ -39,7 +49,8 @@ class Rows(NamedTuple):
 
     queries: np.ndarray  # (rows, width)
     sums: np.ndarray  # (rows, width + STRIP): the weighted values, then at TOP and TOTAL as below
-    ends: np.ndarray  # (rows, 1): the first cell that the row does not see
+    starts: np.ndarray  # (rows, 1): the first cell that the row sees
+    ends: np.ndarray  # (rows, 1): and the first after that which it does not
 
 
 class Tile(NamedTuple):
@@ -65,6 +76,7 @@ class Schedule:
         q: np.ndarray,
         cache: AnyCache,
         position: np.ndarray,
+        sight: Sight,
         out: np.ndarray,
         spans: int,
         workspace: dict[Any, Any],
@@ -75,8 +87,8 @@ class Schedule:
         if (key := ("attention spans", *shape)) not in workspace:
             workspace[key] = aligned_zeros(shape, np.float32)
         partial = workspace[key]
-        attend = Step(self.attend, (q, cache, position, Split(items), partial, out))
-        merged = Split(partial), position, tokens, Split(out.reshape(-1, head_size))
+        attend = Step(self.attend, (q, cache, position, sight, Split(items), partial, out))
+        merged = Split(partial), position, sight.window, tokens, Split(out.reshape(-1, head_size))
         return [attend, Step(self.merge, merged, grain_of(4 * head_size))] if spans > 1 else [attend]
 
 
@@ -137,13 +149,19 @@ def _scale(values: np.ndarray, factor: np.float32, out: np.ndarray, count: int) 
         out[i] = values[i] * factor
 
 
+@inline
+def _first_seen(position: int, window: int) -> int:
+    """The start of the first tile that a batch reads."""
+    return max(0, position + 1 - window) // TILE * TILE
+
+
 def _merger(head_size: int, span_cells: Callable[..., int]) -> Callable[..., None]:
     width = STRIP * strips_of(head_size)
     head = Vec("f32", width)
 
     @jit
-    def merge(partial: np.ndarray, position: np.ndarray, tokens: int, out: np.ndarray) -> None:
-        cells, sums = position[0] + tokens, scratch(head, 1)[0]
+    def merge(partial: np.ndarray, position: np.ndarray, window: int, tokens: int, out: np.ndarray) -> None:
+        cells, sums = position[0] + tokens - _first_seen(position[0], window), scratch(head, 1)[0]
         spans = -(-cells // span_cells(cells, partial.shape[1]))
         for row in range(len(out)):
             top, total = np.float32(-np.inf), np.float32(0)
@@ -173,9 +191,10 @@ def schedule(
 
     @inline
     def walk_span(rows: Rows, count: int, cache: KVCache, kv_head: int, start: int, last_tile: int) -> None:
-        for index in range(start // TILE, -(-rows.ends[count - 1, 0] // TILE)):
-            keys, values = cache.keys[index, kv_head], cache.values[index, kv_head]
-            ahead = min(index + 1, last_tile), kv_head
+        tiles = len(cache.keys)
+        for index in range(max(start, rows.starts[0, 0]) // TILE, -(-rows.ends[count - 1, 0] // TILE)):
+            keys, values = cache.keys[index % tiles, kv_head], cache.values[index % tiles, kv_head]
+            ahead = min(index + 1, last_tile) % tiles, kv_head
             tile = Tile(
                 keys,
                 values,
@@ -192,26 +211,32 @@ def schedule(
         q: np.ndarray,
         cache: KVCache,
         position: np.ndarray,
+        sight: Sight,
         items: np.ndarray,
         partial: np.ndarray,
         out: np.ndarray,
     ) -> None:
-        rows = Rows(scratch(query, BLOCK_ROWS), scratch(row_sums, BLOCK_ROWS), scratch(end_cell, BLOCK_ROWS))
+        starts, ends = scratch(end_cell, BLOCK_ROWS), scratch(end_cell, BLOCK_ROWS)
+        rows = Rows(scratch(query, BLOCK_ROWS), scratch(row_sums, BLOCK_ROWS), starts, ends)
         (tokens, heads, _), spans = q.shape, partial.shape[1]
         group, cells = heads // cache.keys.shape[1], position[0] + tokens
-        length = span_cells(cells, spans)
+        base = _first_seen(position[0], sight.window)
+        length = span_cells(cells - base, spans)
         for item in range(len(items)):
             kv_head, first, span = items[item, 0], items[item, 1] * BLOCK_ROWS, items[item, 2]
-            if span * length >= cells:
+            start = base + span * length
+            if start >= cells:
                 continue
             count = min(BLOCK_ROWS, tokens * group - first)
             for row in range(count + -count % together):  # the last row fills any spare places
                 token, member = divmod(first + min(row, count - 1), group)
                 _scale(q[token, kv_head * group + member], _ONE, rows.queries[row], head_size)
                 clear(rows.sums[row])
-                rows.sums[row, TOP] = -np.inf
-                rows.ends[row, 0] = min(position[0] + token + 1, (span + 1) * length)
-            walk_span(rows, count, cache, kv_head, span * length, (cells - 1) // TILE)
+                sink = np.float32(-np.inf) if span else sight.sinks[kv_head * group + member]
+                rows.sums[row, TOP], rows.sums[row, TOTAL] = sink, sink > -np.inf
+                rows.starts[row, 0] = position[0] + token + 1 - sight.window
+                rows.ends[row, 0] = min(position[0] + token + 1, start + length)
+            walk_span(rows, count, cache, kv_head, start, (cells - 1) // TILE)
             for row in range(count):
                 token, member = divmod(first + row, group)
                 sums, head = rows.sums[row], kv_head * group + member

@@ -15,7 +15,17 @@ import numpy as np
 from bankml_kernels.matmul.kernel import GGML_ORDER
 from bankml_kernels.ops.cache import FLOATS, HALVES, STRIP, TILE, KVCache, strips_of
 from bankml_kernels.ops.exponential import ggml_exp
-from bankml_kernels.ops.online_softmax import TOP, TOTAL, Rows, Schedule, Tile, product, raise_top, schedule
+from bankml_kernels.ops.online_softmax import (
+    TOP,
+    TOTAL,
+    Rows,
+    Schedule,
+    Tile,
+    full_sight,
+    product,
+    raise_top,
+    schedule,
+)
 from bankml_kernels.ops.record import OpKernel
 from bankml_kernels.ops.tiled_attention import PROMPT_ROWS, SCORES, score_scale, tiled_schedule
 from bankml_kernels.runtime.cpu import InstructionSet
@@ -140,12 +150,12 @@ def _plan(
     threads: int,
     workspace: dict[Any, Any],
 ) -> list[Step]:
-    tokens, _, head_size = q.shape
+    tokens, heads, head_size = q.shape
     if tokens >= TILED_FROM_TOKENS:
         form = tiled_schedule(lanes, head_size, PROMPT_ROWS, _weigher(lanes))
     else:
         form = _cell_by_cell(lanes, head_size)
-    return form.steps(q, cache, position, out, threads if tokens == 1 else 1, workspace)
+    return form.steps(q, cache, position, full_sight(heads), out, threads if tokens == 1 else 1, workspace)
 
 
 def ordered(isa: InstructionSet) -> OpKernel:

@@ -14,15 +14,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bankml_kernels.ops.cache import FLOATS, STRIP, TILE, KVCache, kv_cache
+from bankml_kernels.ops.hadamard import rotate
 from bankml_kernels.runtime.jit import inline, jit
 from bankml_kernels.runtime.memory import huge_empty
 from bankml_kernels.simd import (
     Vec,
     absolute,
     convert,
-    fma,
     load,
-    load_repeated,
     max_lanes,
     maximum,
     scratch,
@@ -39,7 +38,6 @@ INTS, CODES = Vec("i32", STRIP), Vec("i8", STRIP)
 _FLOAT, _HALF = Vec("f32", 1), Vec("f16", 1)
 _SMALLEST_ROTATION = 64
 _JUST_BELOW_HALF = np.nextafter(np.float32(0.5), np.float32(0))
-_SIGNS = np.array([[(-1) ** (i & j).bit_count() for j in range(STRIP)] for i in range(STRIP)], np.float32)
 
 
 class QuantisedCache(NamedTuple):
@@ -92,38 +90,28 @@ def rotation_sizes(head_size: int) -> tuple[int, int]:
 
 @cached
 def _rotator(head_size: int, size: int) -> Callable[..., None]:
-    scale, stages = np.float32(size**-0.5), (size // STRIP).bit_length() - 1
+    scale = np.float32(size**-0.5)
 
     @inline
-    def rotate(x: np.ndarray, out: np.ndarray) -> None:
+    def rotate_head(x: np.ndarray, out: np.ndarray) -> None:
         """Its own inverse. `out` may be `x`."""
+        if size > 1:
+            rotate(x, out, head_size, size, scale)
+            return
         for at in range(0, head_size, STRIP):
-            if size == 1:
-                store(out, at, load(FLOATS, x, at))
-                continue
-            total = splat(FLOATS, 0)
-            for lane in unrolled(STRIP):
-                total = fma(load_repeated(FLOATS, x, at + lane, 4), load(FLOATS, _SIGNS, (lane, 0)), total)
-            store(out, at, total * scale)
-        for stage in range(stages):
-            gap = STRIP << stage
-            for at in range(0, head_size, STRIP):
-                if not at & gap:
-                    a, b = load(FLOATS, out, at), load(FLOATS, out, at + gap)
-                    store(out, at, a + b)
-                    store(out, at + gap, a - b)
+            store(out, at, load(FLOATS, x, at))
 
-    return rotate
+    return rotate_head
 
 
 @cached
 def rotation(head_size: int, size: int) -> Callable[..., None]:
-    rotate = _rotator(head_size, size)
+    rotate_head = _rotator(head_size, size)
 
     @jit
     def rotate_rows(x: np.ndarray, out: np.ndarray) -> None:
         for row in range(len(x)):
-            rotate(x[row], out[row])
+            rotate_head(x[row], out[row])
 
     return rotate_rows
 
@@ -188,20 +176,10 @@ def appender(bits: int, head_size: int) -> Callable[..., None]:
                 store(tile, place, own)
 
     @jit
-    def append(
-        k: np.ndarray,
-        v: np.ndarray,
-        cache: Any,
-        position: np.ndarray,
-        kv_heads: np.ndarray,
-        checked: np.ndarray,
-    ) -> None:
-        if not 0 <= position[0] <= len(cache.keys) * TILE - len(k):
-            raise ValueError("these tokens do not fit in the KV cache at this position")
-        checked[0] = position[0]
+    def append(k: np.ndarray, v: np.ndarray, cache: Any, position: np.ndarray, kv_heads: np.ndarray) -> None:
         rotated = scratch(head, 1)[0]
         for token in range(len(k)):
-            tile, cell = divmod(position[0] + token, TILE)
+            tile, cell = divmod((position[0] + token) % (len(cache.keys) * TILE), TILE)
             for kv_head in kv_heads:
                 rotate_key(k[token, kv_head], rotated)
                 write_key(rotated, cache.keys[tile, kv_head], cell)

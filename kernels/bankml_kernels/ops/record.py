@@ -9,7 +9,21 @@ import numpy as np
 from bankml_kernels.runtime.cpu import AVX2, InstructionSet, target_features
 from bankml_kernels.runtime.program import Step
 
-OPS = ("norm", "rope", "attention", "swiglu", "convolution", "parallel_linear")
+GATES = "swiglu", "geglu", "swiglu_oai", "sigmoid_gate"  # each makes one array of a gate and another
+ATTENTIONS = "attention", "sliding_attention"
+OPS = (
+    "norm",
+    "rope",
+    *ATTENTIONS,
+    *GATES,
+    "softcap",
+    "convolution",
+    "ssm_conv",
+    "gated_delta",
+    "routing",
+    "hadamard",
+    "parallel_linear",
+)
 
 # ggml's float ops take their 16-lane path wherever there is AVX-512F, with or without VNNI.
 WIDTHS = AVX2, InstructionSet("avx512", 16, AVX2.features | {"avx512f"})
@@ -40,17 +54,17 @@ class OpKernel:
         if self.op == "parallel_linear":
             if not callable(self.plan):
                 raise ValueError(f"{self.op} kernel {self.name!r} needs a plan, not a function")
-        elif not callable(self.function) and not (self.op == "attention" and self.plan):
+        elif not callable(self.function) and not (self.op in ATTENTIONS and self.plan):
             raise ValueError(f"{self.op} kernel {self.name!r} needs a function, not {self.function!r}")
 
     def __repr__(self) -> str:
         return f"<OpKernel {self.op} {self.name}>"
 
-    def require(self, op: str) -> None:
-        if self.op != op:
-            raise ValueError(f"kernel {self.name!r} is for {self.op}, not {op}")
+    def require(self, *ops: str) -> None:
+        if self.op not in ops:
+            raise ValueError(f"kernel {self.name!r} is for {self.op}, not {' or '.join(ops)}")
         if missing := ", ".join(sorted(self.features - target_features())):
-            raise ValueError(f"{op} kernel {self.name!r} needs {missing}, which this CPU lacks")
+            raise ValueError(f"{self.op} kernel {self.name!r} needs {missing}, which this CPU lacks")
 
     def step(self, *args: object, grain: int = 1) -> Step:
         assert self.function is not None

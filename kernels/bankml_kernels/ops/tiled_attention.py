@@ -15,9 +15,11 @@ from bankml_kernels.ops.online_softmax import (
     TOTAL,
     Rows,
     Schedule,
+    Sight,
     Tile,
     blocks_of,
     clear,
+    full_sight,
     product,
     raise_top,
     schedule,
@@ -80,11 +82,13 @@ def tiled_schedule(
         add_scores, add_values = product(together, strips, head_size), product(together, value_strips, TILE)
 
     @inline
-    def softmax_tile(scores: np.ndarray, seen: int, sums: np.ndarray) -> None:
-        if seen <= 0:
+    def softmax_tile(scores: np.ndarray, start: int, end: int, sums: np.ndarray) -> None:
+        if max(0, start) >= min(end, TILE):
             clear(scores)
             return
-        for cell in range(seen, TILE):
+        for cell in range(start):
+            scores[cell] = -np.inf
+        for cell in range(end, TILE):
             scores[cell] = -np.inf
         tops = splat(floats, -np.inf)
         for i in range(0, TILE, lanes):
@@ -99,13 +103,14 @@ def tiled_schedule(
     @inline
     def visit(rows: Rows, first: int, tile: Tile) -> None:
         cells = min(TILE, rows.ends[first + together - 1, 0] - tile.cell)
-        if cells <= 0:
+        if cells <= 0 or rows.starts[first, 0] >= tile.cell + TILE:
             return
         scores = scratch(SCORES, together)
         clear(scores)
         add_scores(rows.queries[first:], tile.keys, scores, 0, head_size, cells, tile.values)
         for row in range(together):
-            softmax_tile(scores[row], rows.ends[first + row, 0] - tile.cell, rows.sums[first + row])
+            start, end = rows.starts[first + row, 0] - tile.cell, rows.ends[first + row, 0] - tile.cell
+            softmax_tile(scores[row], start, end, rows.sums[first + row])
         add_values(scores, tile.values, rows.sums[first:], 0, cells, head_size, tile.next_keys)
 
     return schedule(head_size, together, visit, _span_cells)
@@ -127,16 +132,15 @@ def _plan(
     out: np.ndarray,
     threads: int,
     workspace: dict[Any, Any],
+    sight: Sight | None = None,
 ) -> list[Step]:
     tokens, heads, head_size = q.shape
     together = _rows_together(tokens, heads // cache.keys.shape[1])
     spans = min(_MOST_SPANS, max(1, _ENOUGH_ITEMS // blocks_of(q, cache)))
     chosen = tiled_schedule(lanes, head_size, together, _weigher(lanes), type_of(cache))
-    return chosen.steps(q, cache, position, out, spans, workspace)
+    return chosen.steps(q, cache, position, sight or full_sight(heads), out, spans, workspace)
 
 
-def tiled(isa: InstructionSet) -> OpKernel:
+def tiled(op: str, isa: InstructionSet) -> OpKernel:
     order = f"tiles of {TILE} cells, in spans that depend on the depth"
-    return OpKernel(
-        f"tiled_{isa.name}", "attention", None, isa.features, order, partial(_plan, isa.lanes), KV_TYPES
-    )
+    return OpKernel(f"tiled_{isa.name}", op, None, isa.features, order, partial(_plan, isa.lanes), KV_TYPES)

@@ -41,13 +41,15 @@ class Step:
     """One call. Arguments are arrays, Splits, numbers, and tuples or named tuples of these.
 
     `grain` is the fewest items worth handing to a thread. A plain Python function is allowed too: it runs
-    whole on the calling thread. `label` is for whoever reads the timings.
+    whole on the calling thread. `label` is for whoever reads the timings. `keeps` holds whatever the
+    arguments point to by address alone.
     """
 
     function: Callable[..., None]
     args: tuple[Any, ...]
     grain: int = 1
     label: Any = None
+    keeps: Any = None
 
     def call(self) -> None:
         """The whole step, from Python, on this thread."""
@@ -112,10 +114,9 @@ class _NativeStage:
         self._frames = []
         self._table = np.empty((len(steps), COLUMNS), np.int64)
         for row, step in enumerate(steps):
-            parameters = tuple(map(_parameter, step.args))
-            frame = np.array([_address(step.function, parameters), *_words(step.args)], np.int64)
+            entry, frame = native_call(step)
             self._frames.append(frame)
-            self._table[row] = entry_address(parameters), frame.ctypes.data, _items(step), max(1, step.grain)
+            self._table[row] = entry, frame.ctypes.data, items_of(step), max(1, step.grain)
 
     def run(self, threads: int) -> np.ndarray:
         marks = None
@@ -127,6 +128,13 @@ class _NativeStage:
             self._steps[failed].call()  # from Python, the same call raises its own exception
             raise RuntimeError(f"{self._steps[failed].function.__name__} raised an exception on a slice")
         return seconds
+
+
+def native_call(step: Step) -> tuple[int, np.ndarray]:
+    """The address of an entry, and the frame that makes it call the step's function."""
+    parameters = tuple(map(_parameter, step.args))
+    frame = np.array([_address(step.function, parameters), *_words(step.args)], np.int64)
+    return entry_address(parameters), frame
 
 
 def _address(function: Any, parameters: tuple[Parameter, ...]) -> int:
@@ -179,7 +187,7 @@ def _words(values: tuple[Any, ...]) -> Iterator[int]:
             yield int(value)
 
 
-def _items(step: Step) -> int:
+def items_of(step: Step) -> int:
     counts = {value.items for value in _leaves(step.args) if isinstance(value, Split)}
     if len(counts) > 1:
         raise ValueError(f"the split arguments of {step.function.__name__} disagree: {sorted(counts)} items")

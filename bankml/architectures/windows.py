@@ -1,0 +1,54 @@
+"""The layers that see only the latest tokens, and their header keys."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+from bankml.architectures.blocks import Attention, Block
+from bankml.architectures.keys import Keys
+
+if TYPE_CHECKING:
+    from bankml_kernels.ops import Rope
+
+SIZE, PATTERN, BASE = "attention.sliding_window", "attention.sliding_window_pattern", "rope.freq_base_swa"
+
+
+@dataclass(frozen=True)
+class Window:
+    size: int
+    layers: frozenset[int]
+    rope: "Rope"
+    head_size: int
+
+
+def all_but_every(period: int, layers: int) -> frozenset[int]:
+    """The last layer of each period is left out. With a period of 0, none is."""
+    return frozenset(layer for layer in range(layers) if not period or (layer + 1) % period)
+
+
+def sliding_layers(keys: Keys, layers: int, period: int | None) -> frozenset[int]:
+    if isinstance(keys.get(PATTERN), list):
+        return frozenset(layer for layer, slides in enumerate(keys.per_layer(PATTERN, layers)) if slides)
+    return all_but_every(keys.count(PATTERN, period, least=0), layers)
+
+
+def read_window(keys: Keys, layers: frozenset[int], rope: "Rope", head_size: int) -> Window:
+    """`rope` is theirs, unless the header gives them another base."""
+    if (base := keys.number(BASE, rope.base)) <= 1:
+        raise keys.refusal(BASE, f"must be more than 1, not {base}")
+    return Window(keys.count(SIZE), layers, replace(rope, base=base), head_size)
+
+
+def window_keys(window: Window | None, layers: int) -> Mapping[str, Any]:
+    if window is None:
+        return {}
+    pattern = [layer in window.layers for layer in range(layers)]
+    return {SIZE: window.size, PATTERN: pattern, BASE: window.rope.base}
+
+
+def attention_of(block: Block, window: Window | None, layer: int) -> Attention:
+    """A plain block's attention, with the window if this layer has it."""
+    assert isinstance(block.mixer, Attention)
+    if window is None or layer not in window.layers:
+        return block.mixer
+    return replace(block.mixer, window=window.size, rope=window.rope, head_size=window.head_size)
