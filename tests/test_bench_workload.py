@@ -49,6 +49,7 @@ def test_only_the_experts_that_a_token_uses_are_counted(tmp_path):
     model, jobs = workload(tmp_path, tensors, header={"expert_used_count": 2, "expert_count": 8})
     assert [(m.kind, m.rows) for m in model.matmuls] == [("ffn_gate_inp", 8), ("ffn_up_exps", 32)]
     assert jobs[1].blocks.nbytes == model.matmuls[1].nbytes == 2 * 16 * 68
+    assert jobs[1].stack == (2, True)
     assert "2 experts" in model.notes[0]
 
 

@@ -49,7 +49,7 @@ def floor_contenders(nbytes: int) -> list[Contender]:
 def ggml_contender(slices: Sequence[Sequence[Job]], tokens: int, repeats: int = 1) -> Contender:
     """A graph for each slice."""
     jobs = [job for part in slices for job in part]
-    weights = Weights([(job.blocks, job.matmul.format) for job in jobs])
+    weights = Weights([(job.blocks, job.matmul.format, job.stack) for job in jobs])
     graphs, nodes = list[Graph](), list[tuple[Graph, int]]()
     for part in slices:
         inputs = [x for group in sharing_an_input(part) for x in [activations(group[0], tokens)] * len(group)]

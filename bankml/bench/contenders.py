@@ -2,18 +2,21 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from functools import cache
-from itertools import cycle
-from typing import NamedTuple
+from functools import cache, partial
+from itertools import cycle, groupby
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from bankml.bench.kernel_sets import KernelSet
 from bankml.bench.workload import Job, sharing_an_input
+from bankml.matmul.experts import ExpertLinear, expert_steps
 from bankml.matmul.generic import GENERIC
 from bankml.matmul.linear import MULTIPLY, PREPARE, Linear, Workspace, compile_steps, projection_steps
 from bankml.matmul.offload import SharedKernel
+from bankml.reference.ggml_types import Stack
 from bankml.timing import Contender
+from bankml_kernels.ops.dispatch import empty_routes, grouping_step
 from bankml_kernels.runtime.bandwidth import READ_PATTERNS, read_step
 from bankml_kernels.runtime.memory import aligned_zeros, huge_empty
 from bankml_kernels.runtime.program import Program, Step
@@ -63,15 +66,18 @@ def our_contender(
     for part in slices:
         groups, steps = list[list[Linear]](), list[Step]()
         for group in sharing_an_input(timed[len(outs) : len(outs) + len(part)]):
-            layers = [
-                Linear(j.blocks, j.matmul.format, kernel_set.kernel_for(j.matmul), threads) for j in group
-            ]
-            own = [huge_empty((tokens, layer.rows), np.float32) for layer in layers]
-            steps += projection_steps(
-                layers * repeats, activations(group[0], tokens), own * repeats, workspace
-            )
+            x, layers = activations(group[0], tokens), list[Linear]()
+            for stack, alike in groupby(group, lambda job: job.stack):
+                own = [_layer(job, kernel_set, threads) for job in alike]
+                results = [
+                    huge_empty((tokens, job.matmul.rows), np.float32)
+                    for job in group[len(layers) :][: len(own)]
+                ]
+                build = partial(_stack_steps, stack) if stack else projection_steps
+                steps += build(own * repeats, x, results * repeats, workspace)
+                layers += own
+                outs += results
             groups.append(layers)
-            outs += own
         parts.append(_Slice(groups, compile_steps(steps)))
     for out in outs:
         out.fill(np.nan)
@@ -85,13 +91,34 @@ def our_contender(
         warm_up=wake_our_threads,
         slices=len(parts),
         repeats=repeats,
-        output=outs.__getitem__,
+        output=lambda place: _by_token(outs[place], timed[place].stack),
         streamed=[*(layer.weights for layer in layers), *outs],
         split=lambda place, seconds: parts[place].by_matmul(seconds),
         native_seconds=np.sum if repeats > 1 else None,  # a compute ceiling leaves the launch out
         timed_rows=() if rows == tuple(job.matmul.rows for job in jobs) else rows,
         gpu_shares=gpu_shares(layers),
     )
+
+
+def _layer(job: Job, kernel_set: KernelSet, threads: int) -> Linear:
+    made = job.blocks, job.matmul.format, kernel_set.kernel_for(job.matmul), threads
+    return ExpertLinear(*made, job.stack.experts, job.stack.experts) if job.stack else Linear(*made)
+
+
+def _stack_steps(
+    stack: Stack, layers: Sequence[Any], x: np.ndarray, outs: Sequence[np.ndarray], workspace: Workspace
+) -> list[Step]:
+    routes = empty_routes(len(x), stack.experts, stack.experts)
+    routes.chosen[:] = np.arange(stack.experts)
+    grouping_step(routes, stack.experts).call()
+    by_slot = [out.reshape(len(routes.tokens), -1) for out in outs]
+    return expert_steps(
+        layers, x if stack.fans_out else x[routes.tokens], by_slot, routes, stack.fans_out, workspace
+    )
+
+
+def _by_token(out: np.ndarray, stack: Stack | None) -> np.ndarray:
+    return out.reshape(stack.experts, len(out), -1).swapaxes(0, 1).reshape(out.shape) if stack else out
 
 
 class _Slice(NamedTuple):

@@ -142,7 +142,7 @@ def _checked(build: Build, format: str, jobs: Sequence[Job], batches: Sequence[i
 def _contender(build: Build, slices: Sequence[Sequence[Job]], tokens: int) -> Contender:
     products = [
         [
-            Product(job.matmul.format, job.blocks, x)
+            Product(job.matmul.format, job.blocks, x, job.stack)
             for group in sharing_an_input(part)
             for x in [activations(group[0], tokens)]
             for job in group

@@ -55,7 +55,16 @@ _WITH_A_FLOOR = END_TO_END_DECODE, TOKEN, DEPTH, DECODE, LADDER
 
 
 Group = Literal[
-    "matmuls", "activation preparation", "attention", "convolution", "other ops", "sampler", "Python"
+    "matmuls",
+    "activation preparation",
+    "attention",
+    "convolution",
+    "gated delta",
+    "routing",
+    "Hadamard rotation",
+    "other ops",
+    "sampler",
+    "Python",
 ]
 
 Count = Annotated[int, Field(ge=0, lt=2**56)]
@@ -77,6 +86,7 @@ class Matmul:
     nbytes: Positive
     blocks: Positive
     input: Count  # neighbours with the same number multiply the same vector
+    after_last_cache: bool = False  # its layer keeps nothing, so a prompt needs it only for the last token
 
 
 @dataclass(frozen=True)

@@ -1,11 +1,10 @@
 """Times one whole token of the engine, from an id to the next, and says where the time went."""
 
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Final
 
 import numpy as np
 
@@ -16,15 +15,18 @@ from bankml.bench.whole import WholeRaces
 from bankml.bench.whole_contenders import ModelContender
 from bankml.engine import Session
 from bankml.matmul.linear import PREPARE
-from bankml.model.graph import MATMUL, Node
+from bankml.model.graph import GROUP, MATMUL, MIX, SHARED, Node
 from bankml.text import Sampler, Sampling
+from bankml_kernels.ops.record import ATTENTIONS
 
-ATTENTION: Final = "attention"
 _GROUPS: dict[str, Group] = {
     MATMUL: "matmuls",
     PREPARE: "activation preparation",
-    ATTENTION: ATTENTION,
+    **dict.fromkeys(ATTENTIONS, "attention"),
     "convolution": "convolution",
+    **dict.fromkeys(["gated_delta", "ssm_conv", "delta_gates"], "gated delta"),
+    **dict.fromkeys(["routing", GROUP, MIX, SHARED], "routing"),
+    "hadamard": "Hadamard rotation",
 }
 _ORDER = [*_GROUPS.values(), "other ops"]
 
@@ -41,8 +43,8 @@ def measure(whole: WholeRaces, ours: Sequence[ModelContender], threads: int) -> 
         entries = list(race.entries)
         for place, side in enumerate(ours):
             assert isinstance(side.session, Session)
-            rounds, kv_bytes = [sample.mean() for sample in samples[place]], whole.config.kv_bytes(depth + 1)
-            entries[place] = replace(entries[place], parts=_parts_of(side.session, rounds, kv_bytes))
+            rounds = [sample.mean() for sample in samples[place]]
+            entries[place] = replace(entries[place], parts=_parts_of(side.session, rounds, depth + 1))
             if not races and threads == max(count.decode for count in whole.config.thread_counts):
                 timeline = timeline_of(side.session, sampler.sample, token, depth, MAX_SLICES // len(ours))
                 entries[place] = replace(entries[place], timeline=timeline)
@@ -61,28 +63,29 @@ def _timed_token(session: Session, sampler: Sampler, token: int) -> np.ndarray:
     return np.append(nodes, [sampled - fed, max(0.0, fed - start - nodes.sum())])
 
 
-def _parts_of(session: Session, rounds: Sequence[np.ndarray], kv_bytes: int) -> tuple[Part, ...]:
-    """`rounds` holds what `_timed_token` gave each time, and `kv_bytes` is the cache that a token reads."""
+def _parts_of(session: Session, rounds: Sequence[np.ndarray], cells: int) -> tuple[Part, ...]:
+    """`rounds` holds what `_timed_token` gave each time for the last of `cells` tokens."""
     nodes, seconds = session.pass_of(1).nodes, np.array(rounds)
-    tensors = session.model.decoder.matrices_by_node
-    attending = sum(node.op == ATTENTION for node in nodes)
+    decoder, calls = session.model.decoder, Counter(node.op for node in nodes)
+    tensors, state_bytes = decoder.matrices_by_node, decoder.state_bytes(cells)
     places: defaultdict[tuple[Group, str], list[int]] = defaultdict(list)
     for place, node in enumerate(nodes):
+        group = _GROUPS.get(node.op, "other ops")
         name = node.name.rpartition(".")[2] if node.op == MATMUL else node.op
-        places[_GROUPS.get(node.op, "other ops"), name].append(place)
+        places[group, group if group in ("activation preparation", "routing") else name].append(place)
 
     def kernel(node: Node) -> str:
         return f"{tensors[node.name].format.name} {node.kernel}" if node.op == MATMUL else node.kernel
 
     def nbytes(node: Node) -> int:
-        if node.op == ATTENTION:
-            return kv_bytes // attending
-        return tensors[node.name].nbytes if node.op == MATMUL else 0
+        if node.op == MATMUL:
+            return decoder.read_bytes(tensors[node.name])
+        return state_bytes[node.op] // calls[node.op]
 
     parts = [
         Part(
             group=group,
-            name=group if name == PREPARE else name,
+            name=name,
             kernel=" and ".join(dict.fromkeys(kernel(nodes[place]) for place in own)),
             calls=len(own),
             nbytes=sum(nbytes(nodes[place]) for place in own),

@@ -12,6 +12,7 @@ from bankml.bench.records import LeftOut, Matmul, Model
 from bankml.errors import BankmlError
 from bankml.gguf import ModelFile, Tensor, can_dequantise
 from bankml.gguf.mixtures import bits_per_weight, mixture_of
+from bankml.reference.ggml_types import Stack
 
 EMBEDDING, OUTPUT = "token_embd.weight", "output.weight"
 _SLICE_BYTES = 48 << 20  # for each thread
@@ -29,7 +30,19 @@ _NOT_MATMULS = {
 }
 # A block's stages in the order that they run. Kinds within a stage multiply the same vector.
 _STAGES = (
-    ("attn_q", "attn_k", "attn_v", "attn_qkv", "attn_gate", "attn_q_a", "attn_kv_a_mqa"),
+    (
+        "attn_q",
+        "attn_k",
+        "attn_v",
+        "attn_qkv",
+        "attn_gate",
+        "attn_q_a",
+        "attn_kv_a_mqa",
+        "attn_qkv_gate",
+        "ssm_beta",
+        "ssm_alpha",
+        "ssm_beta_alpha",
+    ),
     (),  # any other kind, in the file's order, each with its own input
     ("attn_output",),
     (
@@ -45,6 +58,8 @@ _STAGES = (
     ("ffn_down",),
     ("ffn_down_exps",),
     ("ffn_down_shexp",),
+    ("inp_gate",),
+    ("proj",),
     ("output",),
 )
 _OTHER_STAGE = _STAGES.index(())
@@ -58,8 +73,10 @@ class Job:
     index: int  # among the model's matmuls
     matmul: Matmul
     blocks: np.ndarray  # uint8 (rows, row_bytes)
+    stack: Stack | None = None  # of as many experts as a token uses
 
     def first_rows(self, rows: int) -> "Job":
+        """As one plain matrix."""
         old, rows = self.matmul, min(rows, self.matmul.rows)
         nbytes, blocks = old.nbytes // old.rows * rows, old.blocks // old.rows * rows
         cut = replace(old, rows=rows, nbytes=nbytes, blocks=blocks)
@@ -145,6 +162,11 @@ def _header_count(file: ModelFile, key: str) -> int:
     return int(value) if isinstance(value, int | np.integer) and value > 0 else 0
 
 
+def _shares_a_cache(layer: int | None, file: ModelFile) -> bool:
+    shared = _header_count(file, "attention.shared_kv_layers")
+    return layer is not None and shared > 0 and layer >= _header_count(file, "block_count") - shared
+
+
 def _is_tied_output(tensor: Tensor, file: ModelFile) -> bool:
     is_encoder = file.metadata.get(f"{file.architecture}.attention.causal") is False
     return tensor.name == EMBEDDING and OUTPUT not in file.tensors and not is_encoder
@@ -166,6 +188,8 @@ def _reason_to_leave_out(tensor: Tensor, file: ModelFile) -> str | None:
     drafting = _header_count(file, "nextn_predict_layers")
     if drafting and layer is not None and layer >= _header_count(file, "block_count") - drafting:
         return "in a layer that only drafts further tokens"
+    if kind in ("attn_k", "attn_v") and _shares_a_cache(layer, file):
+        return "in a layer that reads another's KV cache"
     if tensor.rows == tensor.shape[-2] or kind in _PER_HEAD:
         return None
     if not _EXPERTS.search(kind):
@@ -180,10 +204,24 @@ def _job(tensor: Tensor, file: ModelFile) -> Job:
     format, rows, cols = tensor.format, tensor.rows, tensor.cols
     blocks = rows * cols // format.block_weights
     job = Job(
-        0, Matmul(tensor.name, kind, layer, format.name, rows, cols, tensor.nbytes, blocks, 0), tensor.blocks
+        0,
+        Matmul(
+            tensor.name,
+            kind,
+            layer,
+            format.name,
+            rows,
+            cols,
+            tensor.nbytes,
+            blocks,
+            0,
+            _shares_a_cache(layer, file),
+        ),
+        tensor.blocks,
     )
     if _EXPERTS.search(kind) and rows > tensor.shape[-2]:
-        return job.first_rows(_header_count(file, "expert_used_count") * tensor.shape[-2])
+        used = min(_header_count(file, "expert_used_count"), rows // tensor.shape[-2])
+        return replace(job.first_rows(used * tensor.shape[-2]), stack=Stack(used, "_down" not in kind))
     return job
 
 
@@ -201,7 +239,7 @@ def _in_running_order(jobs: list[Job]) -> Iterator[Job]:
         if stage == _OTHER_STAGE or source != previous:
             input_number += 1
         previous = source
-        yield Job(index, replace(job.matmul, input=input_number), job.blocks)
+        yield Job(index, replace(job.matmul, input=input_number), job.blocks, job.stack)
 
 
 def _notes(matmuls: Sequence[Matmul], file: ModelFile) -> Iterator[str]:
@@ -209,6 +247,6 @@ def _notes(matmuls: Sequence[Matmul], file: ModelFile) -> Iterator[str]:
         yield "The output matrix is tied to the embedding table, which is counted once, as the output."
     if any(matmul.rows < file.tensors[matmul.name].rows for matmul in matmuls):
         yield (
-            f"A token uses {_header_count(file, 'expert_used_count')} experts in each layer. On both sides, "
-            "that many are timed as one stacked matrix with one input, in prefill too; routing is not timed."
+            f"A token uses {_header_count(file, 'expert_used_count')} experts in each layer. Where matmuls "
+            "are timed alone, every token goes to the same ones, and ggml runs mul_mat_id."
         )

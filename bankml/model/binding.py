@@ -87,14 +87,8 @@ def bind(
         is_same = previous and previous.decoder.matrices.get(site) is decoder.matrices[site]
         if previous and is_same and previous.layers[site].fits(kernel):
             return previous.layers[site].with_kernel(kernel)
-        matrix, experts = decoder.matrices[site], decoder.config.experts
-        if experts and len(matrix.shape) == 3:
-            layer: Linear = ExpertLinear(
-                matrix.blocks, site.kind, kernel, threads, experts.count, experts.used
-            )
-        else:
-            layer = Linear(matrix.blocks, site.kind, kernel, threads)
-        matrix.release()  # or the file's pages would be a second resident copy
+        layer = packed_layer(decoder, site, kernel, threads)
+        decoder.matrices[site].release()  # or the file's pages would be a second resident copy
         return layer
 
     # A matrix is in memory twice while it is packed, so the largest go while little else is there.
@@ -105,6 +99,13 @@ def bind(
         )
         packed = dict(zip(order, bar, strict=True))
     return BoundModel(decoder, kernels, {site: packed[site] for site in decoder.matrices})
+
+
+def packed_layer(decoder: Decoder, site: Site, kernel: Any, threads: int) -> Linear:
+    matrix, experts = decoder.matrices[site], decoder.config.experts
+    if experts and len(matrix.shape) == 3:
+        return ExpertLinear(matrix.blocks, site.kind, kernel, threads, experts.count, experts.used)
+    return Linear(matrix.blocks, site.kind, kernel, threads)
 
 
 def kernels_like(

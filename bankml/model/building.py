@@ -58,8 +58,9 @@ def _attention(file: Tensors, name: str, spec: blocks.Attention) -> mixers.Atten
         v_norm=file.norm_of(f"{name}.attn_v_norm", np.ones(head, np.float32))
         if spec.value_norm and has_keys
         else None,
-        rope=rope
-        and file.site(f"{name}.rope", "rope", head, checked=(spec.heads, head, rope.dims, rope.apart)),
+        rope=file.site(f"{name}.rope", "rope", head, checked=(spec.heads, head, rope.dims, rope.apart))
+        if rope
+        else None,
         site=file.site(f"{name}.sliding_attention", "sliding_attention", *shape, spec.window)
         if sight
         else file.site(
@@ -135,8 +136,9 @@ def _experts(file: Tensors, name: str, spec: blocks.Experts) -> layers.Experts:
         routing=file.site(f"{name}.routing", "routing", spec.count, spec.used),
         choice_bias=file.values(f"{name}.exp_probs_b.bias") if spec.choice_bias else no_bias,
         chosen=_dense(file, name, spec.each, "_exps"),
-        shared=spec.shared
-        and (_dense(file, name, spec.shared, "_shexp"), file.values(f"{name}.ffn_gate_inp_shexp.weight")),
+        shared=(_dense(file, name, spec.shared, "_shexp"), file.values(f"{name}.ffn_gate_inp_shexp.weight"))
+        if spec.shared
+        else None,
     )
 
 

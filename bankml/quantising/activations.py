@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
+from math import prod
 from pathlib import Path
 
 import numpy as np
@@ -61,6 +62,7 @@ def capture(
 ) -> dict[str, np.ndarray]:
     """Float32 (tokens, values) by site: what enters each of `sites`, or with `of="output"` what leaves it.
 
+    Among experts, a token's values are those of each that it chose, best first.
     `sites` are patterns such as "blk.*.ffn_down". `text`, or token ids, is one sequence from an empty cache.
     """
     if not isinstance(engine, Engine) or of not in ("input", "output"):
@@ -83,7 +85,7 @@ def capture(
             if of == "output":
                 run()
             if node.name in captured:
-                captured[node.name][at : at + BATCH_TOKENS] = getattr(node, of).reshape(-1, widths[node.name])
+                captured[node.name][at : at + BATCH_TOKENS] = node.by_token(of)
             if of == "input" and node.name != OUTPUT:
                 run()
     return captured
@@ -135,8 +137,8 @@ def placeholder(engine: Engine, ids: np.ndarray, dataset: str, output: bool = Fa
     """What `collect` would return, but with ones for its sums."""
     matrices = engine.model.decoder.matrices_by_node
     tensors = [tensor for node, tensor in matrices.items() if output or node != OUTPUT]
-    sums = {tensor.name: np.ones((1, tensor.cols), np.float32) for tensor in tensors}
-    counts = {name: np.full((1, 1), ids.size, np.float32) for name in sums}
+    sums = {tensor.name: np.ones((prod(tensor.shape[:-2]), tensor.cols), np.float32) for tensor in tensors}
+    counts = {name: np.full((len(own), 1), ids.size, np.float32) for name, own in sums.items()}
     return Imatrix(sums, counts, (dataset,), *ids.shape)
 
 
@@ -144,15 +146,29 @@ def collect(engine: Engine, ids: np.ndarray, dataset: str, output: bool, progres
     """`ids` is (windows, tokens)."""
     empty = placeholder(engine, ids, dataset, output)
     sums = {name: np.zeros(own.shape) for name, own in empty.sums.items()}
+    counts = {name: np.zeros_like(own) for name, own in empty.counts.items()}
     names = {node: tensor.name for node, tensor in engine.model.decoder.matrices_by_node.items()}
     for one in Bar(ids, "collecting importance", unit="window", leave=False, disable=not progress):
         for batch in watched(engine, one.tolist()):
             for node, run in batch:
-                if node.op == MATMUL and names[node.name] in sums and (x := node.input) is not None:
-                    sums[names[node.name]] += np.einsum("ij,ij->j", x, x)
+                if node.op == MATMUL and (name := names[node.name]) in sums:
+                    for expert, x in _inputs_by_expert(node):
+                        sums[name][expert] += np.einsum("ij,ij->j", x, x)
+                        counts[name][expert] += len(x)
                 if node.name != OUTPUT:
                     run()
     for name, own in sums.items():
         if not np.isfinite(own.astype(np.float32)).all():
             raise BankmlError(f"the activations that enter {name} are NaN or too large")
-    return replace(empty, sums={name: own.astype(np.float32) for name, own in sums.items()})
+    return replace(empty, sums={name: own.astype(np.float32) for name, own in sums.items()}, counts=counts)
+
+
+def _inputs_by_expert(node: Node) -> Iterator[tuple[int, np.ndarray]]:
+    """A plain matrix is one expert that every token uses."""
+    assert node.input is not None
+    if not (routes := node.output_routes):
+        yield 0, node.input
+        return
+    for expert, first, count in routes.groups.tolist():
+        slots = slice(first, first + count)
+        yield expert, node.input[slots if node.input_routes else routes.tokens[slots]]

@@ -27,7 +27,8 @@ class OutputErrors:
         rows = np.random.default_rng(0).choice(tensor.rows, min(_ROWS, tensor.rows), replace=False)
         values = dequantise(tensor.blocks[rows], tensor.format)
         importance = Original.of(tensor).importance(format, self._imatrix)
-        blocks = quantise(values, format, None if importance is None else importance[0])
+        # Experts' rows are drawn from them all, and so get their mean importance.
+        blocks = quantise(values, format, None if importance is None else importance.mean(axis=0))
         if (x := self._inputs.get(tensor.name)) is None:  # the embedding, which is only looked up
             return np.array(np.square(dequantise(blocks, format) - values).mean())
         exact = np.einsum("tc,rc->tr", x, values)
@@ -47,7 +48,9 @@ class OutputErrors:
             for batch in watched(self._engine, ids.tolist()):
                 for node, run in batch:
                     if node.op == MATMUL and node.input is not None:
-                        parts[names[node.name]].append(node.input[::-stride].copy())
+                        parts[names[node.name]].append(
+                            node.input[:: -stride * (len(node.input) // len(ids) or 1)].copy()
+                        )
                     if node.name != OUTPUT:
                         run()
         return {name: np.concatenate(arrays) for name, arrays in parts.items()}

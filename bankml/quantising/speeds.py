@@ -18,7 +18,7 @@ from bankml.gguf.requantised import requantised
 from bankml.hub.mixes import fitting
 from bankml.matmul.linear import Linear
 from bankml.matmul.threads import Threads
-from bankml.model.binding import BoundModel, kernels_like
+from bankml.model.binding import BoundModel, kernels_like, packed_layer
 from bankml.model.decoder import read_decoder
 from bankml.model.graph import MATMUL
 from bankml.progress import Bar
@@ -122,8 +122,8 @@ def _model_of(engine: Engine, format: Format) -> BoundModel:
     for site, tensor in decoder.matrices.items():
         copies = packed[tensor.shape]
         if streamed < _MOST_STREAMED_BYTES or not copies:
-            copies.append(Linear(tensor.blocks, site.kind, kernels[site], engine.threads))  # type: ignore[arg-type]
-            streamed += tensor.nbytes
+            copies.append(packed_layer(decoder, site, kernels[site], engine.threads))
+            streamed += decoder.read_bytes(tensor)
         else:
             copies.append(copies.pop(0))
         layers[site] = copies[-1]

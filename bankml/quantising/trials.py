@@ -28,7 +28,7 @@ _LARGEST_EXPONENT = 80  # of float32's exp
 class _Reference(NamedTuple):
     """One window, as the unchanged model sees it."""
 
-    entering: list[np.ndarray]  # each block: (tokens, width)
+    entering: dict[int, np.ndarray]  # each block but the first: (tokens, width)
     logits: np.ndarray  # (scored tokens, vocabulary)
     probabilities: np.ndarray
 
@@ -64,12 +64,17 @@ class Trials:
         changed = requantised(file, {tensor.name: tensor}, file.metadata, file.value_types)
         decoder = read_decoder(changed, engine.context, engine.kv)
         model = bind(decoder, (), engine.prefill_threads, engine.model)
-        first = 0 if tensor.name == EMBEDDINGS else layer_of(tensor.name, len(decoder.blocks) - 1)
+        # Blocks that take more than the one before gives them cannot start in the middle.
+        is_whole = tensor.name == EMBEDDINGS or decoder.per_layer or decoder.config.shared_kv_layers
+        first = 0 if is_whole else layer_of(tensor.name, len(decoder.blocks) - 1)
         tail = _Tail(model, first, self._ids.shape[1], self._scored, engine.prefill_threads)
         kl: list[float] = []
         for ids, reference in zip(self._ids, self._references, strict=True):
             tail.clear()
-            tail.forward.run_from(reference.entering[first] if first else decoder.embed(ids.tolist()), 0)
+            if first:
+                tail.forward.run_from(reference.entering[first], 0)
+            else:
+                tail.forward.run(ids.tolist(), 0)
             if not np.isfinite(tail.forward.logits).all():
                 raise BankmlError(f"with {tensor.name} in {tensor.format}, the logits are NaN or infinite")
             kl += map(divergence, reference.probabilities, reference.logits, tail.forward.logits)
@@ -79,7 +84,7 @@ class Trials:
     def _references(self) -> list[_Reference]:
         engine = self._engine
         whole = _Tail(engine.model, 0, self._ids.shape[1], self._scored, engine.prefill_threads)
-        return [_reference_of(whole, engine.model.decoder.embed(ids.tolist())) for ids in self._ids]
+        return [_reference_of(whole, ids.tolist()) for ids in self._ids]
 
 
 class _Tail:
@@ -87,20 +92,20 @@ class _Tail:
 
     def __init__(self, model: BoundModel, first: int, tokens: int, outputs: int, threads: int) -> None:
         decoder = replace(model.decoder, blocks=model.decoder.blocks[first:])
-        self._states = decoder.new_states(tokens)
+        self._states = decoder.new_states(tokens, batch=tokens)
         self.forward = Pass(replace(model, decoder=decoder), self._states, tokens, outputs, threads)
 
     def clear(self) -> None:
-        """A KV cache is written over from the start. A convolution's state would carry on."""
+        """A KV cache is written over from the start. Any other state would carry on."""
         for state in self._states:
             if isinstance(state, np.ndarray):
                 state[:] = 0
 
 
-def _reference_of(whole: _Tail, embedded: np.ndarray) -> _Reference:
-    entering, forward = [embedded], whole.forward
+def _reference_of(whole: _Tail, ids: list[int]) -> _Reference:
+    entering, forward = dict[int, np.ndarray](), whole.forward
     whole.clear()
-    forward.run_from(embedded, 0, lambda: entering.append(forward.residual.copy()))
+    forward.run(ids, 0, lambda: entering.setdefault(len(entering) + 1, forward.residual.copy()))
     if not np.isfinite(forward.logits).all():
         raise BankmlError("the unchanged model gives logits that are NaN or infinite")
     probabilities = aligned_zeros(forward.logits.shape, np.float32)

@@ -8,9 +8,9 @@ from functools import cache, partial
 import numpy as np
 
 from bankml.errors import BankmlError
-from bankml.reference.ggml_types import F32, can_multiply, checked_activations, checked_matrix
+from bankml.reference.ggml_types import Stack, can_multiply, checked_activations, checked_matrix
 from bankml.reference.library import MAX_THREADS, load
-from bankml.reference.placement import Placed, allocate, new_context, owner
+from bankml.reference.placement import Placed, Products, allocate, new_context, owner
 from bankml.reference.threadpools import computing, threadpool
 from bankml_kernels.runtime.memory import aligned_zeros
 
@@ -22,9 +22,11 @@ class Timing:
 
 
 class Weights(Placed):
-    def __init__(self, matrices: Sequence[tuple[np.ndarray, str]]) -> None:
-        """`matrices` holds (uint8 (rows, row_bytes), format) pairs."""
-        checked = [checked_matrix(blocks, format) for blocks, format in matrices]
+    def __init__(
+        self, matrices: Sequence[tuple[np.ndarray, str] | tuple[np.ndarray, str, Stack | None]]
+    ) -> None:
+        """`matrices` holds (uint8 (rows, row_bytes), format), and for experts how they are stacked."""
+        checked = [checked_matrix(*matrix) for matrix in matrices]
         for matrix in checked:
             if not can_multiply(matrix.type.name):
                 raise BankmlError(f"ggml cannot multiply by a matrix of type {matrix.type.name}")
@@ -49,7 +51,7 @@ class Computation:
 
 
 class Graph:
-    """One mul_mat node for each input. Plans, work buffers and threads are made once and kept."""
+    """One product for each input. Plans, work buffers and threads are made once and kept."""
 
     def __init__(
         self, weights: Weights, inputs: Sequence[np.ndarray], indices: Sequence[int] | None = None
@@ -66,19 +68,18 @@ class Graph:
         ggml = load()
         self._weights, owned = weights, owner(self)
         self._shapes = [(len(x), weights.shapes[i][0]) for x, i in zip(values, indices, strict=True)]
-        context = new_context(ggml, owned, 2 * len(inputs), graph_size=3 * len(inputs))
-        distinct = {id(given): x for given, x in zip(inputs, values, strict=True)}
-        sources = {key: ggml.new_tensor_2d(context, F32, x.shape[1], len(x)) for key, x in distinct.items()}
+        size = (1 + Products.TENSORS_EACH) * len(inputs)
+        context = new_context(ggml, owned, size, graph_size=size)
+        distinct, products = dict(zip(map(id, inputs), values, strict=True)), Products(ggml, context)
         self._nodes = [
-            ggml.mul_mat(context, weights.tensors[i], sources[id(given)])
+            products.node(weights.tensors[i], distinct[id(given)], weights.stacks[i])
             for i, given in zip(indices, inputs, strict=True)
         ]
-        self._graph = ggml.new_graph_custom(context, 3 * len(inputs), False)
+        self._graph = ggml.new_graph_custom(context, size, False)
         for node in self._nodes:
             ggml.build_forward_expand(self._graph, node)
         allocate(ggml, owned, context, ggml.backend_cpu_buffer_type())
-        for key, x in distinct.items():
-            ggml.backend_tensor_set(sources[key], x.ctypes.data, 0, x.nbytes)
+        products.fill()
         self._plan = cache(partial(Computation, self._graph))
 
     def run(self, threads: int) -> None:

@@ -2,13 +2,21 @@
 
 from dataclasses import dataclass
 from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 
 from bankml.errors import BankmlError
 from bankml.reference.library import load
 
-F32 = 0
+F32, I32 = 0, 26
+
+
+class Stack(NamedTuple):
+    """A matrix's rows are those of so many experts, and every token uses them all."""
+
+    experts: int
+    fans_out: bool  # they take one input. Otherwise each has a copy of its own.
 
 
 @dataclass(frozen=True)
@@ -25,6 +33,7 @@ class Matrix:
 
     blocks: np.ndarray  # uint8 (rows, row_bytes), contiguous
     type: GgmlType
+    stack: Stack | None = None
 
     @property
     def rows(self) -> int:
@@ -50,7 +59,7 @@ def can_multiply(format: str) -> bool:
     return bool(load().get_type_traits_cpu(type_named(format).type_id).contents.vec_dot)
 
 
-def checked_matrix(blocks: np.ndarray, format: str) -> Matrix:
+def checked_matrix(blocks: np.ndarray, format: str, stack: Stack | None = None) -> Matrix:
     type_ = type_named(format)
     if not isinstance(blocks, np.ndarray) or blocks.dtype != np.uint8 or blocks.ndim != 2 or not blocks.size:
         raise BankmlError("blocks must be a non-empty uint8 array of shape (rows, bytes a row)")
@@ -58,7 +67,7 @@ def checked_matrix(blocks: np.ndarray, format: str) -> Matrix:
         raise BankmlError(
             f"a row of {blocks.shape[1]} bytes is not whole {type_.name} blocks of {type_.block_bytes} bytes"
         )
-    return Matrix(np.ascontiguousarray(blocks), type_)
+    return Matrix(np.ascontiguousarray(blocks), type_, stack)
 
 
 def checked_activations(x: np.ndarray, cols: int) -> np.ndarray:

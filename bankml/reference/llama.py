@@ -31,6 +31,7 @@ from bankml.text.checks import checked_count, checked_id, checked_ids, checked_t
 
 _LOG_LEVEL_ERROR = 4
 _PARTIAL_ONLY = 1  # of a sequence's state, what cannot be rewound
+_ROPES_WITH_AXES = 8, 40  # M-RoPE, plain and interleaved
 _ANY_SEED = 2**32 - 1
 _CANDIDATE = np.dtype([("id", np.int32), ("logit", np.float32), ("p", np.float32)])
 _NO_DEVICES = (ctypes.c_void_p * 1)()  # a list that ends at once
@@ -153,6 +154,7 @@ class LlamaCpp(_Native):
     def _new_context(self) -> Any:
         parameters = self._api.llama_context_default_params()
         parameters.n_ctx = self.context
+        parameters.swa_full = False  # as its programs have it. A whole cache for each window would slow it.
         parameters.type_k = parameters.type_v = format_named(self.kv).type_id
         parameters.n_threads = parameters.n_threads_batch = self.threads
         if self._recorder.patterns:
@@ -245,19 +247,23 @@ class LlamaCpp(_Native):
     def rewind(self, length: int) -> None:
         """Forgets all but the first `length` tokens.
 
-        A hybrid model goes back only to the start, or to where the last `rewind` or `fill` left it.
+        A hybrid model, or one that has left its window, goes back only to the start, or to where the last
+        `rewind` or `fill` left it.
         """
         with self._in_use() as api:
             if not is_integer(length) or not 0 <= length <= self.position:
                 raise BankmlError(f"cannot rewind {self.position} tokens to {length!r}")
+            window = api.llama_model_n_swa(self._model)
             if length < self.position:
                 if self._checkpoint and self._checkpoint[0] == length:
                     self._restore(self._checkpoint[1], _PARTIAL_ONLY)
                 memory, first = api.llama_get_memory(self._context), length and self._origin + length
-                if not api.llama_memory_seq_rm(memory, 0, first, -1):
+                oldest = api.llama_memory_seq_pos_min(memory, 0) if length and window else 0
+                is_lost = oldest > self._origin + max(0, length + 1 - window)
+                if is_lost or not api.llama_memory_seq_rm(memory, 0, first, -1):
                     raise BankmlError(f"llama.cpp cannot rewind this model's state to {length} tokens")
             self.position = length
-            keeps_one = length and api.llama_model_is_hybrid(self._model)
+            keeps_one = length and (window or api.llama_model_is_hybrid(self._model))
             self._checkpoint = (length, self._saved(_PARTIAL_ONLY)) if keeps_one else None
 
     def _saved(self, flags: int) -> NDArray[np.uint8]:
@@ -292,7 +298,9 @@ class LlamaCpp(_Native):
             self.feed([0])
             saved = self._saved(0).tobytes()
             self.rewind(0)
-            self._restore(stretched_state(saved, length, halves, api.llama_model_is_hybrid(self._model)), 0)
+            is_hybrid, window = api.llama_model_is_hybrid(self._model), api.llama_model_n_swa(self._model)
+            has_axes = api.llama_model_rope_type(self._model) in _ROPES_WITH_AXES
+            self._restore(stretched_state(saved, length, halves, is_hybrid, window, has_axes), 0)
             self.position = length
             self.rewind(length)
 

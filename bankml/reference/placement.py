@@ -11,7 +11,7 @@ from types import SimpleNamespace
 import numpy as np
 
 from bankml.errors import BankmlError
-from bankml.reference.ggml_types import F32, Matrix
+from bankml.reference.ggml_types import F32, I32, Matrix, Stack
 from bankml.reference.library import InitParams, Tensor, backend_function
 from bankml_kernels.runtime.memory import advise_huge_pages
 
@@ -28,15 +28,50 @@ class Placed:
         self.homes = [_buffer_type_for(ggml, matrix) for matrix in matrices]
         contexts = {h: new_context(ggml, owned, self.homes.count(h)) for h in dict.fromkeys(self.homes)}
         self.tensors = [
-            ggml.new_tensor_2d(contexts[home], matrix.type.type_id, matrix.cols, matrix.rows)
-            for matrix, home in zip(matrices, self.homes, strict=True)
+            _weight(ggml, contexts[home], matrix) for matrix, home in zip(matrices, self.homes, strict=True)
         ]
         self.memory = [allocate(ggml, owned, context, home) for home, context in contexts.items()]
         for tensor, matrix in zip(self.tensors, matrices, strict=True):
             ggml.backend_tensor_set(tensor, matrix.blocks.ctypes.data, 0, matrix.blocks.nbytes)
+        self.stacks = [matrix.stack for matrix in matrices]
         self.shapes = [(matrix.rows, matrix.cols) for matrix in matrices]
         names = (ggml.backend_buft_name(home).decode() for home in self.homes)
         self.placements = [_PLACEMENT_NAMES.get(name, name) for name in names]
+
+
+def _weight(ggml: SimpleNamespace, context: int, matrix: Matrix) -> int:
+    count = matrix.stack.experts if matrix.stack else 1
+    return int(ggml.new_tensor_3d(context, matrix.type.type_id, matrix.cols, matrix.rows // count, count))
+
+
+class Products:
+    """Makes mul_mat nodes, and mul_mat_id for experts. Those given the same array share its tensor."""
+
+    TENSORS_EACH = 3
+
+    def __init__(self, ggml: SimpleNamespace, context: int) -> None:
+        self._ggml, self._context = ggml, context
+        self._inputs: dict[object, tuple[int, np.ndarray]] = {}
+
+    def node(self, weight: int, x: np.ndarray, stack: Stack | None) -> int:
+        """Its result is (tokens, all the rows). `x` is contiguous float32 (tokens, cols)."""
+        if not stack:
+            return int(self._ggml.mul_mat(self._context, weight, self._input(id(x), F32, x[None])))
+        copies = np.broadcast_to(x[:, None], (len(x), 1 if stack.fans_out else stack.experts, x.shape[1]))
+        chosen = np.broadcast_to(np.arange(stack.experts, dtype=np.int32), (1, len(x), stack.experts))
+        tensors = self._input((id(x), stack), F32, copies), self._input(chosen.shape, I32, chosen)
+        return int(self._ggml.mul_mat_id(self._context, weight, *tensors))
+
+    def fill(self) -> None:
+        """Once the context has its memory."""
+        for tensor, values in self._inputs.values():
+            own = np.ascontiguousarray(values)
+            self._ggml.backend_tensor_set(tensor, own.ctypes.data, 0, own.nbytes)
+
+    def _input(self, key: object, type_id: int, values: np.ndarray) -> int:
+        if key not in self._inputs:
+            self._inputs[key] = self._ggml.new_tensor_3d(self._context, type_id, *values.shape[::-1]), values
+        return self._inputs[key][0]
 
 
 def owner(holder: object) -> ExitStack:
@@ -70,9 +105,12 @@ def _buffer_type_for(ggml: SimpleNamespace, matrix: Matrix) -> int:
     device = ggml.backend_reg_dev_get(ggml.backend_cpu_reg(), 0)
     extras = backend_function(ggml, "ggml_backend_dev_get_extra_bufts", POINTER(c_void_p), c_void_p)(device)
     with ExitStack() as owned:
-        context = new_context(ggml, owned, 3)
-        weight = ggml.new_tensor_2d(context, matrix.type.type_id, matrix.cols, matrix.rows)
-        product = ggml.mul_mat(context, weight, ggml.new_tensor_2d(context, F32, matrix.cols, _PROBE_TOKENS))
+        context = new_context(ggml, owned, 1 + Products.TENSORS_EACH)
+        weight, x = (
+            _weight(ggml, context, matrix),
+            np.broadcast_to(np.float32(0), (_PROBE_TOKENS, matrix.cols)),
+        )
+        product = Products(ggml, context).node(weight, x, matrix.stack)
         for buffer_type in takewhile(bool, (extras[i] for i in count())):
             empty = ggml.backend_buft_alloc_buffer(buffer_type, 0)
             owned.callback(ggml.backend_buffer_free, empty)

@@ -59,7 +59,10 @@ def _reason(row: Row, kinds: pd.DataFrame, in_cache: bool) -> str:
         return "It reads no weights, so all of it is overhead."
     reads = "" if in_cache else f" at {share(row['share_of_floor'])} of the floor"
     if row["group"] == "attention":
-        return f"It reads the KV cache{reads}, and grows with depth."
+        growth = "up to its window" if row["part"] == "sliding_attention" else "with depth"
+        return f"It reads the KV cache{reads}, and grows {growth}."
+    if row["group"] == "gated delta":
+        return f"It reads its state{reads}, and writes all of it back, whatever the depth."
     for kind in kinds.to_dict("records"):
         if row["part"] in (kind["kind"], kind["kind"].rpartition(".")[2]) and pd.notna(kind["bound_by"]):
             # The matmuls' own section may have had another floor.

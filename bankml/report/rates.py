@@ -64,10 +64,10 @@ def read_range(record: RunRecord, threads: int) -> list[float]:
 
 def products(record: RunRecord, race: Race, int8: bool = True) -> int:
     """Multiplications by weights in a pass; with `int8`, only those by quantised weights."""
-    once = "output" if race.section == END_TO_END_PREFILL else None  # only the last token needs logits
+    is_prompt = race.section == END_TO_END_PREFILL  # only its last token needs logits
     matmuls = (record.model.matmuls[index] for index in race.matmuls)
     return sum(
-        m.rows * m.cols * (1 if m.kind == once else race.tokens)
+        m.rows * m.cols * (1 if is_prompt and (m.kind == "output" or m.after_last_cache) else race.tokens)
         for m in matmuls
         if not (int8 and is_float(m.format))
     )

@@ -12,9 +12,9 @@ import numpy as np
 from bankml.errors import BankmlError
 from bankml.reference.foreign.facts import Facts
 from bankml.reference.foreign.loading import Libraries
-from bankml.reference.ggml_types import F32, GgmlType, Matrix
+from bankml.reference.ggml_types import F32, GgmlType, Matrix, Stack
 from bankml.reference.library import Tensor, backend_function
-from bankml.reference.placement import Placed, allocate, new_context, owner
+from bankml.reference.placement import Placed, Products, allocate, new_context, owner
 from bankml.timing import Contender, take_turn, workers_apart
 
 _REFRESHED_BYTES = 256 << 20
@@ -26,6 +26,7 @@ class Product(NamedTuple):
     format: str
     blocks: np.ndarray  # uint8 (rows, row_bytes)
     x: np.ndarray  # float32 (tokens, cols). Products that have the same array share one input tensor.
+    stack: Stack | None = None
 
 
 class _Graph:
@@ -34,17 +35,14 @@ class _Graph:
     def __init__(self, matmuls: "Matmuls", products: Sequence[Product]) -> None:
         ggml, owned, accelerators = matmuls.ggml, owner(self), matmuls.libraries.accelerators
         self._ggml, self.products = ggml, products
-        self.weights = Placed(ggml, [matmuls.matrix(each.blocks, each.format) for each in products])
-        context = new_context(ggml, owned, 2 * len(products))
-        inputs = {id(each.x): each.x for each in products}
-        sources = {key: ggml.new_tensor_2d(context, F32, x.shape[1], len(x)) for key, x in inputs.items()}
-        self._nodes = [
-            ggml.mul_mat(context, weight, sources[id(each.x)])
-            for weight, each in zip(self.weights.tensors, products, strict=True)
-        ]
+        self.weights = Placed(
+            ggml, [matmuls.matrix(each.blocks, each.format, each.stack) for each in products]
+        )
+        context = new_context(ggml, owned, Products.TENSORS_EACH * len(products))
+        made, pairs = Products(ggml, context), zip(self.weights.tensors, products, strict=True)
+        self._nodes = [made.node(weight, each.x, each.stack) for weight, each in pairs]
         allocate(ggml, owned, context, ggml.backend_cpu_buffer_type()).fill(0xFF)  # NaN, until it is written
-        for key, x in inputs.items():
-            ggml.backend_tensor_set(sources[key], x.ctypes.data, 0, x.nbytes)
+        made.fill()
 
         def accelerator(node: int, home: int) -> str | None:
             """llama.cpp's scheduler offers a node to these before the CPU."""
@@ -62,8 +60,8 @@ class _Graph:
         for backend in backends.values():
             owned.callback(ggml.backend_free, backend)
         self._splits = []
-        for taker, pairs in groupby(zip(takers, self._nodes, strict=True), lambda pair: pair[0]):
-            size = 3 * len(nodes := [node for _, node in pairs])
+        for taker, own in groupby(zip(takers, self._nodes, strict=True), lambda pair: pair[0]):
+            size = 4 * len(nodes := [node for _, node in own])
             graph = ggml.new_graph_custom(new_context(ggml, owned, 0, size), size, False)
             for node in nodes:
                 ggml.build_forward_expand(graph, node)
@@ -92,8 +90,8 @@ class Matmuls:
         self._busywork = _Graph(self, [Product("F32", np.zeros((16, x.nbytes), np.uint8), x)])
         self._busywork.run()  # its workers must exist before this thread is kept to one CPU
 
-    def matrix(self, blocks: np.ndarray, format: str) -> Matrix:
-        return Matrix(np.ascontiguousarray(blocks), self._types[format])
+    def matrix(self, blocks: np.ndarray, format: str, stack: Stack | None = None) -> Matrix:
+        return Matrix(np.ascontiguousarray(blocks), self._types[format], stack)
 
     def backend(self, accelerator: str | None) -> int:
         ggml = self.ggml

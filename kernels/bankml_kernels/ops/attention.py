@@ -162,7 +162,7 @@ def sliding_reference(
     ring = len(cache.keys) * TILE
     for row in range(len(q)):
         end, kv_head = position[0] + places[row, 0] + 1, places[row, 1]
-        largest = np.float64(sinks[row])
+        largest: float = np.float64(sinks[row])
         for token in range(max(0, end - window), end):
             largest = max(largest, _score(q[row], cache, token % ring, kv_head))
         out[row], total = 0, math.exp(sinks[row] - largest)

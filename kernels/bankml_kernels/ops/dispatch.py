@@ -32,9 +32,9 @@ class Routes(NamedTuple):
 
 def empty_routes(tokens: int, experts: int, used: int) -> Routes:
     chosen, slots = np.zeros((2, tokens, used), np.int64)
-    groups = np.zeros((min(experts, tokens * used), 3), np.int64)
+    weights, groups = np.zeros(chosen.shape, np.float32), np.zeros((min(experts, slots.size), 3), np.int64)
     return Routes(
-        chosen, np.zeros(chosen.shape, np.float32), slots, *np.zeros((2, slots.size), np.int64), groups
+        chosen, weights, slots, np.zeros(slots.size, np.int64), np.zeros(slots.size, np.int64), groups
     )
 
 
