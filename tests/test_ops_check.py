@@ -4,8 +4,8 @@ import numba
 import pytest
 
 import bankml
-from bankml.conformance.op_cases import USUAL_SHAPES, op_cases
 from bankml.conformance.op_check import check_op
+from bankml.conformance.ops import SPECS, op_cases
 from bankml_kernels.ops import LADDERS
 from support.lab import Notebook, edited
 from support.op_cells import CELLS
@@ -97,12 +97,12 @@ def unguarded(op, cell):
 
 
 def test_every_op_that_computes_has_its_faults():
-    assert set(FAULTS) == set(USUAL_SHAPES) == set(LADDERS) - {"parallel_linear"}
+    assert set(FAULTS) == set(SPECS) == set(LADDERS) - {"parallel_linear"}
 
 
 @pytest.mark.parametrize("op", FAULTS)
 def test_a_plain_float32_kernel_passes_with_room_to_spare(op):
-    result = check_op(unguarded(op, CELLS[op]), op_cases(op, USUAL_SHAPES[op]))
+    result = check_op(unguarded(op, CELLS[op]), op_cases(op, SPECS[op].usual_shapes))
     assert result.passed, result
     assert result.worst_error_share < 0.5
 
@@ -111,7 +111,7 @@ def test_a_plain_float32_kernel_passes_with_room_to_spare(op):
 @pytest.mark.parametrize(("op", "fault"), [(op, fault) for op in FAULTS for fault in FAULTS[op]])
 def test_a_planted_fault_is_caught(op, fault):
     kernel = unguarded(op, edited(CELLS[op], *FAULTS[op][fault]))
-    assert any(not check_op(kernel, [case]).passed for case in op_cases(op, USUAL_SHAPES[op]))
+    assert any(not check_op(kernel, [case]).passed for case in op_cases(op, SPECS[op].usual_shapes))
 
 
 @pytest.mark.slow

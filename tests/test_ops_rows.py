@@ -5,11 +5,13 @@ import dataclasses
 import numpy as np
 import pytest
 
-from bankml.conformance.op_calls import Norm, Rotation, Swiglu
+from bankml.conformance.ops.gates import Gate
+from bankml.conformance.ops.norm import Norm
+from bankml.conformance.ops.rope import Rotation
 from bankml.errors import BankmlError
 from bankml.gate.op_calls import normal, result_of
 from bankml.gate.op_rows import SWIGLU_VALUES
-from bankml.reference.ggml_ops import norm_graph, rope_graph, swiglu_graph
+from bankml.reference.ggml_ops import gate_graph, norm_graph, rope_graph
 from bankml_kernels import ops
 from bankml_kernels.ops import Rope
 from bankml_kernels.ops.rope import EXACT_MULTIPLE
@@ -93,7 +95,7 @@ def test_swiglu_matches_float64(kernel):
     gate = np.linspace(-150, 150, 3 * 4099, dtype=np.float32).reshape(3, -1)
     up = normal(0, *gate.shape)
     expected = gate / (1 + np.exp(-gate.astype(float))) * up
-    np.testing.assert_allclose(result_of(Swiglu(gate, up), kernel), expected, 6e-7, 1e-35)
+    np.testing.assert_allclose(result_of(Gate(gate, up), kernel), expected, 6e-7, 1e-35)
 
 
 @pytest.mark.parametrize("width", WIDTHS)
@@ -101,7 +103,9 @@ def test_exact_swiglu_is_ggml(width):
     values = np.concatenate([SWIGLU_VALUES, np.linspace(-135, 135, 999)])
     gate = np.resize(values.astype(np.float32), (len(values) // width + 1, width))
     up = normal(0, *gate.shape)
-    assert_same_bits(result_of(Swiglu(gate, up), exact_rung("swiglu")), swiglu_graph(gate, up).evaluate())
+    assert_same_bits(
+        result_of(Gate(gate, up), exact_rung("swiglu")), gate_graph("swiglu", gate, up).evaluate()
+    )
 
 
 @pytest.mark.parametrize("width", WIDTHS)
@@ -119,7 +123,7 @@ def test_the_exact_rung_follows_the_width_of_ggmls_build(op):
 
 
 def test_bad_input_is_refused():
-    x, (norm, rope, _, swiglu, *_) = normal(0, 2, 8), (ladder[0] for ladder in ops.LADDERS.values())
+    x, (norm, rope, swiglu) = normal(0, 2, 8), (ops.LADDERS[op][0] for op in ("norm", "rope", "swiglu"))
     frozen, heads = np.frombuffer(x.tobytes(), np.float32).reshape(2, 8), x.reshape(2, 2, 4)
     foreign = dataclasses.replace(norm, features=frozenset({"sve9"}))
     for call, message in [
@@ -143,7 +147,7 @@ def test_bad_input_is_refused():
     for call in (
         lambda: norm_graph(x, x, 0),
         lambda: rope_graph(heads, 0, Rope(8)),
-        lambda: swiglu_graph(x, x.T),
+        lambda: gate_graph("swiglu", x, x.T),
     ):
         with pytest.raises(BankmlError, match="not shapes"):
             call()

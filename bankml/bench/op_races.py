@@ -12,8 +12,9 @@ from bankml.bench.progress import Progress, on_threads
 from bankml.bench.races import entry_of, in_cache
 from bankml.bench.records import DECODE, FLOOR, GGML, PREFILL, Conditions, Entry, Machine, Section, Software
 from bankml.bench.refereeing import Between, run_refereed
-from bankml.conformance.op_calls import Attention, OpCall, Rotation
-from bankml.conformance.op_cases import ordinary_call
+from bankml.conformance.ops import SPECS
+from bankml.conformance.ops.calls import OpCall
+from bankml.conformance.ops.rope import Rotation
 from bankml.conformance.result import Shape
 from bankml.matmul.linear import compile_steps
 from bankml.reference import library
@@ -77,15 +78,15 @@ class OpRecord:
 
 
 def planned_cases(op: str, shape: Shape, depth: int, host: Machine) -> list[OpCase]:
-    """Attention's lone token walks one cache after another, as it does a model's layers."""
+    """A lone token walks one KV cache or state after another, as it does a model's layers."""
     cases, stream_bytes = [], machine.STREAM_FACTOR * machine.last_level_bytes(host)
     for section, tokens in _TOKENS.items():
-        call, copies, repeats = ordinary_call(op, shape, tokens, depth), 1, 1
-        if not isinstance(call, Attention):
+        call, copies, repeats = SPECS[op].call(shape, tokens, depth), 1, 1
+        if not SPECS[op].streams:
             repeats = min(_MOST_REPEATS, -(-_PASS_BYTES // call.nbytes))
         elif tokens == 1:
             copies = min(_MOST_CACHES, -(-stream_bytes // call.nbytes))
-        streamed = isinstance(call, Attention) and tokens == 1 and copies * call.nbytes >= stream_bytes
+        streamed = bool(SPECS[op].streams) and tokens == 1 and copies * call.nbytes >= stream_bytes
         cases.append(OpCase(section, tokens, call, copies, repeats, streamed))
     return cases
 

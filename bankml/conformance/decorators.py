@@ -59,7 +59,7 @@ def kernel(
 def op(
     op: str, *, name: str | None = None, order: str = OpKernel.order, features: Iterable[str] = ()
 ) -> Callable[[Callable[..., Any]], OpKernel]:
-    """Decorates a kernel for norm, rope, attention, swiglu or convolution, which fills its output.
+    """Decorates a kernel for an op, such as norm, attention or routing, which fills its output.
 
     It takes what the `reference` function in the op's module takes. Helpers need no decorator. For
     parallel_linear it is a plain function, from a count of matmuls to the groups that share their input.

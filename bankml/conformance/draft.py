@@ -12,6 +12,7 @@ from numba.core.compiler_lock import global_compiler_lock
 from numba.extending import is_jitted
 
 from bankml.conformance.op_check import is_shipped_op
+from bankml.conformance.ops import SPECS
 from bankml.conformance.references import digest
 from bankml.conformance.result import Conformance, Shape, failed, kind_of, together
 from bankml.conformance.snapshot import Copier
@@ -175,16 +176,6 @@ class OpDraft(Draft, OpKernel):
         return replace(record_of(self), function=function, plan=Copier(allocates=True).copy(self.plan))
 
 
-_ARGUMENTS = {
-    "matmul": ("weights", "x", "out"),
-    "norm": ("x", "weight", "epsilon", "out"),
-    "rope": ("x", "table", "apart"),
-    "attention": ("q", "places", "cache", "position", "out"),
-    "swiglu": ("gate", "up", "out"),
-    "convolution": ("b", "c", "x", "taps", "history", "out"),
-}
-
-
 def as_draft(kernel: Any) -> Any:
     """A shipped rung stays as it is. Any other record gets the guards that a decorated kernel has."""
     if not isinstance(kernel, Kernel | OpKernel):
@@ -246,10 +237,11 @@ def _require_name(kernel: AnyKernel) -> None:
 def _require_arguments(draft: Draft, function: Any, job: str) -> None:
     if draft.in_python and callable(function) and not is_jitted(function):
         return  # Python says itself what is wrong with a call
+    arguments = SPECS[job].arguments if job in SPECS else ("weights", "x", "out")
     code = getattr(getattr(function, "py_func", function), "__code__", None)
-    if code is None or code.co_argcount != len(_ARGUMENTS[job]):
+    if code is None or code.co_argcount != len(arguments):
         raise BankmlError(
-            f"a {job} kernel is a function of ({', '.join(_ARGUMENTS[job])}), and {function!r} is not"
+            f"a {job} kernel is a function of ({', '.join(arguments)}), and {function!r} is not"
         )
 
 

@@ -1,14 +1,14 @@
 """Is an op's kernel right? One check serves shipped kernels and users' alike."""
 
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import replace
 
 import numpy as np
 
-from bankml.conformance.op_calls import UNDERFLOW, BoundCall, OpCall, Place
-from bankml.conformance.op_cases import NamedCall
-from bankml.conformance.result import Conformance, false_order, judged, together, wrong_outputs
+from bankml.conformance.ops.calls import BoundCall, OpCall, Place
+from bankml.conformance.ops.spec import NamedCall
+from bankml.conformance.result import Conformance, false_order, judged, together
 from bankml.errors import BankmlError
 from bankml.matmul.linear import compile_steps
 from bankml.reference import library
@@ -56,19 +56,16 @@ def divided(call: OpCall, kernel: OpKernel, place: Place, whole: bool) -> BoundC
 
 
 def _check_call(kernel: OpKernel, name: str, call: OpCall) -> Conformance:
-    expected, same_bits = call.expected(), None
-    runs = [_run(divided(call, kernel, aligned, whole)) for whole in (True, False)]
-    shares = [[_shares(out, *own) for out, own in zip(outputs, expected, strict=True)] for outputs, _ in runs]
-    whole, sliced = (
-        [*changed, *_wrong(call, outputs, own)] for (outputs, changed), own in zip(runs, shares, strict=True)
-    )
+    runs, same_bits = [_run(divided(call, kernel, aligned, whole)) for whole in (True, False)], None
+    verdicts = [call.judge(outputs) for outputs, _ in runs]
+    whole, sliced = ([*changed, *own.problems] for (_, changed), own in zip(runs, verdicts, strict=True))
     problems = whole or [f"when threads divide it, {problem}" for problem in sliced]
     if library.available() and (graph := call.ggml_graph(1)):
         same_bits = runs[0][0][0].view(np.uint32) == graph.evaluate().view(np.uint32)
     # A shipped rung has the order of one of ggml's builds, which need not be this CPU's. The gate holds it.
     if kernel.order == GGML_ORDER and not is_shipped_op(kernel):
         problems += false_order(same_bits)
-    return judged(kernel, name, problems, np.array([own.max() for run in shares for own in run]), same_bits)
+    return judged(kernel, name, problems, np.array([own.worst_share for own in verdicts]), same_bits)
 
 
 def _run(bound: BoundCall) -> tuple[tuple[np.ndarray, ...], list[str]]:
@@ -77,14 +74,3 @@ def _run(bound: BoundCall) -> tuple[tuple[np.ndarray, ...], list[str]]:
         compile_steps(bound.steps).run(1)
     changed = [name for name, array in bound.read_only.items() if array.tobytes() != before[name]]
     return bound.outputs, [f"changed {name}, which the model goes on to use" for name in changed]
-
-
-def _shares(out: np.ndarray, expected: np.ndarray, bound: np.ndarray) -> np.ndarray:
-    return np.nan_to_num(np.abs(out - expected) / (bound + UNDERFLOW), nan=np.inf, posinf=np.inf)
-
-
-def _wrong(call: OpCall, outputs: Iterable[np.ndarray], shares: Iterable[np.ndarray]) -> Iterator[str]:
-    for place, (out, own) in enumerate(zip(outputs, shares, strict=True)):
-        yield from (
-            "in the state that it leaves, " * bool(place) + w for w in wrong_outputs(out, own, call.axes)
-        )

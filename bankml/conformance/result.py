@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-# What a model adds to a check: (rows, cols) for a matmul, and for an op what `op_cases` describes.
+# What a model adds to a check: (rows, cols) for a matmul, and for an op what its module in `ops` describes.
 Shape = tuple[int, ...]
 DIGEST_LENGTH = 12
 

@@ -8,8 +8,9 @@ from dataclasses import dataclass, field
 
 from bankml.conformance.check import check_on_any_cpu, model_cases
 from bankml.conformance.guards import guard, guard_op, usual_cases
-from bankml.conformance.op_cases import USUAL_SHAPES, NamedCall, op_cases
 from bankml.conformance.op_check import SHARING, check_op
+from bankml.conformance.ops import SPECS, op_cases
+from bankml.conformance.ops.spec import NamedCall
 from bankml.conformance.result import Conformance, Shape, failed
 from bankml.errors import KernelFaultError
 from bankml.matmul.conformance_cases import cases
@@ -38,7 +39,7 @@ def _guard_shapes(kernel: Kernel | OpKernel, shapes: Collection[Shape], usual: b
 def _op_shapes(kernel: OpKernel, shapes: Collection[Shape], usual: bool) -> list[Shape]:
     if kernel.op == SHARING:
         return []
-    return list(dict.fromkeys([*(USUAL_SHAPES[kernel.op] if usual else ()), *sorted(shapes)]))
+    return list(dict.fromkeys([*(SPECS[kernel.op].usual_shapes if usual else ()), *sorted(shapes)]))
 
 
 @dataclass(eq=False)

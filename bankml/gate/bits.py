@@ -1,4 +1,4 @@
-"""Comparing float32 arrays by their bits."""
+"""Comparing float32 arrays by their bits, or to rounding."""
 
 import numpy as np
 
@@ -14,6 +14,11 @@ def same_bits(ours: np.ndarray, theirs: np.ndarray) -> np.ndarray:
 def same_rows(ours: np.ndarray, theirs: np.ndarray) -> np.ndarray:
     """For each row along the last axis."""
     return np.asarray(same_bits(ours, theirs).all(axis=-1))
+
+
+def relative_errors(ours: np.ndarray, theirs: np.ndarray) -> np.ndarray:
+    """For each row along the last axis, the length of the difference over that of `theirs`."""
+    return np.asarray(np.linalg.norm(ours - theirs, axis=-1) / np.linalg.norm(theirs, axis=-1))
 
 
 def ulps(ours: np.ndarray, theirs: np.ndarray) -> np.ndarray:

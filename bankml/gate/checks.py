@@ -5,11 +5,13 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import chain
 from typing import Any
 
 import numpy as np
 
 from bankml.architectures.config import is_kept_as_floats
+from bankml.conformance.result import Conformance
 from bankml.engine import Engine, load
 from bankml.errors import BankmlError, KernelFaultError
 from bankml.gate.records import Tally
@@ -19,6 +21,8 @@ from bankml.hub.sources import resolve_source
 from bankml.model.choice import AnyKernel, Choice, Override, Site, apply_overrides
 from bankml.model.decoder import Decoder, read_decoder
 from bankml.reference.llama import LlamaCpp
+from bankml_kernels.matmul.kernel import GGML_ORDER
+from bankml_kernels.ops import LADDERS
 
 DEFAULT_SOURCE = "HuggingFaceTB/SmolLM2-135M-Instruct:Q8_0"
 SMALL_SOURCES = (
@@ -27,6 +31,13 @@ SMALL_SOURCES = (
     "synthetic:tiny-llama:Q8_0",
     "synthetic:tiny-lfm2:Q8_0",
 )
+# These have ops with no exact kernel. At F32, rounding seldom changes a router's choice.
+FAMILY_SOURCES = {
+    family: tuple(f"synthetic:tiny-{name}:F32" for name in (family, *["gemma4moe"] * (family == "gemma4")))
+    for family in ("qwen3moe", "lfm2moe", "qwen35", "qwen35moe", "bonsai2", "gemma3", "gemma4", "gpt-oss")
+}
+BUILT_IN_SOURCES = DEFAULT_SOURCE, *SMALL_SOURCES, *chain(*FAMILY_SOURCES.values())
+INEXACT_OPS = tuple(op for op, rungs in LADDERS.items() if all(rung.order != GGML_ORDER for rung in rungs))
 _CONTEXT = 4096
 
 Outcome = tuple[str, bool | np.bool_ | np.ndarray]
@@ -81,9 +92,12 @@ class Setup:
         except BankmlError as error:
             raise NotRunError(str(error).removeprefix(f"{site.name}: ")) from error
 
-    def engine(self, file: ModelFile) -> Engine:
-        kinds = {site.kind for site in decoder_of(file).sites}
-        return load(file.path, {kind: self.kernel(kind) for kind in sorted(kinds)}, self.threads, _CONTEXT)
+    def engine(self, file: ModelFile, default: str = "exact") -> Engine:
+        decoder = decoder_of(file)
+        if default == "exact" and (reason := why_inexact(decoder)):
+            raise NotRunError(f"it does not apply to {file.name}, as {reason}")
+        kernels = {kind: self.kernel(kind, default) for kind in sorted({site.kind for site in decoder.sites})}
+        return load(file.path, kernels, self.threads, _CONTEXT)
 
     def open(self, source: str) -> ModelFile:
         self.opened[source] = open_model(resolve_source(source, self.progress))
@@ -112,6 +126,17 @@ def tally(subject: str, outcomes: Iterable[Outcome]) -> Tally:
     return Tally(subject, passed, total, first_miss)
 
 
+def tally_of_check(subject: str, result: Conformance) -> Tally:
+    cases = max(1, result.cases)  # a kernel that is not safe to run gets through none
+    return Tally(subject, cases - min(len(result.failures), cases), cases, next(iter(result.failures), None))
+
+
+def why_inexact(decoder: Decoder) -> str | None:
+    """Why no choice of kernels gives llama.cpp's bits for this architecture, if none does."""
+    ops = [op for op in INEXACT_OPS if any(site.kind == op for site in decoder.sites)]
+    return f"there is no exact kernel for its {', '.join(ops)}" if ops else None
+
+
 def decoder_of(file: ModelFile) -> Decoder:
     with needed():
         return read_decoder(file)
@@ -133,12 +158,15 @@ def title(file: ModelFile) -> str:
 
 
 def each_engine(
-    setup: Setup, files: Iterable[ModelFile], compare: Callable[[Engine], Iterable[Outcome]]
+    setup: Setup,
+    files: Iterable[ModelFile],
+    compare: Callable[[Engine], Iterable[Outcome]],
+    default: str = "exact",
 ) -> Iterator[Tally]:
     """One at a time, since an engine holds its own copy of the weights."""
     gc.collect()  # an earlier row's packed weights may be waiting in a cycle
     for file in files:
-        engine = setup.engine(file)
+        engine = setup.engine(file, default)
         kernels = (f"{kind} {'+'.join(names)}" for kind, names in engine.kernel_names.items())
         yield tally(f"{title(file)} ({', '.join(kernels)})", compare(engine))
         del engine

@@ -72,9 +72,9 @@ MALFORMED = {
     },
 }
 
-# ggml reads these, and llama.cpp would go on to print nonsense.
+# ggml reads these headers. One lacks some keys of its rotation, and the other all of them.
 ROTATED = {
-    "hadamard": (raw_gguf([key("prism.hadamard.version", 1)]), "prism.hadamard.version.*rotation"),
+    "hadamard": (raw_gguf([key("prism.hadamard.version", 1)]), "prism.hadamard.block_size"),
     "bonsai 2": (raw_gguf([key("general.name", "Ternary Bonsai 2 27B")]), "rotation"),
 }
 

@@ -8,6 +8,7 @@ import pandas as pd
 from bankml.bench.machine import available_memory_bytes
 from bankml.engine import Engine
 from bankml.errors import BankmlError
+from bankml.gate.checks import why_inexact
 from bankml.gate.differences import LLAMA_CPP, Difference, differences
 from bankml.gate.heat_map import heat_map, largest_errors
 from bankml.model.states import BATCH_TOKENS
@@ -77,6 +78,11 @@ def diverge(a: Engine, b: Engine | str, ids: Tokens, *more: Tokens) -> Divergenc
     against_llama = isinstance(b, str) and b.lower() == LLAMA_CPP
     if not isinstance(a, Engine) or not (against_llama or isinstance(b, Engine)):
         raise BankmlError(f"diverge compares an engine with another or with {LLAMA_CPP!r}, not {a!r}, {b!r}")
+    if against_llama and (reason := why_inexact(a.model.decoder)):
+        raise BankmlError(
+            f"{a.name!r} cannot have llama.cpp's bits, as {reason}. Compare it with another engine, "
+            "or compare logits with bankml.run_gate"
+        )
     other = b if isinstance(b, Engine) else None
     if other and _shapes(a) != _shapes(other):
         raise BankmlError(f"{a.name!r} and {other.name!r} have different tensors, so they cannot be compared")
@@ -105,7 +111,8 @@ def _check_room(a: Engine, b: Engine, feeds: list[list[int]]) -> None:
     if tokens > context:
         raise BankmlError(f"{tokens:,} tokens exceed the context of {context:,}")
     # Both sides hold one batch's tensors: about five float32 values in all for each row of a matrix.
-    rows = sum(tensor.rows for tensor in a.file.tensors.values() if tensor.name.startswith("blk."))
+    tensors = (tensor for tensor in a.file.tensors.values() if tensor.name.startswith("blk."))
+    rows = sum(tensor.rows * a.model.decoder.share_read(tensor) for tensor in tensors)
     longest = min(BATCH_TOKENS, max(map(len, feeds)))
     if (needed := 20 * rows * longest) > available_memory_bytes():
         raise BankmlError(

@@ -39,7 +39,7 @@ def _is_large(engine: Engine) -> bool:
     return sum(tensor.rows * tensor.cols for tensor in engine.file.tensors.values()) > _LARGE_WEIGHTS
 
 
-def _story(engine: Engine, seed: int, length: int) -> list[int]:
+def story_ids(engine: Engine, seed: int, length: int) -> list[int]:
     with needed():
         tokenizer = engine.tokenizer
     return tokenizer.with_bos(tokenizer.encode(seeded_story(length, seed)))[:length]
@@ -47,9 +47,9 @@ def _story(engine: Engine, seed: int, length: int) -> list[int]:
 
 def _jobs(engine: Engine) -> Iterator[_Job]:
     large, rewinds = _is_large(engine), engine.model.decoder.config.rewinds_freely
-    reply, story = 4 if large else 8, _story(engine, 0, max(_LONG_LENGTHS))
+    reply, story = 4 if large else 8, story_ids(engine, 0, max(_LONG_LENGTHS))
     for length in _SHORT_LENGTHS:
-        yield _Job(f"the short prompt of {length}", 0, _story(engine, length, length), reply)
+        yield _Job(f"the short prompt of {length}", 0, story_ids(engine, length, length), reply)
     for length in sorted(_LONG_LENGTHS + _DEPTHS, reverse=True):
         deep = length in _DEPTHS
         kept = length - _OWN_TOKENS if rewinds and (deep or large) and length < len(story) else 0
@@ -90,7 +90,7 @@ def _draws(
 
 
 def _sampled(engine: Engine) -> Iterator[Outcome]:
-    prompt, length = _story(engine, 1, 9), 4 if _is_large(engine) else 12
+    prompt, length = story_ids(engine, 1, 9), 4 if _is_large(engine) else 12
     ours = [engine.complete(prompt, max_tokens=length, **asdict(s)).tokens for s in _SAMPLINGS]
     with llama_beside(engine, _CONTEXT) as llama:
         logits = llama.feed(prompt)

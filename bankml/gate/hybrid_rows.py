@@ -11,8 +11,8 @@ import numpy as np
 
 from bankml.conformance import draft as conformance
 from bankml.engine import Engine, load
-from bankml.gate.bits import same_bits, same_rows
-from bankml.gate.checks import Check, NotRunError, Outcome, Setup, each_engine, tally
+from bankml.gate.bits import relative_errors, same_bits, same_rows
+from bankml.gate.checks import Check, NotRunError, Outcome, Setup, each_engine, tally, tally_of_check
 from bankml.gate.op_calls import convolution, normal
 from bankml.gate.records import Tally
 from bankml.hub.convert import convert
@@ -72,9 +72,6 @@ def _checkpoint(setup: Setup) -> Iterator[Tally]:
     if not (find_spec("transformers") and find_spec("torch")):
         raise NotRunError("transformers and torch are not installed; add them with pip")
 
-    def close(ours: np.ndarray, theirs: np.ndarray) -> np.ndarray:
-        return np.linalg.norm(ours - theirs, axis=1) < _CLOSE * np.linalg.norm(theirs, axis=1)
-
     with tempfile.TemporaryDirectory() as folder:
         checkpoint, path = Path(folder, "random-lfm2"), Path(folder, "model.gguf")
         transformers_model.write_random_lfm2(checkpoint)
@@ -89,14 +86,14 @@ def _checkpoint(setup: Setup) -> Iterator[Tally]:
             parts = [session.feed(_IDS[a:b], every=True) for a, b in pairwise([0, *cuts, _TOKENS])]
             chunkings.append((f"in {len(parts)} chunks", np.vstack(parts)))
     for name, theirs in references.items():
-        yield tally(f"F16 against {name}", ((how, close(ours, theirs)) for how, ours in chunkings))
+        yield tally(
+            f"F16 against {name}", ((how, relative_errors(ours, theirs) < _CLOSE) for how, ours in chunkings)
+        )
 
 
 def _w4a32(setup: Setup) -> Iterator[Tally]:
     for kernel in opt_in_rungs("Q4_0"):
-        result = conformance.check(kernel)
-        missed = min(len(result.failures), result.cases)
-        yield Tally(kernel.name, result.cases - missed, result.cases, next(iter(result.failures), None))
+        yield tally_of_check(kernel.name, conformance.check(kernel))
 
 
 def _logits(engine: Engine) -> np.ndarray:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from bankml.conformance.op_calls import OpCall
+from bankml.conformance.ops.calls import OpCall
 from bankml_kernels import ops
 from bankml_kernels.ops import OpKernel
 from bankml_kernels.runtime.program import Program
@@ -42,10 +42,10 @@ def attention(kernel: OpKernel, q: np.ndarray, k: np.ndarray, v: np.ndarray, thr
     past, cache = len(k) - len(q), ops.kv_cache(k.shape[1], k.shape[2], len(k) + _SPARE_CELLS)
     stale = np.full((len(k) + _SPARE_CELLS, *k.shape[1:]), np.nan, np.float32)
     for keys, values in (stale, stale), (k[: past or 1], v[: past or 1]):
-        write, *_ = ops.attention_steps(
+        *writing, _ = ops.attention_steps(
             ops.LADDERS["attention"][0], keys, keys, values, cache, np.array([0]), keys.copy(), 1, {}
         )
-        write.call()
+        Program(writing).run(1)
     out = np.full_like(q, np.nan)
     steps = ops.attention_steps(kernel, q, k[past:], v[past:], cache, np.array([past]), out, threads, {})
     Program(steps).run(threads)

@@ -7,7 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from bankml.conformance.op_calls import Norm, Rotation, Swiglu
+from bankml.conformance.ops.gates import Gate
+from bankml.conformance.ops.norm import Norm
+from bankml.conformance.ops.rope import Rotation
 from bankml.gate import op_calls
 from bankml.gate.bits import same_bits, same_rows
 from bankml.gate.checks import Check, Outcome, Setup, tally
@@ -33,7 +35,7 @@ _EDGES = 0, 1e-45, 1e-38, 87.3, 87.7, 88.4, 88.8, 103.9, 133, 134, 1e7, 1e10, 3e
 SWIGLU_VALUES = np.array([*np.linspace(-120, 120, 24_600), *_EDGES, *np.negative(_EDGES)], np.float32)
 
 
-def _both(call: Norm | Rotation | Swiglu, kernel: Any, setup: Setup) -> tuple[np.ndarray, np.ndarray]:
+def _both(call: Norm | Rotation | Gate, kernel: Any, setup: Setup) -> tuple[np.ndarray, np.ndarray]:
     return op_calls.result_of(call, kernel, setup.threads), call.ggml_graph(setup.threads).evaluate()
 
 
@@ -64,7 +66,7 @@ def _swiglu(setup: Setup) -> Iterator[Tally]:
     # ggml rounds a row's last, partial vector differently, so one width has such an end.
     for width in 1536, 100:
         gate = np.resize(SWIGLU_VALUES, (-(-len(SWIGLU_VALUES) // width), width))
-        same = same_bits(*_both(Swiglu(gate, normal(0, *gate.shape)), kernel, setup))
+        same = same_bits(*_both(Gate(gate, normal(0, *gate.shape)), kernel, setup))
         yield tally(f"{kernel.name}, rows of {width}", [("the values", same.ravel()[: len(SWIGLU_VALUES)])])
 
 

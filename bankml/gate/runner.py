@@ -11,10 +11,12 @@ from bankml.bench.machine import describe_machine, describe_software
 from bankml.conformance.result import named_with_code
 from bankml.errors import BankmlError
 from bankml.gate import (
+    family_rows,
     generation_rows,
     gpu_rows,
     guard_row,
     hybrid_rows,
+    inexact_op_rows,
     model_rows,
     op_rows,
     persona_rows,
@@ -23,7 +25,7 @@ from bankml.gate import (
     text_rows,
     type_rows,
 )
-from bankml.gate.checks import DEFAULT_SOURCE, SMALL_SOURCES, Check, NotRunError, Setup, formats_of
+from bankml.gate.checks import BUILT_IN_SOURCES, Check, NotRunError, Setup, formats_of
 from bankml.gate.records import GatedModel, GateRecord, Row, Tally
 from bankml.gate.result import GateResult
 from bankml.gguf import ModelFile, format_named, open_model
@@ -45,6 +47,8 @@ _MODULES = (
     model_rows,
     generation_rows,
     hybrid_rows,
+    inexact_op_rows,
+    family_rows,
     server_rows,
     gpu_rows,
     persona_rows,
@@ -59,7 +63,7 @@ def run_gate(
     kernels: Request | None = None,
     progress: bool = True,
 ) -> GateResult:
-    """Runs every oracle live, on `source` (by default SmolLM2) and on four small synthetic models.
+    """Runs every oracle live, on `source` (by default SmolLM2) and on small synthetic models.
 
     `only` names rows. `kernels` puts other kernels in the place of the exact ones: a kernel, a set, or a
     dict from formats and ops to what `Engine.with_kernels` takes.
@@ -74,7 +78,7 @@ def run_gate(
         for check in bar:
             bar.set_postfix_str(check.name)
             rows.append(run_check(check, setup))
-    used = given, *map(setup.opened.get, (DEFAULT_SOURCE, *SMALL_SOURCES))
+    used = given, *map(setup.opened.get, BUILT_IN_SOURCES)
     files = {file.path: file for file in used if file}.values()
     record = GateRecord(
         version=1,
@@ -138,7 +142,7 @@ def _stand_ins(kernels: Request | None, given: ModelFile | None) -> dict[str, Ch
             raise BankmlError(
                 f"the gate takes kernels by format or by op ({', '.join(LADDERS)}), not for {target!r}"
             ) from None
-    built_in = (source.rpartition(":")[2] for source in (DEFAULT_SOURCE, *SMALL_SOURCES))
+    built_in = (source.rpartition(":")[2] for source in BUILT_IN_SOURCES)
     formats = dict.fromkeys([*(formats_of(given) if given else ()), *built_in])
     for kernel in stand_ins.values():
         if isinstance(kernel, Kernel) and kernel.format.upper() not in formats:  # or it would pass untried

@@ -4,6 +4,7 @@ import json
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import requests
@@ -15,9 +16,11 @@ from bankml.gate.checks import (
     Check,
     Outcome,
     Setup,
+    decoder_of,
     each_engine,
     llama_beside,
     needed,
+    why_inexact,
 )
 from bankml.gate.records import Tally
 from bankml.reference.llama_server import llama_server, require_llama_server
@@ -137,8 +140,11 @@ def _against_llama_server(setup: Setup) -> Iterator[Tally]:
     return each_engine(setup, [file], _counts)
 
 
-def _on_the_model(compare: Callable[[Engine], Iterator[Outcome]]) -> Callable[[Setup], Iterator[Tally]]:
-    return lambda setup: each_engine(setup, [setup.model], compare)
+def _on_any_model(compare: Callable[[Engine], Iterator[Outcome]], setup: Setup) -> Iterator[Tally]:
+    """For rows that compare the server with itself, and so need no exact kernels."""
+    return each_engine(
+        setup, [setup.model], compare, "fast" if why_inexact(decoder_of(setup.model)) else "exact"
+    )
 
 
 CHECKS = (
@@ -146,10 +152,15 @@ CHECKS = (
         "both APIs",
         "OpenAI's route and Ollama's give the same text",
         _TURNS,
-        _on_the_model(_both_apis),
+        partial(_on_any_model, _both_apis),
         False,
     ),
-    Check("served tokens", "served turns have llama.cpp's greedy tokens", _TURNS, _on_the_model(_tokens)),
+    Check(
+        "served tokens",
+        "served turns have llama.cpp's greedy tokens",
+        _TURNS,
+        lambda setup: each_engine(setup, [setup.model], _tokens),
+    ),
     Check(
         "served counts",
         "on SmolLM2, prompt tokens and cached tokens are counted as llama-server counts them",
@@ -161,7 +172,7 @@ CHECKS = (
         "replay",
         "each conversation gives the same answers from its start, after an unload and a reload",
         _TURNS,
-        _on_the_model(_replay),
+        partial(_on_any_model, _replay),
         False,
     ),
 )

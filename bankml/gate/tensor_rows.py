@@ -14,6 +14,7 @@ from bankml.gate.records import Tally
 from bankml.gguf import ModelFile, Tensor, can_dequantise, dequantise
 from bankml.gguf.writer import row_ranges
 from bankml.matmul.linear import Linear
+from bankml.model.embeddings import Embeddings
 from bankml.reference import ggml
 from bankml.reference.ggml_graph import Graph, Weights
 from bankml.reference.ggml_ops import embedding_graph
@@ -77,7 +78,8 @@ def _embedding(setup: Setup) -> Iterator[Tally]:
         table = decoder.token_embd
         ids = np.linspace(0, decoder.vocabulary_size - 1, _EMBEDDED_ROWS, dtype=int)
         theirs = embedding_graph(table.blocks, table.format.name, ids, setup.threads).evaluate()
-        yield tally(title(file), [(table.name, same_rows(decoder.embed(ids.tolist()), theirs))])
+        ours = Embeddings(table)(ids.tolist())  # as stored, before any scale or rotation
+        yield tally(title(file), [(table.name, same_rows(ours, theirs))])
 
 
 CHECKS = (

@@ -10,8 +10,8 @@ from bankml.bench.progress import Progress
 from bankml.bench.records import GGML
 from bankml.conformance import draft
 from bankml.conformance.draft import Draft, Version, as_draft
-from bankml.conformance.op_cases import NamedCall
 from bankml.conformance.op_check import check_op
+from bankml.conformance.ops.spec import NamedCall
 from bankml.conformance.result import Conformance, Shape, failed, kind_of, together
 from bankml.conformance.saving import Source, source_of
 from bankml.errors import BankmlError, KernelFaultError

@@ -10,9 +10,9 @@ from numba.extending import is_jitted
 from bankml.conformance.check import shaped_case
 from bankml.conformance.child import Child, in_child
 from bankml.conformance.draft import Version
-from bankml.conformance.op_calls import Attention, OpCall
-from bankml.conformance.op_cases import ordinary_call
 from bankml.conformance.op_check import SHARING, aligned, divided
+from bankml.conformance.ops import SPECS
+from bankml.conformance.ops.calls import OpCall
 from bankml.errors import BankmlError
 from bankml.gguf import format_named
 from bankml.lab.counting import Line, counted_lines
@@ -52,26 +52,23 @@ def _of_op(kernel: OpKernel, tokens: int, most_bytes: int | None) -> CountedCall
     if kernel.op == SHARING:
         raise BankmlError(f"a {SHARING} kernel computes nothing, so it has no assembly")
     kernel, (shape,) = pick_rung(kernel.op, (), kernel), raced_shapes(kernel.op)
-    sizes = [(tokens, DEFAULT_DEPTH)]
-    if most_bytes and kernel.op == "attention":
-        shape, sizes = (shape[0] // shape[1], 1, *shape[2:]), [(tokens, depth) for depth in _DEPTHS]
+    spec, sizes = SPECS[kernel.op], [(tokens, DEFAULT_DEPTH)]
+    shape = spec.smallest(shape) if most_bytes else shape
+    if most_bytes and spec.has_depth:
+        sizes = [(tokens, depth) for depth in _DEPTHS]
     elif most_bytes:
         sizes += [(fewer, DEFAULT_DEPTH) for fewer in (32, 8, 2) if fewer < tokens]
     if isinstance(kernel, Version):
         kernel.trials.meet([shape])
     for size in sizes:
-        call = ordinary_call(kernel.op, shape, *size)
+        call = spec.call(shape, *size)
         if not most_bytes or call.nbytes <= most_bytes:
             break
     steps = divided(call, kernel, aligned, whole=True).steps
     if not all(is_jitted(step.function) for step in steps):
         raise BankmlError(f"kernel {kernel.name!r} runs in Python, so it has no assembly of its own")
     lines = in_child(f"the counting copy of {kernel.name!r}", partial(_count_op, kernel, call))
-    if isinstance(call, Attention):
-        blocks = call.q.shape[1] * sum(range(len(call.k) - tokens + 1, len(call.k) + 1))
-    else:
-        blocks = call.expected()[0][0].size
-    return CountedCall(kernel, steps, tuple(lines), blocks, call.nbytes)
+    return CountedCall(kernel, steps, tuple(lines), call.units, call.nbytes)
 
 
 def _count_op(kernel: OpKernel, call: OpCall, child: Child) -> list[Line]:

@@ -10,6 +10,7 @@ from functools import cached_property
 import pandas as pd
 
 from bankml.conformance.draft import as_draft
+from bankml.conformance.ops import SPECS
 from bankml.conformance.result import kind_of
 from bankml.errors import BankmlError
 from bankml.gguf import format_named
@@ -92,7 +93,7 @@ class Assembly:
     @property
     def _block(self) -> str:
         if isinstance(self.kernel, OpKernel):
-            return "cell of a head" if self.kernel.op == "attention" else "value"
+            return SPECS[self.kernel.op].unit
         return f"block of {counted(format_named(self.kernel.format).block_weights, 'weight')}"
 
     def __repr__(self) -> str:

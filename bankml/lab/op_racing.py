@@ -11,8 +11,9 @@ from bankml.bench.op_races import PREFILL_TOKENS, OpRecord
 from bankml.bench.options import Options
 from bankml.bench.progress import Progress
 from bankml.bench.records import DECODE
-from bankml.conformance.op_cases import MAX_CELLS
 from bankml.conformance.op_check import SHARING
+from bankml.conformance.ops import SPECS
+from bankml.conformance.ops.attention import MAX_CELLS
 from bankml.conformance.result import Shape
 from bankml.conformance.trials import check_shapes
 from bankml.errors import BankmlError
@@ -23,14 +24,6 @@ from bankml.model.choice import ladder as runnable_rungs
 from bankml.text.checks import checked_count
 
 DEFAULT_DEPTH, MAX_DEPTH = 1024, MAX_CELLS - PREFILL_TOKENS
-# Bonsai-1.7B's, and for the convolution LFM2.5-2.6B's.
-_SHAPES: dict[str, Shape] = {
-    "norm": (2048,),
-    "swiglu": (6144,),
-    "rope": (16, 128, 128, 64),
-    "attention": (16, 8, 128, 1),
-    "convolution": (2048,),
-}
 
 
 def raced_shapes(op: str, file: ModelFile | None = None, depth: int | None = None) -> list[Shape]:
@@ -41,10 +34,8 @@ def raced_shapes(op: str, file: ModelFile | None = None, depth: int | None = Non
             "bankml.benchmark(engine, kernels=[engine.with_kernels(mine)])"
         )
     depth = DEFAULT_DEPTH if depth is None else checked_count("depth", depth, 0, MAX_DEPTH)
-    shapes = [shape for shape, _ in Counter(model_shapes(file, op) if file else [_SHAPES[op]]).most_common()]
-    if op == "attention":
-        return [(*shape[:3], max(shape[3], depth + PREFILL_TOKENS)) for shape in shapes]
-    return shapes
+    shapes = Counter(model_shapes(file, op) if file else [SPECS[op].raced[1]])
+    return [SPECS[op].at_depth(shape, depth + PREFILL_TOKENS) for shape, _ in shapes.most_common()]
 
 
 def op_standings(
@@ -92,9 +83,9 @@ def op_standings(
     reasons = validity.invalid_reasons(host, software, races)
     record = OpRecord(
         op=op,
-        model=file.name if file else "LFM2.5-2.6B" if op == "convolution" else "Bonsai-1.7B",
+        model=file.name if file else SPECS[op].raced[0],
         shape=shape,
-        depth=depth if op == "attention" else None,
+        depth=depth if SPECS[op].has_depth else None,
         threads=threads,
         created=datetime.now(UTC).isoformat(timespec="seconds"),
         invalid_reasons=(*(build.invalid_reasons if build else ()), *reasons),

@@ -9,6 +9,7 @@ import pandas as pd
 from bankml.bench.op_races import OpRace, OpRecord, call_seconds
 from bankml.bench.records import DECODE, FLOOR, GGML
 from bankml.bench.statistics import p95, paired_ratio
+from bankml.conformance.ops import SPECS
 from bankml.lab.pictures import op_race_plot
 from bankml.lab.standings import Standings, rival_headers
 from bankml.report import ratios, setting, tables
@@ -80,8 +81,8 @@ class OpStandings(Standings):
         return f"{tokens}: {calls} that each read {size(race.nbytes)}"
 
     def _limit(self, row: Row) -> str:
-        name, floor = row["contender"], row["share_of_floor"]
-        return "" if pd.isna(floor) else f"{name} reads the KV cache at {share(floor)} of the floor."
+        name, floor, read = row["contender"], row["share_of_floor"], SPECS[self.record.op].streams
+        return "" if pd.isna(floor) else f"{name} reads {read} at {share(floor)} of the floor."
 
     def _cautions(self) -> Iterator[Notice]:
         decode = self._rows[self._rows["section"] == DECODE]
@@ -90,9 +91,9 @@ class OpStandings(Standings):
             yield Notice(
                 "ggml was not raced.", "It is not installed." if missing else "It has no such op of its own."
             )
-        if self.record.depth is not None and decode["share_of_floor"].isna().all():
+        if (read := SPECS[self.record.op].streams) and decode["share_of_floor"].isna().all():
             yield Notice(
-                "This ran in cache.", "So shallow a KV cache is not read from memory here, as a model's is."
+                "This ran in cache.", f"At this size {read} is not read from memory here, as a model's is."
             )
         if (decode["share_of_floor"] > 1).any():
             yield Notice("The floor is too low.", "A kernel read memory faster than the best pattern did.")
@@ -123,6 +124,5 @@ class OpStandings(Standings):
 
     @property
     def _subject(self) -> str:
-        words = {"attention": "{} heads on {} KV heads of {}", "rope": "{} heads of {}"}
-        shape = words.get(self.record.op, "rows of {:,}").format(*self.record.shape)
+        shape = SPECS[self.record.op].words.format(*self.record.shape)
         return f"synthetic inputs with {self.record.model}'s {shape}"

@@ -9,6 +9,7 @@ from bankml.bench.measure import Source, _opened
 from bankml.bench.options import RACE_SECONDS, Options, options_of
 from bankml.bench.progress import Listener, following
 from bankml.conformance.draft import AnyKernel
+from bankml.conformance.ops import SPECS
 from bankml.errors import BankmlError
 from bankml.lab.candidates import checked_candidates, raced_kind
 from bankml.lab.matmul_racing import matmul_standings, synthetic_shapes
@@ -63,7 +64,7 @@ def run_race(
 ) -> Standings:
     """`swept` has each kernel's parameters, if they come from a sweep."""
     kind, threads = raced_kind(kernels), resolve_threads(threads)
-    if depth is not None and kind != "attention":
+    if depth is not None and not (kind in SPECS and SPECS[kind].has_depth):
         raise BankmlError(f"depth is for attention, and these kernels are for {kind}")
     if (guests := Guests(named_folders(ggml))) and kind in LADDERS:
         raise BankmlError(f"builds of ggml race in matmuls only, and these kernels are for {kind}")

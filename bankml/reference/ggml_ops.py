@@ -1,11 +1,11 @@
-"""Single ggml ops, each run as the graph that llama.cpp builds for it: the oracles of the exact kernels.
+"""Single ggml ops, each run as the graph that llama.cpp builds for it: oracles, and the baselines of races.
 
 Arrays have the shapes that the builders in bankml_kernels.ops take.
 """
 
 from collections.abc import Sequence
-from ctypes import c_float, c_int, c_int64, c_void_p
-from functools import cache
+from ctypes import c_float, c_int, c_int64, c_size_t, c_void_p
+from functools import cache, reduce
 from typing import Any
 
 import numpy as np
@@ -13,9 +13,12 @@ import numpy as np
 from bankml.errors import BankmlError
 from bankml.reference.ggml_graph import Computation
 from bankml.reference.ggml_types import Matrix, checked_matrix
-from bankml.reference.library import function, load
+from bankml.reference.library import Tensor, function, load
 from bankml.reference.placement import allocate, new_context, owner
 from bankml_kernels.ops import Rope
+from bankml_kernels.ops.gates import OAI_LIMIT, OAI_SLOPE
+from bankml_kernels.ops.online_softmax import Sight, full_sight
+from bankml_kernels.ops.routing import LEAST_TOTAL
 
 _P = c_void_p
 # The arguments that follow the context. Each function returns a tensor.
@@ -24,16 +27,28 @@ _NODES: dict[str, tuple[Any, ...]] = {
     "permute": (_P, c_int, c_int, c_int, c_int),
     "get_rows": (_P, _P),
     "rms_norm": (_P, c_float),
-    "mul": (_P, _P),
+    **dict.fromkeys(["sigmoid", "silu", "tanh", "soft_max", "sum_rows"], (_P,)),
+    **dict.fromkeys(["add", "mul", "div", "mul_mat", "swiglu_split", "geglu_split"], (_P, _P)),
+    "reshape_2d": (_P, c_int64, c_int64),
+    "reshape_3d": (_P, c_int64, c_int64, c_int64),
+    "scale": (_P, c_float),
+    "clamp": (_P, c_float, c_float),
+    "argsort_top_k": (_P, c_int),
     "rope_ext": (_P, _P, _P, c_int, c_int, c_int, *[c_float] * 6),
     "ssm_conv": (_P, _P),
-    "swiglu_split": (_P, _P),
+    "swiglu_oai": (_P, _P, c_float, c_float),
+    "gated_delta_net": (*[_P] * 6, c_int64),
     "flash_attn_ext": (_P, _P, _P, _P, c_float, c_float, c_float),
 }
 _TYPE_IDS = {"float32": 0, "float16": 1, "int32": 26}
 _ROPE_MODES = {"adjacent": 0, "halves": 2}
 _MOST_TENSORS = 16
+_IS_HADAMARD = 1  # ggml_op_hint
 _CELL_PADDING = 256  # llama_kv_cache::get_n_kv
+
+
+class _TensorWithData(Tensor):
+    _fields_ = ("view_source", _P), ("view_offset", c_size_t), ("data", _P)
 
 
 @cache
@@ -84,13 +99,18 @@ class OpGraph:
 
 
 class OpPass(Computation):
-    """Each of `graphs` in turn, `repeats` times over, in one launch, as ggml runs a token."""
+    """Each of `graphs` in turn, `repeats` times over, in one launch, as ggml runs a token.
+
+    They are alike, and all write to the first one's result, as a model's layers share a buffer.
+    """
 
     def __init__(self, graphs: Sequence[OpGraph], repeats: int, threads: int) -> None:
         ggml, size = load(), _MOST_TENSORS * len(graphs) * repeats
         self._graphs = graphs  # they own the tensors
         whole = ggml.new_graph_custom(new_context(load(), owner(self), 0, graph_size=size), size, False)
+        shared = _TensorWithData.from_address(graphs[0]._result).data
         for graph in graphs:
+            _TensorWithData.from_address(graph._result).data = shared
             ggml.build_forward_expand(whole, graph._result)
         nodes = [ggml.graph_node(whole, place) for place in range(ggml.graph_n_nodes(whole))]
         for node in nodes * (repeats - 1):
@@ -119,7 +139,9 @@ def norm_graph(x: np.ndarray, weight: np.ndarray, epsilon: float, threads: int =
     return graph.finish(graph.node("mul", normed, graph.input(weight)), x.shape, threads)
 
 
-def convolution_graph(products: np.ndarray, taps: np.ndarray, threads: int = 1) -> OpGraph:
+def convolution_graph(
+    products: np.ndarray, taps: np.ndarray, threads: int = 1, silu: bool = False
+) -> OpGraph:
     """Without the gates. `products` (tokens, channels) begins with the history."""
     fits = (
         products.ndim == taps.ndim == 2 and products.shape[1] == taps.shape[1] and len(products) >= len(taps)
@@ -127,6 +149,7 @@ def convolution_graph(products: np.ndarray, taps: np.ndarray, threads: int = 1) 
     _require(fits, "(history and tokens, channels) and (taps, channels)", products, taps)
     graph = OpGraph()
     result = graph.node("ssm_conv", graph.input(products.T), graph.input(taps.T))
+    result = graph.node("silu", result) if silu else result
     return graph.finish(result, (len(products) - len(taps) + 1, taps.shape[1]), threads)
 
 
@@ -144,13 +167,91 @@ def rope_graph(x: np.ndarray, position: int, rope: Rope, threads: int = 1) -> Op
     return graph.finish(graph.node("rope_ext", *tensors, *layout, rope.base, *yarn), x.shape, threads)
 
 
-def swiglu_graph(gate: np.ndarray, up: np.ndarray, threads: int = 1) -> OpGraph:
+def gate_graph(op: str, gate: np.ndarray, up: np.ndarray, threads: int = 1) -> OpGraph:
     _require(gate.ndim == 2 and gate.shape == up.shape, "two of (tokens, width)", gate, up)
     graph = OpGraph()
-    return graph.finish(graph.node("swiglu_split", graph.input(gate), graph.input(up)), gate.shape, threads)
+    gates, ups = graph.input(gate), graph.input(up)
+    if op == "sigmoid_gate":
+        result = graph.node("mul", ups, graph.node("sigmoid", gates))
+    elif op == "swiglu_oai":
+        result = graph.node(op, gates, ups, OAI_SLOPE, OAI_LIMIT)
+    else:
+        result = graph.node(f"{op}_split", gates, ups)
+    return graph.finish(result, gate.shape, threads)
 
 
-def attention_graph(q: np.ndarray, k: np.ndarray, v: np.ndarray, threads: int = 1) -> OpGraph:
+def softcap_graph(x: np.ndarray, cap: float, threads: int = 1) -> OpGraph:
+    _require(x.ndim == 2, "(tokens, width)", x)
+    graph = OpGraph()
+    squashed = graph.node("tanh", graph.node("scale", graph.input(x), 1 / cap))
+    return graph.finish(graph.node("scale", squashed, cap), x.shape, threads)
+
+
+def hadamard_signs(block: int) -> np.ndarray:
+    """Sylvester's matrix."""
+    return reduce(
+        np.kron, [np.array([[1, 1], [1, -1]], np.int8)] * (block.bit_length() - 1), np.ones((1, 1), np.int8)
+    )
+
+
+def hadamard_graph(x: np.ndarray, signs: np.ndarray, block: int, threads: int = 1) -> OpGraph:
+    """The hint makes ggml use its fast transform, and not the matrix."""
+    fits = x.ndim == 2 and signs.shape == x.shape[1:] and block.bit_count() == 1 and len(signs) % block == 0
+    _require(fits, "(tokens, whole blocks of a power of two) and (width,)", x, signs)
+    graph = OpGraph()
+    flipped = graph.node("mul", graph.input(x), graph.input(signs))
+    matrix = graph.input(hadamard_signs(block) * np.float32(block**-0.5))
+    result = graph.node("mul_mat", matrix, graph.node("reshape_2d", flipped, block, x.size // block))
+    function("ggml_mul_mat_set_hint", None, _P, c_int)(result, _IS_HADAMARD)
+    return graph.finish(result, x.shape, threads)
+
+
+def routing_graph(
+    logits: np.ndarray, bias: np.ndarray, is_sigmoid: bool, used: int, threads: int = 1
+) -> OpGraph:
+    """Of the weights, best first. A bias of zeros is not added, as in a model that has none."""
+    fits = logits.ndim == 2 and bias.shape == logits.shape[1:] and 0 < used <= len(bias)
+    _require(fits, f"(tokens, at least {used} experts) and (experts,)", logits, bias)
+    graph, (tokens, experts) = OpGraph(), logits.shape
+    scores = graph.node("sigmoid" if is_sigmoid else "soft_max", graph.input(logits))
+    keys = graph.node("add", scores, graph.input(bias)) if bias.any() else scores
+    chosen = graph.node("argsort_top_k", keys, used)
+    picked = graph.node("get_rows", graph.node("reshape_3d", scores, 1, experts, tokens), chosen)
+    picked = graph.node("reshape_2d", picked, used, tokens)
+    total = graph.node("clamp", graph.node("sum_rows", picked), LEAST_TOTAL, np.inf)
+    return graph.finish(graph.node("div", picked, total), (tokens, used), threads)
+
+
+def gated_delta_graph(
+    q: np.ndarray,
+    k: np.ndarray,
+    v: np.ndarray,
+    decay: np.ndarray,
+    beta: np.ndarray,
+    state: np.ndarray,
+    threads: int = 1,
+) -> OpGraph:
+    """ggml scales the queries itself, takes the decay's logarithm, and keeps each state transposed."""
+    alike = q.ndim == v.ndim == 3 and q.shape == k.shape and q.shape[::2] == v.shape[::2] and q.size > 0
+    fits = alike and v.shape[1] % q.shape[1] == 0 and decay.shape == beta.shape == v.shape[:2]
+    wanted = "three of (tokens, heads, head_size), two of (tokens, heads) and (heads, head_size, head_size)"
+    _require(fits and state.shape == (*v.shape[1:], v.shape[2]), wanted, q, k, v, decay, beta, state)
+    with np.errstate(divide="ignore"):
+        gates = np.log(decay)[..., None], beta[..., None]
+    graph = OpGraph()
+    inputs = map(graph.input, (q * np.sqrt(v.shape[2]), k, v, *gates, state.swapaxes(1, 2)))
+    return graph.finish(graph.node("gated_delta_net", *inputs, 1), v.shape, threads)
+
+
+def seen_cells(tokens: int, cells: int, window: int) -> np.ndarray:
+    """(tokens, cells), for the last tokens of a context."""
+    past = cells - tokens
+    return np.tri(tokens, cells, past, bool) & ~np.tri(tokens, cells, past - min(window, cells), bool)
+
+
+def attention_graph(
+    q: np.ndarray, k: np.ndarray, v: np.ndarray, threads: int = 1, sight: Sight | None = None
+) -> OpGraph:
     """`k` and `v` are the whole context, (cells, kv_heads, head_size), and `q` belongs to its last tokens."""
     alike = q.ndim == k.ndim == 3 and k.shape == v.shape and q.shape[2] == k.shape[2] and k.size > 0
     fits = alike and len(q) <= len(k) and q.shape[1] % k.shape[1] == 0
@@ -158,7 +259,12 @@ def attention_graph(q: np.ndarray, k: np.ndarray, v: np.ndarray, threads: int = 
     graph, padding = OpGraph(), -len(k) % _CELL_PADDING
     cached = (graph.input(np.pad(x, [(0, padding), (0, 0), (0, 0)]), "float16") for x in (k, v))
     by_head = [graph.node("permute", tensor, 0, 2, 1, 3) for tensor in (graph.input(q), *cached)]
-    seen = np.tri(len(q), len(k) + padding, len(k) - len(q), bool)
+    window, sinks = sight or full_sight(q.shape[1])
+    seen = np.pad(seen_cells(len(q), len(k), window), [(0, 0), (0, padding)])
     mask = graph.input(np.where(seen, 0, -np.inf), "float16")
     scale = np.float32(1) / np.sqrt(np.float32(q.shape[2]))
-    return graph.finish(graph.node("flash_attn_ext", *by_head, mask, scale, 0, 0), q.shape, threads)
+    result = graph.node("flash_attn_ext", *by_head, mask, scale, 0, 0)
+    if np.isfinite(sinks).any():
+        _require(sinks.shape == q.shape[1:2], "a sink for each head", q, sinks)
+        function("ggml_flash_attn_ext_add_sinks", None, _P, _P)(result, graph.input(sinks))
+    return graph.finish(result, q.shape, threads)

@@ -48,7 +48,9 @@ def reference(
     logits: np.ndarray, bias: np.ndarray, is_sigmoid: bool, chosen: np.ndarray, weights: np.ndarray
 ) -> None:
     for token in range(len(logits)):
-        row, top, everyone, total = logits[token], np.float64(logits[token].max()), 0.0, 0.0
+        row, top, everyone, total = logits[token], -math.inf, 0.0, 0.0
+        for logit in row:
+            top = max(top, logit)
         for logit in row:
             everyone += math.exp(logit - top)
         for rank in range(chosen.shape[1]):
@@ -57,7 +59,9 @@ def reference(
                 logit = np.float64(row[expert])
                 score = 1 / (1 + math.exp(-logit)) if is_sigmoid else math.exp(logit - top) / everyone
                 is_better = best < 0 or score + bias[expert] > best_score + bias[best]
-                if is_better and expert not in chosen[token, :rank]:
+                for taken in chosen[token, :rank]:
+                    is_better &= expert != taken
+                if is_better:
                     best, best_score = expert, score
             chosen[token, rank], weights[token, rank] = best, best_score
             total += best_score
