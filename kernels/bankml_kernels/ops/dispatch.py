@@ -57,6 +57,9 @@ def adjust_step(x: np.ndarray, routes: Routes, scales: np.ndarray, biases: np.nd
 
 def mix_step(results: np.ndarray, routes: Routes, out: np.ndarray) -> Step:
     """Adds each token's weighted results, best expert first, from (slots, width) into (tokens, width)."""
+    if len(out) > 1:
+        by_token = results, Split(routes.slots), Split(routes.weights), Split(out)
+        return Step(_mix, by_token, grain_of(results.size // len(out)))
     arguments = by_columns(results), routes.slots, routes.weights, by_columns(out)
     return Step(_mix, arguments, grain_of_columns(len(results)))
 
@@ -70,10 +73,14 @@ def shared_step(shared: np.ndarray, x: np.ndarray, gate: np.ndarray, out: np.nda
 def _group(routes: Routes, counts: np.ndarray) -> None:
     """A counting sort. A Program runs on after a step has raised, so a bad choice changes nothing."""
     counts[:] = 0
-    for expert in routes.chosen.flat:
-        if not 0 <= expert < len(counts):
-            raise ValueError("the routing kernel chose an expert that does not exist")
-        counts[expert] += 1
+    for own in routes.chosen:
+        for rank, expert in enumerate(own):
+            if not 0 <= expert < len(counts):
+                raise ValueError("the routing kernel chose an expert that does not exist")
+            for earlier in range(rank):
+                if own[earlier] == expert:
+                    raise ValueError("the routing kernel chose one expert twice for a token")
+            counts[expert] += 1
     routes.groups[:, COUNT] = 0
     busy = first = 0
     for expert in range(len(counts)):

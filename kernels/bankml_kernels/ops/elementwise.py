@@ -1,4 +1,4 @@
-"""SwiGLU, and the addition of residuals and biases. Threads take columns, so that one token divides too."""
+"""SwiGLU, and the addition of residuals and biases."""
 
 import math
 
@@ -14,6 +14,7 @@ from bankml_kernels.simd import Vec, load, store
 
 # Whole vectors of any width, so that only a row's last slice has a ragged end.
 _COLUMNS = 64
+_FEWEST_ROWS = 16
 _LANES = 16
 _FLOATS = Vec("f32", _LANES)
 
@@ -24,15 +25,23 @@ def gate_steps(kernel: OpKernel, gate: np.ndarray, up: np.ndarray, out: np.ndarr
     require_floats("gate", gate, "tokens", "width")
     require_floats("up", up, *gate.shape)
     require_floats("out", out, *gate.shape, written=True)
-    return [kernel.step(*map(by_columns, (gate, up, out)), grain=grain_of_columns(4 * len(gate)))]
+    parts, grain = divided(4, gate, up, out)
+    return [kernel.step(*parts, grain=grain)]
 
 
 def add_step(x: np.ndarray, y: np.ndarray) -> Step:
     """x += y, where `x` is (tokens, width), and `y` is that or (width,)."""
     require_floats("x", x, "tokens", "width", written=True)
     require_floats("y", y, *(x.shape if y.ndim > 1 else x.shape[1:]))
-    rows = np.broadcast_to(y, x.shape)
-    return Step(_add, (by_columns(x), by_columns(rows)), grain_of_columns(len(x)))
+    return Step(_add, *divided(1, x, np.broadcast_to(y, x.shape)))
+
+
+def divided(work: int, *arrays: np.ndarray) -> tuple[tuple[Split, ...], int]:
+    """With the grain, for `work` on each value. Columns of a long batch would defeat the prefetcher."""
+    tokens, width = arrays[0].shape
+    if tokens >= _FEWEST_ROWS:
+        return tuple(map(Split, arrays)), grain_of(work * width)
+    return tuple(map(by_columns, arrays)), grain_of_columns(work * tokens)
 
 
 def by_columns(array: np.ndarray) -> Split:
