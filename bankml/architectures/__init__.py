@@ -31,6 +31,6 @@ _REGISTRY = (
     gpt_oss.GPT_OSS,
 )
 ARCHITECTURES = {architecture.name: architecture for architecture in _REGISTRY}
-MODEL_TYPES = {name: each for each in _REGISTRY for name in (each.name, *each.other_model_types)}
+MODEL_TYPES = {name: each for each in _REGISTRY for name in each.model_types or (each.name,)}
 
 __all__ = ["ARCHITECTURES", "MODEL_TYPES", "Architecture"]

@@ -14,6 +14,7 @@ from bankml.architectures.windows import Window
 from bankml_kernels.ops import Rope
 
 _FLOATS = ".bias", ".shortconv.conv.weight", ".ssm_conv1d.weight", ".ffn_gate_inp.weight"
+_UNTURNED = 1e30  # as a RoPE factor
 
 
 @dataclass(frozen=True)
@@ -109,6 +110,12 @@ def with_llama3_scaling(
     frequencies = rope.base ** -(np.arange(0, rope.dims, 2) / rope.dims)
     kept = np.interp(original_context * frequencies / math.tau, [low_turns, high_turns], [0, 1])
     return replace(rope, frequency_factors=tuple(1 / (kept + (1 - kept) / factor)))
+
+
+def with_proportion(rope: Rope, share: float) -> Rope:
+    """Only that share of the pairs turns, the fastest ones. GGUF says so by slowing the others to a halt."""
+    turning = int(share * rope.dims // 2)
+    return replace(rope, frequency_factors=(1.0,) * turning + (_UNTURNED,) * (rope.dims // 2 - turning))
 
 
 def header_keys(config: Config) -> dict[str, Any]:

@@ -4,11 +4,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from bankml.architectures.record import CHECKPOINT_NAMES, PRE_TOKENIZER_KEY, Architecture, Corrections, Shapes
-from bankml.architectures.settings import Settings, flag, positive, present, require, size
+from bankml.architectures.settings import Settings, flag, layers_of_type, positive, present, require, size
 from bankml.errors import BankmlError
 
 _TAPS = 3
-_LAYER_TYPES = "conv", "full_attention"
 _OLDER_NAMES = {"intermediate_size": "block_ff_dim", "tie_word_embeddings": "tie_embedding"}
 
 
@@ -38,16 +37,12 @@ def _convolution_layers(settings: Settings, layers: int) -> frozenset[int]:
         attending = settings["full_attn_idxs"]
         if not isinstance(attending, list) or any(n not in range(layers) for n in attending):
             raise BankmlError(f"full_attn_idxs must list layers below {layers}, not {attending!r:.60}")
-        types = [_LAYER_TYPES[layer in attending] for layer in range(layers)]
+        convolutions = frozenset(range(layers)) - frozenset(attending)
     else:
-        types = present(settings, "layer_types")
-    if not isinstance(types, list) or any(kind not in _LAYER_TYPES for kind in types):
-        raise BankmlError(f"layer_types must be a list of {' and '.join(_LAYER_TYPES)}, not {types!r:.60}")
-    if len(types) != layers:
-        raise BankmlError(f"layer_types has {len(types)} entries, but num_hidden_layers is {layers}")
-    if set(types) == {"conv"}:
+        convolutions = layers_of_type(settings, "conv", layers)
+    if len(convolutions) == layers:
         raise BankmlError("layer_types has no full_attention, and GGUF's LFM2 needs one")
-    return frozenset(layer for layer, kind in enumerate(types) if kind == "conv")
+    return convolutions
 
 
 def _ollama_corrections(metadata: Mapping[str, Any], shapes: Shapes) -> Corrections:

@@ -3,13 +3,14 @@
 The guard reads these records, and must not wait for Numba. So only `config.py` imports the kernels.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from bankml.architectures.blocks import Block
 from bankml.architectures.keys import Keys
 from bankml.architectures.settings import Settings
+from bankml.architectures.storage import EXPERT, Storage
 
 if TYPE_CHECKING:
     from bankml.architectures.config import Config
@@ -19,6 +20,7 @@ Shapes = Mapping[str, tuple[int, ...]]
 QKV = ("attn_q", "attn_k", "attn_v")
 PRE_TOKENIZER_KEY = "tokenizer.ggml.pre"
 # What a checkpoint calls each of GGUF's tensors. Those of a block follow "model.layers.N.".
+# Both sides leave out ".weight" or ".bias", unless a key is all of GGUF's name: its value is then whole too.
 CHECKPOINT_NAMES = {
     "token_embd": "model.embed_tokens",
     "output_norm": "model.norm",
@@ -34,6 +36,8 @@ CHECKPOINT_NAMES = {
     "ffn_gate": "mlp.gate_proj",
     "ffn_up": "mlp.up_proj",
     "ffn_down": "mlp.down_proj",
+    "ffn_gate_inp": "mlp.gate",
+    **{f"ffn_{kind}_exps": f"mlp.experts.{EXPERT}.{kind}_proj" for kind in ("gate", "up", "down")},
 }
 
 
@@ -44,7 +48,7 @@ class Corrections(NamedTuple):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Architecture:
-    name: str  # GGUF's `general.architecture`, and a checkpoint's `model_type`
+    name: str  # GGUF's `general.architecture`
 
     # A block
     rope_pairing: str  # where it is "adjacent", converting permutes the rows of Q and K
@@ -69,14 +73,22 @@ class Architecture:
     ollama_corrections: Callable[[Mapping[str, Any], Shapes], Corrections] = lambda *file: Corrections()
 
     # A checkpoint
-    other_model_types: tuple[str, ...] = ()
+    model_types: tuple[str, ...] = ()  # config.json's, if they are not just the name
+    # For one that may be wrapped, with its settings in `text_config`: how the other parts' tensors start.
+    other_parts: tuple[str, ...] = ()
     checkpoint_names: Mapping[str, str] = field(default_factory=CHECKPOINT_NAMES.copy)
+    # From the usual way to store one of GGUF's tensors, to all the ways in which it is published.
+    storages: Callable[["Config", str, Storage], Sequence[Storage]] = lambda config, tensor, usual: [usual]
+    unused_tensors: Callable[["Config"], Sequence[str]] = lambda config: ()  # GGUF's names; they may be there
     # Gives config.json under Llama's names, and refuses what llama.cpp would compute differently.
     usual_settings: Callable[[Settings], Settings] = lambda settings: settings
+    read_settings: Callable[[Settings, "Config"], "Config"] = lambda settings, config: config  # adds to those
     default_rope_base: float | None = None
+    default_rotary_factor: float | None = None  # None if `partial_rotary_factor` must be 1
     rope_types: tuple[str, ...] = ("default", "linear", "yarn")
     free_head_size: bool = False  # the heads together need not be as wide as the model
     optional_biases: bool = False  # `attention_bias` and `mlp_bias`
+    suppresses_tokens: bool = False  # generation_config.json's `suppress_tokens` are carried over
     tokenizer_class: str = ""  # where tokenizer_config.json names none
     pre_tokenizer_names: Mapping[str, str] = field(default_factory=dict)  # llama.cpp's, for the usual one
 
@@ -85,5 +97,7 @@ class Architecture:
     adds_bos: bool = False
 
     def checkpoint_name(self, tensor: str) -> str:
-        *block, kind, suffix = tensor.split(".")
-        return (f"model.layers.{block[1]}." if block else "") + f"{self.checkpoint_names[kind]}.{suffix}"
+        parts = tensor.split(".")
+        start, own = (f"model.layers.{parts[1]}.", parts[2:]) if parts[0] == "blk" else ("", parts)
+        whole = self.checkpoint_names.get(".".join(own))
+        return start + (whole or f"{self.checkpoint_names[own[-2]]}.{own[-1]}")

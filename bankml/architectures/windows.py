@@ -1,4 +1,4 @@
-"""The layers that see only the latest tokens, and their header keys."""
+"""The layers that see only the latest tokens, and their header keys and settings."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from bankml.architectures.blocks import Attention, Block
 from bankml.architectures.keys import Keys
+from bankml.architectures.settings import Settings, layers_of_type, size
 
 if TYPE_CHECKING:
     from bankml_kernels.ops import Rope
@@ -37,6 +38,15 @@ def read_window(keys: Keys, layers: frozenset[int], rope: "Rope", head_size: int
     if (base := keys.number(BASE, rope.base)) <= 1:
         raise keys.refusal(BASE, f"must be more than 1, not {base}")
     return Window(keys.count(SIZE), layers, replace(rope, base=base), head_size)
+
+
+def checkpoint_window(settings: Settings, layers: int, period: int, rope: "Rope") -> Window:
+    """`period` holds where `layer_types` is left out."""
+    is_listed = "layer_types" in settings
+    sliding = (
+        layers_of_type(settings, "sliding_attention", layers) if is_listed else all_but_every(period, layers)
+    )
+    return Window(size(settings, "sliding_window"), sliding, rope, rope.dims)
 
 
 def window_keys(window: Window | None, layers: int) -> Mapping[str, Any]:

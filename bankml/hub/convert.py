@@ -17,7 +17,8 @@ from bankml.gguf.quants import can_dequantise
 from bankml.gguf.reader import open_model
 from bankml.gguf.writer import write_gguf
 from bankml.hub.hf_config import checkpoint_config
-from bankml.hub.hf_generation import SAMPLING_TYPES, sampling_metadata
+from bankml.hub.hf_files import ROTATIONS
+from bankml.hub.hf_generation import SAMPLING_TYPES, sampling_metadata, suppressed_metadata
 from bankml.hub.hf_vocabulary import tokenizer_metadata
 from bankml.hub.hf_weights import Weight, checkpoint_weights
 from bankml.hub.recipes import Rule
@@ -50,11 +51,14 @@ def check_settings(folder: Path) -> None:
 
 
 def _checkpoint_metadata(folder: Path, config: Config, name: str | None) -> dict[str, Any]:
+    if (folder / ROTATIONS).exists():
+        raise BankmlError(f"{folder} has {ROTATIONS}; rotated weights are read only from a GGUF file")
     metadata = {
         **header_keys(config),
         "general.name": name or folder.resolve().name,
         **sampling_metadata(folder),
         **tokenizer_metadata(folder, config.vocabulary),
+        **(suppressed_metadata(folder, config.vocabulary) if config.architecture.suppresses_tokens else {}),
     }
     usual = metadata[PRE_TOKENIZER_KEY]
     return metadata | {PRE_TOKENIZER_KEY: config.architecture.pre_tokenizer_names.get(usual, usual)}

@@ -7,9 +7,9 @@ from typing import Any
 
 from bankml import files
 from bankml.architectures import MODEL_TYPES, Architecture
-from bankml.architectures.config import Config, with_llama3_scaling, with_yarn
+from bankml.architectures.config import Config, with_llama3_scaling, with_proportion, with_yarn
 from bankml.architectures.record import QKV
-from bankml.architectures.settings import Settings, flag, positive, require, size
+from bankml.architectures.settings import Settings, flag, positive, require, section, size, without_nulls
 from bankml.errors import BankmlError
 from bankml.gguf.header import MAX_HEADER_BYTES
 from bankml.gguf.hyperparameters import MAX_LAYERS
@@ -20,8 +20,9 @@ MAX_VOCABULARY = 1 << 20
 _MAX_HEAD_SIZE = 1 << 16
 
 # Settings that change the arithmetic, with the only value that llama.cpp computes.
-_FIXED = {"hidden_act": "silu", "partial_rotary_factor": 1, "rope_interleaved": False}
+_FIXED = {"hidden_act": "silu", "rope_interleaved": False}
 _FIXED_YARN = {"beta_fast": 32, "beta_slow": 1, "truncate": True, "mscale_all_dim": 0}
+_WRAPPERS_OWN = "model_type", "tie_word_embeddings", "quantization_config"
 
 
 def read_text(path: Path) -> str:
@@ -30,7 +31,7 @@ def read_text(path: Path) -> str:
 
 def read_json(path: Path) -> dict[str, Any]:
     """The file's object without its null members, which transformers treats as absent."""
-    return _without_nulls(json_object(read_text(path), str(path)))
+    return without_nulls(json_object(read_text(path), str(path)))
 
 
 def read_optional_json(path: Path) -> dict[str, Any]:
@@ -47,13 +48,13 @@ def checkpoint_config(path: Path) -> Config:
 
 def _config(settings: Settings) -> Config:
     architecture = _architecture(settings)
+    settings = architecture.usual_settings(_unwrapped(settings) if architecture.other_parts else settings)
     _refuse_other_arithmetic(settings)
-    settings = architecture.usual_settings(settings)
     width, heads = size(settings, "hidden_size"), size(settings, "num_attention_heads")
     head_size = _head_size(settings, architecture, width, heads)
     layers = size(settings, "num_hidden_layers", limit=MAX_LAYERS)
     rope, rope_scaling = _rope(settings, architecture, head_size)
-    return Config(
+    usual = Config(
         architecture=architecture,
         layers=layers,
         width=width,
@@ -69,6 +70,15 @@ def _config(settings: Settings) -> Config:
         norm_epsilon=positive(settings, "rms_norm_eps"),
         biased=_biased(settings, architecture),
     )
+    return architecture.read_settings(settings, usual)
+
+
+def _unwrapped(settings: Settings) -> Settings:
+    """The output matrix is the wrapper's, so it has the last word on tying."""
+    if "text_config" not in settings:
+        return settings
+    outer = {key: settings[key] for key in _WRAPPERS_OWN if key in settings}
+    return section(settings, "text_config") | outer
 
 
 def _architecture(settings: Settings) -> Architecture:
@@ -130,23 +140,45 @@ def _rope(settings: Settings, architecture: Architecture, head_size: int) -> tup
     transformers 4 writes `rope_scaling` and `rope_theta`; 5 gathers both in `rope_parameters`.
     """
     sections = [settings.get(key, {}) for key in ("rope_parameters", "rope_scaling")]
-    if not all(isinstance(section, dict) for section in sections):
+    if not all(isinstance(each, dict) for each in sections):
         raise BankmlError("rope_parameters and rope_scaling must be JSON objects")
     # Model cards tell people to add `rope_scaling` for a long context, and transformers lets it win.
-    settings = settings | _without_nulls(sections[1] or sections[0])
+    settings = settings | without_nulls(sections[1] or sections[0])
     if any(isinstance(value, dict) for value in (sections[1] or sections[0]).values()):
         raise BankmlError("rope_parameters differ by layer type, which is not supported")
     require(settings, _FIXED)
-    base = positive(settings, "rope_theta", sections[0].get("rope_theta", architecture.default_rope_base))
-    rope = Rope(head_size, base, architecture.rope_pairing)
     kind = settings.get("rope_type", settings.get("type", "default"))
     if kind not in architecture.rope_types:
         raise BankmlError(f"rope_type {kind!r:.60} is not supported for {architecture.name}")
+    dims = head_size if kind == "proportional" else _rotated_size(settings, architecture, head_size)
+    base = positive(settings, "rope_theta", sections[0].get("rope_theta", architecture.default_rope_base))
+    rope = Rope(dims, base, architecture.rope_pairing)
+    if kind == "proportional":
+        require(settings, {"factor": 1})
+        return with_proportion(rope, _rotary_factor(settings, 1)), "none"
     if kind == "linear":
         return replace(rope, frequency_scale=1 / positive(settings, "factor")), kind
     if kind == "yarn":
         return _yarn(settings, rope), kind
     return _llama3(settings, rope) if kind == "llama3" else rope, "none"
+
+
+def _rotary_factor(settings: Settings, default: float) -> float:
+    if (factor := positive(settings, "partial_rotary_factor", default)) > 1:
+        raise BankmlError(f"partial_rotary_factor is {factor}, but must be at most 1")
+    return factor
+
+
+def _rotated_size(settings: Settings, architecture: Architecture, head_size: int) -> int:
+    if architecture.default_rotary_factor is None:
+        require(settings, {"partial_rotary_factor": 1})
+        return head_size
+    dims = int(head_size * _rotary_factor(settings, architecture.default_rotary_factor))
+    if dims % 2 or dims < 4:
+        raise BankmlError(
+            f"partial_rotary_factor leaves {dims} of a head, but RoPE needs an even size from 4"
+        )
+    return dims
 
 
 def _yarn(settings: Settings, rope: Rope) -> Rope:
@@ -166,7 +198,3 @@ def _llama3(settings: Settings, rope: Rope) -> Rope:
         raise BankmlError(f"low_freq_factor is {low}, but must be below high_freq_factor, {high}")
     original = size(settings, "original_max_position_embeddings")
     return with_llama3_scaling(rope, positive(settings, "factor"), original, low, high)
-
-
-def _without_nulls(section: Settings) -> Settings:
-    return {key: value for key, value in section.items() if value is not None}

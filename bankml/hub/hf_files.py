@@ -9,10 +9,12 @@ from bankml.errors import BankmlError
 from bankml.hub.hf_config import read_json
 
 CONFIG, WEIGHTS, INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
+ROTATIONS = "hadamard_packing.json"  # lists the weights that are stored rotated
 # All that a conversion reads but the weights. They are small, and nearly every refusal follows from them.
 SETTINGS_FILES = [
     CONFIG,
     INDEX,
+    ROTATIONS,
     "generation_config.json",
     "tokenizer.json",
     "tokenizer.model",
@@ -22,6 +24,7 @@ SETTINGS_FILES = [
     "special_tokens_map.json",
     "added_tokens.json",
     "chat_template.jinja",
+    "chat_template.json",
     "additional_chat_templates/*.jinja",
 ]
 _WEIGHT_PATTERNS = WEIGHTS, "model*-of-*.safetensors", "model*.safetensors", "*.safetensors"

@@ -37,6 +37,14 @@ def sampling_metadata(folder: Path) -> dict[str, Any]:
     return keys
 
 
+def suppressed_metadata(folder: Path, size: int) -> dict[str, Any]:
+    """The tokens that llama.cpp's sampler never picks."""
+    ids = read_optional_json(folder / _FILE).get("suppress_tokens", [])
+    if not isinstance(ids, list) or any(type(index) is not int or not 0 <= index < size for index in ids):
+        raise BankmlError(f"{folder / _FILE}: suppress_tokens must list ids below {size}, not {ids!r:.60}")
+    return {"tokenizer.ggml.suppress_tokens": ids} if ids else {}
+
+
 def token_settings(folder: Path) -> dict[str, Any]:
     """config.json, over its `text_config`, where a multimodal checkpoint may keep its special ids."""
     config = read_json(folder / "config.json")

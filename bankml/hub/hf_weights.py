@@ -1,24 +1,34 @@
-"""Finds a checkpoint's safetensors, holds them against its config, and reads them in GGUF's layout."""
+"""Holds a checkpoint's tensors against its config, and reads them in GGUF's layout."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
 
-import ml_dtypes  # noqa: F401 - gives NumPy the bfloat16 that safetensors asks it for
 import numpy as np
-from safetensors import SafetensorError, safe_open
 
+from bankml.architectures import Architecture
 from bankml.architectures.config import Config, weight_shapes
+from bankml.architectures.storage import EXPERT, WRAPPED_PREFIXES, Storage, kind_of, swapped
 from bankml.errors import BankmlError
-from bankml.gguf.quants import Floats
+from bankml.gguf.formats import Format, format_named
+from bankml.gguf.quants import Bytes, Floats, dequantise
 from bankml.gguf.writer import row_ranges
-from bankml.hub.hf_files import weight_files
+from bankml.hub.hf_tensors import Matrix, Stored, stored_tensors
 
 _EMBEDDING, _OUTPUT = "model.embed_tokens.weight", "lm_head.weight"
 _FLOAT_TYPES = ("BF16", "F16", "F32", "F64")
+_MXFP4 = format_named("MXFP4")
+_CODE_BYTES = _MXFP4.block_weights // 2  # of a block
+Shape = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Packed:
+    """What a checkpoint has already quantised. `pieces` yields rows of ggml's blocks."""
+
+    format: Format
+    pieces: Callable[[], Iterator[Bytes]]
 
 
 @dataclass(frozen=True)
@@ -27,41 +37,110 @@ class Weight:
 
     name: str
     label: str
-    shape: tuple[int, ...]
+    shape: Shape
     pieces: Callable[[], Iterator[Floats]]
-
-
-@dataclass(frozen=True)
-class _Stored:
-    path: Path
-    name: str
-    shape: tuple[int, ...]
-    dtype: str
+    packed: Packed | None = None
 
 
 def checkpoint_weights(folder: Path, config: Config) -> list[Weight]:
-    stored = _index(folder)
+    architecture = config.architecture
+    stored = _index(folder, architecture)
+    for name in architecture.unused_tensors(config):
+        stored.pop(architecture.checkpoint_name(name), None)
     if config.tied:
         _drop_tied_copy(stored)
     shapes = weight_shapes(config)
-    labels = {name: config.architecture.checkpoint_name(name) for name in shapes}
-    _refuse_names(folder, "lacks", [label for label in labels.values() if label not in stored])
-    _refuse_names(folder, "has the unexpected", sorted(stored.keys() - labels.values()))
-    return [_weight(name, shape, stored[labels[name]], config) for name, shape in shapes.items()]
+    storages = {name: _storage(name, shape, config, stored) for name, shape in shapes.items()}
+    labels = {name: _labels(storages[name], shape) for name, shape in shapes.items()}
+    wanted = dict.fromkeys(label for own in labels.values() for label in own)
+    _refuse_names(folder, "lacks", [label for label in wanted if label not in stored])
+    _refuse_names(folder, "has the unexpected", sorted(stored[key].name for key in stored.keys() - wanted))
+    return [
+        _weight(name, shape, storages[name], [stored[label] for label in labels[name]])
+        for name, shape in shapes.items()
+    ]
 
 
-def _weight(name: str, shape: tuple[int, ...], stored: _Stored, config: Config) -> Weight:
-    # torch gives a depthwise convolution an axis for its one input channel.
-    wanted = (shape[0], 1, shape[1]) if name.endswith(".conv.weight") else shape
-    if stored.shape != wanted:
-        raise BankmlError(
-            f"tensor {stored.name!r} has shape {stored.shape}, but config.json implies {wanted}"
+def _index(folder: Path, architecture: Architecture) -> dict[str, Stored]:
+    """The language model's tensors, by the names that they have without a wrapper."""
+    stored: dict[str, Stored] = {}
+    for tensor in stored_tensors(folder):
+        name = tensor.name
+        for prefix, plain in WRAPPED_PREFIXES.items() if architecture.other_parts else ():
+            name = plain + name.removeprefix(prefix) if name.startswith(prefix) else name
+        if name in stored:
+            raise BankmlError(f"tensor {name!r} is in both {stored[name].path} and {tensor.path}")
+        is_other = name.removeprefix("model.").startswith(architecture.other_parts)
+        # Old checkpoints saved RoPE's frequencies, which follow from the config.
+        if not is_other and not name.endswith(".rotary_emb.inv_freq"):
+            stored[name] = tensor
+    return stored
+
+
+def _storage(name: str, shape: Shape, config: Config, stored: Mapping[str, Stored]) -> Storage:
+    """The first way to store it that the checkpoint shows any sign of."""
+    usual = Storage(config.architecture.checkpoint_name(name), shape)
+    if EXPERT in usual.name:
+        usual = Storage(usual.name, shape[1:])
+    elif name.endswith((".conv.weight", "_conv1d.weight")):
+        # torch gives a depthwise convolution an axis for its one input channel.
+        usual = Storage(usual.name, (shape[0], 1, shape[1]))
+    elif config.rope.pairing == "adjacent" and kind_of(name) in ("attn_q", "attn_k"):
+        # transformers rotates row i of a head with row i + half; llama.cpp rotates neighbouring rows.
+        usual = usual.with_outputs(swapped(2, config.head_size // 2))
+    ways = config.architecture.storages(config, name, usual)
+    return next((way for way in ways if any(label in stored for label in _labels(way, shape))), ways[0])
+
+
+def _labels(storage: Storage, shape: Shape) -> list[str]:
+    if storage.is_mxfp4:
+        return [f"{storage.name}_blocks", f"{storage.name}_scales"]
+    if EXPERT in storage.name:
+        return [storage.name.replace(EXPERT, str(expert)) for expert in range(shape[0])]
+    return [storage.name]
+
+
+def _weight(name: str, shape: Shape, storage: Storage, parts: Sequence[Stored]) -> Weight:
+    if storage.is_mxfp4:
+        return _mxfp4_weight(name, shape, storage, *parts)
+    for part in parts:
+        _require(part, storage.shape, _FLOAT_TYPES)
+    if EXPERT in storage.name:
+        before, _, after = parts[0].name.rpartition(".0.")
+        return Weight(
+            name, f"{before}.*.{after}", shape, partial(_pieces, [*map(Matrix, parts)], shape, storage)
         )
-    if stored.dtype not in _FLOAT_TYPES:
-        raise BankmlError(f"tensor {stored.name!r} is {stored.dtype}, not one of {', '.join(_FLOAT_TYPES)}")
-    if config.rope.pairing == "adjacent" and name.split(".")[-2] in ("attn_q", "attn_k"):
-        return Weight(name, stored.name, shape, partial(_paired_pieces, stored, config.head_size))
-    return Weight(name, stored.name, shape, partial(_pieces, stored))
+    (whole,) = parts
+    if len(shape) == 1:
+        return Weight(name, whole.name, shape, partial(_vector_pieces, whole, storage))
+    experts = range(shape[0]) if len(shape) == 3 else [None]
+    matrices = [Matrix(whole, expert, storage.transposed) for expert in experts]
+    return Weight(name, whole.name, shape, partial(_pieces, matrices, shape, storage))
+
+
+def _mxfp4_weight(name: str, shape: Shape, storage: Storage, codes: Stored, scales: Stored) -> Weight:
+    if not _MXFP4.fits(shape[-1]):
+        raise BankmlError(
+            f"tensor {codes.name!r} cannot hold the rows of {shape[-1]} that config.json implies"
+        )
+    blocks = (*storage.shape[:-1], shape[-1] // _MXFP4.block_weights)
+    _require(codes, (*blocks, _CODE_BYTES), ["U8"])
+    _require(scales, blocks, ["U8"])
+    pieces = partial(_mxfp4_pieces, codes, scales, shape, storage)
+    return Weight(
+        name,
+        codes.name,
+        shape,
+        lambda: (dequantise(each, _MXFP4) for each in pieces()),
+        Packed(_MXFP4, pieces),
+    )
+
+
+def _require(stored: Stored, shape: Shape, dtypes: Sequence[str]) -> None:
+    if stored.shape != shape:
+        raise BankmlError(f"tensor {stored.name!r} has shape {stored.shape}, but config.json implies {shape}")
+    if stored.dtype not in dtypes:
+        raise BankmlError(f"tensor {stored.name!r} is {stored.dtype}, not one of {', '.join(dtypes)}")
 
 
 def _refuse_names(folder: Path, verb: str, names: list[str]) -> None:
@@ -70,7 +149,7 @@ def _refuse_names(folder: Path, verb: str, names: list[str]) -> None:
         raise BankmlError(f"going by its config.json, {folder} {verb} tensor {names[0]!r}{more}")
 
 
-def _drop_tied_copy(stored: dict[str, _Stored]) -> None:
+def _drop_tied_copy(stored: dict[str, Stored]) -> None:
     """A tied checkpoint may store its one matrix under either name, or under both."""
     if _OUTPUT not in stored:
         return
@@ -83,44 +162,42 @@ def _drop_tied_copy(stored: dict[str, _Stored]) -> None:
         )
 
 
-def _same_values(a: _Stored, b: _Stored) -> bool:
-    comparable = a.shape == b.shape and len(a.shape) == 2 and {a.dtype, b.dtype} <= {*_FLOAT_TYPES}
-    return comparable and all(map(partial(np.array_equal, equal_nan=True), _pieces(a), _pieces(b)))
+def _same_values(a: Stored, b: Stored) -> bool:
+    if a.shape != b.shape or len(a.shape) != 2 or not {a.dtype, b.dtype} <= {*_FLOAT_TYPES}:
+        return False
+    both = (_pieces([Matrix(each)], each.shape, Storage(each.name, each.shape)) for each in (a, b))
+    return all(map(partial(np.array_equal, equal_nan=True), *both))
 
 
-def _index(folder: Path) -> dict[str, _Stored]:
-    stored: dict[str, _Stored] = {}
-    for path in weight_files(folder):
-        with _opened(path) as file:
-            for name in file.keys():  # noqa: SIM118 - not a mapping
-                if name in stored:
-                    raise BankmlError(f"tensor {name!r} is in both {stored[name].path} and {path}")
-                view = file.get_slice(name)
-                stored[name] = _Stored(path, name, tuple(view.get_shape()), view.get_dtype())
-    # Old checkpoints saved RoPE's frequencies, which follow from the config.
-    return {name: tensor for name, tensor in stored.items() if not name.endswith(".rotary_emb.inv_freq")}
+def _row_pieces(shape: Shape, storage: Storage) -> Iterator[np.ndarray]:
+    """Of one matrix, the stored rows that make each piece."""
+    for start, stop in row_ranges(shape[-2:]):
+        rows = np.arange(start, stop)
+        yield storage.rows(rows) if storage.rows else rows
 
 
-@contextmanager
-def _opened(path: Path) -> Iterator[Any]:
-    try:
-        with safe_open(path, framework="numpy") as file:
-            yield file
-    except (SafetensorError, OSError) as error:
-        raise BankmlError(f"cannot read {path}: {error}") from error
+def _pieces(matrices: Sequence[Matrix], shape: Shape, storage: Storage) -> Iterator[Floats]:
+    for matrix in matrices:
+        for rows in _row_pieces(shape, storage):
+            yield _floats(matrix.rows(rows), shape[-1], storage)
 
 
-def _pieces(stored: _Stored, rows_multiple: int = 1) -> Iterator[Floats]:
-    ranges = row_ranges(stored.shape, rows_multiple) if len(stored.shape) == 2 else [(0, stored.shape[0])]
-    for start, stop in ranges:
-        # Opened for each piece, so that the pages already read leave this process.
-        with _opened(stored.path) as file, np.errstate(over="ignore"):
-            piece = file.get_slice(stored.name)[start:stop].astype(np.float32)
-        yield piece.reshape(-1, piece.shape[-1])
+def _vector_pieces(stored: Stored, storage: Storage) -> Iterator[Floats]:
+    yield _floats(stored.read(slice(None)).reshape(1, -1), stored.shape[-1], storage)
 
 
-def _paired_pieces(stored: _Stored, head_size: int) -> Iterator[Floats]:
-    """transformers rotates row i of a head with row i + half; llama.cpp may rotate neighbouring rows."""
-    row_length = stored.shape[1] if len(stored.shape) == 2 else 1
-    for piece in _pieces(stored, rows_multiple=head_size):
-        yield piece.reshape(-1, 2, head_size // 2, row_length).swapaxes(1, 2).reshape(piece.shape)
+def _floats(rows: np.ndarray, cols: int, storage: Storage) -> Floats:
+    with np.errstate(over="ignore"):  # an infinity is refused later, by name
+        own = rows[:, storage.columns(np.arange(cols))] if storage.columns else rows
+        values = np.ascontiguousarray(own, np.float32)
+        return storage.values(values) if storage.values else values
+
+
+def _mxfp4_pieces(codes: Stored, scales: Stored, shape: Shape, storage: Storage) -> Iterator[Bytes]:
+    """A checkpoint's byte holds weights 2i and 2i + 1 of a block. ggml's holds i and i + 16."""
+    for expert in range(shape[0]):
+        for rows in _row_pieces(shape, storage):
+            pairs = Matrix(codes, expert).rows(rows).reshape(-1, _CODE_BYTES)
+            each = np.stack([pairs & 15, pairs >> 4], axis=-1).reshape(-1, 2, _CODE_BYTES)
+            exponents = Matrix(scales, expert).rows(rows).reshape(-1, 1)
+            yield np.hstack([exponents, each[:, 0] | each[:, 1] << 4]).reshape(len(rows), -1)

@@ -1,7 +1,7 @@
 """Decides each tensor's format and importance, and quantises it a few million weights at a time."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from math import prod
@@ -25,6 +25,7 @@ from bankml.hub.recipes import Rule, asked_formats
 
 _F32, _STAMP_TYPE = format_named("F32"), ValueType("UINT32")
 _OUTER = "token_embd.weight", "output.weight"  # llama-imatrix leaves these out
+_WIDE = "F32", "F16", "BF16", "Q8_0"  # at these, llama.cpp's converter leaves a checkpoint's own blocks alone
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,9 @@ class Original:
 
     @property
     def format(self) -> Format:
-        return self.stored.format if self.stored else _F32
+        if self.stored:
+            return self.stored.format
+        return self.weight.packed.format if self.weight.packed else _F32
 
     def importance(self, format: Format, imatrix: Imatrix | None) -> Floats | None:
         """(experts, columns)."""
@@ -58,7 +61,12 @@ class Original:
     def pending(self, format: Format, imatrix: Imatrix | None) -> PendingTensor:
         name, shape = self.weight.name, self.weight.shape
         if self.stored and format == self.format:  # copied: quantising twice is not always the identity
-            return PendingTensor(name, format, shape, partial(_copied_pieces, self.stored))
+            blocks = partial(_block_pieces, self.stored)
+            return PendingTensor(name, format, shape, partial(_copied_pieces, blocks, format, name))
+        if (packed := self.weight.packed) and format == packed.format:
+            return PendingTensor(
+                name, format, shape, partial(_copied_pieces, packed.pieces, format, self.weight.label)
+            )
         if not can_dequantise(self.format.name):
             raise BankmlError(f"tensor {name!r} is {self.format.name}, which cannot be dequantised")
         importance = self.importance(format, imatrix)
@@ -126,10 +134,15 @@ class Source:
             return Layout(self.metadata, self.value_types, formats)
         if strictly and target.name not in FILE_TYPES:
             require_a_fit(target, self.widths.values())
-        formats |= {name: fitting(target, cols) for name, cols in self.widths.items()}
+        kept = [name for name, each in self.originals.items() if each.weight.packed and target.name in _WIDE]
+        formats |= {name: fitting(target, cols) for name, cols in self.widths.items() if name not in kept}
         stamps = _stamps(target)
         value_types = self.value_types | dict.fromkeys(stamps, _STAMP_TYPE)
         notes = _width_notes(dict.fromkeys(self.widths, target), self.widths)
+        if kept:
+            notes += (
+                f"the checkpoint's {formats[kept[0]].name} blocks are kept where no recipe names a type",
+            )
         return Layout(self.metadata | stamps, value_types, formats, notes)
 
     def _commonest(self, formats: Mapping[str, Format]) -> Format:
@@ -205,10 +218,10 @@ def _float_pieces(tensor: Tensor) -> Iterator[Floats]:
     return (dequantise(blocks, tensor.format.name) for blocks in _block_pieces(tensor))
 
 
-def _copied_pieces(tensor: Tensor) -> Iterator[Bytes]:
-    for blocks in _block_pieces(tensor):
-        if can_dequantise(tensor.format.name):
-            _refuse_non_finite(dequantise(blocks, tensor.format.name), tensor.name)
+def _copied_pieces(pieces: Callable[[], Iterator[Bytes]], format: Format, label: str) -> Iterator[Bytes]:
+    for blocks in pieces():
+        if can_dequantise(format.name):
+            _refuse_non_finite(dequantise(blocks, format.name), label)
         yield blocks
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from bankml.architectures.blocks import Dense, Experts, GatedDelta
-from bankml.architectures.config import Config, weight_shapes, with_llama3_scaling, with_yarn
+from bankml.architectures.config import Config, weight_shapes, with_llama3_scaling, with_proportion, with_yarn
 from bankml.architectures.gemma3 import GEMMA3
 from bankml.architectures.gemma4 import GEMMA4
 from bankml.architectures.gpt_oss import GPT_OSS
@@ -21,8 +21,6 @@ from bankml.architectures.qwen35moe import QWEN35MOE
 from bankml.architectures.rotation import Rotation, is_foldable
 from bankml.architectures.windows import Window, all_but_every
 from bankml_kernels.ops import Rope
-
-_UNTURNED = 1e30  # as a RoPE factor
 
 
 def _qwen35(layers: int, head_size: int, delta: tuple[int, int, int], **sizes: Any) -> Config:
@@ -51,12 +49,14 @@ def _rotated(config: Config, block: int) -> Config:
     return replace(config, rotation=rotation)
 
 
-def _gemma3(layers: int, head_size: int, window: int, period: int, stretch: int, **sizes: Any) -> Config:
+def _gemma3(
+    layers: int, head_size: int, window: int, period: int, stretch: int, context: int = 32768, **sizes: Any
+) -> Config:
     return Config(
         GEMMA3,
         layers,
         head_size=head_size,
-        trained_context=32768,
+        trained_context=context,
         rope=Rope(head_size, 1e6, "halves", frequency_scale=1 / stretch),
         rope_scaling="linear" if stretch > 1 else "none",
         tied=True,
@@ -67,12 +67,11 @@ def _gemma3(layers: int, head_size: int, window: int, period: int, stretch: int,
 
 def _gemma4(layers: int, head_size: int, window: int, period: int, **sizes: Any) -> Config:
     """Layers without a window have heads of twice the size, and turn a quarter of their pairs."""
-    factors = (1.0,) * (head_size // 4) + (_UNTURNED,) * (3 * head_size // 4)
     return replace(
         _gemma3(layers, head_size, window, period, 1, softcap=30.0, **sizes),
         architecture=GEMMA4,
         head_size=2 * head_size,
-        rope=Rope(2 * head_size, 1e6, "halves", frequency_factors=factors),
+        rope=with_proportion(Rope(2 * head_size, 1e6, "halves"), 0.25),
     )
 
 
@@ -161,10 +160,11 @@ CONFIGS = {
     ),
     "gemma3-4b": _gemma3(
         34, 256, 1024, 6, 8, width=2560, feed_forward=10240, heads=8, kv_heads=4, vocabulary=262208,
+        context=131072,
     ),
     "gemma4-e2b": _gemma4(
         35, 256, 512, 5, width=1536, feed_forward=(6144,) * 15 + (12288,) * 20, heads=8, kv_heads=1,
-        vocabulary=262144, per_layer_width=256, shared_kv_layers=20,
+        vocabulary=262144, per_layer_width=256, shared_kv_layers=20, context=131072,
     ),
     "gpt-oss-20b-8l": _gpt_oss(8, 2880, 128, 32, 4, heads=64, kv_heads=8, vocabulary=201088),
     "tiny-qwen3moe": Config(
