@@ -1,6 +1,7 @@
 """Builds each block that an architecture describes from a file's tensors."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 
@@ -42,6 +43,9 @@ def _attention(file: Tensors, name: str, spec: blocks.Attention) -> mixers.Atten
         file.optional(f"{name}.attn_{kind}.{kind}_scale", 1)
     for kind in () if has_keys else ("k", "v", "k_norm"):  # a file may have them, and llama.cpp ignores them
         file.unused.pop(f"{name}.attn_{kind}.weight", None)
+    if not has_keys and f"{name}.attn_qkv.weight" in file.unused:  # or have them fused with Q
+        whole = replace(spec, cache_of=None).tensors(file.config.width)
+        file.implied |= {f"{name}.{kind}": shape for kind, shape in whole.items()}
     shape, sight = (spec.heads, spec.kv_heads, head), None
     if spec.window or spec.sinks:
         none = np.full(spec.heads, -np.inf, np.float32)

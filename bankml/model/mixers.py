@@ -38,7 +38,7 @@ class Mixer(Protocol):
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Attention:
     spec: blocks.Attention
-    qkv: Inputs  # without V if the keys serve, and Q alone if the cache is another layer's
+    qkv: Inputs  # without V if the keys serve, and only Q counts if the cache is another layer's
     q_norm: Norm | None
     k_norm: Norm | None
     v_norm: Norm | None
@@ -69,7 +69,9 @@ class Attention:
                 half.reshape(len(x), -1, size) for half in graph.split(q.reshape(-1, 2 * size), halves)
             )
         q = graph.norm(self.q_norm, q)
-        k, v = (graph.norm(self.k_norm, kv[0]), graph.norm(self.v_norm, kv[-1])) if kv else (None, None)
+        k, v = None, None
+        if self.spec.cache_of is None:
+            k, v = graph.norm(self.k_norm, kv[0]), graph.norm(self.v_norm, kv[-1])
         if self.rope and self.spec.rope:
             graph.rotate(self.rope, self.spec.rope, q, "q")
             if k is not None:
