@@ -13,7 +13,7 @@ from bankml.engine import engine, generation, session
 from bankml.gate import gpu_rows, hybrid_rows, tensor_rows, type_rows
 from bankml.gguf import dequantise, format_named, guard
 from bankml.gpu.resident import ResidentRows
-from bankml.model import decoder, graph
+from bankml.model import embeddings, graph
 from bankml.persona import audit, chain, imprint, ledger, publishing, script
 from bankml.server import ollama_routes
 from bankml.server.registry import Registry
@@ -82,7 +82,7 @@ def test_the_whole_model_names_the_first_tensor_that_is_wrong():
     assert [tally.first_miss for tally in tallies] == ["blk.0.swiglu at position 0"] * 4
 
 
-@pytest.mark.parametrize(("name", "module"), [("dequantise", tensor_rows), ("embedding", decoder)])
+@pytest.mark.parametrize(("name", "module"), [("dequantise", tensor_rows), ("embedding", embeddings)])
 def test_one_bit_of_a_dequantised_value(name, module, monkeypatch):
     monkeypatch.setattr(module, "dequantise", lambda *arguments: flip(dequantise(*arguments)))
     assert_caught(name)

@@ -35,6 +35,9 @@ LEAST = {
     **dict.fromkeys(["convolution", "lfm2 checkpoint"], 100),
     **dict.fromkeys(["both APIs", "served tokens", "served counts", "replay"], 9),
     **dict.fromkeys(["w4a32", "parallel linear", "plan"], 8),
+    **{op.replace("_", " "): 250 for op in checks.INEXACT_OPS},
+    **{f"{family} logits": 35 for family in checks.FAMILY_SOURCES},
+    "fast logits": 2,
     **{"persona_history": 100, "persona_postgres": 15, "persona_token": 15},
     **{"train_script": 84, "train_imprint": 3000},
     **dict.fromkeys(["gpu_q1_0", "gpu_q2_0"], 18_472 * (2 if os.environ.get("BANKML_BOTH_RENDERERS") else 1)),
@@ -80,6 +83,8 @@ def test_the_whole_gate_passes_on_smollm2_and_the_small_models(tmp_path):
         ("llama", "Q8_0", False),
         *[("qwen3", "Q1_0", True), ("qwen3", "Q2_0", True), ("llama", "Q8_0", True)],
         ("lfm2", "Q8_0", True),
+        *((name, "F32", True) for name in ("qwen3moe", "lfm2moe", "qwen35", "qwen35moe", "qwen35")),
+        *((name, "F32", True) for name in ("gemma3", "gemma4", "gemma4", "gpt-oss")),
     ]
     templates = 1 + (len(list(Path(vectors).glob("*.jinja"))) if vectors else 0)
     assert len(rows["chat template"]["tallies"]) == templates * has_server

@@ -7,9 +7,11 @@ import bankml
 from bankml.conformance.op_check import check_op
 from bankml.conformance.ops import SPECS, op_cases
 from bankml_kernels.ops import LADDERS
+from support import inexact_op_cells, op_cells
 from support.lab import Notebook, edited
-from support.op_cells import CELLS
+from support.ops import every_rung
 
+CELLS = op_cells.CELLS | inexact_op_cells.CELLS
 HALF = "np.float32(np.int32({} * 2048)) / 2048"  # about as coarse as f16
 FAULTS = {
     "norm": {
@@ -87,6 +89,45 @@ FAULTS = {
         "a ragged head is cut": ("for i in range(size)", "for i in range(size // 16 * 16)"),
         "queries are coarse": ("q[row, i] *", HALF.format("q[row, i]") + " *"),
     },
+    "sliding_attention": {
+        "the window is one short": ("end - window)", "end - window + (window > 64))"),
+        "positions have 16 bits": ("position[0] +", "np.uint16(position[0]) +"),
+        "no sink is a sink of zero": (
+            "= sinks[row],",
+            "= sinks[row] if sinks[row] > -np.inf else np.float32(0),",
+        ),
+    },
+    "geglu": {
+        "its cubic is rounded": ("0.044715", "0.0447"),
+    },
+    "swiglu_oai": {
+        "up is not clamped below": ("max(u, -7 * one)", "u"),
+    },
+    "sigmoid_gate": {"exp overflows": ("u / (one + np.exp(-g))", "u * np.exp(g) / (one + np.exp(g))")},
+    "softcap": {
+        "its column wraps at 65,536": ("x[token, i]", "x[token, i % 65536]"),
+    },
+    "ssm_conv": {
+        "a ragged end is lost": ("range(x.shape[1])", "range(x.shape[1] // 16 * 16)"),
+    },
+    "gated_delta": {
+        "neighbours share a key head": ("head % key_heads", "head // (out.shape[1] // key_heads)"),
+        "a slice starts at head 0": ("heads[place]", "place"),
+        "a strong decay is limited": (
+            "= decay[token, head],",
+            "= max(decay[token, head], np.float32(1e-3)),",
+        ),
+        "the state is coarse": ("column] = new", "column] = " + HALF.format("new")),
+    },
+    "routing": {
+        "keys start at zero": ("best = -np.inf", "best = 0.0"),
+        "near ties go to the last": ("key >= best", "key >= best - 1e-4 * score"),
+        "exp overflows": ("max(top, logits[token, i])", "np.float32(0)"),
+    },
+    "hadamard": {
+        "every block has the first's signs": ("signs[i]", "signs[i % block]"),
+        "it stops at blocks of 512": ("block // 2", "min(block, 512) // 2"),
+    },
 }
 
 
@@ -120,3 +161,13 @@ def test_every_rung_passes(rung):
     result = bankml.check(rung)
     assert result.passed, result
     assert result.cases >= 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("op", "shape"), [("gated_delta", (2, 4, 48)), ("sliding_attention", (9, 3, 64, 48))]
+)
+def test_the_rungs_for_other_cpus_pass_here(op, shape):
+    for rung in every_rung(op):
+        result = check_op(rung, op_cases(op, [shape]))
+        assert result.passed, result

@@ -4,7 +4,7 @@ Arrays have the shapes that the builders in bankml_kernels.ops take.
 """
 
 from collections.abc import Sequence
-from ctypes import c_float, c_int, c_int64, c_size_t, c_void_p
+from ctypes import c_float, c_int, c_int64, c_void_p
 from functools import cache, reduce
 from typing import Any
 
@@ -45,10 +45,6 @@ _ROPE_MODES = {"adjacent": 0, "halves": 2}
 _MOST_TENSORS = 16
 _IS_HADAMARD = 1  # ggml_op_hint
 _CELL_PADDING = 256  # llama_kv_cache::get_n_kv
-
-
-class _TensorWithData(Tensor):
-    _fields_ = ("view_source", _P), ("view_offset", c_size_t), ("data", _P)
 
 
 @cache
@@ -108,9 +104,9 @@ class OpPass(Computation):
         ggml, size = load(), _MOST_TENSORS * len(graphs) * repeats
         self._graphs = graphs  # they own the tensors
         whole = ggml.new_graph_custom(new_context(load(), owner(self), 0, graph_size=size), size, False)
-        shared = _TensorWithData.from_address(graphs[0]._result).data
+        shared = Tensor.from_address(graphs[0]._result).data
         for graph in graphs:
-            _TensorWithData.from_address(graph._result).data = shared
+            Tensor.from_address(graph._result).data = shared
             ggml.build_forward_expand(whole, graph._result)
         nodes = [ggml.graph_node(whole, place) for place in range(ggml.graph_n_nodes(whole))]
         for node in nodes * (repeats - 1):

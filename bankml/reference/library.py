@@ -48,6 +48,7 @@ class Tensor(ctypes.Structure):
     _fields_ = (
         *(("type", c_int), ("buffer", c_void_p), ("lengths", c_int64 * 4), ("strides", c_size_t * 4)),
         *(("op", c_int), ("op_parameters", c_int * 16), ("flags", c_int), ("sources", c_void_p * 10)),
+        *(("view_source", c_void_p), ("view_offset", c_size_t), ("data", c_void_p)),
     )
 
 
