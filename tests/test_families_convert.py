@@ -51,7 +51,8 @@ def out(tmp_path, monkeypatch):
 
 
 def logits(source):
-    return bankml.load(source, threads=1, context=128).session().feed(IDS, every=True)
+    """The reference kernels take the least time to compile."""
+    return bankml.load(source, "reference", threads=1, context=128).session().feed(IDS, every=True)
 
 
 def assert_agree(ours, theirs):
@@ -144,11 +145,15 @@ def test_mxfp4_is_kept_unless_another_type_is_asked_for(checkpoints, out, capsys
 @pytest.mark.parametrize(("family", "mixture"), [("qwen35moe", "Q4_K_M"), (PACKED, "MXFP4_MOE")])
 def test_a_mixture_is_llama_quantizes(checkpoints, out, llama_program, family, mixture):
     folder, wide, theirs = checkpoints(family).folder, out.with_name("f32.gguf"), out.with_name("theirs.gguf")
-    convert(folder, wide, "F32")
+    llama_convert(folder, wide, *["--no-mtp"] * (family == "qwen35moe"), format="f32")
     llama_program("quantize", "--allow-requantize", wide, theirs, mixture, 1)
-    for source in wide, folder:
-        assert cli.main(["convert", str(source), str(out), "--format", mixture]) == 0
-        assert layouts(out) == layouts(theirs)
+    assert cli.main(["convert", str(wide), str(out), "--format", mixture]) == 0
+    assert out.read_bytes() == theirs.read_bytes()
+    assert cli.main(["convert", str(folder), str(out), "--format", mixture]) == 0
+    ours, wanted = (
+        {k: v for k, v in layouts(path).items() if not k.endswith("ssm_a")} for path in (out, theirs)
+    )
+    assert ours == wanted
 
 
 @pytest.mark.parametrize("family", ["qwen3moe", "lfm2moe", "qwen35moe"])

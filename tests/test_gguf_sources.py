@@ -181,7 +181,7 @@ def test_a_gguf_file_is_refused_by_its_header_before_the_rest_is_fetched(
     publish(hub, [path])
     sizes, save = [], download._digest
     monkeypatch.setattr(download, "_digest", lambda path, remote: sizes.append(path) or save(path, remote))
-    with pytest.raises(BankmlError, match="Hadamard"):
+    with pytest.raises(BankmlError, match=r"hadamard\.block_size' is missing"):
         fetch("owner/repo:Q2_0")
     assert (sizes, list(tmp_path.glob("cache/**/*.gguf")), list(models_folder().rglob("*.partial"))) == (
         [],

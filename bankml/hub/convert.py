@@ -39,10 +39,17 @@ def convert(
     model = _checkpoint(source, out, name) if source.is_dir() else _gguf(source, out, isinstance(target, str))
     layout = model.layout(target, rules, imatrix)
     tensors = [model.originals[name].pending(own, imatrix) for name, own in layout.formats.items()]
+    if layout.is_llama_cpps:
+        tensors = [replace(tensor, shape=ggml_shape(tensor.shape)) for tensor in tensors]
     write_gguf(out, layout.metadata, tensors, layout.value_types, progress, mark=not layout.is_llama_cpps)
     if layout.is_llama_cpps:
         remember(out)
     return list(layout.notes)
+
+
+def ggml_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """ggml writes no leading axis of 1, so a matrix of one row becomes a vector."""
+    return ggml_shape(shape[1:]) if len(shape) > 1 and shape[0] == 1 else shape
 
 
 def check_settings(folder: Path) -> None:

@@ -10,7 +10,7 @@ from bankml.errors import BankmlError
 from bankml.gguf.importance import Imatrix
 from bankml.gguf.quants import dequantise
 from bankml.gguf.reader import Tensor, open_model
-from bankml.hub.convert import source_originals
+from bankml.hub.convert import ggml_shape, source_originals
 from bankml.hub.requantising import Original, quantise_rows
 from bankml.progress import Bar
 
@@ -32,7 +32,7 @@ def quantisation_errors(
     originals = source_originals(source).values()
     for original in Bar(originals, "checking", unit="tensor", leave=False, disable=not progress):
         weight = original.weight
-        if weight.name not in written or written[weight.name].shape != weight.shape:
+        if weight.name not in written or ggml_shape(written[weight.name].shape) != ggml_shape(weight.shape):
             raise BankmlError(f"{out} has no tensor {weight.name!r} of shape {weight.shape}")
         errors.append(_compare(original, written[weight.name], out, imatrix))
     return errors
