@@ -214,6 +214,23 @@ def test_a_header_that_does_not_fit_is_refused_by_name(tmp_path, family, key, va
         bankml.load(edited(source(family, "Q4_0"), tmp_path / "m.gguf", {key: value}), threads=1)
 
 
+def test_tokens_that_the_file_suppresses_are_never_drawn(tmp_path):
+    (likeliest,) = load("gemma4").complete(IDS[:5], max_tokens=1, temperature=0).tokens
+    path = edited(source("gemma4"), tmp_path / "m.gguf", {"tokenizer.ggml.suppress_tokens": [likeliest]})
+    assert likeliest not in bankml.load(path, threads=1).complete(IDS[:5], max_tokens=3, temperature=0).tokens
+
+
+@pytest.mark.parametrize("family", ["qwen35moe", "gemma4"])
+def test_converting_an_f32_file_leaves_only_what_llama_cpp_keeps_as_floats(tmp_path, family):
+    bankml.convert(source(family), tmp_path / "m.gguf", "Q8_0", progress=False)
+    ours, usual = (
+        open_model(path).tensors for path in (tmp_path / "m.gguf", resolve_source(source(family, "Q8_0")))
+    )
+    assert {name: each.format for name, each in ours.items()} == {
+        name: each.format for name, each in usual.items()
+    }
+
+
 def test_a_plan_runs_again_and_knows_its_window(tmp_path):
     engine = load("gpt-oss")
     engine.plan.save(tmp_path / "plan.json")

@@ -40,9 +40,14 @@ class Settings:
         if not isinstance(self.ignore_eos, bool):
             raise BankmlError(f"ignore_eos must be True or False, not {self.ignore_eos!r}")
 
-    def bias(self, tokenizer: Tokenizer) -> np.ndarray | None:
-        """What to add to the logits, (vocabulary,), if anything."""
-        if not self.logit_bias and not self.ignore_eos:
+    def bias(self, tokenizer: Tokenizer, metadata: Mapping[str, Any]) -> np.ndarray | None:
+        """What to add to the logits, (vocabulary,), if anything. The model's header may ban some tokens."""
+        listed = metadata.get("tokenizer.ggml.suppress_tokens")
+        banned = (
+            [token for token in listed if token in range(tokenizer.size)] if isinstance(listed, list) else []
+        )
+        banned += tokenizer.end_of_generation if self.ignore_eos else ()
+        if not self.logit_bias and not banned:
             return None
         bias = np.zeros(tokenizer.size, np.float32)
         try:
@@ -51,8 +56,7 @@ class Settings:
                 np.add.at(bias, ids, amount)
         except BankmlError as error:
             raise BankmlError(f"logit_bias: {error}") from None
-        if self.ignore_eos:
-            bias[list(tokenizer.end_of_generation)] = -np.inf
+        bias[np.array(banned, np.intp)] = -np.inf
         return bias
 
     def recorded(self) -> dict[str, Any]:

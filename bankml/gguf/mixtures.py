@@ -17,7 +17,9 @@ RECIPE_KEY = "bankml.mixture"  # names a file whose types follow a recipe, which
 MIXED = "mix"
 _SUFFIX = "_MIX"  # a tensor type's name means that type throughout, so the mixture of that name needs another
 _PROJECTION = re.compile(
-    r"token_embd|output|attn_(q|k|v|qkv|output)|ffn_(gate|up|down)(_exps|_shexp)?|(in|out)_proj"
+    r"(per_layer_)?token_embd|output|attn_(q|k|v|qkv|output|gate|qkv_gate)|inp_gate"
+    r"|ffn_(gate|up|gate_up|down)(_exps|_shexp)?|(in_|out_|eh_|per_layer_model_)?proj"
+    r"|ssm_(out|alpha|beta|beta_alpha)"
 )
 _NAMES = {int(kind): name.removeprefix("MOSTLY_") for name, kind in LlamaFileType.__members__.items()}
 _NAMES |= {FILE_TYPES["Q2_0"]: "Q2_0"}
