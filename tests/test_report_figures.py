@@ -1,6 +1,7 @@
 """Every figure in a page's text and plots, against the samples in its record."""
 
 import base64
+import io
 import json
 import re
 from functools import cache
@@ -9,12 +10,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 from bs4 import BeautifulSoup
+from matplotlib.image import imread
 from matplotlib.text import Text
 from pytest import approx  # noqa: PT013
 
 from bankml import Run
 from bankml.bench.records import parse_record
 from bankml.report import sections
+from bankml.report.canvas import noted_canvas
 from bankml.report.document import to_html
 from support.page_figures import assert_shows, check_text, judged, numbers
 from support.raw_run import RawRun, interval, ms, ratio, reads, roof, rounds_ms, sides
@@ -241,3 +244,10 @@ PLOT_CHECKS = {
     check.__name__: check
     for check in (end_to_end, token, depth, matmuls, speedup, kinds, layers, ladder, floor, roofline)
 }
+
+
+def test_a_plot_keeps_its_heading_when_it_is_cropped_as_pyplots_notebooks_do():
+    (plot, _), picture = noted_canvas("Title", "INVALID RUN", 2), io.BytesIO()
+    plot.savefig(picture, bbox_inches="tight", pad_inches=0, dpi=100)
+    picture.seek(0)
+    assert len(imread(picture)) == approx(100 * plot.get_figheight(), abs=1)

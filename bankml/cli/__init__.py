@@ -23,7 +23,7 @@ COMMANDS = {
     "serve": "answer OpenAI and Ollama clients",
     "pull": "import a model from Hugging Face, a URL or an Ollama store",
     "models": "list, verify and remove the imported models",
-    "gate": "check every op and the whole model against llama.cpp, bit for bit",
+    "gate": "check every op and the whole model against llama.cpp",
     "gpu": "list the GPUs, and say whether each passes conformance",
     "persona": "make, verify, search, publish and mint a persona, and write its training script",
     "quality": "compare models or kernels by perplexity and KL divergence on a text",

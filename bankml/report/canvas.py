@@ -11,7 +11,7 @@ from matplotlib import rc_context
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.layout_engine import ConstrainedLayoutEngine
-from matplotlib.transforms import offset_copy
+from matplotlib.transforms import Bbox, offset_copy
 
 from bankml.bench.records import GGML, OURS, PEER, RunRecord
 from bankml.bench.validity import uncompared
@@ -37,6 +37,10 @@ class Plot(Figure):
         """Its text stays text, and the same plot gives the same bytes."""
         with rc_context({"svg.fonttype": "none", "svg.hashsalt": "bankml"}):
             return self._saved("svg", metadata=dict.fromkeys(["Creator", "Date", "Format", "Type"]))
+
+    def get_tightbbox(self, *args: Any, **options: Any) -> Bbox:
+        """Once pyplot is imported, a notebook crops a figure to this. The heading holds its cautions."""
+        return self.bbox_inches.frozen()
 
     def _repr_png_(self) -> tuple[bytes, dict[str, int]]:
         return self.png(), {"width": _NOTEBOOK_PIXELS}
