@@ -138,8 +138,8 @@ def test_a_missing_misshapen_or_unknown_tensor_is_refused_by_name(tmp_path, name
 
 
 def test_an_unknown_architecture_is_refused_by_name(tmp_path):
-    with pytest.raises(bankml.BankmlError, match="architecture 'gemma3'"):
-        bankml.load(edited(TINY, tmp_path / "model.gguf", {"general.architecture": "gemma3"}))
+    with pytest.raises(bankml.BankmlError, match="architecture 'mamba'"):
+        bankml.load(edited(TINY, tmp_path / "model.gguf", {"general.architecture": "mamba"}))
 
 
 def test_a_feature_that_is_turned_off_changes_nothing(tmp_path):

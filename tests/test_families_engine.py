@@ -250,6 +250,17 @@ def test_captured_experts_follow_each_tokens_choice():
     np.testing.assert_allclose(ups, expected.reshape(30, -1), atol=1e-4)
 
 
+def test_every_site_of_a_block_is_captured_by_token():
+    captured = bankml.capture(load("qwen35moe"), IDS[:9], ["blk.0.*", "blk.3.*"])
+    assert {len(values) for values in captured.values()} == {9}
+    assert captured["blk.3.attn_q_norm"].shape == captured["blk.0.ssm_norm"].shape == (9, 256)
+
+
+def test_inspect_counts_a_shared_cache_once_and_each_at_its_own_width():
+    path = resolve_source(source("gemma4"))
+    assert bankml.gguf.inspect(path).kv_bytes_per_token == 2 * 2 * 2 * (64 + 128)
+
+
 def test_each_experts_importance_is_llama_imatrixs(tmp_path, llama_program):
     engine, text = load("qwen3moe"), tmp_path / "text.txt"
     text.write_text(" ".join(f"word {number * number}" for number in range(150)))
@@ -263,7 +274,7 @@ def test_each_experts_importance_is_llama_imatrixs(tmp_path, llama_program):
         assert relative_rms(ours.sums[name], theirs.sums[name]) < 0.02
 
 
-def test_experts_are_requantised_in_memory_and_tried_for_sensitivity():
+def test_experts_are_requantised_in_memory():
     engine = load("gemma4moe")
     swapped = engine.with_formats({"blk.*.ffn_down_exps": "Q8_0"})
     ours = swapped.file.tensors["blk.1.ffn_down_exps.weight"]

@@ -14,13 +14,14 @@ from bankml.conformance.kernel_files import KernelFile, names_a_file
 from bankml.conformance.result import Conformance, Shape, kind_of
 from bankml.engine import Engine
 from bankml.errors import BankmlError, KernelFaultError
+from bankml.gguf import ModelFile
 from bankml.matmul.catalogue import ladder, resolve_kernel
 from bankml.matmul.generic import GENERIC
 from bankml.matmul.offload import SharedKernel
 from bankml.matmul.rungs import SETS, pick_rung
 from bankml.model.binding import BoundModel, shapes_at, users_kernels
 from bankml.model.choice import Override, overridden
-from bankml.model.decoder import Decoder
+from bankml.model.decoder import Decoder, read_decoder
 from bankml_kernels.matmul.kernel import GGML_ORDER, Kernel
 from bankml_kernels.ops import LADDERS, OpKernel
 
@@ -46,14 +47,27 @@ def resolve_sets(
     choices: KernelChoice | Sequence[KernelChoice] | None,
     formats: Sequence[str],
     engine: Engine | None = None,
+    exact_ops: bool = True,
 ) -> list[KernelSet]:
     """`formats` starts with the model's main one. Formats and ops that a choice does not cover run "fast"."""
     chosen: dict[str, KernelSet] = {}
+    if choices is None and not engine and not exact_ops:
+        choices = "fast"
     for choice in ([engine] if engine else []) + _listed(choices, formats, bool(engine)):
         side = _of_engine(choice, formats) if isinstance(choice, Engine) else _of_choice(choice, formats)
-        label = unused_label(side.label, (*chosen, GGML))
+        name = "exact matmuls" if side.label == "exact" and not exact_ops else side.label
+        label = unused_label(name, (*chosen, GGML))
         chosen[label] = replace(side, label=label)
     return list(chosen.values())
+
+
+def has_exact_ops(file: ModelFile) -> bool:
+    """Otherwise no set gives llama.cpp's logits. A file that cannot run has only its matmuls raced."""
+    try:
+        kinds = {site.kind for site in read_decoder(file).sites if not site.is_matmul}
+    except BankmlError:
+        return True
+    return all(any(rung.order == GGML_ORDER for rung in LADDERS[kind]) for kind in kinds)
 
 
 def unused_label(name: str, taken: Collection[str]) -> str:

@@ -199,7 +199,7 @@ def _kernel_sets(
                 f"an engine in kernels has a {choice.kv} KV cache, and this run's is {kv}. A run has one "
                 "floor and one baseline, so give each type its own run, and `compare` them"
             )
-    return kernel_sets.resolve_sets(kernels, formats_by_bytes(jobs), engine)
+    return kernel_sets.resolve_sets(kernels, formats_by_bytes(jobs), engine, kernel_sets.has_exact_ops(file))
 
 
 def _labelled_apart(rung: KernelSet, chosen: Sequence[KernelSet]) -> KernelSet:

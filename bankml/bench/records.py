@@ -111,6 +111,10 @@ class Model:
     kv: str = "F16"  # the type of every contender's KV cache
 
     @property
+    def has_experts(self) -> bool:
+        return any(matmul.kind.endswith("exps") for matmul in self.matmuls)
+
+    @property
     def formats_name(self) -> str:
         if self.mixture and self.bits_per_weight:
             return f"{self.mixture}, {self.bits_per_weight:.2f} bits a weight"

@@ -19,13 +19,14 @@ from bankml.model.graph import GROUP, MATMUL, MIX, SHARED, Node
 from bankml.text import Sampler, Sampling
 from bankml_kernels.ops.record import ATTENTIONS
 
+_DISPATCH = GROUP, MIX, SHARED
 _GROUPS: dict[str, Group] = {
     MATMUL: "matmuls",
     PREPARE: "activation preparation",
     **dict.fromkeys(ATTENTIONS, "attention"),
     "convolution": "convolution",
     **dict.fromkeys(["gated_delta", "ssm_conv", "delta_gates"], "gated delta"),
-    **dict.fromkeys(["routing", GROUP, MIX, SHARED], "routing"),
+    **dict.fromkeys(["routing", *_DISPATCH], "routing"),
     "hadamard": "Hadamard rotation",
 }
 _ORDER = [*_GROUPS.values(), "other ops"]
@@ -86,7 +87,9 @@ def _parts_of(session: Session, rounds: Sequence[np.ndarray], cells: int) -> tup
         Part(
             group=group,
             name=name,
-            kernel=" and ".join(dict.fromkeys(kernel(nodes[place]) for place in own)),
+            kernel=" and ".join(
+                dict.fromkeys(kernel(nodes[at]) for at in own if nodes[at].op not in _DISPATCH)
+            ),
             calls=len(own),
             nbytes=sum(nbytes(nodes[place]) for place in own),
             ns=nanoseconds(seconds[:, own].sum(axis=1)),

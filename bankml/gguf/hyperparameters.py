@@ -45,10 +45,16 @@ def kv_bytes_per_token(metadata: dict[str, Any]) -> int | None:
     # Latent attention reads its values out of the keys.
     value_size = 0 if "attention.key_length_mla" in sizes else sizes.get("attention.value_length", head_size)
     kv_heads = _per_layer(sizes, _KV_HEADS if _KV_HEADS in sizes else _HEADS)
-    interval = sizes.get("full_attention_interval")
-    if type(interval) is int and interval > 0:
-        kv_heads = kv_heads[interval - 1 :: interval]
-    return sum(kv_heads) * (key_size + value_size) * _F16_BYTES if key_size else None
+    widths = [heads * (key_size + value_size) for heads in kv_heads]
+    sliding, narrower = sizes.get("attention.sliding_window_pattern"), sizes.get("attention.key_length_swa")
+    if isinstance(sliding, list) and type(narrower) is int:
+        layers = zip(kv_heads, widths, sliding, strict=False)
+        widths = [2 * heads * narrower if slides else usual for heads, usual, slides in layers]
+    if type(shared := sizes.get("attention.shared_kv_layers")) is int and shared > 0:
+        widths = widths[:-shared]
+    if type(interval := sizes.get("full_attention_interval")) is int and interval > 0:
+        widths = widths[interval - 1 :: interval]
+    return sum(widths) * _F16_BYTES if key_size else None
 
 
 def _sizes(metadata: dict[str, Any]) -> dict[str, Any]:

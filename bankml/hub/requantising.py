@@ -25,6 +25,7 @@ from bankml.hub.recipes import Rule, asked_formats
 
 _F32, _STAMP_TYPE = format_named("F32"), ValueType("UINT32")
 _OUTER = "token_embd.weight", "output.weight"  # llama-imatrix leaves these out
+_PER_LAYER_TABLE = "per_layer_token_embd.weight"  # and this is only looked up
 _WIDE = "F32", "F16", "BF16", "Q8_0"  # at these, llama.cpp's converter leaves a checkpoint's own blocks alone
 
 
@@ -172,7 +173,9 @@ class Source:
             notes.append(f"the source is already quantised ({', '.join(lossy)}), and that loss stays")
         if imatrix and not any(name in imatrix for name in self.widths):
             raise BankmlError("the importance matrix is of another model: it has none of this one's matrices")
-        if imatrix and (left := [name for name in changed if name not in (*imatrix, *_OUTER)]):
+        if imatrix and (
+            left := [name for name in changed if name not in (*imatrix, *_OUTER, _PER_LAYER_TABLE)]
+        ):
             notes.append(f"the importance matrix lacks {len(left)} matrices, starting with {left[0]!r}")
         return tuple(notes)
 

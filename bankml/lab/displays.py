@@ -52,7 +52,7 @@ def engine_html(engine: "Engine") -> str:
             kind,
             named_with_code(kernel),
             f"{len(own):,}",
-            size(sum(model.layers[site].nbytes for site in own)) if own[0].is_matmul else "",
+            size(sum(model.layers[site].held_bytes for site in own)) if own[0].is_matmul else "",
             _ORDERS.get(kernel.order, kernel.order),
         )
         for (kind, kernel), own in sorted(sites.items(), key=lambda item: not item[1][0].is_matmul)

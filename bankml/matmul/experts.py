@@ -39,7 +39,11 @@ class ExpertLinear(Linear):
 
     @property
     def nbytes(self) -> int:
-        return super().nbytes // self.count * self.used
+        return self.held_bytes // self.count * self.used
+
+    @property
+    def held_bytes(self) -> int:
+        return int(self.weights.nbytes)
 
 
 def expert_steps(

@@ -36,5 +36,8 @@ def _named(subject: str, rungs: Sequence[Any], choice: str) -> Any:
     for kernel in rungs:
         if kernel.name == name:
             return kernel
-    names = dict.fromkeys([*SETS, *(kernel.name for kernel in runnable)])
+    has_exact = any(kernel.order == GGML_ORDER for kernel in rungs)
+    names = dict.fromkeys(
+        [*(each for each in SETS if has_exact or each != "exact"), *(kernel.name for kernel in runnable)]
+    )
     raise BankmlError(f"{subject} has no kernel named {choice!r}; choose from {', '.join(names)}")

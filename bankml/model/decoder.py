@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from bankml.architectures.blocks import Attention
-from bankml.architectures.config import Config
+from bankml.architectures.config import Config, is_kept_as_floats
 from bankml.errors import BankmlError
 from bankml.gguf import ModelFile, Tensor
 from bankml.hub.cache import Hold
@@ -56,9 +56,10 @@ class Decoder:
 
     @property
     def weights(self) -> dict[str, Tensor]:
-        """Every matrix that it uses, by name, the embeddings first."""
+        """Every matrix that it uses but the routers, which stay floats. By name, the embeddings first."""
         tables = [self.token_embd, *([self.per_layer.rows.table] if self.per_layer else [])]
-        return {tensor.name: tensor for tensor in (*tables, *self.matrices.values())}
+        every = *tables, *self.matrices.values()
+        return {each.name: each for each in every if not is_kept_as_floats(each.name, each.shape)}
 
     @property
     def matrices_by_node(self) -> dict[str, Tensor]:

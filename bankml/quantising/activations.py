@@ -85,7 +85,7 @@ def capture(
             if of == "output":
                 run()
             if node.name in captured:
-                captured[node.name][at : at + BATCH_TOKENS] = node.by_token(of)
+                captured[node.name][at : at + BATCH_TOKENS] = node.by_token(of).reshape(-1, widths[node.name])
             if of == "input" and node.name != OUTPUT:
                 run()
     return captured

@@ -110,13 +110,18 @@ def _narrowed(options: Options, budgets: list[Budget]) -> tuple[Options, np.ndar
 
 
 def _collected(engine: Engine, request: Request, expected: Imatrix) -> Imatrix:
-    def sums() -> np.ndarray:
+    def flat() -> np.ndarray:
         found = collect(engine, request.imatrix_ids, request.dataset, True, request.progress)
-        return np.concatenate(list(found.sums.values()), axis=1)
+        return np.concatenate([own.ravel() for own in (*found.sums.values(), *found.counts.values())])
 
-    joined = Journal(engine, request.imatrix_ids).entry(("imatrix",), sums)
-    ends = np.cumsum([own.size for own in expected.sums.values()])
-    return replace(expected, sums=dict(zip(expected, np.split(joined, ends[:-1], axis=1), strict=True)))
+    joined = Journal(engine, request.imatrix_ids).entry(("imatrix",), flat)
+    like = [*expected.sums.values(), *expected.counts.values()]
+    pieces = np.split(joined, np.cumsum([own.size for own in like])[:-1])
+    arrays = [piece.reshape(own.shape) for piece, own in zip(pieces, like, strict=True)]
+    sums, counts = (
+        dict(zip(expected, half, strict=True)) for half in (arrays[: len(expected)], arrays[len(expected) :])
+    )
+    return replace(expected, sums=sums, counts=counts)
 
 
 def _losses(

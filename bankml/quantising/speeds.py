@@ -42,7 +42,7 @@ class KernelTimes:
     """Seconds in one decoded token."""
 
     matmuls: dict[tuple[Shape, Format], float]
-    rest: float  # all that is no matmul
+    rest: float  # all but the matmuls whose format can change
     control: ModelContender  # one of the models that were timed, to tell later how the machine has drifted
     control_seconds: float
     disturbances: tuple[str, ...]
@@ -88,9 +88,9 @@ def time_kernels(engine: Engine, formats: Sequence[Format], progress: bool) -> K
         assert isinstance(side.session, Session)
         typical = np.median([sample.mean() for sample in own], axis=0)
         typical *= np.median(_seconds(own)) / typical.sum()  # medians leave out each node's slow turns
-        tensors = model.decoder.matrices_by_node
+        tensors, quantised = model.decoder.matrices_by_node, model.decoder.weights
         for place, node in enumerate(side.session.pass_of(1).nodes):
-            if node.op == MATMUL:
+            if node.op == MATMUL and tensors[node.name].name in quantised:
                 seconds[tensors[node.name].shape, tensors[node.name].format].append(typical[place])
                 typical[place] = 0
         rests.append(typical.sum())
@@ -115,12 +115,12 @@ def _model_of(engine: Engine, format: Format) -> BoundModel:
     )
     kernels, packed, streamed = (
         kernels_like(engine.model, decoder, ()),
-        defaultdict[Shape, list[Linear]](list),
+        defaultdict[tuple[Shape, Format], list[Linear]](list),
         0,
     )
     layers = {}
     for site, tensor in decoder.matrices.items():
-        copies = packed[tensor.shape]
+        copies = packed[tensor.shape, tensor.format]
         if streamed < _MOST_STREAMED_BYTES or not copies:
             copies.append(packed_layer(decoder, site, kernels[site], engine.threads))
             streamed += decoder.read_bytes(tensor)

@@ -25,6 +25,11 @@ def blocks(record: RunRecord, rows: pd.DataFrame) -> Iterator[Block]:
             tokens = counted(own["tokens"].iloc[0], "token")
             yield Paragraph(f"{section.capitalize()}: {tokens} through {extent(record, own)}.")
             yield results_table(own, THREADS_COLUMN, record.section(section)[0].in_cache)
+    if record.model.has_experts:
+        yield Paragraph(
+            "Here every token goes to the same experts, as many as one token uses, and ggml runs mul_mat_id. "
+            "A router spreads a prompt over more, so only a far longer one gives each this many tokens."
+        )
     yield kernels_run(rows)
 
 

@@ -57,7 +57,7 @@ def guest_facts(record: RunRecord) -> list[Fact]:
 def model_fact(record: RunRecord) -> Fact:
     model = record.model
     weights = f"{size(tables.token_bytes(record))} of {'synthetic ' * model.synthetic}weights"
-    weights += " a token" * any(matmul.kind.endswith("exps") for matmul in model.matmuls)
+    weights += " for a token and its experts" * model.has_experts
     return "Model", f"{model.name}; {model.formats_name}; {weights}" + f"; {model.kv} KV cache" * (
         model.kv != "F16"
     )

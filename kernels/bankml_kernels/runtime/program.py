@@ -12,6 +12,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from numba import typeof, types
@@ -20,7 +21,8 @@ from numba.extending import is_jitted
 from bankml_kernels.runtime.pool import COLUMNS, END, START, TAKEN, empty_trace, pool
 from bankml_kernels.simd.entry import Parameter, entry_address
 
-_array_types: dict[tuple[Any, ...], types.Array] = {}
+# A long prompt binds thousands of steps anew, and Numba's types take far longer to make than to run them.
+_addresses = WeakKeyDictionary[Any, dict[tuple[Any, ...], tuple[int, int]]]()
 
 
 @dataclass(frozen=True)
@@ -132,9 +134,14 @@ class _NativeStage:
 
 def native_call(step: Step) -> tuple[int, np.ndarray]:
     """The address of an entry, and the frame that makes it call the step's function."""
-    parameters = tuple(map(_parameter, step.args))
-    frame = np.array([_address(step.function, parameters), *_words(step.args)], np.int64)
-    return entry_address(parameters), frame
+    words, signature = [0], list[Any]()
+    _flatten(step.args, words, signature)
+    known, key = _addresses.setdefault(step.function, {}), tuple(signature)
+    if key not in known:
+        parameters = tuple(map(_parameter, step.args))
+        known[key] = _address(step.function, parameters), entry_address(parameters)
+    words[0], entry = known[key]
+    return entry, np.array(words, np.int64)
 
 
 def _address(function: Any, parameters: tuple[Parameter, ...]) -> int:
@@ -152,22 +159,14 @@ def _parameter(value: Any) -> Parameter:
         members = tuple(map(_parameter, value))
         return Parameter(types.BaseTuple.from_types([m.kind for m in members], type(value)), None, members)
     if isinstance(value, Split):
-        kind = _array_type(value.array)
+        kind = typeof(value.array)
         return Parameter(kind.copy(layout="A") if value.axis or kind.layout != "C" else kind, value.axis)
     if isinstance(value, np.ndarray):
-        return Parameter(_array_type(value))
+        return Parameter(typeof(value))
     kind = typeof(value)
     if not isinstance(kind, types.Integer | types.Float | types.Boolean):
         raise TypeError(f"a step cannot take {value!r}")
     return Parameter(kind)
-
-
-def _array_type(array: np.ndarray) -> types.Array:
-    """A model has thousands of arguments, and `typeof` takes longer than all else that is done with one."""
-    key = array.dtype, array.ndim, array.flags.num
-    if key not in _array_types:
-        _array_types[key] = typeof(array)
-    return _array_types[key]
 
 
 def _leaves(values: tuple[Any, ...]) -> Iterator[Any]:
@@ -175,16 +174,24 @@ def _leaves(values: tuple[Any, ...]) -> Iterator[Any]:
         yield from _leaves(value) if isinstance(value, tuple) else [value]
 
 
-def _words(values: tuple[Any, ...]) -> Iterator[int]:
-    for value in _leaves(values):
-        if isinstance(value, Split):
-            yield from (*_words((value.array,)), value.unit)
-        elif isinstance(value, np.ndarray):
-            yield from (value.ctypes.data, *value.shape, *value.strides)
+def _flatten(values: tuple[Any, ...], words: list[int], signature: list[Any]) -> None:
+    """Adds the values' words, and whatever decides their types."""
+    for value in values:
+        signature.append(type(value))
+        if isinstance(value, np.ndarray):
+            signature += value.dtype, value.ndim, value.flags.num
+            words += value.ctypes.data, *value.shape, *value.strides
+        elif isinstance(value, Split):
+            _flatten((value.array,), words, signature)
+            signature.append(value.axis)
+            words.append(value.unit)
+        elif isinstance(value, tuple):
+            signature.append(len(value))
+            _flatten(value, words, signature)
         elif isinstance(value, float | np.floating):
-            yield from struct.unpack("q", struct.pack("d", value))
-        else:
-            yield int(value)
+            words += struct.unpack("q", struct.pack("d", value))
+        elif isinstance(value, int | np.integer | np.bool_):
+            words.append(int(value))
 
 
 def items_of(step: Step) -> int:
