@@ -248,7 +248,3 @@ def _notes(matmuls: Sequence[Matmul], file: ModelFile) -> Iterator[str]:
     if any(matmul.rows < file.tensors[matmul.name].rows for matmul in matmuls):
         used = _header_count(file, "expert_used_count")
         yield f"A token uses {used} experts in each layer, and sizes and floors count only those."
-    if window := _header_count(file, "attention.sliding_window"):
-        yield f"Layers with a window read at most the last {window:,} tokens, as their floor does."
-    if any(matmul.kind == "ssm_out" for matmul in matmuls):
-        yield "A recurrent layer reads its state and writes it back. Its floor counts only the read."

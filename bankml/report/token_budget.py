@@ -26,6 +26,11 @@ _PARTS = {
     "share_of_floor": ("Of floor", "share"),
 }
 _DETAILS = {"gb_per_s": ("GB/s", "figures"), "kernel": ("Kernel", "text")}
+_NOTES = {
+    "routing": "Experts' rows, and their floor, count only those that a token uses.",
+    "sliding_attention": "A layer with a window reads only that much of the KV cache, as its floor does.",
+    "gated_delta": "gated_delta reads its state and writes it back, and its floor counts only the read.",
+}
 _GROUP_COLOURS = {
     "matmuls": "#1f6fc5",
     "activation preparation": "#56b4e9",
@@ -84,6 +89,8 @@ def _ratios(record: RunRecord, race: Race, entry: Entry) -> Iterator[dict[str, A
 def blocks(record: RunRecord, rows: pd.DataFrame) -> Iterator[Block]:
     yield Heading("Token budget")
     yield Paragraph(f"Each part's median, sampling included. {SYNTHETIC_CACHE}{unverified(record)}")
+    if notes := [note for part, note in _NOTES.items() if part in set(rows["part"])]:
+        yield Paragraph(" ".join(notes))
     folded, most = [], rows["threads"].max()
     for race in record.section(TOKEN):
         for entry in race.with_role(OURS):
