@@ -83,8 +83,8 @@ def test_an_early_file_is_recognised_when_cut_or_last(tmp_path):
         assert open_model(path).tensors["a.weight"].format.name == name
 
 
-def test_a_rotated_file_is_refused_by_name(tmp_path):
+def test_a_file_with_half_of_a_rotations_keys_is_refused_by_name(tmp_path):
     keys, tensors = [key("prism.hadamard.version", 1)], [("a.weight", (2, 128), 142)]
     (tmp_path / "model.gguf").write_bytes(raw_gguf(keys, tensors, blocks={142: (128, 34)}))
-    with pytest.raises(BankmlError, match=r"prism\.hadamard\.version.*Hadamard rotation"):
+    with pytest.raises(BankmlError, match=r"prism\.hadamard\.block_size.*is missing"):
         bankml.load(tmp_path / "model.gguf")

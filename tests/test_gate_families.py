@@ -118,3 +118,11 @@ def test_diverge_names_the_op_beside_another_engine_and_refuses_llama_cpp(family
     assert found.ulps.max(axis=None) > 1e4
     with pytest.raises(bankml.BankmlError, match=f"cannot have llama.cpp's bits.*{kernel.op}"):
         bankml.diverge(engine, "llama.cpp", [1])
+
+
+def test_a_model_is_allowed_as_far_as_rounding_moves_llama_cpps_own_logits(monkeypatch):
+    monkeypatch.setattr("bankml.gate.family_rows._CLOSE_WHEN_QUANTISED", 1e-4)
+    source = "synthetic:tiny-gemma3:Q4_0"
+    assert bankml.run_gate(source, 1, "fast logits", progress=False).rows["fast logits"].passed == 2
+    wrong = bankml.run_gate(source, 1, "fast logits", FAULTS["SiLU for GELU"][1], progress=False)
+    assert wrong.rows["fast logits"].passed == 0

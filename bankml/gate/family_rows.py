@@ -5,6 +5,7 @@ from functools import partial
 
 import numpy as np
 
+from bankml.bench.logits import SHIFT, SPREAD_FACTOR
 from bankml.engine import Engine, Session
 from bankml.gate.bits import relative_errors
 from bankml.gate.checks import FAMILY_SOURCES, Check, Outcome, Setup, each_engine, llama_beside
@@ -21,6 +22,7 @@ _MOST_UNEVEN = 3  # times an even share of the tokens, for one expert
 
 # Activations are rounded to 8 bits, and one that goes the other way grows from layer to layer.
 _CLOSE_WHEN_QUANTISED = 0.1
+_UNRELATED = 0.9  # zeros are off by 1
 _LAST_FEEDS, _LONGEST_WINDOW = (24, *[1] * 8), 1024
 
 
@@ -58,14 +60,25 @@ def _family(sources: Sequence[str], setup: Setup) -> Iterator[Tally]:
 def _as_it_is(engine: Engine) -> Iterator[Outcome]:
     window = engine.model.decoder.config.window
     before = _STRETCH + (min(window.size, _LONGEST_WINDOW) if window else 0)
-    ids, sides = story_ids(engine, 0, before + sum(_LAST_FEEDS)), []
-    with llama_beside(engine, len(ids)) as llama:
-        for side in engine.session(), llama:
-            side.feed(ids[:before])
-            sides.append(_logits(side, ids[before:], _LAST_FEEDS))
-    parts = np.split(relative_errors(*sides), _LAST_FEEDS[:1])
+    ids = story_ids(engine, 0, before + sum(_LAST_FEEDS))
+
+    def logits(side: Session | LlamaCpp) -> np.ndarray:
+        side.feed(ids[:before])
+        return _logits(side, ids[before:], _LAST_FEEDS)
+
+    with llama_beside(engine, len(ids) + SHIFT) as llama:
+        expected, limit = logits(llama), _CLOSE_WHEN_QUANTISED
+        parts = np.split(relative_errors(logits(engine.session()), expected), _LAST_FEEDS[:1])
+        # In a deep mixture, rounding tips some choice of experts for most tokens, in llama.cpp too.
+        if max(map(np.median, parts)) >= limit:
+            llama.reset(SHIFT)
+            own = float(np.median(relative_errors(logits(llama), expected)))
+            limit = max(limit, min(SPREAD_FACTOR * own, _UNRELATED))
     for name, errors in zip(("a batch", "lone tokens"), parts, strict=True):
-        yield f"{name}, off by {np.median(errors):.1%}", np.median(errors) < _CLOSE_WHEN_QUANTISED
+        yield (
+            f"{name}, off by {np.median(errors):.1%} where {limit:.1%} is allowed",
+            np.median(errors) < limit,
+        )
 
 
 CHECKS = (
@@ -81,7 +94,7 @@ CHECKS = (
     Check(
         "fast logits",
         f"on the fast kernels, the model's median token has logits within {_CLOSE_WHEN_QUANTISED:.0%} of "
-        "llama.cpp's",
+        "llama.cpp's, or twice as far as rounding moves its own",
         2,
         lambda setup: each_engine(setup, [setup.model], _as_it_is, "fast"),
     ),
