@@ -56,7 +56,7 @@ def test_malformed_files_are_refused_as_ggml_refuses_them(saved, case):
 @pytest.mark.parametrize(
     ("keys", "reason"),
     [
-        ([key("prism.hadamard.version", 1)], "prism.hadamard.version.*rotation"),
+        ([key("prism.hadamard.version", 1)], "prism.hadamard.block_size.*missing"),
         ([key("general.name", "Ternary Bonsai 2 27B")], "rotation"),
         ([key("general.basename", "bonsai2")], "rotation"),
         ([key(b"\xff", 1)], "not UTF-8"),
