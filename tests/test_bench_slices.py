@@ -64,7 +64,7 @@ def test_decoding_in_slices_gives_the_same_logits(sides):
         side.session.feed(IDS[:20])
         side.session.rewind(20)
         *_, expected = (side.session.feed([token]) for token in IDS[20:27])
-        rehearse = not engine.model.decoder.config.convolution_layers
+        rehearse = engine.model.decoder.config.rewinds_freely
         sliced = decoding_in_slices(
             side, 20, IDS[20:27], 3, rehearse, lambda id_, s=side: s.session.feed([id_])
         )

@@ -15,7 +15,8 @@ import numpy as np
 from numba.core.registry import cpu_target
 
 from bankml_kernels.runtime import program
-from bankml_kernels.runtime.program import Program, Step
+from bankml_kernels.runtime.pool import pool
+from bankml_kernels.runtime.program import Program, Step, items_of, native_call
 
 _BLOCK = re.compile(r"\.LBB(\d+_\d+):|# %bb\.\d+:|[^\s#.]\S*:")
 _STRING = re.compile(r"\t\.asci[iz]\b")  # in which a # starts no comment
@@ -101,8 +102,7 @@ def _run_instead(step: Step, compiled: Any, assembly: list[str]) -> None:
     engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
     engine.add_object_file(llvm.ObjectFileRef.from_data(machine.emit_object(module)))
     engine.finalize_object()
-    address = engine.get_function_address(compiled.fndesc.llvm_func_name)
-    compiled.library.get_pointer_to_function = lambda _: address
-    Program([step]).run(1)
-    del compiled.library.get_pointer_to_function  # a later step may run the same function
+    entry, frame = native_call(step)
+    frame[0] = engine.get_function_address(compiled.fndesc.llvm_func_name)
+    pool.run(np.array([[entry, frame.ctypes.data, items_of(step), max(1, step.grain)]]), 1)
     engine.detach()  # it must not free the target machine, which is Numba's
