@@ -11,6 +11,7 @@ from bankml.matmul.experts import ExpertLinear, expert_steps
 from bankml.matmul.linear import compile_steps
 from bankml.model.states import Ring
 from bankml.reference.llama import LlamaCpp
+from bankml.report.wording import size
 from bankml_kernels.activations import FLOAT32
 from bankml_kernels.matmul.kernel import Kernel
 from bankml_kernels.ops.dispatch import empty_routes, grouping_step
@@ -254,6 +255,11 @@ def test_every_site_of_a_block_is_captured_by_token():
     captured = bankml.capture(load("qwen35moe"), IDS[:9], ["blk.0.*", "blk.3.*"])
     assert {len(values) for values in captured.values()} == {9}
     assert captured["blk.3.attn_q_norm"].shape == captured["blk.0.ssm_norm"].shape == (9, 256)
+
+
+def test_an_engines_display_counts_every_expert():
+    engine = load("qwen3moe")
+    assert size(sum(each.nbytes for each in engine.model.decoder.matrices.values())) in engine._repr_html_()
 
 
 def test_inspect_counts_a_shared_cache_once_and_each_at_its_own_width():

@@ -4,6 +4,8 @@ from typing import TYPE_CHECKING
 
 from bankml.conformance.result import kind_of, named_with_code
 from bankml.gpu.rungs import GpuKernel
+from bankml.matmul.experts import ExpertLinear
+from bankml.matmul.linear import Linear
 from bankml.model.binding import users_kernels
 from bankml.report.document import Block, Document, Notice, Paragraph, Table, to_html_fragment
 from bankml.report.wording import counted, size
@@ -43,6 +45,10 @@ def kernel_html(kernel: Kernel | OpKernel) -> str:
     return to_html_fragment(Document(title, [Table(("Property", "Value"), rows, (False, False))]))
 
 
+def _held_bytes(layer: Linear) -> int:
+    return layer.weights.nbytes if isinstance(layer, ExpertLinear) else layer.nbytes
+
+
 def engine_html(engine: "Engine") -> str:
     model, sites = engine.model, {}  # type: ignore[var-annotated]
     for site, kernel in model.kernels.items():
@@ -52,7 +58,7 @@ def engine_html(engine: "Engine") -> str:
             kind,
             named_with_code(kernel),
             f"{len(own):,}",
-            size(sum(model.layers[site].held_bytes for site in own)) if own[0].is_matmul else "",
+            size(sum(_held_bytes(model.layers[site]) for site in own)) if own[0].is_matmul else "",
             _ORDERS.get(kernel.order, kernel.order),
         )
         for (kind, kernel), own in sorted(sites.items(), key=lambda item: not item[1][0].is_matmul)

@@ -39,11 +39,7 @@ class ExpertLinear(Linear):
 
     @property
     def nbytes(self) -> int:
-        return self.held_bytes // self.count * self.used
-
-    @property
-    def held_bytes(self) -> int:
-        return int(self.weights.nbytes)
+        return super().nbytes // self.count * self.used
 
 
 def expert_steps(

@@ -80,11 +80,6 @@ class Linear:
         )
 
     @property
-    def held_bytes(self) -> int:
-        """Of experts, that is more than a token reads."""
-        return self.nbytes
-
-    @property
     def gpu_share(self) -> float:
         """Of the rows, for a lone token."""
         return 1 - self.offload.first_row / self.rows if self.offload else 0.0
