@@ -53,7 +53,7 @@ def test_quantised_logits_are_about_as_close_to_llama_cpps_as_its_own_are(family
         batched = llama.feed(IDS[:200], every=True)[100:]
         llama.reset()
         stepwise = [llama.feed([token]) for token in IDS[:200]][100:]
-    own = typical_error(stepwise, batched)
+    own = max(typical_error(stepwise, batched), 0.02)  # its two runs may have the same bits
     assert typical_error(engine.session().feed(IDS[:200], every=True)[100:], batched) < 2 * own
 
 
