@@ -30,6 +30,9 @@ class Keys:
             raise self.refusal(name, f"must give a whole number for each of the {layers} layers")
         return values
 
+    def flagged_layers(self, name: str, layers: int) -> frozenset[int]:
+        return frozenset(layer for layer, flag in enumerate(self.per_layer(name, layers)) if flag)
+
     def count(self, name: str, default: int | None = None, least: int = 1) -> int:
         value = self.take(name, default)
         if type(value) is not int or value < least:

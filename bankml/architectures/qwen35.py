@@ -46,7 +46,7 @@ def _read(keys: Keys, config: "Config") -> "Config":
     if keys.get(_LAYERS) is None:
         layers = all_but_every(keys.count(_INTERVAL, _USUAL_INTERVAL), config.layers)
     else:
-        layers = frozenset(layer for layer, own in enumerate(keys.per_layer(_LAYERS, config.layers)) if own)
+        layers = keys.flagged_layers(_LAYERS, config.layers)
     return replace(config, delta=delta, delta_layers=layers)
 
 

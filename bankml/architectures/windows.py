@@ -29,7 +29,7 @@ def all_but_every(period: int, layers: int) -> frozenset[int]:
 
 def sliding_layers(keys: Keys, layers: int, period: int | None) -> frozenset[int]:
     if isinstance(keys.get(PATTERN), list):
-        return frozenset(layer for layer, slides in enumerate(keys.per_layer(PATTERN, layers)) if slides)
+        return keys.flagged_layers(PATTERN, layers)
     return all_but_every(keys.count(PATTERN, period, least=0), layers)
 
 

@@ -68,11 +68,9 @@ def our_contender(
         for group in sharing_an_input(timed[len(outs) : len(outs) + len(part)]):
             x, layers = activations(group[0], tokens), list[Linear]()
             for stack, alike in groupby(group, lambda job: job.stack):
-                own = [_layer(job, kernel_set, threads) for job in alike]
-                results = [
-                    huge_empty((tokens, job.matmul.rows), np.float32)
-                    for job in group[len(layers) :][: len(own)]
-                ]
+                own_jobs = list(alike)
+                own = [_layer(job, kernel_set, threads) for job in own_jobs]
+                results = [huge_empty((tokens, job.matmul.rows), np.float32) for job in own_jobs]
                 build = partial(_stack_steps, stack) if stack else projection_steps
                 steps += build(own * repeats, x, results * repeats, workspace)
                 layers += own

@@ -18,7 +18,7 @@ from bankml.gguf import ModelFile
 from bankml.matmul.catalogue import ladder, resolve_kernel
 from bankml.matmul.generic import GENERIC
 from bankml.matmul.offload import SharedKernel
-from bankml.matmul.rungs import SETS, pick_rung
+from bankml.matmul.rungs import SETS, has_exact, pick_rung
 from bankml.model.binding import BoundModel, shapes_at, users_kernels
 from bankml.model.choice import Override, overridden
 from bankml.model.decoder import Decoder, read_decoder
@@ -67,7 +67,7 @@ def has_exact_ops(file: ModelFile) -> bool:
         kinds = {site.kind for site in read_decoder(file).sites if not site.is_matmul}
     except BankmlError:
         return True
-    return all(any(rung.order == GGML_ORDER for rung in LADDERS[kind]) for kind in kinds)
+    return all(has_exact(LADDERS[kind]) for kind in kinds)
 
 
 def unused_label(name: str, taken: Collection[str]) -> str:

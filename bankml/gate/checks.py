@@ -18,10 +18,10 @@ from bankml.gate.records import Tally
 from bankml.gguf import ModelFile, open_model
 from bankml.gguf.formats import missing_from_ggml
 from bankml.hub.sources import resolve_source
+from bankml.matmul.rungs import has_exact
 from bankml.model.choice import AnyKernel, Choice, Override, Site, apply_overrides
 from bankml.model.decoder import Decoder, read_decoder
 from bankml.reference.llama import LlamaCpp
-from bankml_kernels.matmul.kernel import GGML_ORDER
 from bankml_kernels.ops import LADDERS
 
 DEFAULT_SOURCE = "HuggingFaceTB/SmolLM2-135M-Instruct:Q8_0"
@@ -37,7 +37,7 @@ FAMILY_SOURCES = {
     for family in ("qwen3moe", "lfm2moe", "qwen35", "qwen35moe", "bonsai2", "gemma3", "gemma4", "gpt-oss")
 }
 BUILT_IN_SOURCES = DEFAULT_SOURCE, *SMALL_SOURCES, *chain(*FAMILY_SOURCES.values())
-INEXACT_OPS = tuple(op for op, rungs in LADDERS.items() if all(rung.order != GGML_ORDER for rung in rungs))
+INEXACT_OPS = tuple(op for op, rungs in LADDERS.items() if not has_exact(rungs))
 _CONTEXT = 4096
 
 Outcome = tuple[str, bool | np.bool_ | np.ndarray]

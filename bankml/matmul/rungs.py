@@ -14,6 +14,11 @@ def runs_here(kernel: Any) -> bool:
     return bool(kernel.features <= target_features())
 
 
+def has_exact(rungs: Sequence[Any]) -> bool:
+    """On any CPU."""
+    return any(kernel.order == GGML_ORDER for kernel in rungs)
+
+
 def pick_rung(subject: str, rungs: Sequence[Any], choice: Any) -> Any:
     """`choice` is a set, the name of a rung, or a kernel. Nothing else is ever put in its place."""
     kernel = _named(subject, rungs, choice) if isinstance(choice, str) else choice
@@ -36,8 +41,6 @@ def _named(subject: str, rungs: Sequence[Any], choice: str) -> Any:
     for kernel in rungs:
         if kernel.name == name:
             return kernel
-    has_exact = any(kernel.order == GGML_ORDER for kernel in rungs)
-    names = dict.fromkeys(
-        [*(each for each in SETS if has_exact or each != "exact"), *(kernel.name for kernel in runnable)]
-    )
+    sets = [each for each in SETS if each != "exact" or has_exact(rungs)]
+    names = dict.fromkeys([*sets, *(kernel.name for kernel in runnable)])
     raise BankmlError(f"{subject} has no kernel named {choice!r}; choose from {', '.join(names)}")

@@ -9,7 +9,7 @@ from bankml.architectures import blocks
 from bankml.architectures.record import QKV
 from bankml.model import layers, mixers
 from bankml.model.tensors import Tensors
-from bankml_kernels.ops.online_softmax import NO_WINDOW, Sight
+from bankml_kernels.ops.online_softmax import NO_WINDOW, Sight, full_sight
 
 
 def build_block(file: Tensors, layer: int) -> layers.Block:
@@ -48,10 +48,8 @@ def _attention(file: Tensors, name: str, spec: blocks.Attention) -> mixers.Atten
         file.implied |= {f"{name}.{kind}": shape for kind, shape in whole.items()}
     shape, sight = (spec.heads, spec.kv_heads, head), None
     if spec.window or spec.sinks:
-        none = np.full(spec.heads, -np.inf, np.float32)
-        sight = Sight(
-            spec.window or NO_WINDOW, file.values(f"{name}.attn_sinks.weight") if spec.sinks else none
-        )
+        sinks = file.values(f"{name}.attn_sinks.weight") if spec.sinks else full_sight(spec.heads).sinks
+        sight = Sight(spec.window or NO_WINDOW, sinks)
     return mixers.Attention(
         spec=spec,
         qkv=file.inputs(

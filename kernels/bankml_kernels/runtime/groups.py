@@ -25,7 +25,7 @@ Builder = Callable[[int, int, int], Step]
 
 
 def grouped_step(one: Builder, many: Builder | None, groups: np.ndarray, keys: int, rows: int) -> Step:
-    """`one` serves groups of one row, and `many` the others. `keys` and `rows` count all that there are."""
+    """`one` serves groups of one row, and `many` any others. `keys` and `rows` count all that there are."""
     builders = [one, many] if many else [one]
     samples = [build(0, 0, 1) for build in builders]
     if not all(is_jitted(step.function) for step in samples):
@@ -54,8 +54,6 @@ def _call_groups(
         form = min(count - 1, 1)
         if not count:
             continue
-        if not heads[form, 0]:
-            raise ValueError("the routing kernel chose one expert twice for a token")
         for word in range(heads[form, 1]):
             terms = frames[form, :, word]
             frame[word] = terms[KEY] * key + terms[FIRST] * first + terms[COUNT] * count + terms[3]
