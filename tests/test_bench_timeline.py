@@ -16,8 +16,8 @@ from bankml.bench.records import NOT_KEPT, KernelCheck, Slice, parse_record, to_
 from bankml.bench.timeline import timeline_of
 from bankml.model.graph import Node
 from bankml.report.timeline import trace_json
-from bankml_kernels.runtime.pool import END, START, STOLEN, TAKEN
 from bankml_kernels.runtime.program import Program, Split, Step, tracing
+from bankml_kernels.runtime.sharing import END, START, STOLEN, TAKEN
 from bankml_kernels.simd.threads import nanoseconds
 from support.bench import made_up_record
 from support.timeline import TIMELINE, with_a_timeline

@@ -9,8 +9,9 @@ import numpy as np
 from bankml.bench.records import NOT_KEPT, Slice, Timeline, TimelineStep
 from bankml.engine import Session
 from bankml.model.graph import Node
-from bankml_kernels.runtime.pool import END, START, STOLEN, TAKEN, empty_trace
+from bankml_kernels.runtime.pool import empty_trace
 from bankml_kernels.runtime.program import Trace, tracing
+from bankml_kernels.runtime.sharing import END, START, STOLEN, TAKEN
 
 MAX_SLICES = 40_000  # in a run: about 1 MiB of run.json
 _FEWEST_TOKENS, _MOST_TOKENS, _SECONDS = 3, 9, 1.0

@@ -16,7 +16,7 @@ from numba.core.registry import cpu_target
 
 from bankml_kernels.runtime import program
 from bankml_kernels.runtime.pool import pool
-from bankml_kernels.runtime.program import Program, Step, items_of, native_call
+from bankml_kernels.runtime.program import Program, Step, native_call, step_table
 
 _BLOCK = re.compile(r"\.LBB(\d+_\d+):|# %bb\.\d+:|[^\s#.]\S*:")
 _STRING = re.compile(r"\t\.asci[iz]\b")  # in which a # starts no comment
@@ -104,5 +104,5 @@ def _run_instead(step: Step, compiled: Any, assembly: list[str]) -> None:
     engine.finalize_object()
     entry, frame = native_call(step)
     frame[0] = engine.get_function_address(compiled.fndesc.llvm_func_name)
-    pool.run(np.array([[entry, frame.ctypes.data, items_of(step), max(1, step.grain)]]), 1)
+    pool.run(step_table([step], [(entry, frame)]), 1)
     engine.detach()  # it must not free the target machine, which is Numba's

@@ -1,5 +1,6 @@
 """What a kernel should give, in float64. Worked out here in NumPy, and not by the code under test."""
 
+import ml_dtypes
 import numpy as np
 
 from bankml.errors import BankmlError
@@ -9,7 +10,7 @@ from bankml.matmul.anatomy import factors_of
 from bankml_kernels.activations import Activations
 from bankml_kernels.blocks import SPAN
 from bankml_kernels.formats.record import SUPERBLOCK
-from bankml_kernels.matmul import w4a32
+from bankml_kernels.matmul import bf16, w4a32
 
 _ROUNDING = 2.0**-24
 # Of the sum of absolute terms. Reordered float32 sums stay well inside it, and one wrong code does not.
@@ -41,8 +42,17 @@ def expected_product(
             # `alike` is 1 for those, and about 1 / cols where the signs are random.
             alike = np.divide(total, absolute, out=np.zeros_like(total), where=absolute > 0) ** 2
             expected[:, rows] += total
+            if activations.scheme == bf16.SCHEME:
+                bound[:, rows] += _flushed(sizes, weights)
             bound[:, rows] += (TOLERANCE + alike * cols / 2 * _ROUNDING) * absolute
     return expected, bound
+
+
+def _flushed(values: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """What the CPU's BF16 product may lose of these sizes: it takes subnormal factors and sums for zero."""
+    least = float(np.finfo(np.float32).smallest_normal)
+    lost = (values * (values < least)) @ weights + values @ (weights * (weights < least))
+    return np.asarray(lost + len(weights) * least)
 
 
 def _terms(
@@ -75,8 +85,11 @@ def _inputs(x: np.ndarray, activations: Activations) -> tuple[np.ndarray, np.nda
     """The values that meet the codes, and those that meet the offsets. Only in Q8_1 do they differ."""
     if not activations.quantised:
         return x.astype(np.float64), x.astype(np.float64)
+    if activations.scheme == bf16.SCHEME:
+        rounded = x.astype(ml_dtypes.bfloat16).astype(np.float64)
+        return rounded, rounded
     if activations.scheme not in ("Q8_0", "Q8_1", "Q8_K"):
-        raise BankmlError(f"activations are Q8_0, Q8_1, Q8_K or QA8DX, not {activations.scheme!r}")
+        raise BankmlError(f"activations are Q8_0, Q8_1, Q8_K, BF16 or QA8DX, not {activations.scheme!r}")
     is_superblock = activations.scheme == "Q8_K"
     runs = x.reshape(-1, SUPERBLOCK if is_superblock else SPAN)
     largest = np.abs(runs).max(axis=1, keepdims=True)

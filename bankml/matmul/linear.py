@@ -3,6 +3,7 @@
 import copy
 import threading
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -160,7 +161,8 @@ def projection_steps(
             continue
         ours = prepared(layer.kernel.activations, layer)
         if layer.padded_rows == layer.rows:
-            steps.append(multiply_step(layer, ours, out))
+            follows_a_matmul = steps[-1].streamed is not None
+            steps.append(replace(multiply_step(layer, ours, out), beside=follows_a_matmul))
             continue
         if (padded := ("padded", tokens, layer.padded_rows)) not in workspace:
             workspace[padded] = aligned_zeros(padded[1:], np.float32)
@@ -178,7 +180,7 @@ def multiply_step(layer: Linear, prepared: Any, out: np.ndarray) -> Step:
 def matvec_step(layer: Linear, tiles: np.ndarray, prepared: Any, out: np.ndarray) -> Step:
     token = prepared._make(array[0] for array in prepared)
     arguments = Split(tiles), token, Split(out[0], 0, layer.kernel.tile_rows)
-    return Step(layer.kernel.matvec, arguments, _grain(tiles), (MULTIPLY, layer))
+    return Step(layer.kernel.matvec, arguments, _grain(tiles), (MULTIPLY, layer), streamed=tiles)
 
 
 def matmul_step(layer: Linear, tiles: np.ndarray, prepared: Any, out: np.ndarray) -> Step:
@@ -186,7 +188,8 @@ def matmul_step(layer: Linear, tiles: np.ndarray, prepared: Any, out: np.ndarray
     if kernel.matmul is None and not is_jitted(kernel.matvec):
         raise BankmlError(f"kernel {kernel.name!r} is plain Python, so it needs a matmul of its own")
     arguments = Split(tiles), prepared, Split(out, 1, kernel.tile_rows)
-    return Step(kernel.matmul or each_token(kernel.matvec), arguments, _grain(tiles), (MULTIPLY, layer))
+    matmul = kernel.matmul or each_token(kernel.matvec)
+    return Step(matmul, arguments, _grain(tiles), (MULTIPLY, layer), streamed=tiles)
 
 
 def _grain(tiles: np.ndarray) -> int:

@@ -39,7 +39,7 @@ class Activations:
 
     `fields` gives each array's dtype, and its length for every `span` values. `quantised` says whether the
     kernel then multiplies by ggml's quantised values or by the floats themselves, and `scheme` names ggml's
-    type for them: Q8_0, Q8_1 or Q8_K, or else KleidiAI's QA8DX. Together they say how it is checked.
+    type for them: Q8_0, Q8_1, Q8_K or BF16, or else KleidiAI's QA8DX. Together they say how it is checked.
     """
 
     name: str

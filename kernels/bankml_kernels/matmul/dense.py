@@ -7,10 +7,11 @@ import numpy as np
 
 from bankml_kernels.activations import FLOAT32, Floats
 from bankml_kernels.formats.record import Plain
+from bankml_kernels.matmul import bf16
 from bankml_kernels.matmul.kernel import Kernel
 from bankml_kernels.matmul.repack import packer
-from bankml_kernels.matmul.schedule import grouped_matmul
-from bankml_kernels.runtime.cpu import AVX2, AVX512, NEON, InstructionSet
+from bankml_kernels.matmul.schedule import grouped_matmul, tile_product
+from bankml_kernels.runtime.cpu import ANY_AVX512, AVX2, NEON, InstructionSet
 from bankml_kernels.runtime.jit import inline, jit
 from bankml_kernels.simd import (
     Vec,
@@ -108,7 +109,7 @@ def _interleaved(format: Plain, isa: InstructionSet) -> Kernel:
         name=f"interleaved_{isa.name}",
         format=format.name,
         matvec=matvec,
-        matmul=grouped_matmul(adder, rows, rows * width, together=6),
+        matmul=grouped_matmul(functools.partial(tile_product, adder, rows, rows * width), together=6),
         pack=packer(fill, rows),
         tile_rows=rows,
         activations=FLOAT32,
@@ -118,4 +119,5 @@ def _interleaved(format: Plain, isa: InstructionSet) -> Kernel:
 
 
 def ladder(format: Plain) -> tuple[Kernel, ...]:
-    return _reference(format), *(_interleaved(format, isa) for isa in (NEON, AVX2, AVX512))
+    rungs = _reference(format), *(_interleaved(format, isa) for isa in (NEON, AVX2, ANY_AVX512))
+    return (*rungs, bf16.PAIRED) if format == bf16.BF16 else rungs

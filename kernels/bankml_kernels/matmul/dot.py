@@ -16,6 +16,7 @@ from bankml_kernels.simd import (
     dot_byte_quads,
     dot_signed_quads,
     dot_word_pairs,
+    select,
     splat,
 )
 
@@ -38,10 +39,10 @@ class Int8Dot(NamedTuple):
 
 @cache
 def int8_dot(isa: InstructionSet, signed: bool = False) -> Int8Dot:
-    """Codes are signed on ARM, and unsigned with VNNI. On AVX2 they are from 0 to 128, or else `signed`."""
+    """Codes are signed on ARM, and unsigned with VNNI. Without, they are from 0 to 128, or else `signed`."""
     rows, vnni, sdot = isa.rows, isa.has_vnni, isa.has_sdot
     ints, shorts, i8s, u8s = Vec("i32", rows), Vec("i16", 2 * rows), Vec("i8", 4 * rows), Vec("u8", 4 * rows)
-    in_pairs = not (vnni or sdot or signed)
+    in_pairs, has_masks = not (vnni or sdot or signed), "avx512bw" in isa.features
 
     @inline
     def add(partial: Vector, codes: Vector, q: Vector) -> Vector:
@@ -50,8 +51,11 @@ def int8_dot(isa: InstructionSet, signed: bool = False) -> Int8Dot:
         if sdot:
             return dot_signed_quads(partial, bitcast(i8s, codes), bitcast(i8s, q))
         if signed:  # each code's sign moves to its activation
-            sizes, values = absolute(bitcast(i8s, codes)), copy_sign(bitcast(i8s, q), bitcast(i8s, codes))
-            return partial + dot_word_pairs(dot_byte_pairs(bitcast(u8s, sizes), values), splat(shorts, 1))
+            signs, values = bitcast(i8s, codes), bitcast(i8s, q)
+            values = select(signs, 0 - values, values) if has_masks else copy_sign(values, signs)
+            return partial + dot_word_pairs(
+                dot_byte_pairs(bitcast(u8s, absolute(signs)), values), splat(shorts, 1)
+            )
         return bitcast(ints, bitcast(shorts, partial) + dot_byte_pairs(bitcast(u8s, codes), bitcast(i8s, q)))
 
     @inline

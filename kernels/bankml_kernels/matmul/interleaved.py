@@ -17,7 +17,7 @@ from bankml_kernels.matmul.dot import int8_dot
 from bankml_kernels.matmul.i8mm import i8mm_summer
 from bankml_kernels.matmul.kernel import Kernel
 from bankml_kernels.matmul.repack import pack_words
-from bankml_kernels.matmul.schedule import Schedule, grouped_matmul, streamed_matvec
+from bankml_kernels.matmul.schedule import Schedule, grouped_matmul, streamed_matvec, tile_product
 from bankml_kernels.runtime.cpu import InstructionSet
 from bankml_kernels.runtime.jit import inline
 from bankml_kernels.simd import (
@@ -156,7 +156,7 @@ def interleaved(format: Coded, isa: InstructionSet, schedule: Schedule, scaled: 
         name=f"interleaved_{isa.name}",
         format=format.name,
         matvec=streamed_matvec(adder(1), isa.rows, block_bytes, schedule),
-        matmul=grouped_matmul(adder, isa.rows, block_bytes, together=4),
+        matmul=grouped_matmul(functools.partial(tile_product, adder, isa.rows, block_bytes), together=4),
         pack=dot.pack,
         tile_rows=isa.rows,
         activations=dot.activations(SPAN),

@@ -10,8 +10,8 @@ from bankml_kernels.matmul.interleaved import interleaved
 from bankml_kernels.matmul.kernel import Kernel
 from bankml_kernels.matmul.lookup import lookup
 from bankml_kernels.matmul.reference import reference
-from bankml_kernels.matmul.schedule import FAR, NEAR, Schedule
-from bankml_kernels.runtime.cpu import AVX2, AVX512, DOTPROD
+from bankml_kernels.matmul.schedule import Schedule, for_this_core
+from bankml_kernels.runtime.cpu import ANY_AVX512, AVX2, AVX512, AVX512BW, AVXVNNI, DOTPROD
 
 _BY_HAND: dict[Record, tuple[Kernel, ...]] = {
     q1_0.Q1_0: q1_0.LADDER,
@@ -19,7 +19,9 @@ _BY_HAND: dict[Record, tuple[Kernel, ...]] = {
     q4_0.Q4_0: q4_0.LADDER,
     q8_0.Q8_0: q8_0.LADDER,
 }
-_SCHEDULES = {DOTPROD: NEAR, AVX2: NEAR, AVX512: FAR}
+# The near one is best on Zen 3, and the far one on Zen 4, where a superblock's tile is twice as wide.
+_NEAR, _FAR = Schedule(2, 1024), Schedule(2, 6144)
+_SCHEDULES = {DOTPROD: _NEAR, AVX2: _NEAR, AVXVNNI: _NEAR, AVX512BW: _FAR, AVX512: _FAR}
 OTHER_SCHEDULES = Schedule(1, 8192), Schedule(2, 1024), Schedule(4, 2048), Schedule(8, 512)
 
 
@@ -29,7 +31,10 @@ def rungs_of(format: Coded | Plain) -> tuple[Kernel, ...]:
         return dense.ladder(format)
     if format in _BY_HAND:
         return _BY_HAND[format]
-    return reference(format), *(generated(format, isa, schedule) for isa, schedule in _SCHEDULES.items())
+    return reference(format), *(
+        generated(format, isa, for_this_core(usual, isa.rows * format.block_bytes))
+        for isa, usual in _SCHEDULES.items()
+    )
 
 
 @cache
@@ -38,11 +43,13 @@ def variants_of(format: Coded) -> tuple[Kernel, ...]:
 
     Each is named for the rung whose bits it shares, then streams by prefetch bytes: lookup_avx2_4x2048.
     """
-    families = [generated] if format not in _BY_HAND else [lookup] * (format.bits == 1) + [interleaved]
+    places = [
+        (interleaved if format in _BY_HAND else generated, isa) for isa in (AVX2, AVXVNNI, AVX512BW, AVX512)
+    ]
+    places += [(lookup, isa) for isa in (AVX2, ANY_AVX512) if format == q1_0.Q1_0]
     return tuple(
         replace(kernel, name=f"{kernel.name}_{schedule.streams}x{schedule.prefetch_bytes}")
-        for family in families
-        for isa in (AVX2, AVX512)
+        for family, isa in places
         for schedule in OTHER_SCHEDULES
         for kernel in [family(format, isa, schedule)]
     )

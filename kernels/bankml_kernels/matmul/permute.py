@@ -16,8 +16,8 @@ from bankml_kernels.formats.q1_0 import Q1_0
 from bankml_kernels.matmul.kernel import Kernel
 from bankml_kernels.matmul.lookup import TOP_HALF
 from bankml_kernels.matmul.repack import packer, word_filler
-from bankml_kernels.matmul.schedule import prefetcher
-from bankml_kernels.runtime.cpu import AVX512
+from bankml_kernels.matmul.schedule import LIKES_ONE_STREAM, prefetcher
+from bankml_kernels.runtime.cpu import ANY_AVX512
 from bankml_kernels.runtime.jit import inline, jit
 from bankml_kernels.simd import (
     Vec,
@@ -46,7 +46,7 @@ _SPAN_BYTES = BLOCK_BYTES // SPANS
 # A word's base table: for each field 8 sums of its first three weights, then for each its next two values as
 # bytes, then the last value doubled. What is repeated across a register is stored twice, to fill 32 bits.
 _PAIRS_AT, _LAST_AT, _BASE = 24, 30, 32
-_STRIP_TILES, _TOKENS_A_PASS, _PREFETCH_BYTES = 4, 32, 6 * BLOCK_BYTES
+_STRIP_TILES, _TOKENS_A_PASS = 4, 32
 
 i8x64, u8x64 = Vec("i8", 64), Vec("u8", 64)
 i16x32, u16x32, i16x64 = Vec("i16", 32), Vec("u16", 32), Vec("i16", 64)
@@ -115,7 +115,11 @@ def _word_sums(tables: np.ndarray, word: int, signs: Vector) -> Vector:
 
 def _strip_product(tiles: int, prefetches: bool) -> Callable[..., None]:
     """Of one token and that many tiles. Each half of a tile is a register of words."""
-    halves, prefetch_span = 2 * tiles, prefetcher(_SPAN_BYTES)
+    halves, prefetch_span, distance = (
+        2 * tiles,
+        prefetcher(_SPAN_BYTES),
+        (6 if tiles > 1 else 4) * BLOCK_BYTES,
+    )
 
     @inline
     def add_span(weights: np.ndarray, at: int, x: BaseTables, span: int, unscaled: Vectors) -> None:
@@ -135,7 +139,7 @@ def _strip_product(tiles: int, prefetches: bool) -> Callable[..., None]:
         for half in unrolled(halves):
             store(out, ROWS * first + LANES * half, splat(f32x32, 0))
         for block in range(stride // BLOCK_BYTES):
-            at, ahead = first * stride + block * BLOCK_BYTES, block * BLOCK_BYTES + _PREFETCH_BYTES
+            at, ahead = first * stride + block * BLOCK_BYTES, block * BLOCK_BYTES + distance
             ahead += stride * (first + (tiles - 1) * (ahead >= stride))  # past a tile's end is the next strip
             for half in unrolled(halves):
                 unscaled[half] = splat(f32x32, -0.0)
@@ -151,21 +155,21 @@ def _strip_product(tiles: int, prefetches: bool) -> Callable[..., None]:
     return product
 
 
-def _token_product(prefetches: bool) -> Callable[..., None]:
+def _token_product(prefetches: bool, in_strips: bool = True) -> Callable[..., None]:
     by_strip, by_tile = _strip_product(_STRIP_TILES, prefetches), _strip_product(1, prefetches)
 
     @inline
     def product(weights: np.ndarray, first: int, x: BaseTables, out: np.ndarray) -> None:
-        if first + _STRIP_TILES <= len(weights):
+        if in_strips and first + _STRIP_TILES <= len(weights):
             by_strip(weights, first, x, out)
         else:
-            for tile in range(first, len(weights)):
+            for tile in range(first, min(first + _STRIP_TILES, len(weights))):
                 by_tile(weights, tile, x, out)
 
     return product
 
 
-_from_memory, _from_cache = _token_product(True), _token_product(False)
+_from_memory, _from_cache = _token_product(True, not LIKES_ONE_STREAM), _token_product(False)
 
 
 @jit
@@ -200,7 +204,7 @@ def _interleave_words(blocks: np.ndarray, tiles: np.ndarray) -> None:
 
 
 PERMUTE = Kernel(
-    name=f"permute_{AVX512.name}",
+    name=f"permute_{ANY_AVX512.name}",
     format=Q1_0.name,
     matvec=_matvec,
     matmul=_matmul,
@@ -209,6 +213,6 @@ PERMUTE = Kernel(
     activations=Activations(
         "Q1_0 base tables", BaseTables, ((np.int16, 2 * _BASE), (np.float32, 1)), _build_base_tables
     ),
-    features=AVX512.features,
+    features=ANY_AVX512.features,
     order="one sum a row, block by block",
 )

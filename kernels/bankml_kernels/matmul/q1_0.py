@@ -21,7 +21,7 @@ from bankml_kernels.matmul.lookup import (
 from bankml_kernels.matmul.permute import PERMUTE
 from bankml_kernels.matmul.repack import pack_bytes, pack_words
 from bankml_kernels.matmul.schedule import COMPUTE_HEAVY, Schedule, streamed_matvec
-from bankml_kernels.runtime.cpu import AVX2, AVX512, DOTPROD, I8MM
+from bankml_kernels.runtime.cpu import ANY_AVX512, AVX2, AVX512, DOTPROD, I8MM
 from bankml_kernels.runtime.jit import inline, jit
 from bankml_kernels.simd import (
     Vec,
@@ -161,10 +161,10 @@ LADDER = (
         activations=Activations(
             "Q1_0 tables of floats", ScaledTables, ((np.float32, 16 * GROUPS),), _scaled_tables
         ),
-        features=AVX512.features,
+        features=ANY_AVX512.features,
         order=GGML_ORDER,
     ),
-    lookup(Q1_0, AVX512, Schedule(1, 3072)),
+    lookup(Q1_0, ANY_AVX512, Schedule(1, 3072)),
     interleaved(Q1_0, AVX512, COMPUTE_HEAVY),
     PERMUTE,
 )

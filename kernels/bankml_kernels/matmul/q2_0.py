@@ -10,7 +10,7 @@ from bankml_kernels.matmul.kernel import GENERIC_ORDER, Kernel
 from bankml_kernels.matmul.lookup import lookup
 from bankml_kernels.matmul.ordered import ordered
 from bankml_kernels.matmul.schedule import COMPUTE_HEAVY
-from bankml_kernels.runtime.cpu import AVX2, AVX512, DOTPROD, I8MM
+from bankml_kernels.runtime.cpu import ANY_AVX512, AVX2, AVX512, AVX512BW, AVXVNNI, DOTPROD, I8MM
 from bankml_kernels.runtime.jit import jit
 from bankml_kernels.simd import fma
 
@@ -40,7 +40,10 @@ LADDER = (
     lookup(Q2_0, AVX2, COMPUTE_HEAVY),
     ordered(Q2_0, AVX2, COMPUTE_HEAVY),
     interleaved(Q2_0, AVX2, COMPUTE_HEAVY),
-    lookup(Q2_0, AVX512, COMPUTE_HEAVY),
+    interleaved(Q2_0, AVXVNNI, COMPUTE_HEAVY),
+    lookup(Q2_0, ANY_AVX512, COMPUTE_HEAVY),
+    ordered(Q2_0, AVX512BW, COMPUTE_HEAVY),
+    interleaved(Q2_0, AVX512BW, COMPUTE_HEAVY),
     ordered(Q2_0, AVX512, COMPUTE_HEAVY),
     interleaved(Q2_0, AVX512, COMPUTE_HEAVY),
 )

@@ -8,7 +8,7 @@ from bankml_kernels.formats.q4_0 import Q4_0
 from bankml_kernels.matmul.interleaved import interleaved
 from bankml_kernels.matmul.kernel import GENERIC_ORDER, Kernel
 from bankml_kernels.matmul.schedule import COMPUTE_HEAVY, MEMORY_HEAVY, WIDE
-from bankml_kernels.runtime.cpu import AVX2, AVX512, DOTPROD, I8MM
+from bankml_kernels.runtime.cpu import AVX2, AVX512, AVX512BW, AVXVNNI, DOTPROD, I8MM
 from bankml_kernels.runtime.jit import jit
 from bankml_kernels.simd import fma
 
@@ -33,5 +33,7 @@ LADDER = (
     interleaved(Q4_0, DOTPROD, MEMORY_HEAVY),
     interleaved(Q4_0, I8MM, MEMORY_HEAVY),
     interleaved(Q4_0, AVX2, WIDE),
+    interleaved(Q4_0, AVXVNNI, WIDE),
+    interleaved(Q4_0, AVX512BW, COMPUTE_HEAVY),
     interleaved(Q4_0, AVX512, COMPUTE_HEAVY),
 )

@@ -9,7 +9,7 @@ from bankml_kernels.matmul.interleaved import interleaved
 from bankml_kernels.matmul.kernel import GENERIC_ORDER, Kernel
 from bankml_kernels.matmul.ordered import ordered
 from bankml_kernels.matmul.schedule import MEMORY_HEAVY, WIDE
-from bankml_kernels.runtime.cpu import AVX2, AVX512, DOTPROD, I8MM
+from bankml_kernels.runtime.cpu import AVX2, AVX512, AVX512BW, AVXVNNI, DOTPROD, I8MM
 from bankml_kernels.runtime.jit import jit
 from bankml_kernels.simd import fma
 
@@ -34,6 +34,10 @@ LADDER = (
     interleaved(Q8_0, I8MM, MEMORY_HEAVY),
     ordered(Q8_0, AVX2, MEMORY_HEAVY),
     interleaved(Q8_0, AVX2, WIDE),
+    ordered(Q8_0, AVXVNNI, MEMORY_HEAVY),
+    interleaved(Q8_0, AVXVNNI, WIDE),
+    ordered(Q8_0, AVX512BW, MEMORY_HEAVY),
+    interleaved(Q8_0, AVX512BW, MEMORY_HEAVY),
     ordered(Q8_0, AVX512, MEMORY_HEAVY),
     interleaved(Q8_0, AVX512, MEMORY_HEAVY),
 )

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from bankml_kernels.runtime.cpu import target_core
 from bankml_kernels.runtime.jit import inline, jit
 from bankml_kernels.runtime.memory import CACHE_LINE
 from bankml_kernels.simd import Vec, Vectors, prefetch, store, unrolled, vectors
@@ -22,16 +23,23 @@ _TOKENS_A_PASS = 64  # their prepared activations stay in cache while the weight
 
 
 class Schedule(NamedTuple):
-    """A core reads several streams faster than one, so that many distant tiles are walked side by side."""
+    """Most cores read several streams faster than one, so that many distant tiles are walked side by side."""
 
     streams: int
     prefetch_bytes: int
 
 
+# Zen 5 is slow to start a stream, and only a lone one runs on from a thread's slice of tiles into its next.
+LIKES_ONE_STREAM = target_core() == "znver5"
+
+
+def for_this_core(usual: Schedule, block_bytes: int = 0) -> Schedule:
+    return Schedule(1, 4096 + block_bytes) if LIKES_ONE_STREAM else usual
+
+
 # The busier a kernel is, the further ahead it must ask. Other cores like others: see `variants_of`.
-COMPUTE_HEAVY, MEMORY_HEAVY = Schedule(2, 4096), Schedule(2, 512)
-WIDE, NEAR = Schedule(4, 512), Schedule(2, 1024)  # best on Zen 3: for Q4_0 and Q8_0, and for the rest
-FAR = Schedule(2, 6144)  # for K-quants on Zen 4, whose superblocks are twice as wide
+COMPUTE_HEAVY, MEMORY_HEAVY = for_this_core(Schedule(2, 4096)), for_this_core(Schedule(2, 512))
+WIDE = for_this_core(Schedule(4, 512))  # best on Zen 3 for Q4_0 and Q8_0
 
 
 @cache
@@ -77,12 +85,9 @@ def streamed_matvec(
     return matvec
 
 
-def grouped_matmul(
-    add_block_for: Callable[[int], Callable[..., None]], rows: int, block_bytes: int, together: int
-) -> Callable[..., None]:
-    """`add_block_for(n)` takes n tokens at a time."""
-    many_tokens = _tile_product(add_block_for(together), rows, block_bytes, together)
-    one_token = _tile_product(add_block_for(1), rows, block_bytes, 1)
+def grouped_matmul(product_for: Callable[[int], Callable[..., None]], together: int) -> Callable[..., None]:
+    """`product_for(n)` is as `tile_product` gives it, for n tokens at a time."""
+    many_tokens, one_token = product_for(together), product_for(1)
     a_pass = _TOKENS_A_PASS - _TOKENS_A_PASS % -together
 
     @jit
@@ -99,8 +104,10 @@ def grouped_matmul(
     return matmul
 
 
-def _tile_product(add_block: Callable[..., None], rows: int, block_bytes: int, tokens: int) -> Any:
-    floats, prefetch_block = Vec("f32", rows), prefetcher(block_bytes)
+def tile_product(
+    add_block_for: Callable[[int], Callable[..., None]], rows: int, block_bytes: int, tokens: int
+) -> Callable[..., None]:
+    floats, prefetch_block, add_block = Vec("f32", rows), prefetcher(block_bytes), add_block_for(tokens)
 
     @inline
     def product(weights: np.ndarray, tile: int, x: Any, first: int, out: np.ndarray) -> None:

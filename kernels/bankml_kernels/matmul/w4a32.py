@@ -16,7 +16,7 @@ from bankml_kernels.matmul.interleaved import interleaved
 from bankml_kernels.matmul.kernel import Kernel
 from bankml_kernels.matmul.repack import packer, word_filler
 from bankml_kernels.matmul.schedule import MEMORY_HEAVY, WIDE
-from bankml_kernels.runtime.cpu import AVX2, AVX512, DOTPROD, I8MM, InstructionSet
+from bankml_kernels.runtime.cpu import AVX2, AVX512, AVX512BW, AVXVNNI, DOTPROD, I8MM, InstructionSet
 from bankml_kernels.runtime.jit import inline, jit
 from bankml_kernels.runtime.memory import aligned_zeros
 from bankml_kernels.runtime.program import Split, Step
@@ -125,7 +125,7 @@ def _write_row_sums(blocks: np.ndarray, tiles: np.ndarray) -> None:
 
 def _tuned(isa: InstructionSet) -> Kernel:
     """A tile ends with the sums of its rows' weights, which is all that the token's offset has to meet."""
-    inner = interleaved(Q4_0, isa, WIDE if isa == AVX2 else MEMORY_HEAVY, scaled=False)
+    inner = interleaved(Q4_0, isa, WIDE if isa in (AVX2, AVXVNNI) else MEMORY_HEAVY, scaled=False)
     rows, inner_matvec, inner_matmul = inner.tile_rows, inner.matvec, inner.matmul
     floats, fill_codes = Vec("f32", rows), word_filler(Q4_0, rows, False, 0)
     assert inner_matmul is not None
@@ -160,5 +160,5 @@ def _tuned(isa: InstructionSet) -> Kernel:
 
 LADDER = (
     Kernel(f"{NAME}_reference", Q4_0.name, reference, activations=ASYMMETRIC, order="KleidiAI's reference"),
-    *map(_tuned, (DOTPROD, I8MM, AVX2, AVX512)),
+    *map(_tuned, (DOTPROD, I8MM, AVX2, AVXVNNI, AVX512BW, AVX512)),
 )

@@ -3,6 +3,7 @@
 A row is one query head of one token. An item of work is a block of the rows that share a KV head, over one
 span of the cache. It visits the span tile by tile, so a tile comes from memory once for those rows. Each row
 keeps its largest score so far, and sums weighted relative to that. A second step merges a row's spans.
+Items of few rows take each tile together, as neighbouring KV heads are neighbours in memory.
 """
 
 from collections.abc import Callable
@@ -81,8 +82,8 @@ class Schedule:
         spans: int,
         workspace: dict[Any, Any],
     ) -> list[Step]:
-        (tokens, heads, head_size), kv_heads = q.shape, cache.keys.shape[1]
-        items = np.indices((kv_heads, blocks_of(q, cache) // kv_heads, spans)).reshape(3, -1).T.copy()
+        tokens, heads, head_size = q.shape
+        items = np.arange(spans * blocks_of(q, cache))
         shape = tokens * heads * (spans > 1), spans, STRIP * (strips_of(head_size) + 1)
         if (key := ("attention spans", *shape)) not in workspace:
             workspace[key] = aligned_zeros(shape, np.float32)
@@ -112,8 +113,9 @@ def product(rows: int, strips: int, depth: int) -> Callable[..., None]:
                 store(sums, (i, 0), load(FLOATS, c, (i % rows, column + i // rows * STRIP)))
             for term in range(start, end):
                 for strip in unrolled(strips):
+                    if strip % 2 == 0:  # in memory's order, a line at a time
+                        prefetch(upcoming, column * depth + (term * strips + strip) * STRIP)
                     at = (column + strip * STRIP) * depth + term * STRIP
-                    prefetch(upcoming, at)
                     right = convert(FLOATS, load(HALVES, b, at))
                     for row in unrolled(rows):
                         slot, left = (strip * rows + row, 0), load_repeated(FLOATS, a, (row, term), 4)
@@ -190,21 +192,30 @@ def schedule(
     query, row_sums, end_cell = Vec("f32", width), Vec("f32", width + STRIP), Vec("i64", 1)
 
     @inline
-    def walk_span(rows: Rows, count: int, cache: KVCache, kv_head: int, start: int, last_tile: int) -> None:
-        tiles = len(cache.keys)
-        for index in range(max(start, rows.starts[0, 0]) // TILE, -(-rows.ends[count - 1, 0] // TILE)):
-            keys, values = cache.keys[index % tiles, kv_head], cache.values[index % tiles, kv_head]
-            ahead = min(index + 1, last_tile) % tiles, kv_head
-            tile = Tile(
-                keys,
-                values,
-                cache.keys[ahead],
-                cache.values[ahead],
-                index * TILE,
-                max(0, start - index * TILE),
-            )
-            for first in range(0, count, together):
-                visit(rows, first, tile)
+    def walk_span(
+        rows: Rows, count: int, cache: KVCache, head: int, heads: int, start: int, last: int
+    ) -> None:
+        """`heads` KV heads from `head` on, each with the next `count` rows. `last` is the batch's last tile."""
+        (tiles, kv_heads), first_tile = cache.keys.shape[:2], max(start, rows.starts[0, 0]) // TILE
+        end = -(-rows.ends[count - 1, 0] // TILE)
+        for index in range(first_tile, end):
+            for own in range(heads):
+                at, ahead = (index % tiles, head + own), (min(index + 1, last) % tiles, head)
+                if own + 1 < heads:
+                    ahead = at[0], at[1] + 1
+                elif index + 1 == end:  # to what the next item takes first
+                    ahead = (first_tile % tiles, at[1] + 1) if at[1] + 1 < kv_heads else (ahead[0], 0)
+                cell = index * TILE
+                tile = Tile(
+                    cache.keys[at],
+                    cache.values[at],
+                    cache.keys[ahead],
+                    cache.values[ahead],
+                    cell,
+                    max(0, start - cell),
+                )
+                for first in range(own * count, (own + 1) * count, together):
+                    visit(rows, first, tile)
 
     @jit
     def attend(
@@ -216,33 +227,44 @@ def schedule(
         partial: np.ndarray,
         out: np.ndarray,
     ) -> None:
+        """Items count by span, KV head and block. Those of the spans in use are spread over all of them."""
         starts, ends = scratch(end_cell, BLOCK_ROWS), scratch(end_cell, BLOCK_ROWS)
         rows = Rows(scratch(query, BLOCK_ROWS), scratch(row_sums, BLOCK_ROWS), starts, ends)
-        (tokens, heads, _), spans = q.shape, partial.shape[1]
-        group, cells = heads // cache.keys.shape[1], position[0] + tokens
-        base = _first_seen(position[0], sight.window)
+        (tokens, heads, _), spans, kv_heads = q.shape, partial.shape[1], cache.keys.shape[1]
+        group, cells = heads // kv_heads, position[0] + tokens
+        base, blocks = _first_seen(position[0], sight.window), -(-tokens * group // BLOCK_ROWS)
         length = span_cells(cells - base, spans)
-        for item in range(len(items)):
-            kv_head, first, span = items[item, 0], items[item, 1] * BLOCK_ROWS, items[item, 2]
-            start = base + span * length
-            if start >= cells:
-                continue
-            count = min(BLOCK_ROWS, tokens * group - first)
-            for row in range(count + -count % together):  # the last row fills any spare places
-                token, member = divmod(first + min(row, count - 1), group)
-                _scale(q[token, kv_head * group + member], _ONE, rows.queries[row], head_size)
+        used = -(-(cells - base) // length)
+        item, end = items[0] * used // spans, (items[-1] + 1) * used // spans
+        while item < end:
+            span, kv_head, first = (
+                item // blocks // kv_heads,
+                item // blocks % kv_heads,
+                item % blocks * BLOCK_ROWS,
+            )
+            start, count = base + span * length, min(BLOCK_ROWS, tokens * group - first)
+            padded = count + -count % together  # the last row fills any spare places
+            joined = min(end - item, kv_heads - kv_head, BLOCK_ROWS // padded) if blocks == 1 else 1
+            for row in range(joined * padded):
+                token, member = divmod(first + min(row % padded, count - 1), group)
+                head = (kv_head + row // padded) * group + member
+                _scale(q[token, head], _ONE, rows.queries[row], head_size)
                 clear(rows.sums[row])
-                sink = np.float32(-np.inf) if span else sight.sinks[kv_head * group + member]
+                sink = np.float32(-np.inf) if span else sight.sinks[head]
                 rows.sums[row, TOP], rows.sums[row, TOTAL] = sink, sink > -np.inf
                 rows.starts[row, 0] = position[0] + token + 1 - sight.window
                 rows.ends[row, 0] = min(position[0] + token + 1, start + length)
-            walk_span(rows, count, cache, kv_head, start, (cells - 1) // TILE)
-            for row in range(count):
-                token, member = divmod(first + row, group)
-                sums, head = rows.sums[row], kv_head * group + member
+            walk_span(rows, padded, cache, kv_head, joined, start, (cells - 1) // TILE)
+            for row in range(joined * count):
+                token, member = divmod(first + row % count, group)
+                sums, head = (
+                    rows.sums[row // count * padded + row % count],
+                    (kv_head + row // count) * group + member,
+                )
                 if spans > 1:
                     _scale(sums, _ONE, partial[token * heads + head, span], len(sums))
                 else:
                     _scale(sums, _ONE / sums[TOTAL], out[token, head], head_size)
+            item += joined
 
     return Schedule(attend, _merger(head_size, span_cells))

@@ -74,6 +74,10 @@ def tiled_schedule(
 ) -> Schedule:
     """`weigh(scores, top, total)` turns a row's scores into weights, and returns the new total."""
     strips, scale, floats = strips_together(lanes, together), score_scale(head_size), Vec("f32", lanes)
+    if (
+        kv not in BITS and together < PROMPT_ROWS
+    ):  # memory binds these, and fewer strips read it more in order
+        strips = min(strips, 2)
     value_strips = math.gcd(strips, strips_of(head_size))
     if kv in BITS:
         add_scores = scores_product(BITS[kv], together, strips, head_size)

@@ -22,6 +22,11 @@ def target_features() -> frozenset[str]:
     return frozenset(named)
 
 
+def target_core() -> str:
+    """LLVM's name, such as "znver5"."""
+    return str(cpu_target.target_context.codegen().magic_tuple()[1])
+
+
 def _arm_has(feature: str) -> bool:
     entry, bit = _ARM_BITS[feature]
     return bool(ctypes.CDLL(None).getauxval(entry) >> bit & 1)
@@ -45,7 +50,7 @@ class InstructionSet:
 
     @property
     def has_vnni(self) -> bool:
-        return "avx512vnni" in self.features
+        return not self.features.isdisjoint({"avxvnni", "avx512vnni"})
 
     @property
     def has_sdot(self) -> bool:
@@ -53,7 +58,12 @@ class InstructionSet:
 
 
 AVX2 = InstructionSet("avx2", 8, frozenset({"avx2", "fma", "f16c"}))
-AVX512 = InstructionSet("avx512", 16, AVX2.features | {"avx512f", "avx512bw", "avx512vl", "avx512vnni"})
+AVXVNNI = InstructionSet("avxvnni", 8, AVX2.features | {"avxvnni"})
+AVX512BW = InstructionSet("avx512bw", 16, AVX2.features | {"avx512f", "avx512bw", "avx512vl"})
+AVX512 = InstructionSet("avx512", 16, AVX512BW.features | {"avx512vnni"})
+# For kernels that are the same with VNNI and without, as they have no byte products.
+ANY_AVX512 = InstructionSet("avx512", 16, AVX512BW.features)
+AVX512BF16 = InstructionSet("avx512bf16", 16, AVX512BW.features | {"avx512bf16"})
 NEON = InstructionSet("neon", 8, frozenset({"neon"}))
 DOTPROD = InstructionSet("sdot", 8, NEON.features | {"dotprod"})
 I8MM = InstructionSet("i8mm", 8, DOTPROD.features | {"i8mm"})

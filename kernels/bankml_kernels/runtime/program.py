@@ -18,7 +18,8 @@ import numpy as np
 from numba import typeof, types
 from numba.extending import is_jitted
 
-from bankml_kernels.runtime.pool import COLUMNS, END, START, TAKEN, empty_trace, pool
+from bankml_kernels.runtime.pool import empty_trace, pool
+from bankml_kernels.runtime.sharing import END, SLOTS, START, TAKEN, UPCOMING
 from bankml_kernels.simd.entry import Parameter, entry_address
 
 # A long prompt binds thousands of steps anew, and Numba's types take far longer to make than to run them.
@@ -45,6 +46,10 @@ class Step:
     `grain` is the fewest items worth handing to a thread. A plain Python function is allowed too: it runs
     whole on the calling thread. `label` is for whoever reads the timings. `keeps` holds whatever the
     arguments point to by address alone.
+
+    `streamed` is the split array that it reads from memory, which waiting threads prefetch. Such a step is
+    worth a thread for each item. One that is `beside` the step before needs nothing of that, nor of any
+    that that is beside, so threads go on to it without waiting.
     """
 
     function: Callable[..., None]
@@ -52,6 +57,8 @@ class Step:
     grain: int = 1
     label: Any = None
     keeps: Any = None
+    streamed: np.ndarray | None = None
+    beside: bool = False
 
     def call(self) -> None:
         """The whole step, from Python, on this thread."""
@@ -60,7 +67,7 @@ class Step:
 
 @dataclass(frozen=True)
 class Trace:
-    """Neighbouring steps that ran, all native or all in Python. `pool` names the columns of `marks`."""
+    """Neighbouring steps that ran, all native or all in Python. `sharing` names the columns of `marks`."""
 
     steps: tuple[Step, ...]
     marks: np.ndarray  # int64 (threads, steps, columns)
@@ -113,12 +120,8 @@ class _PythonStage:
 class _NativeStage:
     def __init__(self, steps: tuple[Step, ...]) -> None:
         self._steps = steps
-        self._frames = []
-        self._table = np.empty((len(steps), COLUMNS), np.int64)
-        for row, step in enumerate(steps):
-            entry, frame = native_call(step)
-            self._frames.append(frame)
-            self._table[row] = entry, frame.ctypes.data, items_of(step), max(1, step.grain)
+        self._calls = [native_call(step) for step in steps]
+        self._table = step_table(steps, self._calls)
 
     def run(self, threads: int) -> np.ndarray:
         marks = None
@@ -130,6 +133,23 @@ class _NativeStage:
             self._steps[failed].call()  # from Python, the same call raises its own exception
             raise RuntimeError(f"{self._steps[failed].function.__name__} raised an exception on a slice")
         return seconds
+
+
+def step_table(steps: Sequence[Step], calls: Sequence[tuple[int, np.ndarray]]) -> np.ndarray:
+    """With the columns that `sharing` names. `calls` are what `native_call` gave for each."""
+    rows, slot, dealt, was_shared = [], 0, 0, False
+    for place, (step, (entry, frame)) in enumerate(zip(steps, calls, strict=True)):
+        items, grain, weights = items_of(step), max(1, step.grain), step.streamed
+        shares = max(1, items // grain if weights is None else items)
+        is_beside = step.beside and was_shared and shares > 1 and slot + 1 < SLOTS
+        slot, dealt = (slot + 1, dealt) if is_beside else (0, 0)
+        stream = (0, 0, len(steps)) if weights is None else (weights.ctypes.data, weights.strides[0], place)
+        rows.append((entry, frame.ctypes.data, items, grain, shares, slot, dealt, *stream))
+        dealt, was_shared = dealt + items, shares > 1
+    table = np.array(rows, np.int64)
+    upcoming = np.minimum.accumulate(table[::-1, UPCOMING])[::-1]
+    table[:, UPCOMING] = np.where(upcoming < len(steps), upcoming, -1)
+    return table
 
 
 def native_call(step: Step) -> tuple[int, np.ndarray]:

@@ -31,6 +31,7 @@ from bankml_kernels.simd.registers import vectors
 from bankml_kernels.simd.vector import Vec, Vector, Vectors
 from bankml_kernels.simd.x86 import (
     copy_sign,
+    dot_bf16_pairs,
     dot_byte_pairs,
     dot_byte_quads,
     dot_word_pairs,
@@ -49,6 +50,7 @@ __all__ = [
     "concat",
     "convert",
     "copy_sign",
+    "dot_bf16_pairs",
     "dot_byte_pairs",
     "dot_byte_quads",
     "dot_signed_quads",

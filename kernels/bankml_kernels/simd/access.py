@@ -12,6 +12,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+from bankml_kernels.runtime.cpu import target_core
 from bankml_kernels.simd.vector import Typed, Vec, call, named_vec, pick, require, same_vec
 
 
@@ -80,11 +81,15 @@ def prefetch(_: Any, array: Any, index: Any) -> Typed:
     """prefetch(array, index): starts to fetch that cache line. An index past the end is harmless."""
 
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> None:
-        address = _pointer(context, builder, array, values[0], values[1], ir.IntType(8))
-        for_reading, into_level_2, as_data = (ir.IntType(32)(flag) for flag in (0, 2, 1))
-        call(builder, "llvm.prefetch.p0", ir.VoidType(), [address, for_reading, into_level_2, as_data])
+        emit_prefetch(builder, _pointer(context, builder, array, values[0], values[1], ir.IntType(8)))
 
     return types.void(array, _index_type(array, index)), emit
+
+
+def emit_prefetch(builder: ir.IRBuilder, address: ir.Value) -> None:
+    """Into the level-2 cache, but on Zen 5, which is faster with it in the first."""
+    flags = 0, 3 if target_core() == "znver5" else 2, 1  # for reading, how near, and as data
+    call(builder, "llvm.prefetch.p0", ir.VoidType(), [address, *map(ir.IntType(32), flags)])
 
 
 @intrinsic(prefer_literal=True)

@@ -9,6 +9,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from bankml_kernels.runtime.cpu import target_features
+from bankml_kernels.simd.access import emit_prefetch
 from bankml_kernels.simd.vector import Typed, call
 
 _I32, _I64 = ir.IntType(32), ir.IntType(64)
@@ -76,6 +77,14 @@ def call_entry(_: Any, entry: Any, frame: Any, first: Any, last: Any) -> Typed:
         return builder.call(function, [builder.inttoptr(values[1], _I64.as_pointer()), *values[2:]])
 
     return types.int32(*[types.int64] * 4), emit
+
+
+@intrinsic
+def prefetch_address(_: Any, address: Any) -> Typed:
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> None:
+        emit_prefetch(builder, builder.inttoptr(values[0], cgutils.voidptr_t))
+
+    return types.void(types.int64), emit
 
 
 @intrinsic

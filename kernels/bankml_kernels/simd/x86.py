@@ -13,7 +13,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from bankml_kernels.runtime.cpu import target_features
-from bankml_kernels.simd.vector import Typed, Vec, call, join, pick, require, same_vec
+from bankml_kernels.simd.vector import Typed, Vec, call, call_overloaded, join, pick, require, same_vec
 
 # For each verb: register bits, the features needed, and LLVM's name. Widest first.
 _FORMS = {
@@ -21,6 +21,7 @@ _FORMS = {
     "dot_byte_pairs": [(512, {"avx512bw"}, "avx512.pmaddubs.w.512"), (256, {"avx2"}, "avx2.pmadd.ub.sw")],
     "dot_word_pairs": [(512, {"avx512bw"}, "avx512.pmaddw.d.512"), (256, {"avx2"}, "avx2.pmadd.wd")],
     "copy_sign": [(256, {"avx2"}, "avx2.psign.b")],
+    "dot_bf16_pairs": [(512, {"avx512bf16"}, "avx512bf16.dpbf16ps.512")],
     "dot_byte_quads": [
         (512, {"avx512vnni"}, "avx512.vpdpbusd.512"),
         (256, {"avx512vnni", "avx512vl"}, "avx512.vpdpbusd.256"),
@@ -110,6 +111,39 @@ def copy_sign(_: Any, values: Any, signs: Any) -> Typed:
     """copy_sign(i8s, signs): negated where the sign is negative, and zero where it is zero (psignb)."""
     vec = same_vec(values, signs, elements=("i8",))
     return _instruction("copy_sign", vec, vec, vec)
+
+
+class _Bfloat(ir.Type):
+    def _to_string(self) -> str:
+        return "bfloat"
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Bfloat)
+
+    def __hash__(self) -> int:
+        return hash(_Bfloat)
+
+
+@intrinsic
+def dot_bf16_pairs(_: Any, total: Any, a: Any, b: Any) -> Typed:
+    """dot_bf16_pairs(f32s, u32s, u32s): each lane gains two products of BF16 (vdpbf16ps), the high first.
+
+    The instruction takes subnormal numbers for zero, and the two fmas that stand in for it do not.
+    """
+    vec, pairs = same_vec(total, elements=("f32",)), same_vec(a, b, elements=("u32",))
+    native = _native("dot_bf16_pairs", vec, vec, pairs, pairs)
+
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
+        total, *words = values
+        if native:
+            brains = [builder.bitcast(word, ir.VectorType(_Bfloat(), 2 * vec.lanes)) for word in words]
+            return native(context, builder, signature, [total, *brains])
+        for method, operand in (builder.and_, -65536), (builder.shl, 16):
+            factors = [builder.bitcast(method(word, pairs.llvm(operand)), vec.llvm) for word in words]
+            total = call_overloaded(builder, "fma", vec, [*factors, total])
+        return total
+
+    return vec(vec, pairs, pairs), emit
 
 
 @intrinsic
