@@ -10,49 +10,29 @@ BUILD := $(shell (grep -m1 -E '^(flags|Features)' /proc/cpuinfo; grep -m1 '^mode
 INSTALL := $(BIN)/pip install --cache-dir $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/bankml/pip/$(BUILD)
 MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 
-# Each kind of CPU has its own reports.
-ISA = $(shell $(BIN)/python -c "import bankml; print(bankml.ladder('Q4_0')[-1].name.split('_')[-1])")
-REPORTS ?= reports/$(ISA)
-# For `make table`: a llama-bench to race on Bonsai-1.7B, such as PEER='ik=PATH -rtr 1'.
+# For `make figures`: a llama-bench to race too, such as PEER='ik_llama.cpp=PATH/llama-bench -rtr 1',
+# and the records to renew, if not all. reports/README.md names them.
 PEER ?=
-TABLE = $(REPORTS)/end-to-end
-FORMATS := q1_0 q2_0 q4_0 q8_0 q4_k_m
-WHOLE := --kernels fast --threads 2 --rounds 5 --only end-to-end token
+ONLY ?=
 
 # These tests time something, or need ggml's threads at their defaults. The rest run side by side.
 TIMED := test_bench_ or test_history_ or test_lab_ or test_report_ or test_gpu_reports or test_reference_ \
     or test_quality or ipynb
 
-.PHONY: report table matmuls test quick lint lab notebooks
+.PHONY: report figures tables test quick lint lab notebooks
 
 report: $(VENV)/.ggml
-	$(BIN)/bankml bench $(MODEL):Q8_0 --out $(REPORTS)/smollm2-135m-q8_0
-	for format in q1_0 q2_0; do \
-	    $(BIN)/bankml bench synthetic:bonsai-8b:$$format --only token depth matmuls ladder \
-	        --out $(REPORTS)/synthetic-bonsai-8b-$$format || exit; \
-	done
+	$(BIN)/bankml bench $(MODEL):Q8_0 --out bankml-report
+	@echo "Open $(CURDIR)/bankml-report/report.html"
 
-# The whole-model figures of docs/performance.md. It takes about 40 minutes, or 50 with a peer,
-# 30 GB of disk and 22 GB of memory.
-table: $(VENV)/.ggml
-	for format in $(FORMATS); do \
-	    $(BIN)/bankml bench synthetic:bonsai-1.7b:$$format $(WHOLE) depth --depth 512 4096 \
-	        $(if $(PEER),--peer '$(PEER)') --out $(TABLE)/synthetic-bonsai-1.7b-$$format || exit; \
-	done
-	$(BIN)/bankml bench synthetic:lfm2.5-2.6b:q4_0 $(WHOLE) depth --depth 512 4096 \
-	    --out $(TABLE)/synthetic-lfm2.5-2.6b-q4_0
-	for format in $(FORMATS); do \
-	    $(BIN)/bankml bench synthetic:bonsai-8b:$$format $(WHOLE) --prompt 128 \
-	        --out $(TABLE)/synthetic-bonsai-8b-$$format || exit; \
-	done
+# Renews the committed records in reports/, and then the tables. Leave the machine idle meanwhile.
+figures: $(VENV)/.ggml
+	$(BIN)/python tools/figures.py measure $(ONLY) $(if $(PEER),--peer '$(PEER)')
+	$(BIN)/python tools/figures.py write
 
-# The matmul figures that `make report` does not give.
-matmuls: $(VENV)/.ggml
-	$(BIN)/bankml bench synthetic:bonsai-8b:q4_0 --only matmuls --out $(REPORTS)/synthetic-bonsai-8b-q4_0
-	for set in fast exact; do \
-	    $(BIN)/bankml bench synthetic:bonsai-8b:q8_0 --only matmuls --kernels $$set \
-	        --out $(REPORTS)/synthetic-bonsai-8b-q8_0-$$set || exit; \
-	done
+# Writes the tables of README.md and docs/performance.md from the records.
+tables: $(VENV)/.ggml
+	$(BIN)/python tools/figures.py write
 
 test: lint
 	OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 --dist worksteal -k "not ($(TIMED))" tests

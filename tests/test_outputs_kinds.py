@@ -27,8 +27,8 @@ from support.gguf_files import write_checkpoint
 from support.history import SAMPLES, command
 from support.hub import file_source, sha256
 from support.persona import contents
+from support.stored_reports import unpack
 
-REPORTS = Path(__file__).parents[1] / "reports"
 NOT_OURS = "that bankml wrote"
 
 
@@ -38,17 +38,17 @@ def here(tmp_path, monkeypatch):
     monkeypatch.setenv("BANKML_MODELS", str(tmp_path / "models"))
 
 
-def test_every_committed_report_can_be_written_again_even_with_windows_line_ends():
-    folders = {path.parent for path in REPORTS.rglob("*.json")}
-    assert len(folders) > 10
-    for path in REPORTS.glob("avx2/**/smollm2-135m-q8_0/*"):
+def test_an_earlier_releases_report_can_be_written_again_even_with_windows_line_ends():
+    folders = list(unpack(Path("stored")).iterdir())
+    for path in *Path("stored/full").iterdir(), *Path("stored/gate").iterdir():
         Path(path.name).write_bytes(path.read_bytes().replace(b"\n", b"\r\n"))
     for folder in *folders, Path():
         outputs.check([*report_outputs(folder).values(), *gate_outputs(folder)])
 
 
-@pytest.mark.parametrize("path", [REPORTS / "avx2/smollm2-135m-q8_0", SAMPLES / "run-gpu-v1.json"])
+@pytest.mark.parametrize("path", ["stored/full", SAMPLES / "run-gpu-v1.json"])
 def test_every_table_of_a_full_run_is_known(path):
+    unpack(Path("stored"))
     run = Run.load(path)
     for name in TABLES:
         Path(f"{name}.csv").write_bytes(to_csv(run.table(name).assign(model='a, "b"', synthetic=False)))
@@ -61,7 +61,7 @@ def test_every_table_of_a_full_run_is_known(path):
 def test_notes_under_a_report_and_an_edited_or_separate_plan_are_the_users():
     run, gate = Run(made_up_record()), GateResult.load(SAMPLES / "gate-v1.json")
     Plan.load(SAMPLES / "plan-v1.json").save("saved/plan.json")
-    edited = shutil.copytree(REPORTS / "avx2/smollm2-135m-q8_0", Path("edited")) / "plan.json"
+    edited = shutil.copytree(unpack(Path("stored")) / "full", Path("edited")) / "plan.json"
     replace(Run.load(edited.parent).plans["fast"], threads=7).save(edited)
     with gate.export("noted").with_suffix(".md").open("a") as markdown:
         markdown.write("\nAsk Ada about the third row.\n")

@@ -1,16 +1,15 @@
 """Pages in Chromium, on a laptop and on a phone."""
 
 import shutil
-from pathlib import Path
+from dataclasses import replace
 
 import pytest
 from playwright.sync_api import sync_playwright
 
 import bankml
+from support.stored_reports import unpack
 
 pytestmark = pytest.mark.slow
-REPORTS = Path(__file__).parents[1] / "reports"
-RUN = "smollm2-135m-q8_0"
 KEYS_STAY = """tables => tables.filter(table => table.scrollWidth > table.clientWidth).map(table => {
     const key = table.querySelector("td"), left = key.getBoundingClientRect().left;
     table.scrollLeft = table.scrollWidth;
@@ -29,10 +28,12 @@ def browser():
 @pytest.fixture(scope="module")
 def pages(tmp_path_factory):
     folder = tmp_path_factory.mktemp("pages")
+    run = bankml.Run.load(unpack(folder) / "full")
+    elsewhere = replace(run.record, machine=replace(run.record.machine, cpu="Another CPU"))
     return {
-        "run": bankml.Run.load(REPORTS / "avx512" / RUN).export(folder).read_text(),
-        "gate": bankml.GateResult.load(REPORTS / "avx512/gate" / RUN).export(folder).read_text(),
-        "comparison": bankml.compare(REPORTS / "avx2" / RUN, REPORTS / "avx512" / RUN)._repr_html_(),
+        "run": run.export(folder).read_text(),
+        "gate": bankml.GateResult.load(folder / "gate").export(folder).read_text(),
+        "comparison": bankml.compare(bankml.Run(elsewhere), run)._repr_html_(),
     }
 
 

@@ -5,7 +5,6 @@ import io
 import json
 import re
 from functools import cache
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -19,24 +18,20 @@ from bankml.bench.records import parse_record
 from bankml.report import sections
 from bankml.report.canvas import noted_canvas
 from bankml.report.document import to_html
+from support.history import SAMPLES
 from support.page_figures import assert_shows, check_text, judged, numbers
 from support.raw_run import RawRun, interval, ms, ratio, reads, roof, rounds_ms, sides
+from support.stored_reports import stored_run, unpack
 
-ROOT = Path(__file__).parents[1]
-FULL = "reports/avx512/smollm2-135m-q8_0/run.json"
-RUNS = {
-    "today's": None,
-    "in cache": "tests/samples/run-v1.json",
-    "by depth": "reports/avx512/synthetic-bonsai-8b-q1_0/run.json",
-    "with a peer": "reports/avx512/end-to-end/synthetic-bonsai-1.7b-q8_0/run.json",
-    "matmuls": "reports/avx2/synthetic-bonsai-8b-q4_0/run.json",
-    "invalid": "reports/avx2/synthetic-bonsai-8b-q8_0-exact/run.json",
-}
+
+def only(name, *sections, **changes):
+    data = stored_run(name)
+    return data | {"races": [race for race in data["races"] if race["section"] in sections]} | changes
 
 
 def todays():
     """A stored run, given a user's kernel and the fields that its release lacked."""
-    data = json.loads((ROOT / FULL).read_text().replace('"exact"', '"mine"'))
+    data = json.loads(json.dumps(stored_run("full")).replace('"exact"', '"mine"'))
     data["machine"] |= {"cpu_family": "25", "cpu_model": "17"}
     for check in data["checks"]:
         check |= (
@@ -50,9 +45,20 @@ def todays():
     return data
 
 
+MATMULS = "decode", "prefill", "ceiling"
+RUNS = {
+    "today's": todays,
+    "in cache": lambda: json.loads((SAMPLES / "run-v1.json").read_bytes()),
+    "by depth": lambda: only("full", "token", "depth", *MATMULS, "ladder", "ladder ceiling"),
+    "with a peer": lambda: stored_run("peer"),
+    "matmuls": lambda: only("full", *MATMULS),
+    "invalid": lambda: only("full", *MATMULS, invalid_reasons=["other processes took the CPUs"]),
+}
+
+
 @cache
 def rendered(name):
-    data = json.loads((ROOT / RUNS[name]).read_bytes()) if RUNS[name] else todays()
+    data = RUNS[name]()
     run = Run(parse_record(json.dumps(data), name))
     return RawRun(data), run, to_html(sections.full(run.record))
 
@@ -65,10 +71,9 @@ def test_every_number_in_the_text_is_the_records(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("path", sorted(ROOT.glob("reports/**/run.json")), ids=lambda path: path.parent.name)
-def test_every_stored_run_still_renders_with_its_own_figures(path, tmp_path):
-    page = Run.load(path).export(tmp_path).read_text(encoding="utf-8")
-    assert check_text(page, RawRun(json.loads(path.read_bytes()))) > 100
+def test_a_stored_run_still_exports_with_its_own_figures(tmp_path):
+    page = Run.load(unpack(tmp_path) / "full").export(tmp_path / "out").read_text(encoding="utf-8")
+    assert check_text(page, RawRun(stored_run("full"))) > 100
 
 
 @pytest.mark.parametrize(
