@@ -104,5 +104,6 @@ def _run_instead(step: Step, compiled: Any, assembly: list[str]) -> None:
     engine.finalize_object()
     entry, frame = native_call(step)
     frame[0] = engine.get_function_address(compiled.fndesc.llvm_func_name)
-    pool.run(step_table([step], [(entry, frame)]), 1)
+    table, _frames = step_table([step], [(entry, frame)])
+    pool.run(table, 1)
     engine.detach()  # it must not free the target machine, which is Numba's

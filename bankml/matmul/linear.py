@@ -189,7 +189,7 @@ def matmul_step(layer: Linear, tiles: np.ndarray, prepared: Any, out: np.ndarray
         raise BankmlError(f"kernel {kernel.name!r} is plain Python, so it needs a matmul of its own")
     arguments = Split(tiles), prepared, Split(out, 1, kernel.tile_rows)
     matmul = kernel.matmul or each_token(kernel.matvec)
-    return Step(matmul, arguments, _grain(tiles), (MULTIPLY, layer), streamed=tiles)
+    return Step(matmul, arguments, max(_grain(tiles), kernel.matmul_tiles), (MULTIPLY, layer), streamed=tiles)
 
 
 def _grain(tiles: np.ndarray) -> int:

@@ -16,7 +16,16 @@ import numpy as np
 from bankml.errors import BankmlError
 from bankml.text.checks import checked_id, checked_ids
 from bankml.text.sampling_chain import Chain, Twister
-from bankml.text.sampling_loops import Floats, contenders, descending, draw, softmax_total, top_p_end
+from bankml.text.sampling_loops import (
+    MOST_BEST,
+    Floats,
+    contenders,
+    descending,
+    draw,
+    draw_from_best,
+    softmax_total,
+    top_p_end,
+)
 from bankml.text.sampling_penalties import penalised
 from bankml.text.sampling_settings import ANY_SEED, INT32_MAX, Sampling, check_range, is_usual
 from bankml.text.ties import token_at_rank
@@ -68,6 +77,12 @@ class Sampler:
         top_k, top_p = min(int(sampling.top_k), logits.size), np.float32(sampling.top_p)
         if top_k == 0 and top_p >= 1:  # nothing sorts, so positions are token ids
             return self._draw(logits, _largest(logits))
+        if 0 < top_k <= MOST_BEST:
+            settings = top_p, np.float32(sampling.min_p), np.float32(sampling.temperature)
+            rank, token, ties = draw_from_best(logits, top_k, *settings, self._twister.double())
+            if not ties:
+                _largest(logits)  # raises
+            return token if ties == 1 else token_at_rank(logits, token, rank, top_k)
         sorted_count = top_k or (_FIRST_SORT if logits.size > 4 * _FIRST_SORT else logits.size)
         ids = contenders(logits, sorted_count)
         values = logits[ids]

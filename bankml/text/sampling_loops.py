@@ -12,7 +12,7 @@ Floats = NDArray[np.float32]
 
 # Signatures are stated so that nothing is compiled during the first token.
 _ROW = "Array(float32, 1, 'C', readonly=True)"
-_COLUMNS = 1024
+MOST_BEST = 512
 _BLOCK = 64
 
 
@@ -32,13 +32,43 @@ def _not_below(values: Floats, bound: np.float32) -> NDArray[np.intp]:
     return found[:count]
 
 
+@cached_njit("void(float32[::1], float32)")
+def _replace_least(heap: Floats, value: np.float32) -> None:
+    place = 0
+    while 2 * place + 1 < heap.size:
+        child = 2 * place + 1
+        child += heap[min(child + 1, heap.size - 1)] < heap[child]
+        if heap[child] >= value:
+            break
+        heap[place], place = heap[child], child
+    heap[place] = value
+
+
+@cached_njit(f"intp[::1]({_ROW}, intp)")
+def _near_the_best(logits: Floats, count: int) -> NDArray[np.intp]:
+    """In one pass. `best` is a heap of the largest values so far, and most blocks have none to add."""
+    best, found, kept = np.full(count, -np.inf, np.float32), np.empty(logits.size, np.intp), 0
+    for start in range(0, logits.size, _BLOCK):
+        block, bound, below = logits[start : start + _BLOCK], best[0], 0
+        for index in range(block.size):
+            below += block[index] < bound
+        for index in range(block.size * (below < block.size)):
+            value = block[index]
+            if value < best[0]:
+                continue
+            found[kept], kept = start + index, kept + 1
+            if value > best[0]:
+                _replace_least(best, value)
+    still = 0
+    for index in range(kept):
+        found[still] = found[index]
+        still += not logits[found[index]] < best[0]
+    return found[:still]
+
+
 def contenders(logits: Floats, count: int) -> NDArray[np.intp]:
     """Ascending ids that include the best `count` tokens, all that tie with them, and any NaN."""
-    if count > _COLUMNS // 2 or logits.size < 2 * _COLUMNS:
-        return np.arange(logits.size)
-    # Each column holds a value as large as its maximum, so `count` values reach this bound.
-    maxima = logits[: logits.size // _COLUMNS * _COLUMNS].reshape(-1, _COLUMNS).max(axis=0)
-    return _not_below(logits, np.partition(maxima, -count)[-count])
+    return _near_the_best(logits, count) if 0 < count <= MOST_BEST else np.arange(logits.size)
 
 
 def descending(values: Floats, count: int) -> Floats:
@@ -79,3 +109,29 @@ def draw(
         total += np.exp(values[kept[index]] / temperature - peak)
         running[index] = total
     return kept[np.searchsorted(running, total * uniform)]
+
+
+@cached_njit(f"UniTuple(intp, 3)({_ROW}, intp, float32, float32, float32, float64)")
+def draw_from_best(
+    logits: Floats, count: int, top_p: np.float32, min_p: np.float32, temperature: np.float32, uniform: float
+) -> tuple[int, int, int]:
+    """Top-k and all after it, in one call: a token leaves the caches cold, and each NumPy call then is slow.
+
+    Gives the drawn rank, the first token with that logit, and how many have it. That is 0 for a bad maximum.
+    """
+    ids, best = _near_the_best(logits, count), np.full(count, -np.inf, np.float32)
+    for token in ids:
+        value, place = logits[token], count
+        if np.isnan(value):
+            return 0, 0, 0
+        while place and best[place - 1] < value:
+            place -= 1
+            best[min(place + 1, count - 1)], best[place] = best[place], value
+    if not np.isfinite(best[0]):
+        return 0, 0, 0
+    end = top_p_end(best, softmax_total(best, best[0]), top_p) if top_p < 1 else count
+    rank, first, ties = draw(best[: end + 1], best[0], min_p, temperature, uniform), 0, 0
+    for token in ids[::-1]:
+        if logits[token] == best[rank]:
+            first, ties = token, ties + 1
+    return rank, first, ties

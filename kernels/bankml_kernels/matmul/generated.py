@@ -5,6 +5,7 @@ weight, in the level-1 cache, and then serve many tokens, whose loop is left wit
 """
 
 from collections.abc import Callable
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ from bankml_kernels.matmul.dot import QUAD, int8_dot
 from bankml_kernels.matmul.kernel import Kernel
 from bankml_kernels.matmul.panel import Panel, Shape, panel_of
 from bankml_kernels.matmul.planes import planes_of
-from bankml_kernels.matmul.schedule import Schedule, prefetcher, streamed_matvec
+from bankml_kernels.matmul.schedule import Schedule, fewer_together, group_ends, prefetcher, streamed_matvec
 from bankml_kernels.matmul.shuffle import record_packer
 from bankml_kernels.matmul.summed import Q8_1, centred
 from bankml_kernels.matmul.unpack import Operands, State, sums_of, tile_operands
@@ -37,9 +38,8 @@ from bankml_kernels.simd import (
     vectors,
 )
 
-_TOGETHER = 4  # tokens whose partial sums are in registers at once
-_A_PASS = 128  # tokens that one unpacking serves
-_PREFETCHING = 16  # the first tokens of a pass, which share the asking for the next panel
+_A_PASS = 132  # tokens that one unpacking serves: whole groups of four or six
+_PREFETCHING = 4  # the first groups of a pass, which share the asking for the next panel
 
 
 def generated(format: Coded, isa: InstructionSet, schedule: Schedule) -> Kernel:
@@ -200,12 +200,13 @@ def _panel_adder(shape: Shape, panel: Panel, tokens: int) -> Callable[..., None]
 
 
 def _unpacking_matmul(shape: Shape, tile: Operands) -> Callable[..., None]:
-    rows, block_bytes, together, a_pass = shape.isa.rows, shape.block_bytes, _TOGETHER, _A_PASS
+    rows, block_bytes, together, a_pass = shape.isa.rows, shape.block_bytes, shape.isa.tokens, _A_PASS
     ints, floats, unpacked = Vec("i32", rows), Vec("f32", rows), panel_of(shape, tile)
-    add_many, add_one = _panel_adder(shape, unpacked, together), _panel_adder(shape, unpacked, 1)
+    few = fewer_together(together)
+    add_many, add_few, add_one = map(cache(partial(_panel_adder, shape, unpacked)), (together, few, 1))
     unpack, size, width = unpacked.fill, unpacked.size, max(1, SUPERBLOCK // shape.format.block_weights)
     panel_size, panel_bytes = width * size, width * block_bytes
-    share = -(-panel_bytes // _PREFETCHING)
+    share = -(-panel_bytes // (together * _PREFETCHING))
     prefetch_share = prefetcher(together * share)
 
     @jit
@@ -213,7 +214,7 @@ def _unpacking_matmul(shape: Shape, tile: Operands) -> Callable[..., None]:
         blocks, panel = weights.shape[1] // block_bytes, vectors(ints, panel_size)
         for first in range(0, len(out), a_pass):
             tokens = min(a_pass, len(out) - first)
-            grouped = tokens - tokens % together
+            grouped, rest = group_ends(tokens, together, few)
             for tile in range(len(weights)):
                 sums = vectors(floats, a_pass)
                 for start in range(0, blocks, width):
@@ -221,11 +222,15 @@ def _unpacking_matmul(shape: Shape, tile: Operands) -> Callable[..., None]:
                     at = (tile * blocks + start) * block_bytes
                     for block in range(count):
                         unpack(weights, at + block * block_bytes, panel, size * block)
+                    for token in range(grouped, together * _PREFETCHING, together):  # groups that it lacks
+                        prefetch_share(weights, at + panel_bytes + share * token)
                     for token in range(0, grouped, together):
-                        if token < _PREFETCHING:
+                        if token < together * _PREFETCHING:
                             prefetch_share(weights, at + panel_bytes + share * token)
                         add_many(panel, count, x, (first + token) * blocks + start, blocks, sums, token)
-                    for token in range(grouped, tokens):
+                    for token in range(grouped, rest, few):
+                        add_few(panel, count, x, (first + token) * blocks + start, blocks, sums, token)
+                    for token in range(rest, tokens * (few > 1)):
                         add_one(panel, count, x, (first + token) * blocks + start, blocks, sums, token)
                 for token in range(tokens):
                     store(out, (first + token, rows * tile), sums[token])

@@ -156,7 +156,7 @@ def interleaved(format: Coded, isa: InstructionSet, schedule: Schedule, scaled: 
         name=f"interleaved_{isa.name}",
         format=format.name,
         matvec=streamed_matvec(adder(1), isa.rows, block_bytes, schedule),
-        matmul=grouped_matmul(functools.partial(tile_product, adder, isa.rows, block_bytes), together=4),
+        matmul=grouped_matmul(functools.partial(tile_product, adder, isa.rows, block_bytes), isa.tokens),
         pack=dot.pack,
         tile_rows=isa.rows,
         activations=dot.activations(SPAN),

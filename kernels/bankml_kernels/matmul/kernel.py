@@ -39,6 +39,7 @@ class Kernel:
     activations: Activations = Q8
     features: frozenset[str] = frozenset()
     order: str = "its own"
+    matmul_tiles: int = 1  # the fewest that are worth a call of `matmul`
 
     def __repr__(self) -> str:
         return f"<Kernel {self.format} {self.name}>"

@@ -22,6 +22,7 @@ _BY_HAND: dict[Record, tuple[Kernel, ...]] = {
 # The near one is best on Zen 3, and the far one on Zen 4, where a superblock's tile is twice as wide.
 _NEAR, _FAR = Schedule(2, 1024), Schedule(2, 6144)
 _SCHEDULES = {DOTPROD: _NEAR, AVX2: _NEAR, AVXVNNI: _NEAR, AVX512BW: _FAR, AVX512: _FAR}
+_X86 = AVX2, AVXVNNI, AVX512BW, AVX512
 OTHER_SCHEDULES = Schedule(1, 8192), Schedule(2, 1024), Schedule(4, 2048), Schedule(8, 512)
 
 
@@ -43,13 +44,13 @@ def variants_of(format: Coded) -> tuple[Kernel, ...]:
 
     Each is named for the rung whose bits it shares, then streams by prefetch bytes: lookup_avx2_4x2048.
     """
-    places = [
-        (interleaved if format in _BY_HAND else generated, isa) for isa in (AVX2, AVXVNNI, AVX512BW, AVX512)
-    ]
-    places += [(lookup, isa) for isa in (AVX2, ANY_AVX512) if format == q1_0.Q1_0]
+    families = [(interleaved if format in _BY_HAND else generated, isa) for isa in _X86]
+    families += [(lookup, isa) for isa in (AVX2, ANY_AVX512) if format == q1_0.Q1_0]
+    rungs = {rung.name: rung for rung in rungs_of(format)}
     return tuple(
-        replace(kernel, name=f"{kernel.name}_{schedule.streams}x{schedule.prefetch_bytes}")
-        for family, isa in places
+        replace(rung, name=f"{rung.name}_{schedule.streams}x{schedule.prefetch_bytes}", matvec=other.matvec)
+        for family, isa in families
         for schedule in OTHER_SCHEDULES
-        for kernel in [family(format, isa, schedule)]
+        for other in [family(format, isa, schedule)]
+        if (rung := rungs.get(other.name))
     )

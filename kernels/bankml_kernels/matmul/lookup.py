@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bankml_kernels.activations import Activations, quantise_span
+from bankml_kernels.activations import Activations, i8x32, quantise_span
 from bankml_kernels.blocks import SCALE_BYTES, SPAN
 from bankml_kernels.formats.record import Coded
 from bankml_kernels.matmul.kernel import Kernel
@@ -51,6 +51,7 @@ i8x16, i16x16, i16x32 = Vec("i8", 16), Vec("i16", 16), Vec("i16", SPAN)
 class Tables(NamedTuple):
     tables: np.ndarray  # int8, TABLE_BYTES for each nibble of a row
     d: np.ndarray  # float32, the scale of each 32 values, times TOP_HALF
+    q: np.ndarray  # int8, one for each value
 
 
 def nibble_weights(format: Coded) -> np.ndarray:
@@ -73,6 +74,7 @@ def table_activations(
             values, scale = quantise_span(x, span, exact)
             into.d[span] = scale * TOP_HALF
             store(q, 0, convert(i16x32, values))
+            store(into.q, SPAN * span, convert(i8x32, values))
             for nibble in range(nibbles):
                 sums = splat(i16x16, 0)
                 for code in unrolled(codes):
@@ -84,7 +86,8 @@ def table_activations(
                 store(into.tables, at, convert(i8x16, low))
                 store(into.tables, at + 16, convert(i8x16, high))
 
-    return Activations(name, Tables, ((np.int8, TABLE_BYTES * nibbles), (np.float32, 1)), prepare)
+    fields = (np.int8, TABLE_BYTES * nibbles), (np.float32, 1), (np.int8, SPAN)
+    return Activations(name, Tables, fields, prepare)
 
 
 @inline

@@ -21,6 +21,7 @@ from bankml_kernels.matmul.lookup import (
 from bankml_kernels.matmul.permute import PERMUTE
 from bankml_kernels.matmul.repack import pack_bytes, pack_words
 from bankml_kernels.matmul.schedule import COMPUTE_HEAVY, Schedule, streamed_matvec
+from bankml_kernels.matmul.shared_tables import with_shared_tables
 from bankml_kernels.runtime.cpu import ANY_AVX512, AVX2, AVX512, DOTPROD, I8MM
 from bankml_kernels.runtime.jit import inline, jit
 from bankml_kernels.simd import (
@@ -151,7 +152,7 @@ LADDER = (
         features=AVX2.features,
         order=GGML_ORDER,
     ),
-    lookup(Q1_0, AVX2, COMPUTE_HEAVY),
+    with_shared_tables(lookup(Q1_0, AVX2, COMPUTE_HEAVY)),
     Kernel(
         name="ordered_avx512",
         format=Q1_0.name,

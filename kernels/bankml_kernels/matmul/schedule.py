@@ -53,7 +53,7 @@ def prefetcher(nbytes: int) -> Callable[..., None]:
 
 
 @inline
-def _fold(sums: Vectors, slot: int, count: int) -> None:
+def fold(sums: Vectors, slot: int, count: int) -> None:
     """Adds the second half to the first until one sum is left, as `sum_lanes` does across a register."""
     while count > 1:
         count //= 2
@@ -79,27 +79,44 @@ def streamed_matvec(
                         prefetch_block(weights, at + ahead)
                     add_block(weights, at, x, block, blocks, sums, sums_a_row * stream)
             for stream in range(count):
-                _fold(sums, sums_a_row * stream, sums_a_row)
+                fold(sums, sums_a_row * stream, sums_a_row)
                 store(out, rows * (first + apart * stream), sums[sums_a_row * stream])
 
     return matvec
 
 
+def fewer_together(together: int) -> int:
+    """How many of the tokens that fill no group go at once. A lone one is slow, and each size is compiled."""
+    return 4 if together > 4 else 1
+
+
+@inline
+def group_ends(tokens: int, together: int, few: int) -> tuple[int, int]:
+    """Where the whole groups end, and the smaller ones. Eight tokens are two fours, not six and two ones."""
+    grouped = tokens - tokens % together
+    if grouped and together % few and tokens % together % few > 1:
+        grouped -= together
+    return grouped, tokens - (tokens - grouped) % few
+
+
 def grouped_matmul(product_for: Callable[[int], Callable[..., None]], together: int) -> Callable[..., None]:
     """`product_for(n)` is as `tile_product` gives it, for n tokens at a time."""
-    many_tokens, one_token = product_for(together), product_for(1)
+    few, product_for = fewer_together(together), cache(product_for)
+    many_tokens, few_tokens, one_token = map(product_for, (together, few, 1))
     a_pass = _TOKENS_A_PASS - _TOKENS_A_PASS % -together
 
     @jit
     def matmul(weights: np.ndarray, x: Any, out: np.ndarray) -> None:
         for first in range(0, len(out), a_pass):
-            last = min(len(out), first + a_pass)
-            grouped = last - (last - first) % together
+            tokens = min(a_pass, len(out) - first)
+            grouped, rest = group_ends(tokens, together, few)
             for tile in range(len(weights)):
-                for token in range(first, grouped, together):
-                    many_tokens(weights, tile, x, token, out)
-                for token in range(grouped, last):
-                    one_token(weights, tile, x, token, out)
+                for token in range(0, grouped, together):
+                    many_tokens(weights, tile, x, first + token, out)
+                for token in range(grouped, rest, few):
+                    few_tokens(weights, tile, x, first + token, out)
+                for token in range(rest, tokens * (few > 1)):
+                    one_token(weights, tile, x, first + token, out)
 
     return matmul
 

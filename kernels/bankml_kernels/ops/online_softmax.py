@@ -195,7 +195,7 @@ def schedule(
     def walk_span(
         rows: Rows, count: int, cache: KVCache, head: int, heads: int, start: int, last: int
     ) -> None:
-        """`heads` KV heads from `head` on, each with the next `count` rows. `last` is the batch's last tile."""
+        """So many KV heads from `head` on, each with the next `count` rows. The batch ends in tile `last`."""
         (tiles, kv_heads), first_tile = cache.keys.shape[:2], max(start, rows.starts[0, 0]) // TILE
         end = -(-rows.ends[count - 1, 0] // TILE)
         for index in range(first_tile, end):

@@ -53,6 +53,11 @@ class InstructionSet:
         return not self.features.isdisjoint({"avxvnni", "avx512vnni"})
 
     @property
+    def tokens(self) -> int:
+        """Whose byte products a prompt sums at once. Six hide VNNI's latency, where registers allow."""
+        return 6 if "avx512vnni" in self.features else 4
+
+    @property
     def has_sdot(self) -> bool:
         return "dotprod" in self.features
 

@@ -37,7 +37,7 @@ def grouped_step(one: Builder, many: Builder | None, groups: np.ndarray, keys: i
         if len(base) > _MOST_WORDS:
             raise TypeError(f"{samples[form].function.__name__} takes too many arrays")
         further = (min(1, keys - 1), 0, 1), (0, min(1, rows - 1), 1), (0, 0, min(2, rows))
-        slopes = [native_call(build(*place))[1] - base for place in further]
+        slopes = [np.subtract(native_call(build(*place))[1], base) for place in further]
         frames[form, :, : len(base)], heads[form] = [*slopes, base - slopes[COUNT]], (entry, len(base))
     each = items_of(samples[0])
     arguments = heads, frames, groups, each, Split(np.arange(len(groups) * each, dtype=np.int32))

@@ -40,15 +40,19 @@ _libc = ctypes.PyDLL(None)
 
 
 @jit
-def _lead(board: np.ndarray, table: np.ndarray, threads: int, times: np.ndarray, trace: int) -> int:
+def _lead(board: np.ndarray, table: np.ndarray, threads: int, seconds: np.ndarray, trace: int) -> int:
+    """`seconds` has one more place than there are steps."""
     board[TABLE], board[STEPS], board[THREADS] = table.ctypes.data, len(table), threads
     board[DONE], board[FAILED], board[TRACE] = 0, -1, trace
     for thread in range(threads):
         for slot in range(SLOTS):
             board[CLAIMED + APART * thread + slot] = 0
     atomic_add(board, _EPOCH, 1)
+    times = seconds.view(np.int64)
     work(board, np.int64(0), times)
     atomic_add(board, _EPOCH, 1)
+    for step in range(len(table)):
+        seconds[step] = (times[step + 1] - times[step]) * 1e-9
     spins = 0
     while atomic_load(board, _INSIDE):
         relax(spins)
@@ -113,14 +117,14 @@ class _Pool:
     def run(self, table: np.ndarray, threads: int, trace: np.ndarray | None = None) -> tuple[np.ndarray, int]:
         """Seconds for each step, and the first step that raised, or -1. Callers take turns."""
         _check(threads)
-        times = np.empty(len(table) + 1, np.int64)
+        seconds = np.empty(len(table) + 1)
         with self._lock:
             while len(self._workers) < threads - 1:
                 self._hire()
             if threads > 1:
                 self._wake(threads - 1)
-            failed = _lead(self._board, table, threads, times, 0 if trace is None else trace.ctypes.data)
-        return (times[1:] - times[:-1]) * 1e-9, failed
+            failed = _lead(self._board, table, threads, seconds, 0 if trace is None else trace.ctypes.data)
+        return seconds[:-1], failed
 
     def close(self) -> None:
         """Workers must leave compiled code before the interpreter frees it."""

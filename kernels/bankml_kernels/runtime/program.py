@@ -98,7 +98,8 @@ class Program:
 
     def run(self, threads: int) -> np.ndarray:
         """Seconds that each step took, waiting for other threads included."""
-        return np.concatenate([np.empty(0), *(stage(threads) for stage in self._stages)])
+        seconds = [stage(threads) for stage in self._stages]
+        return seconds[0] if len(seconds) == 1 else np.concatenate([np.empty(0), *seconds])
 
 
 @dataclass(frozen=True)
@@ -120,8 +121,7 @@ class _PythonStage:
 class _NativeStage:
     def __init__(self, steps: tuple[Step, ...]) -> None:
         self._steps = steps
-        self._calls = [native_call(step) for step in steps]
-        self._table = step_table(steps, self._calls)
+        self._table, self._frames = step_table(steps, [native_call(step) for step in steps])
 
     def run(self, threads: int) -> np.ndarray:
         marks = None
@@ -135,24 +135,29 @@ class _NativeStage:
         return seconds
 
 
-def step_table(steps: Sequence[Step], calls: Sequence[tuple[int, np.ndarray]]) -> np.ndarray:
-    """With the columns that `sharing` names. `calls` are what `native_call` gave for each."""
-    rows, slot, dealt, was_shared = [], 0, 0, False
-    for place, (step, (entry, frame)) in enumerate(zip(steps, calls, strict=True)):
+def step_table(
+    steps: Sequence[Step], calls: Sequence[tuple[int, list[int]]]
+) -> tuple[np.ndarray, np.ndarray]:
+    """The columns that `sharing` names, and the frames that they point to. `calls` are from `native_call`."""
+    frames = np.array(
+        [word for _, words in calls for word in words], np.int64
+    )  # so that they are read in order
+    rows, frame, slot, dealt, was_shared = [], frames.ctypes.data, 0, 0, False
+    for place, (step, (entry, words)) in enumerate(zip(steps, calls, strict=True)):
         items, grain, weights = items_of(step), max(1, step.grain), step.streamed
         shares = max(1, items // grain if weights is None else items)
         is_beside = step.beside and was_shared and shares > 1 and slot + 1 < SLOTS
         slot, dealt = (slot + 1, dealt) if is_beside else (0, 0)
         stream = (0, 0, len(steps)) if weights is None else (weights.ctypes.data, weights.strides[0], place)
-        rows.append((entry, frame.ctypes.data, items, grain, shares, slot, dealt, *stream))
-        dealt, was_shared = dealt + items, shares > 1
+        rows.append((entry, frame, items, grain, shares, slot, dealt, *stream))
+        frame, dealt, was_shared = frame + 8 * len(words), dealt + items, shares > 1
     table = np.array(rows, np.int64)
     upcoming = np.minimum.accumulate(table[::-1, UPCOMING])[::-1]
     table[:, UPCOMING] = np.where(upcoming < len(steps), upcoming, -1)
-    return table
+    return table, frames
 
 
-def native_call(step: Step) -> tuple[int, np.ndarray]:
+def native_call(step: Step) -> tuple[int, list[int]]:
     """The address of an entry, and the frame that makes it call the step's function."""
     words, signature = [0], list[Any]()
     _flatten(step.args, words, signature)
@@ -161,7 +166,7 @@ def native_call(step: Step) -> tuple[int, np.ndarray]:
         parameters = tuple(map(_parameter, step.args))
         known[key] = _address(step.function, parameters), entry_address(parameters)
     words[0], entry = known[key]
-    return entry, np.array(words, np.int64)
+    return entry, words
 
 
 def _address(function: Any, parameters: tuple[Parameter, ...]) -> int:
