@@ -18,6 +18,7 @@ from bankml.errors import BankmlError
 from bankml.gguf import open_model
 from bankml.hub.sources import resolve_source
 from bankml.matmul.catalogue import ladder, variants
+from bankml.matmul.rungs import runs_here
 from bankml.matmul.threads import resolve_threads, usable_cpus
 from bankml.matmul.tuned import Winner, save_winners
 from bankml.progress import Bar
@@ -103,7 +104,7 @@ class _Tuner:
 def _tune(format: str, jobs: Sequence[Job], tuner: _Tuner) -> Finding:
     default, cores = ladder(format)[-1], resolve_threads(None)
     rungs = [rung for rung in reversed(ladder(format)) if rung.features]
-    candidates = [*rungs, *(kernel for kernel in variants(format) if kernel.features == default.features)]
+    candidates = [*rungs, *(k for k in variants(format) if k.features >= default.features and runs_here(k))]
     passed = [kernel for kernel in candidates if kernel_sets.check(kernel).passed]
     if default not in passed:
         raise BankmlError(f"{format} kernel {default.name!r} fails its check, so nothing is tuned against it")

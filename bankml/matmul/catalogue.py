@@ -5,7 +5,7 @@ from bankml.errors import BankmlError
 from bankml.gguf.formats import AFTER_REDEFINING, format_named, record_of
 from bankml.matmul.generic import generic_kernel
 from bankml.matmul.offload import GPU_NAME
-from bankml.matmul.rungs import pick_rung, runs_here
+from bankml.matmul.rungs import SETS, pick_rung, runs_here
 from bankml.matmul.tuned import tuning_path, winners
 from bankml_kernels.formats.record import Coded, Plain
 from bankml_kernels.matmul import w4a32
@@ -68,5 +68,6 @@ def _by_name(format: str, choice: str) -> Kernel:
         return hooks.gpu_rung_named(format, choice.lower())
     if choice.lower().startswith(w4a32.NAME) and opt_in_rungs(format):
         return pick_rung(format, w4a32.LADDER, "fast" if choice.lower() == w4a32.NAME else choice)
-    variant = next((kernel for kernel in variants(format) if kernel.name == choice.lower()), choice)
+    others = () if choice.lower() in SETS else variants(format)  # which take a while to make
+    variant = next((kernel for kernel in others if kernel.name == choice.lower()), choice)
     return pick_rung(format, all_rungs(format), variant)

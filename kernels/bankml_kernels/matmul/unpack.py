@@ -10,6 +10,7 @@ from bankml_kernels.blocks import SPAN
 from bankml_kernels.formats.decoding import float_decoder, group_of
 from bankml_kernels.formats.record import SUPERBLOCK
 from bankml_kernels.matmul.dot import EACH_BYTE, QUAD, int8_dot
+from bankml_kernels.matmul.grid_lookup import GridLookup, grid_lookup
 from bankml_kernels.matmul.planes import TRITS, Piece, Planes, Quads
 from bankml_kernels.runtime.cpu import InstructionSet
 from bankml_kernels.runtime.jit import inline
@@ -28,7 +29,6 @@ from bankml_kernels.simd import (
     splat,
     unrolled,
 )
-from bankml_kernels.simd.registers import gather
 
 _TRANSPOSE = np.arange(16, dtype=np.uint8).reshape(4, 4).T.flatten()
 _NOTHING = 0x80  # as a byte's place, for `lookup_bytes`
@@ -49,7 +49,7 @@ class State(NamedTuple):
     """What readers keep from one call to the next. LLVM would load and unpack it again after every `pin`."""
 
     held: Vectors  # a word of codes, and a quad of scales
-    places: Vectors  # in memory: a grid's codes, of 16 bits each
+    places: Vectors  # in memory: what a `GridLookup` keeps
 
 
 class Operands(NamedTuple):
@@ -82,8 +82,10 @@ def sums_of(planes: Planes, isa: InstructionSet) -> Sums:
 
 def tile_operands(planes: Planes, isa: InstructionSet, sums: Sums) -> Operands:
     scale, mins = _scale_readers(planes, isa, sums)
-    codes, factor = _operand_reader(planes, isa.rows, sums), _factor_reader(planes, isa.rows, sums)
-    return Operands(codes, scale, mins, factor, *_starter(planes, isa.rows))
+    grid = None if planes.format.grid is None else grid_lookup(planes.format, isa)
+    codes, factor = _operand_reader(planes, isa.rows, sums, grid), _factor_reader(planes, isa.rows, sums)
+    start, places = _starter(planes, isa.rows, grid) if grid else (_no_start, 1)
+    return Operands(codes, scale, mins, factor, start, places)
 
 
 def _are_consecutive(levels: Any) -> bool:
@@ -131,11 +133,16 @@ def _trit_reader(planes: Planes, rows: int) -> Callable[..., Vector]:
     return read
 
 
-def _starter(planes: Planes, rows: int) -> tuple[Callable[..., None], int]:
+@inline
+def _no_start(weights: np.ndarray, at: int, state: State) -> None:
+    pass
+
+
+def _starter(planes: Planes, rows: int, grid: GridLookup) -> tuple[Callable[..., None], int]:
     """A grid's codes are all widened to 16 bits first, so that no gather has to wait for its own."""
     words, octets = Vec("u32", rows), Vec("u8", 4 * rows)
     read_low, read_top = _quad_reader(planes.codes, rows), _quad_reader(planes.tops, rows)
-    quads = 0 if planes.format.grid is None else planes.codes.count // QUAD
+    quads, keep = planes.codes.count // QUAD, grid.keep
 
     @inline
     def by_code(quad: Vector) -> Vector:
@@ -145,18 +152,15 @@ def _starter(planes: Planes, rows: int) -> tuple[Callable[..., None], int]:
     def start(weights: np.ndarray, at: int, state: State) -> None:
         for i in unrolled(quads):
             front, back = interleave(by_code(read_low(weights, at, i)), by_code(read_top(weights, at, i)))
-            state.places[2 * i], state.places[2 * i + 1] = bitcast(words, front), bitcast(words, back)
+            keep(state.places, 2 * i, bitcast(words, front))
+            keep(state.places, 2 * i + 1, bitcast(words, back))
 
-    return start, max(1, 2 * quads)
+    return start, 2 * quads * grid.places_a_pair
 
 
-def _grid_reader(planes: Planes, rows: int) -> Callable[..., Vector]:
-    """A grid's entry is one word: a quad of codes in its low nibbles, and perhaps one in its high ones."""
+def _grid_reader(planes: Planes, rows: int, entry_of: Callable[..., Vector]) -> Callable[..., Vector]:
     format, ints, words = planes.format, Vec("i32", rows), Vec("u32", rows)
-    assert format.grid is not None
     quads, sign_span, signs_at = format.codes.span // QUAD, format.signs.span, planes.signs_at
-    nibbles = format.grid.reshape(-1, quads, QUAD) << 4 * np.arange(quads, dtype=np.uint8)[:, None]
-    grid = np.ascontiguousarray(nibbles.sum(axis=1, dtype=np.uint8)).view(np.uint32).ravel()
 
     @inline
     def signs(weights: np.ndarray, at: int, eight: int) -> Vector:
@@ -172,19 +176,19 @@ def _grid_reader(planes: Planes, rows: int) -> Callable[..., Vector]:
     def read(weights: np.ndarray, at: int, quad: int, state: State) -> Vector:
         code = quad // quads
         if quads == 1:
-            entry = gather(grid, state.places, code // 2, code % 2)
+            entry = entry_of(state.places, code)
             return entry | signs(weights, at, quad // 2) >> 4 * (quad % 2) & 8 * EACH_BYTE
         if quad % 2 == 0:
-            entry = gather(grid, state.places, code // 2, code % 2)
+            entry = entry_of(state.places, code)
             state.held[0] = pin(entry | signs(weights, at, code) & 0x88 * EACH_BYTE)
         return _moved(state.held[0], 4 * (quad % 2), 0, 4)
 
     return read
 
 
-def _code_reader(planes: Planes, rows: int) -> Callable[..., Vector]:
-    if planes.format.grid is not None:
-        return _grid_reader(planes, rows)
+def _code_reader(planes: Planes, rows: int, grid: GridLookup | None) -> Callable[..., Vector]:
+    if grid:
+        return _grid_reader(planes, rows, grid.entry)
     if planes.format.is_base_3:
         return _trit_reader(planes, rows)
     read_quad = _quad_reader(planes.codes, rows)
@@ -196,10 +200,10 @@ def _code_reader(planes: Planes, rows: int) -> Callable[..., Vector]:
     return read
 
 
-def _operand_reader(planes: Planes, rows: int, sums: Sums) -> Callable[..., Vector]:
+def _operand_reader(planes: Planes, rows: int, sums: Sums, grid: GridLookup | None) -> Callable[..., Vector]:
     """A table of levels is a byte shuffle for each 16."""
     ints, octets = Vec("i32", rows), Vec("u8", 4 * rows)
-    read_codes, operands = _code_reader(planes, rows), np.array(planes.levels) + sums.zero
+    read_codes, operands = _code_reader(planes, rows, grid), np.array(planes.levels) + sums.zero
     is_plain, lift, parts = _are_consecutive(operands), int(operands[0]) & 255, -(-len(operands) // 16)
     table = np.resize(operands, 16 * parts).astype(np.uint8)
 

@@ -6,7 +6,7 @@ from functools import cache
 
 import numpy as np
 
-from bankml_kernels.ops.elementwise import by_columns, grain_of_columns
+from bankml_kernels.ops.elementwise import divided
 from bankml_kernels.ops.exponential import sigmoid
 from bankml_kernels.ops.record import OpKernel, require_floats
 from bankml_kernels.runtime.jit import inline, jit
@@ -28,7 +28,8 @@ def softcap_steps(kernel: OpKernel, x: np.ndarray, cap: float, out: np.ndarray) 
     require_floats("out", out, *x.shape, written=True)
     if not 0 < cap < math.inf:
         raise ValueError(f"the cap must be positive and finite, not {cap}")
-    return [kernel.step(by_columns(x), np.float32(cap), by_columns(out), grain=grain_of_columns(4 * len(x)))]
+    (values, capped), grain = divided(4, x, out)
+    return [kernel.step(values, np.float32(cap), capped, grain=grain)]
 
 
 @jit
