@@ -15,6 +15,7 @@ from bankml.reference import ggml
 from bankml_kernels.activations import Q8
 from bankml_kernels.formats.record import Coded
 from bankml_kernels.formats.registry import RECORDS
+from bankml_kernels.matmul.bf16 import PAIRED
 from bankml_kernels.matmul.kernel import GGML_ORDER
 from bankml_kernels.matmul.permute import PERMUTE
 from bankml_kernels.matmul.summed import Q8_1, Q8_K
@@ -28,11 +29,25 @@ EMULATED = ["Q4_1", "Q2_K", "Q6_K", "IQ4_XS", "NVFP4", "PTQ1_0", "IQ3_XXS"]
 GROWTH = dict.fromkeys(["IQ4_XS", "PTQ1_0", "IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ3_XXS"], 1.1)
 
 
+# These cross one rung's width with another's product, so a few formats stand for the rest.
+CROSSED = {"avxvnni": ["Q6_K"], "avx512bw": ["Q6_K", "IQ4_XS", "IQ2_XS"]}
+
+
+def is_worth_compiling(kernel):
+    formats = CROSSED.get(kernel.name.rpartition("_")[2], GENERATED)
+    return (
+        kernel.format in formats
+        or kernel.format not in GENERATED
+        or kernel is bankml.ladder(kernel.format)[-1]
+    )
+
+
 def rung_cases():
     for format in RECORDS:
-        for kernel in all_rungs(format):
+        for kernel in filter(is_worth_compiling, all_rungs(format)):
             is_default = format in TUNED and kernel is resolve_kernel(format, "fast")
-            if runs_here(kernel) or format in EMULATED or format not in GENERATED:
+            is_crossed = kernel.name.endswith(tuple(CROSSED))
+            if runs_here(kernel) or is_crossed or format in EMULATED or format not in GENERATED:
                 marks = () if is_default else pytest.mark.slow
                 yield pytest.param(kernel, id=f"{format}-{kernel.name}", marks=marks)
 
@@ -69,7 +84,7 @@ def test_reference_follows_ggmls_generic_dot(format):
 def test_every_rung_gives_ggmls_products_but_for_rounding(format):
     """A wrong kind of activations would be off by a thousand times as much."""
     blocks, x = operands(format, 40, 9, 70)
-    for kernel in bankml.ladder(format):
+    for kernel in filter(is_worth_compiling, bankml.ladder(format)):
         assert kernel.activations.scheme == ggml.activation_format(format)
         layer = bankml.Linear(blocks, format, kernel)
         theirs = ggml.mul_mat(blocks, format, x)
@@ -82,10 +97,10 @@ def test_tuned_rungs_agree_to_the_bit_in_any_batch_and_add_few_bytes(format):
     blocks, x = operands(format, 288, 3, 135)
     alone = bankml.Linear(blocks, format, threads=1)
     expected = np.stack([alone(token) for token in x])
-    for kernel in bankml.ladder(format)[1:]:
+    for kernel in filter(is_worth_compiling, bankml.ladder(format)[1:]):
         layer = bankml.Linear(blocks, format, kernel, threads=3)
         assert 1 <= layer.weights.nbytes / blocks.nbytes <= GROWTH.get(format, 1)
-        for tokens in *range(1, 14), 128, 129, 135:
+        for tokens in *range(1, 14), 132, 133, 135:
             assert layer(x[:tokens]).tobytes() == expected[:tokens].tobytes(), (kernel.name, tokens)
 
 
@@ -119,6 +134,25 @@ def test_permutes_have_the_byte_kernels_bits_across_strips_passes_and_odd_tiles(
     assert ours(x).tobytes() == bankml.Linear(blocks, "Q1_0", "interleaved_avx2")(x).tobytes()
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("rows", "tokens"), [(96, 16), (128, 16), (421, 37), (2400, 33)])
+def test_shared_tables_have_the_byte_kernels_bits_across_strips_and_odd_tokens(rows, tokens):
+    blocks, x = operands("Q1_0", rows, 3, tokens)
+    ours = bankml.Linear(blocks, "Q1_0", "lookup_avx2", threads=1)
+    assert ours(x).tobytes() == bankml.Linear(blocks, "Q1_0", "interleaved_avx2")(x).tobytes()
+
+
+@pytest.mark.parametrize("cols", [1, 64, 333])
+def test_paired_bf16_rounds_activations_as_ggml_does_in_any_batch(cols):
+    blocks, x = operands("BF16", 70, cols, 23)
+    layer = bankml.Linear(blocks, "BF16", replace(PAIRED, features=frozenset()))
+    alone = np.stack([layer(token) for token in x])
+    theirs = np.concatenate([ggml.mul_mat(blocks, "BF16", token[None]) for token in x])
+    np.testing.assert_allclose(alone, theirs, rtol=0, atol=1e-5 * theirs.std())
+    for tokens in 2, 7, 13, 23:
+        assert layer(x[:tokens]).tobytes() == alone[:tokens].tobytes()
+
+
 @pytest.mark.parametrize("format", EXACT)
 def test_exact_has_ggmls_bits_on_seeded_shapes(format):
     shapes = np.random.default_rng(1).integers(1, [300, 24, 20], (12, 3)).tolist()
@@ -130,7 +164,7 @@ def test_exact_has_ggmls_bits_on_seeded_shapes(format):
 
 @pytest.mark.parametrize("format", [*TUNED, "F16"])
 def test_neither_threads_nor_batching_change_a_bit(format):
-    blocks, x = operands(format, 1500, 12, 9)
+    blocks, x = operands(format, 1500, 12, 11)
     alone = bankml.Linear(blocks, format, threads=1)
     expected = np.stack([alone(token) for token in x])
     for threads in 1, 2, 5:

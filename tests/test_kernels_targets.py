@@ -9,7 +9,7 @@ import pytest
 pytestmark = pytest.mark.slow
 
 AVX2 = "+sse2,+ssse3,+sse4.1,+sse4.2,+avx,+avx2,+fma,+f16c"
-AVX512 = AVX2 + ",+avx512f,+avx512bw,+avx512vl,+avx512dq,+avx512vnni"
+AVX512 = AVX2 + ",+avx512f,+avx512bw,+avx512vl,+avx512dq"
 
 
 def python(code, **environment):
@@ -71,19 +71,47 @@ for format, name in ("Q1_0", "fast"), ("Q1_0", "exact"), ("Q2_0", "exact"), ("Q4
     assert python(code, NUMBA_CPU_NAME="haswell", NUMBA_CPU_FEATURES=AVX2) == ["True True"] * 4
 
 
-def test_avx512_rungs_compile_to_avx512_whatever_the_host(tmp_path):
+@pytest.mark.parametrize(
+    ("cpu", "features", "expected"),
+    [
+        (
+            "icelake-server",
+            AVX512 + ",+avx512vnni",
+            {
+                "Q1_0 exact": "ordered_avx512 vpermps zmm",
+                "Q4_0 fast": "interleaved_avx512 vpdpbusd zmm",
+                "BF16 fast": "interleaved_avx512 vfmadd zmm",
+            },
+        ),
+        (
+            "skylake-avx512",
+            AVX512,
+            {
+                "Q1_0 fast": "permute_avx512 vpermw zmm",
+                "Q8_0 exact": "ordered_avx512bw vpmaddubsw zmm",
+                "IQ4_XS fast": "interleaved_avx512bw vpmaddubsw zmm",
+            },
+        ),
+        ("alderlake", AVX2 + ",+avxvnni", {"Q4_0 fast": "interleaved_avxvnni vpdpbusd ymm"}),
+        ("cooperlake", AVX512 + ",+avx512bf16", {"BF16 fast": "paired_avx512bf16 vdpbf16ps zmm"}),
+    ],
+    ids=lambda value: value if isinstance(value, str) and "+" not in value else "",
+)
+def test_each_cpu_gets_the_rungs_that_use_its_instructions_whatever_the_host(
+    cpu, features, expected, tmp_path
+):
     """Nothing is run, so the weights are not packed."""
-    code = """
-import numpy as np
+    code = f"""
+import re, numpy as np
 from bankml.matmul.catalogue import resolve_kernel
 from bankml_kernels.runtime.program import Program, Step
-for format, name in ("Q1_0", "fast"), ("Q1_0", "exact"), ("Q4_0", "fast"), ("IQ4_XS", "fast"):
-    kernel = resolve_kernel(format, name)
+for choice, wanted in {expected}.items():
+    kernel, (_, instruction, _) = resolve_kernel(*choice.split()), wanted.split()
     x = kernel.activations.allocate(1, 256)
     arguments = np.zeros((1, 1), np.uint8), x._make(a[0] for a in x), np.zeros(64, np.float32)
     Program([Step(kernel.matvec, arguments)])
     (assembly,) = kernel.matvec.inspect_asm().values()
-    print(kernel.name.endswith("_avx512"), assembly.count("zmm") > 50)
+    print(kernel.name, instruction, *set(re.findall(instruction + ".*%(.mm)", assembly)))
 """
-    target = {"NUMBA_CPU_NAME": "icelake-server", "NUMBA_CPU_FEATURES": AVX512}
-    assert python(code, NUMBA_CACHE_DIR=str(tmp_path), **target) == ["True True"] * 4
+    target = {"NUMBA_CPU_NAME": cpu, "NUMBA_CPU_FEATURES": features}
+    assert python(code, NUMBA_CACHE_DIR=str(tmp_path), **target) == list(expected.values())

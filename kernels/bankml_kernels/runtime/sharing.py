@@ -154,7 +154,7 @@ def _share(board: np.ndarray, me: int, step: int, base: int) -> None:
 
 
 @jit
-def work(board: np.ndarray, me: int, times: np.ndarray) -> None:
+def work(board: np.ndarray, me: Any, times: np.ndarray) -> None:
     """Items are numbered on through the whole job, so no claim is reset between steps.
 
     Thread 0 writes when it began each step, and when the last ended.
