@@ -10,9 +10,9 @@ BUILD := $(shell (grep -m1 -E '^(flags|Features)' /proc/cpuinfo; grep -m1 '^mode
 INSTALL := $(BIN)/pip install --cache-dir $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/bankml/pip/$(BUILD)
 MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 
-# For `make figures`: a llama-bench to race too, such as PEER='ik_llama.cpp=PATH/llama-bench -rtr 1',
+# For `make figures`: llama-bench programs to race too, such as PEERS="ik=PATH 'ik-rtr=PATH -rtr 1'",
 # and the records to renew, if not all. reports/README.md names them.
-PEER ?=
+PEERS ?=
 ONLY ?=
 
 # These tests time something, or need ggml's threads at their defaults. The rest run side by side.
@@ -27,7 +27,7 @@ report: $(VENV)/.ggml
 
 # Renews the committed records in reports/, and then the tables. Leave the machine idle meanwhile.
 figures: $(VENV)/.ggml
-	$(BIN)/python tools/figures.py measure $(ONLY) $(if $(PEER),--peer '$(PEER)')
+	$(BIN)/python tools/figures.py measure $(ONLY) --peers $(PEERS)
 	$(BIN)/python tools/figures.py write
 
 # Writes the tables of README.md and docs/performance.md from the records.

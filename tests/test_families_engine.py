@@ -259,7 +259,9 @@ def test_every_site_of_a_block_is_captured_by_token():
 
 def test_an_engines_display_counts_every_expert():
     engine = load("qwen3moe")
-    assert size(sum(each.nbytes for each in engine.model.decoder.matrices.values())) in engine._repr_html_()
+    packed = sum(layer.weights.nbytes for layer in engine.model.layers.values())  # wide tiles pad the routers
+    assert packed >= sum(each.nbytes for each in engine.model.decoder.matrices.values())
+    assert size(packed) in engine._repr_html_()
 
 
 def test_inspect_counts_a_shared_cache_once_and_each_at_its_own_width():

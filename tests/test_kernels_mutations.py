@@ -17,6 +17,7 @@ from bankml.matmul.generic import generic_kernel
 from bankml.reference import ggml
 from bankml_kernels.activations import FLOAT32, Q8
 from bankml_kernels.blocks import read_scale
+from bankml_kernels.matmul.bf16 import PAIRED
 from bankml_kernels.matmul.summed import Q8_1, Q8_K
 
 FORMATS = [format.name for format in FORMATS_BY_ID.values() if can_dequantise(format.name)]
@@ -204,12 +205,12 @@ def test_right_kernels_pass_and_every_fault_is_caught(format):
 
 @pytest.mark.parametrize("format", [name for name in FORMATS if format_named(name).is_in_ggml])
 def test_ggmls_own_kernel_passes_wherever_it_is_finite(format):
+    activations = PAIRED.activations if format == "BF16" else activations_of(format)
     for case in conformance_cases.cases(format, 1):
-        x = (
-            case.x.astype(ml_dtypes.bfloat16).astype(np.float32) if format == "BF16" else case.x
-        )  # as ggml does
+        # ggml rounds them for a lone token, and in a batch only on some CPUs.
+        x = case.x.astype(ml_dtypes.bfloat16).astype(np.float32) if format == "BF16" else case.x
         out = ggml.mul_mat(case.blocks, format, x)
-        shares = error_shares(out, case.blocks, format, x, activations_of(format))
+        shares = error_shares(out, case.blocks, format, x, activations)
         overflows = activations_of(format) is Q8_1 and case.name.startswith("large input")
         assert shares[np.isfinite(out) | (not overflows)].max(initial=0) <= 1, case.name
 

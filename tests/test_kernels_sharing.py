@@ -91,3 +91,11 @@ def test_matrices_of_one_input_are_dealt_evenly_to_64_threads_together(format, r
         starts = [sharing.share_start(items, min(64, shares), share) for share in range(min(64, shares) + 1)]
         tiles.update({(dealt + share) % 64: size for share, size in enumerate(np.diff(starts))})
     assert (max(tiles.values()), tiles.total()) == (most, sum(rows) // kernel.tile_rows)
+
+
+def test_matmuls_into_one_output_wait_for_each_other():
+    """Some kernels read their output back, and the compute ceiling repeats one matmul."""
+    layer = bankml.Linear(np.zeros((256, 18), np.uint8), "Q1_0")
+    first, second = aligned_zeros((2, 1, 256), np.float32)
+    steps = projection_steps([layer] * 3, aligned_zeros((1, 128), np.float32), [first, second, first], {})
+    assert [step.beside for step in steps] == [False, False, True, False]

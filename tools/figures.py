@@ -83,7 +83,7 @@ def record_path(root: Path, name: str) -> Path:
     return root / "reports" / name / ("gate.json" if name == GATE else "run.json")
 
 
-def measure(root: Path, asked: Sequence[str], peer: str) -> None:
+def measure(root: Path, asked: Sequence[str], peers: Sequence[str]) -> None:
     """A step that fails leaves its old record alone, and the others still run."""
     names = [name for each in asked for name in (FORMATS if each == ALL_FORMATS else [each])] or NAMES
     if unknown := [name for name in names if name not in NAMES]:
@@ -93,7 +93,7 @@ def measure(root: Path, asked: Sequence[str], peer: str) -> None:
         print(f"[{number}/{len(names)}] {name}", flush=True)
         start = time.perf_counter()
         try:
-            _measure_one(root, name, peer)
+            _measure_one(root, name, peers)
             _load(root, name)
         except (BankmlError, FiguresError) as error:
             problems[name] = str(error)
@@ -101,7 +101,7 @@ def measure(root: Path, asked: Sequence[str], peer: str) -> None:
     _refuse(problems)
 
 
-def _measure_one(root: Path, name: str, peer: str) -> None:
+def _measure_one(root: Path, name: str, peers: Sequence[str]) -> None:
     path = record_path(root, name)
     path.parent.mkdir(parents=True, exist_ok=True)
     if name in FORMATS:
@@ -112,7 +112,7 @@ def _measure_one(root: Path, name: str, peer: str) -> None:
     else:
         (benchmark,) = (each for each in BENCHMARKS if each.name == name)
         arguments, page = ["bench", benchmark.source, *benchmark.options.split(), "--no-store"], "report.md"
-        arguments += ["--peer", peer] if peer and benchmark.with_peer else []
+        arguments += [word for peer in peers if benchmark.with_peer for word in ("--peer", peer)]
     # The HTML page and the CSV tables are large, and can be made again from the record.
     whole = root / "build" / "figures" / name
     program = Path(sys.executable).with_name("bankml")
@@ -398,12 +398,12 @@ def main() -> None:
     commands = parser.add_subparsers(dest="command", required=True)
     measuring = commands.add_parser("measure", help="renew records in reports/")
     measuring.add_argument("names", nargs="*", help=f"default: all of {ALL_FORMATS} {' '.join(NAMES)}")
-    measuring.add_argument("--peer", default="", help="a llama-bench, as for `bankml bench --peer`")
+    measuring.add_argument("--peers", nargs="*", default=[], help="each as for `bankml bench --peer`")
     commands.add_parser("write", help=f"write the tables of {' and '.join(PAGES)}")
     arguments = parser.parse_args()
     try:
         if arguments.command == "measure":
-            measure(ROOT, arguments.names, arguments.peer)
+            measure(ROOT, arguments.names, arguments.peers)
         else:
             for path, text in pages(ROOT).items():
                 path.write_text(text, encoding="utf-8")

@@ -28,6 +28,7 @@ def kernel(
     matmul: Callable[..., None] | None = None,
     order: str = Kernel.order,
     features: Iterable[str] = (),
+    matmul_tiles: int = 1,
 ) -> Callable[[Callable[..., None]], Kernel]:
     """Decorates `matvec(weights, x, out)`, which must fill float32 `out` with one number for each row.
 
@@ -51,6 +52,7 @@ def kernel(
             activations=usual_activations(format) if activations is None else activations,
             features=_feature_set(features),
             order=order,
+            matmul_tiles=matmul_tiles,
         )
 
     return decorate

@@ -31,6 +31,7 @@ from bankml_kernels.runtime.memory import huge_empty
 if TYPE_CHECKING:
     from bankml.conformance.saving import Source
 
+_MAX_MATMUL_TILES = 65536
 MAX_TILE_ROWS = 1024
 AnyKernel = Kernel | OpKernel
 
@@ -139,6 +140,10 @@ class MatmulDraft(Draft, Kernel):
         _require_name(self)
         if not (is_integer(self.tile_rows) and 1 <= self.tile_rows <= MAX_TILE_ROWS):
             raise BankmlError(f"tile_rows must be from 1 to {MAX_TILE_ROWS}, not {self.tile_rows!r}")
+        if not (is_integer(self.matmul_tiles) and 1 <= self.matmul_tiles <= _MAX_MATMUL_TILES):
+            raise BankmlError(
+                f"matmul_tiles must be from 1 to {_MAX_MATMUL_TILES}, not {self.matmul_tiles!r}"
+            )
         if not callable(self.pack):
             raise BankmlError(f"pack must be a function from blocks to tiles, not {self.pack!r}")
         if not isinstance(self.activations, Activations):

@@ -134,7 +134,7 @@ def projection_steps(
 ) -> list[Step]:
     """Multiplies float32 `x` (tokens, cols) by each layer, into its own of `outs` (tokens, rows).
 
-    Layers that take the same activations share one preparation.
+    Layers that take the same activations share one preparation, and run side by side unless outputs repeat.
     Each step is labelled (PREPARE or MULTIPLY, its layer).
     """
     tokens, steps, ready = len(x), list[Step](), set()
@@ -147,7 +147,7 @@ def projection_steps(
             steps.append(activations.step(x, workspace[key], (PREPARE, layer)))
         return workspace[key]
 
-    for layer, out in zip(layers, outs, strict=True):
+    for place, (layer, out) in enumerate(zip(layers, outs, strict=True)):
         for array, width in (x, layer.cols), (out, layer.rows):
             if array.shape != (tokens, width) or array.dtype != np.float32 or not array.flags.c_contiguous:
                 raise ValueError(f"{layer} needs contiguous float32 {(tokens, width)}, not {array.shape}")
@@ -161,8 +161,8 @@ def projection_steps(
             continue
         ours = prepared(layer.kernel.activations, layer)
         if layer.padded_rows == layer.rows:
-            follows_a_matmul = steps[-1].streamed is not None
-            steps.append(replace(multiply_step(layer, ours, out), beside=follows_a_matmul))
+            is_free = steps[-1].streamed is not None and all(out is not other for other in outs[:place])
+            steps.append(replace(multiply_step(layer, ours, out), beside=is_free))
             continue
         if (padded := ("padded", tokens, layer.padded_rows)) not in workspace:
             workspace[padded] = aligned_zeros(padded[1:], np.float32)

@@ -74,5 +74,6 @@ def _spans(
         yield step.node, step.op, each.start_ns, end, args
         step_end, last = ends[each.step]
         now = following.start_ns if following and following.step == each.step + 1 else step_end
+        now = min(now, following.start_ns) if following else now  # a later step may run beside this one
         yield WAIT, WAIT, end, now, {"after": step.node, "last_to_finish": f"thread {last}"}
     yield IDLE, IDLE, now, token_ns, {}

@@ -26,7 +26,7 @@ from bankml_kernels.simd import (
     unrolled,
 )
 
-_VALUES_A_GRAIN = 1024
+_VALUES_A_GRAIN = 2048
 OVERFLOWS_HALF = np.float32(65520)
 _OVERFLOWS_FACTOR = np.float32(127 * 2.0**-128)
 f32x32, i32x32, i8x32 = Vec("f32", SPAN), Vec("i32", SPAN), Vec("i8", SPAN)
