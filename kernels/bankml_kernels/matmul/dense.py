@@ -1,4 +1,4 @@
-"""F32, F16 and BF16, times float32 activations. ggml rounds them to the weights' format for a lone token."""
+"""F32, F16 and BF16, times float32 activations. ggml rounds those to the weights' format, as bf16.py does."""
 
 import functools
 from collections.abc import Callable

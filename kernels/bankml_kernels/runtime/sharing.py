@@ -175,7 +175,7 @@ def work(board: np.ndarray, me: Any, times: np.ndarray) -> None:
         if not is_alone:
             unreported = 0
             _share(board, me, step, base)
-        elif me == 0:
+        elif me == 0 and row[ITEMS]:
             _call(board, step, 0, row[ITEMS])
             _mark(board, me, step, times[step], row[ITEMS], 0)
             unreported += row[ITEMS]
