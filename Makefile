@@ -1,14 +1,14 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-# llama.cpp's multimodal tools are not needed, and take minutes to build.
-export CMAKE_ARGS ?= -DLLAVA_BUILD=OFF
+# llama.cpp's multimodal tools and its common library are not needed, and take minutes to build.
+export CMAKE_ARGS ?= -DLLAVA_BUILD=OFF -DCMAKE_PROJECT_llama.cpp_INCLUDE="$(CURDIR)/tools/without-common.cmake"
 # pip keeps a wheel by its version alone. One from another CPU would be a slow baseline, or crash, so each
 # CPU, compiler and set of options has a cache of its own.
 BUILD := $(shell (grep -m1 -E '^(flags|Features)' /proc/cpuinfo; grep -m1 '^model' /proc/cpuinfo; \
-    $(CXX) --version; echo '$(CMAKE_ARGS)') | sha256sum | cut -c1-16)
+    $(CXX) --version; echo '$(subst $(CURDIR),,$(CMAKE_ARGS))') | sha256sum | cut -c1-16)
 INSTALL := $(BIN)/pip install --cache-dir $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/bankml/pip/$(BUILD)
-MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
+BENCH := $(BIN)/bankml bench HuggingFaceTB/SmolLM2-135M-Instruct:Q8_0 --out bankml-report
 
 # For `make figures`: llama-bench programs to race too, such as PEERS="ik=PATH 'ik-rtr=PATH -rtr 1'",
 # and the records to renew, if not all. reports/README.md names them.
@@ -21,8 +21,16 @@ TIMED := test_bench_ or test_history_ or test_lab_ or test_report_ or test_gpu_r
 
 .PHONY: report figures tables test quick lint lab notebooks
 
-report: $(VENV)/.ggml
-	$(BIN)/bankml bench $(MODEL):Q8_0 --out bankml-report
+# Nothing is timed while a compiler runs, so what needs no baseline goes before llama.cpp's build.
+report: $(VENV)/.core
+ifeq ($(wildcard $(VENV)/.ggml),)
+	@echo "Timing a token against the memory floor. The model is fetched and its kernels compiled first."
+	$(BENCH) --quick --kernels fast --only token --no-store
+	@echo "A first result is in $(CURDIR)/bankml-report/report.html. Now building llama.cpp for this CPU."
+endif
+	@$(MAKE) --no-print-directory $(VENV)/.ggml
+	@echo "Racing llama.cpp. Leave the machine idle."
+	$(BENCH)
 	@echo "Open $(CURDIR)/bankml-report/report.html"
 
 # Renews the committed records in reports/, and then the tables. Leave the machine idle meanwhile.
@@ -58,10 +66,14 @@ notebooks: $(VENV)/.ggml
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
 
+$(VENV)/.core: pyproject.toml | $(BIN)/pip
+	$(INSTALL) --editable .
+	touch $@
+
 $(VENV)/.ggml: pyproject.toml | $(BIN)/pip
 	$(INSTALL) --editable ".[ggml]"
-	touch $@
+	touch $@ $(VENV)/.core
 
 $(VENV)/.all: pyproject.toml | $(BIN)/pip
 	$(INSTALL) --editable ".[all]"
-	touch $@ $(VENV)/.ggml
+	touch $@ $(VENV)/.ggml $(VENV)/.core
