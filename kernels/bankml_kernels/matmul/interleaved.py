@@ -18,7 +18,7 @@ from bankml_kernels.matmul.i8mm import i8mm_summer
 from bankml_kernels.matmul.kernel import Kernel
 from bankml_kernels.matmul.repack import pack_words
 from bankml_kernels.matmul.schedule import Schedule, grouped_matmul, streamed_matvec, tile_product
-from bankml_kernels.runtime.cpu import InstructionSet
+from bankml_kernels.runtime.cpu import AVX2, InstructionSet
 from bankml_kernels.runtime.jit import inline
 from bankml_kernels.simd import (
     Vec,
@@ -152,11 +152,13 @@ def interleaved(format: Coded, isa: InstructionSet, schedule: Schedule, scaled: 
         functools.partial(_block_adder, format, isa, dot, scaled),
         isa.rows * format.block_bytes,
     )
+    # Plain AVX2 is short of issue slots, and slow enough that memory keeps up with one group's prefetches.
+    product = functools.partial(tile_product, adder, isa.rows, block_bytes, once=isa == AVX2)
     return Kernel(
         name=f"interleaved_{isa.name}",
         format=format.name,
         matvec=streamed_matvec(adder(1), isa.rows, block_bytes, schedule),
-        matmul=grouped_matmul(functools.partial(tile_product, adder, isa.rows, block_bytes), isa.tokens),
+        matmul=grouped_matmul(product, isa.tokens),
         pack=dot.pack,
         tile_rows=isa.rows,
         activations=dot.activations(SPAN),

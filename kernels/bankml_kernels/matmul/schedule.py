@@ -122,8 +122,13 @@ def grouped_matmul(product_for: Callable[[int], Callable[..., None]], together: 
 
 
 def tile_product(
-    add_block_for: Callable[[int], Callable[..., None]], rows: int, block_bytes: int, tokens: int
+    add_block_for: Callable[[int], Callable[..., None]],
+    rows: int,
+    block_bytes: int,
+    tokens: int,
+    once: bool = False,
 ) -> Callable[..., None]:
+    """Prefetches the next tile. With `once`, only a pass's first group does, so groups must divide a pass."""
     floats, prefetch_block, add_block = Vec("f32", rows), prefetcher(block_bytes), add_block_for(tokens)
 
     @inline
@@ -131,7 +136,8 @@ def tile_product(
         blocks, sums = weights.shape[1] // block_bytes, vectors(floats, tokens)
         for block in range(blocks):
             at = tile * weights.shape[1] + block * block_bytes
-            prefetch_block(weights, at + weights.shape[1])  # the next tile
+            if not once or first % _TOKENS_A_PASS == 0:
+                prefetch_block(weights, at + weights.shape[1])
             add_block(weights, at, x, first * blocks + block, blocks, sums, 0)
         for token in unrolled(tokens):
             store(out, (first + token, rows * tile), sums[token])

@@ -16,7 +16,7 @@ from bankml_kernels.ops.cache import FLOATS, HALVES, STRIP, TILE, KVCache, strip
 from bankml_kernels.ops.quantised_cache import AnyCache
 from bankml_kernels.ops.record import grain_of
 from bankml_kernels.runtime.jit import inline, jit
-from bankml_kernels.runtime.memory import aligned_zeros
+from bankml_kernels.runtime.memory import CACHE_LINE, aligned_zeros
 from bankml_kernels.runtime.program import Split, Step
 from bankml_kernels.simd import (
     Vec,
@@ -34,6 +34,7 @@ from bankml_kernels.simd import (
 BLOCK_ROWS = 24
 NO_WINDOW = 1 << 40
 _ONE = np.float32(1)
+_LINE = CACHE_LINE // 2  # in halves
 
 
 class Sight(NamedTuple):
@@ -98,23 +99,25 @@ def blocks_of(q: np.ndarray, cache: AnyCache) -> int:
     return int(kv_heads * -(-q.shape[0] * q.shape[1] // kv_heads // BLOCK_ROWS))
 
 
-def product(rows: int, strips: int, depth: int) -> Callable[..., None]:
+def product(rows: int, strips: int, depth: int, streams: int = 1) -> Callable[..., None]:
     """For `b` in strips of (depth, STRIP). A block of `rows` by `strips` of the result stays in registers."""
-    registers = rows * strips
+    registers, many = rows * strips, streams > 1
 
     @inline
     def add_product(
         a: np.ndarray, b: np.ndarray, c: np.ndarray, start: int, end: int, columns: int, upcoming: np.ndarray
     ) -> None:
         """c[:rows, :columns] += a[:rows, start:end] @ b[start:end], term by term. Fetches `upcoming`."""
-        sums = scratch(FLOATS, registers)
+        sums, part = scratch(FLOATS, registers), upcoming.size // streams
         for column in range(0, columns, strips * STRIP):
             for i in unrolled(registers):
                 store(sums, (i, 0), load(FLOATS, c, (i % rows, column + i // rows * STRIP)))
             for term in range(start, end):
                 for strip in unrolled(strips):
-                    if strip % 2 == 0:  # in memory's order, a line at a time
-                        prefetch(upcoming, column * depth + (term * strips + strip) * STRIP)
+                    if strip % 2 == 0:  # a line at a time, from each stream's part in turn
+                        ahead = column * depth + (term * strips + strip) * STRIP
+                        line = ahead // _LINE
+                        prefetch(upcoming, line % streams * part + line // streams * _LINE if many else ahead)
                     at = (column + strip * STRIP) * depth + term * STRIP
                     right = convert(FLOATS, load(HALVES, b, at))
                     for row in unrolled(rows):

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from bankml_kernels.matmul.schedule import MEMORY_HEAVY
 from bankml_kernels.ops.cache import TILE, strips_of
 from bankml_kernels.ops.exponential import softmax_exp
 from bankml_kernels.ops.online_softmax import (
@@ -74,16 +75,16 @@ def tiled_schedule(
 ) -> Schedule:
     """`weigh(scores, top, total)` turns a row's scores into weights, and returns the new total."""
     strips, scale, floats = strips_together(lanes, together), score_scale(head_size), Vec("f32", lanes)
-    if (
-        kv not in BITS and together < PROMPT_ROWS
-    ):  # memory binds these, and fewer strips read it more in order
-        strips = min(strips, 2)
+    streams = 1
+    if kv not in BITS and together < PROMPT_ROWS:  # memory binds these, and fewer strips read it in order
+        strips, streams = min(strips, 2), MEMORY_HEAVY.streams
     value_strips = math.gcd(strips, strips_of(head_size))
     if kv in BITS:
         add_scores = scores_product(BITS[kv], together, strips, head_size)
         add_values = values_product(BITS[kv], together, value_strips, head_size)
     else:
-        add_scores, add_values = product(together, strips, head_size), product(together, value_strips, TILE)
+        add_scores = product(together, strips, head_size, streams)
+        add_values = product(together, value_strips, TILE, streams)
 
     @inline
     def softmax_tile(scores: np.ndarray, start: int, end: int, sums: np.ndarray) -> None:

@@ -43,6 +43,10 @@ def _loop_id(module: ir.Module, hint: str) -> ir.MDValue:
 class _HintLoops(lowering.Lower):
     def pre_lower(self) -> None:
         super().pre_lower()
+        if not self.fndesc.inline:
+            # Or LLVM spills vectors at multiples of 16 bytes, across cache lines that vary by process.
+            self.function.attributes.alignstack = 64
+            self.function.attributes.add("nounwind")  # llvmlite omits an alignment that stands alone
         self._back_edges = {}
         graph = compute_cfg_from_blocks(self.blocks)
         marked = (label for label, block in self.blocks.items() if _iterates_unrolled(self.func_ir, block))
