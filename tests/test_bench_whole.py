@@ -15,6 +15,7 @@ from bankml.bench.validity import wrong_contenders
 from bankml.engine import Session
 from bankml.matmul.threads import Threads
 from bankml.reference.llama import LlamaCpp
+from bankml_kernels.runtime import program
 from support.bench import write_model
 
 pytestmark = pytest.mark.slow
@@ -56,6 +57,26 @@ def test_the_prompts_logits_are_compared_with_llama_cpps(run):
     prefill = run.end_to_end.query("section == 'end-to-end prefill' and role == 'ours'")
     assert set(prefill["compared_rows"]) == {1003}
     assert (prefill["worst_difference"] < 0.2).all()
+
+
+@pytest.mark.parametrize("prompt", [64, 513])
+def test_nothing_is_compiled_while_a_prompt_is_timed(monkeypatch, prompt):
+    """`exact` has another attention kernel from 64 tokens on, and a last batch may be a lone token."""
+    race, address, first_uses, during = whole.run_refereed, program._address, [], []
+
+    def watched(*arguments, **options):
+        before = len(first_uses)
+        result = race(*arguments, **options)
+        during.append(first_uses[before:])
+        return result
+
+    monkeypatch.setattr(program, "_addresses", weakref.WeakKeyDictionary())
+    monkeypatch.setattr(program, "_address", lambda f, kinds: first_uses.append(f) or address(f, kinds))
+    monkeypatch.setattr(whole, "run_refereed", watched)
+    options = {"only": "end-to-end", "prompt": prompt, "decode": 1, "rounds": 1}
+    bankml.benchmark("synthetic:tiny-qwen3:Q8_0", threads=1, kernels="exact", **options)
+    assert first_uses
+    assert during == [[], []]
 
 
 def test_a_wrong_op_gets_no_speed(engine):

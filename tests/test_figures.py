@@ -111,7 +111,7 @@ def test_a_page_that_lost_a_marker_is_refused(root):
 def test_a_step_that_fails_keeps_its_record_and_the_next_still_runs(root, monkeypatch):
     commands, before = [], figures.pages(root)
     monkeypatch.setattr(figures.subprocess, "call", lambda command: commands.append(command) or 1)
-    with pytest.raises(figures.FiguresError, match=f"ONLY='{SYNTHETIC.name} gate'"):
-        figures.measure(root, [SYNTHETIC.name, "gate"], ["ik=./llama-bench -rtr 1"])
+    with pytest.raises(figures.FiguresError, match=f"ONLY='{TRAINED.name} gate'"):
+        figures.measure(root, [TRAINED.name, "gate"], ["ik=./llama-bench -rtr 1"])
     assert ["ik=./llama-bench -rtr 1" in command for command in commands] == [True, False]
     assert figures.pages(root) == before

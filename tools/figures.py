@@ -48,17 +48,18 @@ class Benchmark:
 
 _SMALL_SOURCE = "HuggingFaceTB/SmolLM2-135M-Instruct:Q8_0"
 # A time limit buys six rounds of a slow race, and many tokens in each round of a fast one.
-_SHORT = f"--prompt 512 --decode 32 --depth 512 {DEEP} --seconds 3"
+# With a longer prompt, llama.cpp on AVX2 would get too few rounds for an interval.
+_SHORT = f"--prompt 256 --decode 32 --depth 512 {DEEP} --seconds 3"
 _MEDIUM = f"--kernels fast --only end-to-end token depth {_SHORT}"
-_LARGE = "--kernels fast --only end-to-end token --prompt 128 --decode 16 --rounds 5"
-# In the tables' order. ik_llama.cpp has no Q2_0, and a peer on an 8B model takes minutes.
+_LARGE = "--kernels fast --only end-to-end token --prompt 64 --decode 8 --rounds 5"
+# In the tables' order. A peer adds minutes to a model, so only the trained ones have it.
 BENCHMARKS = (
     *(
         Benchmark(f"SmolLM2-1.7B {format}", f"HuggingFaceTB/SmolLM2-1.7B-Instruct:{format}", _MEDIUM)
         for format in ("Q4_0", "Q4_K_M", "Q8_0")
     ),
     Benchmark("SmolLM2-135M Q8_0", _SMALL_SOURCE, f"--kernels fast exact {_SHORT}"),
-    Benchmark("Bonsai-1.7B Q1_0", "synthetic:bonsai-1.7b:Q1_0", _MEDIUM),
+    Benchmark("Bonsai-1.7B Q1_0", "synthetic:bonsai-1.7b:Q1_0", _MEDIUM, with_peer=False),
     Benchmark("Bonsai-1.7B Q2_0", "synthetic:bonsai-1.7b:Q2_0", _MEDIUM, with_peer=False),
     Benchmark("Bonsai-8B Q1_0", "synthetic:bonsai-8b:Q1_0", _LARGE, with_peer=False),
     Benchmark("Bonsai-8B Q2_0", "synthetic:bonsai-8b:Q2_0", _LARGE, with_peer=False),

@@ -6,7 +6,9 @@ from bankml.bench.logits import Work
 from bankml.bench.records import END_TO_END_DECODE, Race
 from bankml.bench.whole import WARM_UP_PROMPT, WholeRaces
 from bankml.bench.whole_contenders import ModelContender
+from bankml.engine import Session
 from bankml.matmul.threads import Threads
+from bankml.model.states import BATCH_TOKENS
 
 
 def measure(whole: WholeRaces, sides: Sequence[ModelContender], threads: Threads) -> Iterator[Race]:
@@ -15,6 +17,9 @@ def measure(whole: WholeRaces, sides: Sequence[ModelContender], threads: Threads
     whole.progress.stage("Warming up")
     for side in sides:
         side.session.feed(prompt[:WARM_UP_PROMPT])
+        if isinstance(side.session, Session):  # a batch of another size may have other kernels to compile
+            for size in {min(len(prompt), BATCH_TOKENS), (len(prompt) - 1) % BATCH_TOKENS + 1}:
+                side.session.pass_of(size)
     prefill, prefill_samples = whole.prefill(
         sides, threads.prefill, prompt, lambda peer: peer.prefill(path, threads.prefill, len(prompt))
     )
