@@ -10,7 +10,7 @@ BUILD := $(shell (grep -m1 -E '^(flags|Features)' /proc/cpuinfo; grep -m1 '^mode
 INSTALL := $(BIN)/pip install --cache-dir $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/bankml/pip/$(BUILD)
 BENCH := $(BIN)/bankml bench HuggingFaceTB/SmolLM2-135M-Instruct:Q8_0 --out bankml-report
 
-# For `make figures`: llama-bench programs to race too, such as PEERS="ik=PATH 'ik-rtr=PATH -rtr 1'",
+# For `make figures`: llama-bench programs to race too, such as PEERS="'ik=PATH -rtr 1'",
 # and the records to renew, if not all. reports/README.md names them.
 PEERS ?=
 ONLY ?=
