@@ -273,14 +273,15 @@ def headline(records: Records) -> str:
             _rows(run.end_to_end, contender="fast", section=section, threads=THREADS)[0]
             for section in (END_TO_END_DECODE, END_TO_END_PREFILL)
         )
-        row = _model(benchmark, run) | {"Decode (95% interval)": _ratio(decode)}
+        row = {"Model": benchmark.title, "Prompt": f"{prefill['tokens']:,}"} | _model(benchmark, run)
         row |= {
+            "Decode (95% interval)": _ratio(decode),
             "Of memory floor": _limits(run, decode)["Of floor"],
             "Prefill (95% interval)": _ratio(prefill),
         }
         rows.append(row)
     cpu = _machine(records.gate)["CPU"]
-    return f"Tokens/s as a multiple of llama.cpp's, on {cpu}:\n\n{_table(rows, 2)}"
+    return f"Tokens/s as a multiple of llama.cpp's, on {cpu}:\n\n{_table(rows, 3)}"
 
 
 _TOKEN_COLUMNS = {
@@ -353,7 +354,7 @@ def machine(records: Records) -> str:
     facts = _machine(records.gate) | {
         "ggml's build": " ".join(software[0].ggml_flags or ()),
         **{row["contender"]: f"build and arguments: `{row['kernels']}`" for row in peers},
-        "Memory reads": f"{span(r['gb_per_s'] for f in floors for r in _rows(f, threads=THREADS))} GB/s",
+        "Memory reads in decode": f"{span(r['gb_per_s'] for f in floors for r in _rows(f, threads=THREADS))} GB/s",
         "Kernel source sha256": ", ".join(dict.fromkeys(s.kernel_source_sha256[:8] for s in software)),
         "Measured": ", ".join(sorted({run.record.created[:10] for run in records.runs})),
     }
