@@ -46,7 +46,8 @@ def test_the_pools_trace_agrees_with_what_the_items_saw(threads):
     for step, witness in enumerate(witnesses):
         mine = witness[:, 0] == threading.get_ident()
         start, end, taken, stolen = marks[0, step, [START, END, TAKEN, STOLEN]]
-        assert (taken, stolen) == (mine.sum(), mine[len(witness) // threads :].sum())
+        dealt = -(-len(witness) // threads)  # the first shares get the odd items
+        assert (taken, stolen) == (mine.sum(), mine[dealt:].sum())
         assert ((start <= witness[mine, 1]) & (witness[mine, 1] + 20_000 <= end)).all()
         counts = np.unique(witness[:, 0], return_counts=True)[1]
         assert sorted(filter(None, marks[:, step, TAKEN])) == sorted(counts)

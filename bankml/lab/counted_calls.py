@@ -21,7 +21,7 @@ from bankml.matmul.linear import Linear, compile_steps, multiply_step
 from bankml.matmul.rungs import pick_rung
 from bankml_kernels.matmul.kernel import Kernel
 from bankml_kernels.ops import OpKernel
-from bankml_kernels.ops.cache import append
+from bankml_kernels.ops.cache import TILE, append
 from bankml_kernels.runtime.memory import aligned_zeros
 from bankml_kernels.runtime.program import Step
 
@@ -55,7 +55,8 @@ def _of_op(kernel: OpKernel, tokens: int, most_bytes: int | None) -> CountedCall
     spec, sizes = SPECS[kernel.op], [(tokens, DEFAULT_DEPTH)]
     shape = spec.smallest(shape) if most_bytes else shape
     if most_bytes and spec.has_depth:
-        sizes = [(tokens, depth) for depth in _DEPTHS]
+        # In whole tiles, as a nearly empty one would weigh more here than at the usual depth.
+        sizes = [(tokens, depth - tokens % TILE) for depth in _DEPTHS]
     elif most_bytes:
         sizes += [(fewer, DEFAULT_DEPTH) for fewer in (32, 8, 2) if fewer < tokens]
     if isinstance(kernel, Version):
