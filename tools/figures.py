@@ -354,7 +354,7 @@ def machine(records: Records) -> str:
     facts = _machine(records.gate) | {
         "ggml's build": " ".join(software[0].ggml_flags or ()),
         **{row["contender"]: f"build and arguments: `{row['kernels']}`" for row in peers},
-        "Memory reads in decode": f"{span(r['gb_per_s'] for f in floors for r in _rows(f, threads=THREADS))} GB/s",
+        "Memory in decode": f"{span(r['gb_per_s'] for f in floors for r in _rows(f, threads=THREADS))} GB/s",
         "Kernel source sha256": ", ".join(dict.fromkeys(s.kernel_source_sha256[:8] for s in software)),
         "Measured": ", ".join(sorted({run.record.created[:10] for run in records.runs})),
     }
