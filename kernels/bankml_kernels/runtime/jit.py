@@ -21,7 +21,8 @@ from bankml_kernels.simd.loops import LoopsAsWritten
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 # Kernels allocate nothing, so they need no reference counts; and division must not add a branch.
-_OPTIONS = {"_nrt": False, "error_model": "numpy", "pipeline_class": LoopsAsWritten}
+# Nothing calls them as C functions, and that wrapper would have each body compiled twice.
+_OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True, "pipeline_class": LoopsAsWritten}
 
 
 def source_sha256() -> str:
@@ -33,7 +34,7 @@ def source_sha256() -> str:
 def jit(function: Function) -> Function:
     """Compiles on first use. The result can be called from Python, or be a step of a Program."""
     digest = _name_by_content(function)
-    compiled = njit(nogil=True, no_cfunc_wrapper=True, **_OPTIONS)(function)
+    compiled = njit(nogil=True, **_OPTIONS)(function)
     if digest:
         compiled._cache = DiskCache(digest)
     return compiled

@@ -4,6 +4,7 @@ LLVM's own choice follows size thresholds that differ by CPU. A kernel's shifts,
 only become constants and registers once its inner loops are gone, so that cannot be left to chance.
 """
 
+import gc
 from typing import Any
 
 from llvmlite import ir
@@ -76,6 +77,16 @@ class _LowerWithHints(typed_passes.NativeLowering):
 
 
 class LoopsAsWritten(compiler.CompilerBase):
+    def compile_extra(self, function: Any) -> Any:
+        """Most of what the compiler allocates lives on, so collecting meanwhile only costs time."""
+        was_collecting = gc.isenabled()
+        gc.disable()
+        try:
+            return super().compile_extra(function)
+        finally:
+            if was_collecting:
+                gc.enable()
+
     def define_pipelines(self) -> list[Any]:
         pipeline = compiler.DefaultPassBuilder.define_nopython_pipeline(self.state)
         pipeline.passes = [
