@@ -95,7 +95,7 @@ def _matvec(weights: np.ndarray, x: Rounded, out: np.ndarray) -> None:
 
 def _tile_product(tokens: int) -> Callable[..., None]:
     @inline
-    def product(weights: np.ndarray, tile: int, x: Rounded, first: int, out: np.ndarray) -> None:
+    def product(weights: np.ndarray, tile: int, x: Rounded, first: int, leads: bool, out: np.ndarray) -> None:
         cols, sums, start = x.values.shape[1], vectors(_FLOATS, tokens), tile * weights.shape[1]
         for pair in range(cols // 2):
             _prefetch_pair(weights, start + _PAIR_BYTES * pair + weights.shape[1])  # the next tile

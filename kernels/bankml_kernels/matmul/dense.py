@@ -80,6 +80,7 @@ def _interleaved(format: Plain, isa: InstructionSet) -> Kernel:
     rows, width = isa.rows, format.block_bytes
     weight, floats, adder = Vec("u8", width), Vec("f32", rows), functools.partial(_column_adder, format, rows)
     add_column = adder(1)
+    product = functools.partial(tile_product, adder, rows, rows * width, once=isa == AVX2)
 
     @jit
     def fill(blocks: np.ndarray, tiles: np.ndarray) -> None:
@@ -109,7 +110,7 @@ def _interleaved(format: Plain, isa: InstructionSet) -> Kernel:
         name=f"interleaved_{isa.name}",
         format=format.name,
         matvec=matvec,
-        matmul=grouped_matmul(functools.partial(tile_product, adder, rows, rows * width), together=6),
+        matmul=grouped_matmul(product, together=6),
         pack=packer(fill, rows),
         tile_rows=rows,
         activations=FLOAT32,

@@ -16,8 +16,8 @@ from bankml_kernels.formats.q1_0 import Q1_0
 from bankml_kernels.matmul.kernel import Kernel
 from bankml_kernels.matmul.lookup import TOP_HALF
 from bankml_kernels.matmul.repack import packer, word_filler
-from bankml_kernels.matmul.schedule import LIKES_ONE_STREAM, prefetcher
-from bankml_kernels.runtime.cpu import ANY_AVX512
+from bankml_kernels.matmul.schedule import prefetcher
+from bankml_kernels.runtime.cpu import ANY_AVX512, LIKES_ONE_STREAM
 from bankml_kernels.runtime.jit import inline, jit
 from bankml_kernels.simd import (
     Vec,

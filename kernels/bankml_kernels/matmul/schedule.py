@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from bankml_kernels.runtime.cpu import target_core
+from bankml_kernels.runtime.cpu import LIKES_ONE_STREAM
 from bankml_kernels.runtime.jit import inline, jit
 from bankml_kernels.runtime.memory import CACHE_LINE
 from bankml_kernels.simd import Vec, Vectors, prefetch, store, unrolled, vectors
@@ -27,10 +27,6 @@ class Schedule(NamedTuple):
 
     streams: int
     prefetch_bytes: int
-
-
-# Zen 5 is slow to start a stream, and only a lone one runs on from a thread's slice of tiles into its next.
-LIKES_ONE_STREAM = target_core() == "znver5"
 
 
 def for_this_core(usual: Schedule, block_bytes: int = 0) -> Schedule:
@@ -112,11 +108,11 @@ def grouped_matmul(product_for: Callable[[int], Callable[..., None]], together: 
             grouped, rest = group_ends(tokens, together, few)
             for tile in range(len(weights)):
                 for token in range(0, grouped, together):
-                    many_tokens(weights, tile, x, first + token, out)
+                    many_tokens(weights, tile, x, first + token, token == 0, out)
                 for token in range(grouped, rest, few):
-                    few_tokens(weights, tile, x, first + token, out)
+                    few_tokens(weights, tile, x, first + token, token == 0, out)
                 for token in range(rest, tokens * (few > 1)):
-                    one_token(weights, tile, x, first + token, out)
+                    one_token(weights, tile, x, first + token, token == 0, out)
 
     return matmul
 
@@ -128,15 +124,15 @@ def tile_product(
     tokens: int,
     once: bool = False,
 ) -> Callable[..., None]:
-    """Prefetches the next tile. With `once`, only a pass's first group does, so groups must divide a pass."""
+    """Prefetches the next tile. With `once`, only the group that `leads` its pass does."""
     floats, prefetch_block, add_block = Vec("f32", rows), prefetcher(block_bytes), add_block_for(tokens)
 
     @inline
-    def product(weights: np.ndarray, tile: int, x: Any, first: int, out: np.ndarray) -> None:
+    def product(weights: np.ndarray, tile: int, x: Any, first: int, leads: bool, out: np.ndarray) -> None:
         blocks, sums = weights.shape[1] // block_bytes, vectors(floats, tokens)
         for block in range(blocks):
             at = tile * weights.shape[1] + block * block_bytes
-            if not once or first % _TOKENS_A_PASS == 0:
+            if leads or not once:
                 prefetch_block(weights, at + weights.shape[1])
             add_block(weights, at, x, first * blocks + block, blocks, sums, 0)
         for token in unrolled(tokens):

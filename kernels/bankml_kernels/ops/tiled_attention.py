@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from bankml_kernels.matmul.schedule import MEMORY_HEAVY
 from bankml_kernels.ops.cache import TILE, strips_of
 from bankml_kernels.ops.exponential import softmax_exp
 from bankml_kernels.ops.online_softmax import (
@@ -28,7 +27,7 @@ from bankml_kernels.ops.online_softmax import (
 from bankml_kernels.ops.quantised_cache import BITS, KV_TYPES, AnyCache, type_of
 from bankml_kernels.ops.quantised_products import scores_product, values_product
 from bankml_kernels.ops.record import OpKernel
-from bankml_kernels.runtime.cpu import InstructionSet
+from bankml_kernels.runtime.cpu import LIKES_ONE_STREAM, InstructionSet
 from bankml_kernels.runtime.jit import inline
 from bankml_kernels.runtime.program import Step
 from bankml_kernels.simd import Vec, load, max_lanes, maximum, scratch, splat, store, sum_lanes
@@ -77,7 +76,7 @@ def tiled_schedule(
     strips, scale, floats = strips_together(lanes, together), score_scale(head_size), Vec("f32", lanes)
     streams = 1
     if kv not in BITS and together < PROMPT_ROWS:  # memory binds these, and fewer strips read it in order
-        strips, streams = min(strips, 2), MEMORY_HEAVY.streams
+        strips, streams = min(strips, 2), 1 if LIKES_ONE_STREAM else 2
     value_strips = math.gcd(strips, strips_of(head_size))
     if kv in BITS:
         add_scores = scores_product(BITS[kv], together, strips, head_size)

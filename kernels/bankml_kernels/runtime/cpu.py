@@ -27,6 +27,11 @@ def target_core() -> str:
     return str(cpu_target.target_context.codegen().magic_tuple()[1])
 
 
+# Most cores read several streams faster than one. Zen 5 is slow to start a stream, and only a lone one runs
+# on from a thread's slice of tiles into its next.
+LIKES_ONE_STREAM = target_core() == "znver5"
+
+
 def _arm_has(feature: str) -> bool:
     entry, bit = _ARM_BITS[feature]
     return bool(ctypes.CDLL(None).getauxval(entry) >> bit & 1)
