@@ -81,6 +81,7 @@ def test_the_lead_is_over_the_fastest_shipped_kernel(result):
     assert (
         known.ratio(known.best, "ggml") == known.ratio(known.best.draft, "ggml") == known.ratio(mine, "ggml")
     )
+    assert known.ratio(mine, "fast") == known.ratio(mine, bankml.ladder("Q8_0")[-1].name)
     assert known.ratio(bankml.ladder("Q8_0")[-1].name, mine, "prefill").high == pytest.approx(4 / 3)
     invalid = replace(known, record=replace(known.record, invalid_reasons=("it was hot",)))
     assert not [word for word in ("slower", "0.50x", "-bound") if word in invalid.markdown]

@@ -8,12 +8,16 @@ import pandas as pd
 from bankml.bench.records import DECODE, GGML, LADDER, OURS, PEER, PREFILL, Race, RunRecord
 from bankml.lab.pictures import race_plot
 from bankml.lab.standings import Standings, rival_headers
+from bankml.matmul.catalogue import resolve_kernel
+from bankml.matmul.rungs import SETS
 from bankml.report import advice, ladder, matmuls, rates, setting, tables
 from bankml.report.canvas import Plot
 from bankml.report.cautions import cautions
 from bankml.report.document import Block, Notice, Table
 from bankml.report.provenance import provenance
 from bankml.report.wording import Row, counted, size
+from bankml_kernels.matmul.kernel import Kernel
+from bankml_kernels.ops import OpKernel
 
 _IN_CACHE = {"in_cache_gb_per_s": ("In cache, GB/s", "figures")}
 _SAME_AS_LEAD = ["shipped", "over_shipped", "over_shipped_low", "over_shipped_high"]
@@ -38,6 +42,13 @@ class MatmulStandings(Standings):
             }
             for section, race in self._timed().items()
         }
+
+    def _label_of(self, contender: str | Kernel | OpKernel) -> str:
+        """The name of a set, such as "fast", means its rung."""
+        label = super()._label_of(contender)
+        if label not in SETS or label in (each.label for each in self.candidates):
+            return label
+        return resolve_kernel(self.candidates[0].kernel.format, label).name
 
     @property
     def _guests(self) -> Collection[str]:
