@@ -85,6 +85,8 @@ def test_the_verdict_says_who_won(fast_ms, words):
 def test_beating_the_floor_shows_that_the_floor_is_wrong():
     assert "floor is wrong" not in Run(made_up_record()).verdict
     assert "floor is wrong" in Run(made_up_record(floor_ms=35)).verdict
+    disturbed = replace(made_up_record(floor_ms=35), invalid_reasons=("other processes ran",))
+    assert "floor is wrong" not in Run(disturbed).verdict
 
 
 def test_a_partly_timed_matrix_is_scaled_up_and_called_an_estimate():

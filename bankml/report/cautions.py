@@ -36,7 +36,8 @@ def cautions(record: RunRecord) -> Iterator[Notice]:
     for skipped in record.skipped:
         yield Notice("Not measured.", f"{skipped.subject}: {skipped.reason}.")
     yield from disagreements(record)
-    yield from _beaten_floor(record)
+    if not record.invalid_reasons:  # a disturbed read is no evidence against the patterns
+        yield from _beaten_floor(record)
     yield from _no_shipped_rival(record)
     if record.model.synthetic:
         text = "Random numbers in a model's shape: good for timing, not for quality."
