@@ -16,7 +16,8 @@ from bankml.bench.whole_contenders import ModelContender
 from bankml.engine import Session
 from bankml.matmul.linear import PREPARE
 from bankml.model.graph import GROUP, MATMUL, MIX, SHARED, Node
-from bankml.text import Sampler, Sampling
+from bankml.text.sampling import Sampler
+from bankml.text.sampling_settings import Sampling
 from bankml_kernels.ops.record import ATTENTIONS
 
 _DISPATCH = GROUP, MIX, SHARED

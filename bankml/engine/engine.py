@@ -28,10 +28,11 @@ from bankml.model.decoder import Decoder, checked_kv, read_decoder
 from bankml.model.plan import Plan
 from bankml.model.planning import plan_of, planned_kernels
 from bankml.progress import Bar
-from bankml.text import ChatTemplate, Tokenizer
+from bankml.text.chat import ChatTemplate
 from bankml.text.checks import checked_count, checked_ids, checked_text
 from bankml.text.length import refuse_far_too_long
 from bankml.text.messages import plain_data
+from bankml.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -11,9 +11,11 @@ from bankml.engine.prompt_cache import PromptCache
 from bankml.engine.receipt import Provenance, Receipt, Usage
 from bankml.engine.settings import Settings
 from bankml.errors import BankmlError
-from bankml.text import LogProbabilities, Sampler, TextStream, Tokenizer, log_probabilities
 from bankml.text.replies import reply_splitter
+from bankml.text.sampling import LogProbabilities, Sampler, log_probabilities
 from bankml.text.splitter import Part, Splitter
+from bankml.text.stream import TextStream
+from bankml.text.tokenizer import Tokenizer
 from bankml.text.tool_calls import ToolCall
 
 

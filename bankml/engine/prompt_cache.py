@@ -10,7 +10,7 @@ import numpy as np
 
 from bankml.engine.session import Session
 from bankml.model.states import BATCH_TOKENS
-from bankml.text import LogProbabilities, log_probabilities
+from bankml.text.sampling import LogProbabilities, log_probabilities
 
 # Scoring holds a row of logits for each token of a batch: 39 MB on Qwen's vocabulary.
 SCORED_BATCH_TOKENS = 64

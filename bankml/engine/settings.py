@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from bankml.errors import BankmlError
-from bankml.text import Sampling, Tokenizer
 from bankml.text.checks import checked_id, checked_text, is_integer
 from bankml.text.file_sampling import file_sampling
-from bankml.text.sampling_settings import RARE_SETTINGS
+from bankml.text.sampling_settings import RARE_SETTINGS, Sampling
 from bankml.text.stream import checked_stops
+from bankml.text.tokenizer import Tokenizer
 
 _SAMPLING_OPTIONS = [setting.name for setting in fields(Sampling)]
 _LARGEST_BIAS = float(np.finfo(np.float32).max)

@@ -11,7 +11,8 @@ from bankml.engine import Engine, Session
 from bankml.gate.checks import Check, Outcome, each_engine, llama_beside, needed
 from bankml.gate.texts import seeded_story
 from bankml.reference.llama import LlamaCpp, LlamaSampler
-from bankml.text import Sampling, Tokenizer
+from bankml.text.sampling_settings import Sampling
+from bankml.text.tokenizer import Tokenizer
 
 _CONTEXT, _DEEP_TOKENS, _OWN_TOKENS = 1024, 200, 3
 _SHORT_LENGTHS = 1, 2, 3, 5, 8, 13

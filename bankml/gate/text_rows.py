@@ -18,7 +18,8 @@ from bankml.gguf import ModelFile
 from bankml.gguf.writer import pending_values, write_gguf
 from bankml.reference.llama import LlamaCpp
 from bankml.reference.llama_server import LlamaServer, llama_server, require_llama_server
-from bankml.text import ChatTemplate, Tokenizer
+from bankml.text.chat import ChatTemplate
+from bankml.text.tokenizer import Tokenizer
 from bankml_kernels.ops import Rope
 
 _TEXTS, _CONVERSATIONS = 4258, 317

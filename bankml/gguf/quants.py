@@ -7,9 +7,9 @@ quantises to its other types.
 import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from importlib import import_module
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -133,7 +133,8 @@ def can_dequantise(format: str | Format) -> bool:
 
 
 def float_type(name: str) -> Any:
-    return getattr(ml_dtypes, name, None) or getattr(np, name)
+    """ml_dtypes takes a second to import, so it waits until one of its types is wanted."""
+    return getattr(np, name, None) or getattr(import_module("ml_dtypes"), name)
 
 
 def _q1_0(x: Floats) -> Bytes:

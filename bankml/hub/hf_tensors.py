@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes  # noqa: F401 - gives NumPy the bfloat16 that safetensors asks it for
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
@@ -64,6 +63,8 @@ def stored_tensors(folder: Path) -> Iterator[Stored]:
 
 @contextmanager
 def _opened(path: Path) -> Iterator[Any]:
+    import ml_dtypes  # noqa: F401 - gives NumPy the bfloat16 that safetensors asks it for
+
     try:
         with safe_open(path, framework="numpy") as file:
             yield file

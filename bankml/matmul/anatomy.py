@@ -5,7 +5,6 @@ from functools import cache, lru_cache
 from itertools import product
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from bankml.errors import BankmlError
@@ -41,8 +40,7 @@ class Factors:
         """A copy of uint8 (blocks, bytes a block) with the factors nearest to `values`."""
         values = np.broadcast_to(values, (len(blocks), len(self)))
         if np.dtype(self.dtype).itemsize == 1:  # ggml's 8-bit scales have no sign, and one type has no zero
-            has_zero = np.zeros(1).astype(self.dtype) == 0
-            least = 0 if has_zero else float(ml_dtypes.finfo(self.dtype).smallest_normal)
+            least = float(np.zeros(1, np.uint8).view(self.dtype)[0])
             values = np.maximum(np.abs(values), least)
         floats, result = np.ascontiguousarray(values, self.dtype), blocks.copy()
         if not self.fields:

@@ -7,7 +7,6 @@ quantiser of a format that is declared by its functions.
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-import ml_dtypes
 import numpy as np
 
 from bankml.errors import BankmlError
@@ -101,6 +100,8 @@ def _awkward_scales(case: Case, format: Format, rng: np.random.Generator) -> Ite
             yield Case(f"{name} weights, {case.name}", drawn.reshape(case.blocks.shape), case.x)
         return
     factors, rows = factors_of(format), len(case.blocks)
+    import ml_dtypes  # slow to import
+
     blocks, limits = case.blocks.reshape(-1, format.block_bytes), ml_dtypes.finfo(factors.dtype)
     least, normal = float(limits.smallest_subnormal), float(limits.smallest_normal)
     largest = min(float(limits.max), _LARGEST_FACTOR)

@@ -1,11 +1,11 @@
 """What a kernel should give, in float64. Worked out here in NumPy, and not by the code under test."""
 
-import ml_dtypes
 import numpy as np
 
 from bankml.errors import BankmlError
 from bankml.gguf import Format, dequantise, format_named
 from bankml.gguf.formats import record_of
+from bankml.gguf.quants import float_type
 from bankml.matmul.anatomy import factors_of
 from bankml_kernels.activations import Activations
 from bankml_kernels.blocks import SPAN
@@ -86,7 +86,7 @@ def _inputs(x: np.ndarray, activations: Activations) -> tuple[np.ndarray, np.nda
     if not activations.quantised:
         return x.astype(np.float64), x.astype(np.float64)
     if activations.scheme == bf16.SCHEME:
-        rounded = x.astype(ml_dtypes.bfloat16).astype(np.float64)
+        rounded = x.astype(float_type("bfloat16")).astype(np.float64)
         return rounded, rounded
     if activations.scheme not in ("Q8_0", "Q8_1", "Q8_K"):
         raise BankmlError(f"activations are Q8_0, Q8_1, Q8_K, BF16 or QA8DX, not {activations.scheme!r}")

@@ -26,8 +26,8 @@ from bankml.reference.llama_pauses import Pauses
 from bankml.reference.llama_state import stretched_state
 from bankml.reference.loading import build
 from bankml.reference.threadpools import computing, threadpool
-from bankml.text import Sampling
 from bankml.text.checks import checked_count, checked_id, checked_ids, checked_text, is_integer
+from bankml.text.sampling_settings import Sampling
 
 _LOG_LEVEL_ERROR = 4
 _PARTIAL_ONLY = 1  # of a sequence's state, what cannot be rewound

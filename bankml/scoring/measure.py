@@ -18,8 +18,8 @@ from bankml.reference.llama import LlamaCpp
 from bankml.reference.threadpools import pause_threadpools
 from bankml.scoring.sides import LLAMA_CPP, Located, ScoredContender, SideChoice, locate, start
 from bankml.scoring.texts import Text, text_of, windows_of
-from bankml.text import Tokenizer
 from bankml.text.checks import checked_count
+from bankml.text.tokenizer import Tokenizer
 
 PREFILL, DECODE = PATHS = "prefill", "decode"
 DEFAULT_WINDOW, MIN_WINDOW, MAX_WINDOW = 512, 32, 1 << 17

@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 
 from bankml.errors import BankmlError
-from bankml.text import Tokenizer
 from bankml.text.checks import MAX_TEXT_CHARACTERS, checked_text
+from bankml.text.tokenizer import Tokenizer
 
 SAMPLE = Path(__file__).with_name("sample.txt")
 CALIBRATION = SAMPLE.with_name("calibration.txt")

@@ -1,17 +1,16 @@
 """Text in and out of a model: tokenizer, chat template, sampler and streaming decoder."""
 
-from bankml.text.chat import ChatTemplate
-from bankml.text.sampling import LogProbabilities, Sampler, log_probabilities
-from bankml.text.sampling_settings import Sampling
-from bankml.text.stream import TextStream
-from bankml.text.tokenizer import Tokenizer
+from bankml.lazy import exports
 
-__all__ = [
-    "ChatTemplate",
-    "LogProbabilities",
-    "Sampler",
-    "Sampling",
-    "TextStream",
-    "Tokenizer",
-    "log_probabilities",
-]
+# Imported on first use, as the sampler compiles its loops then.
+_HOMES = {
+    "ChatTemplate": "bankml.text.chat",
+    "LogProbabilities": "bankml.text.sampling",
+    "Sampler": "bankml.text.sampling",
+    "Sampling": "bankml.text.sampling_settings",
+    "TextStream": "bankml.text.stream",
+    "Tokenizer": "bankml.text.tokenizer",
+    "log_probabilities": "bankml.text.sampling",
+}
+
+__all__, __getattr__, __dir__ = exports(__name__, _HOMES)

@@ -10,7 +10,8 @@ from bankml_kernels.runtime.disk_cache import cached_njit
 
 Floats = NDArray[np.float32]
 
-# Signatures are stated so that nothing is compiled during the first token.
+# Signatures are stated so that nothing is compiled during the first token. NumPy's searches and `full` are
+# written as loops, as Numba takes seconds to compile its own.
 _ROW = "Array(float32, 1, 'C', readonly=True)"
 MOST_BEST = 512
 _BLOCK = 64
@@ -32,6 +33,14 @@ def _not_below(values: Floats, bound: np.float32) -> NDArray[np.intp]:
     return found[:count]
 
 
+@cached_njit("float32[::1](intp)")
+def _lowest(count: int) -> Floats:
+    values = np.empty(count, np.float32)
+    for index in range(count):
+        values[index] = -np.inf
+    return values
+
+
 @cached_njit("void(float32[::1], float32)")
 def _replace_least(heap: Floats, value: np.float32) -> None:
     place = 0
@@ -47,7 +56,7 @@ def _replace_least(heap: Floats, value: np.float32) -> None:
 @cached_njit(f"intp[::1]({_ROW}, intp)")
 def _near_the_best(logits: Floats, count: int) -> NDArray[np.intp]:
     """In one pass. `best` is a heap of the largest values so far, and most blocks have none to add."""
-    best, found, kept = np.full(count, -np.inf, np.float32), np.empty(logits.size, np.intp), 0
+    best, found, kept = _lowest(count), np.empty(logits.size, np.intp), 0
     for start in range(0, logits.size, _BLOCK):
         block, bound, below = logits[start : start + _BLOCK], best[0], 0
         for index in range(block.size):
@@ -99,16 +108,20 @@ def draw(
     values: Floats, largest: np.float32, min_p: np.float32, temperature: np.float32, uniform: float
 ) -> int:
     """Min-p, temperature and the draw. Gives a position in `values`, whose maximum is `largest`."""
-    peak = largest / temperature
+    peak, place = largest / temperature, 0
     if not np.isfinite(peak):  # temperature 0, or so near it that the division overflows
-        return int(values.argmax())
+        while place < values.size - 1 and values[place] < largest:
+            place += 1
+        return place
     kept = _not_below(values, largest + np.log(min_p))
     running = np.empty(kept.size, np.float64)
     total = 0.0
     for index in range(kept.size):
         total += np.exp(values[kept[index]] / temperature - peak)
         running[index] = total
-    return kept[np.searchsorted(running, total * uniform)]
+    while place < kept.size - 1 and running[place] < total * uniform:
+        place += 1
+    return kept[place]
 
 
 @cached_njit(f"UniTuple(intp, 3)({_ROW}, intp, float32, float32, float32, float64)")
@@ -119,7 +132,7 @@ def draw_from_best(
 
     Gives the drawn rank, the first token with that logit, and how many have it. That is 0 for a bad maximum.
     """
-    ids, best = _near_the_best(logits, count), np.full(count, -np.inf, np.float32)
+    ids, best = _near_the_best(logits, count), _lowest(count)
     for token in ids:
         value, place = logits[token], count
         if np.isnan(value):

@@ -117,7 +117,7 @@ def cached_njit(signature: str, **options: Any) -> Callable[[Any], Any]:
 
     def decorate(function: Any) -> Any:
         content = Path(inspect.getfile(function)).read_bytes(), function.__qualname__, signature, options
-        compiled = numba.njit(**options)(function)
+        compiled = numba.njit(no_cfunc_wrapper=True, **options)(function)
         compiled._cache = DiskCache(hashlib.sha256(repr(content).encode()).hexdigest())
         compiled.compile(signature)
         compiled.disable_compile()
