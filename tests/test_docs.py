@@ -72,7 +72,7 @@ def test_each_formats_default_activations_are_as_listed():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", ["lab.md", "simd.md", "activations.md", "kernels.md"])
+@pytest.mark.parametrize("page", ["lab.md", "simd.md", "activations.md", "kernels.md", "ops.md"])
 def test_a_kernel_authors_examples_run_in_order(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     # A race's length and rivals are not what an example can get wrong.
