@@ -1,12 +1,16 @@
 """Replies: the prompt cache, stopping, log-probabilities, seeds and receipts."""
 
 import hashlib
+from time import perf_counter
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import bankml
+from bankml.engine import generation
 from bankml.gguf import resolve_source
+from bankml.model.binding import Pass
 from bankml.reference.llama import LlamaSampler
 from bankml.text import Sampling
 from support.engine import HELLO, TINY, edited, python_swiglu, random_ids
@@ -204,3 +208,18 @@ def test_a_receipt_names_the_file_the_kernels_and_the_request(engine):
     assert first.kernels["norm"] == list(engine.kernels.query("op == 'norm'")["kernel"].unique())
     assert "reference" in first.kernels["norm"]
     assert first.request_sha256 == again.request_sha256 != other.request_sha256
+
+
+def test_building_a_pass_is_not_timed_as_decoding(monkeypatch):
+    build = Pass.__init__
+
+    def slowly(*arguments):
+        clock[0] += 1000
+        build(*arguments)
+
+    engine, clock = bankml.load(TINY, threads=1, context=200), [0]
+    monkeypatch.setattr(Pass, "__init__", slowly)
+    monkeypatch.setattr(generation, "time", SimpleNamespace(perf_counter=lambda: clock[0] + perf_counter()))
+    usage = engine.chat(HELLO, max_tokens=3, temperature=0).usage
+    assert clock[0] >= 1000
+    assert usage.tokens_per_second > 1

@@ -123,12 +123,14 @@ def generate(
         said, scores, seconds = [], [], []
         with cache.borrow() as cached:
             room = cached.session.context - len(prompt)
+            most = room if settings.max_tokens is None else min(room, settings.max_tokens)
+            if most > 1:
+                cached.session.pass_of(1)  # building it may compile, which is no part of a token's time
             started = time.perf_counter()
             before_batch = partial(listener.on_step, None)
             logits, reused, read = cached.start(prompt, before_batch, settings.prompt_logprobs)
             prompt_seconds = time.perf_counter() - started
             listener.on_prompt(read)
-            most = room if settings.max_tokens is None else min(room, settings.max_tokens)
             for remaining in reversed(range(most)):
                 started = time.perf_counter()
                 if tokens:
