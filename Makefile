@@ -15,9 +15,8 @@ BENCH := $(BIN)/bankml bench HuggingFaceTB/SmolLM2-135M-Instruct:Q8_0 --out bank
 PEERS ?=
 ONLY ?=
 
-# These tests time something, or need ggml's threads at their defaults. The rest run side by side.
-TIMED := test_bench_ or test_history_ or test_lab_ or test_report_ or test_gpu_reports or test_reference_ \
-    or test_quality or ipynb
+# These need an idle machine, and ggml's threads at their defaults. The rest run side by side.
+TIMED := test_bench_builds or ipynb
 
 .PHONY: report figures tables test quick lint lab notebooks
 
