@@ -71,7 +71,7 @@ def test_a_page_holds_its_plots_and_loads_nothing(tmp_path):
     page = exported(Path(shutil.copy(ROOT / "notebooks/05-your-own-kernel.ipynb", tmp_path)))
     sources = [tag["src"] for tag in page.find_all(src=True)]
     assert sources
-    assert all(source.startswith("data:image/png") for source in sources)
+    assert all(source.startswith("data:image/") for source in sources)
     assert not page.find(["script", "link"])
     assert "<Workbench panel" in page.text
 

@@ -118,7 +118,7 @@ class Evidence:
         )
         yield Heading("Tokens a second on the CPU")
         if record.invalid_reasons:
-            yield Notice("The timings are invalid.", f"{'; '.join(record.invalid_reasons)}.", severe=True)
+            yield Notice("The timings are invalid:", f"{'; '.join(record.invalid_reasons)}.", severe=True)
         work = f"prompt of {record.prompt}", f"decode at depth {DEPTH}"
         headers = [f"{what}, {who}" for what in work for who in ("bankml", "llama.cpp")]
         yield table({header: (name, figures) for header, name in zip(headers, _SPEEDS, strict=True)})

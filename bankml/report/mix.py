@@ -4,6 +4,7 @@ import os
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import compress
 from pathlib import Path
 
 import numpy as np
@@ -163,7 +164,7 @@ class Mix:
         record, table = self._record, self.table
         yield Paragraph(self._verdict(table), lead=True)
         if disturbances := self._disturbances():
-            yield Notice("The timings are invalid.", f"{'; '.join(disturbances)}.", severe=True)
+            yield Notice("The timings are invalid:", f"{'; '.join(disturbances)}.", severe=True)
         elif record.tokens_per_s:
             yield self._speed_verdict(table.iloc[0], record.tokens_per_s)
         if record.reference_is_quantised:
@@ -193,7 +194,9 @@ class Mix:
             ]
             for row in table.to_dict("records")
         ]
-        yield Table(headers, rows, [False, *[True] * 6])
+        filled = [any(column) for column in zip(*rows, strict=True)]  # without rivals there is no ratio
+        headings, *cells = ([*compress(row, filled)] for row in (headers, *rows))
+        yield Table(headings, cells, [False, *[True] * (len(headings) - 1)])
         yield Bullets(list(self._method()))
 
     def _verdict(self, table: pd.DataFrame) -> str:
@@ -233,11 +236,11 @@ class Mix:
         record, scores = self._record, self._record.scores
         counts = Counter(map(str, self.recipe.values()))
         yield f"Matrices: {', '.join(f'{count} {name}' for name, count in counts.most_common())}."
-        given = ", which was given, and may have seen the held-out text" * record.imatrix_was_given
+        given = ". It was given, and may have seen the held-out text" * record.imatrix_was_given
         yield (
             f"KL divergence is from the source ({next(iter(scores.sides.values())).format}) on "
-            f"{len(scores.tokens):,} held-out tokens, with 95% intervals. All have the same importance "
-            f"matrix{given}."
+            f"{len(scores.tokens):,} held-out tokens, with 95% intervals. One importance matrix served "
+            f"throughout{given}."
         )
         yield (
             f"Speed is of bankml's kernels at depth {DEPTH}, on {counted(self.engine.threads, 'thread')} "
@@ -245,8 +248,8 @@ class Mix:
         )
         resumed = f", with {record.found.reused:,} results from an earlier one," * bool(record.found.reused)
         yield (
-            f"The search{resumed} took {record.search_seconds / 60:.1f} minutes, and quantising and checking "
-            f"{record.check_seconds / 60:.1f}."
+            f"The search{resumed} took {record.search_seconds:,.0f} s, and quantising and checking "
+            f"{record.check_seconds:,.0f} s."
         )
 
 
