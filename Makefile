@@ -16,7 +16,7 @@ PEERS ?=
 ONLY ?=
 
 # These need an idle machine, and ggml's threads at their defaults. The rest run side by side.
-TIMED := test_bench_builds or ipynb
+TIMED := test_bench_ or ipynb
 
 .PHONY: report figures tables test quick lint lab notebooks
 
