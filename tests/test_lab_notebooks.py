@@ -71,7 +71,7 @@ def test_a_page_holds_its_plots_and_loads_nothing(tmp_path):
     page = exported(Path(shutil.copy(ROOT / "notebooks/05-your-own-kernel.ipynb", tmp_path)))
     sources = [tag["src"] for tag in page.find_all(src=True)]
     assert sources
-    assert all(source.startswith("data:image/") for source in sources)
+    assert all(source.startswith(("data:image/png", "data:image/svg+xml")) for source in sources)
     assert not page.find(["script", "link"])
     assert "<Workbench panel" in page.text
 
@@ -105,3 +105,7 @@ def test_a_page_never_replaces_its_notebook(tmp_path, capsys):
     path = shutil.copy(COURSE[0], tmp_path)
     assert main(["export", path, "--out", path]) == 1
     assert "must end in .html" in capsys.readouterr().err
+
+
+def test_no_saved_output_or_panel_holds_a_path_of_its_authors():
+    assert [path.name for path in COURSE if "/.cache/" in path.read_text(encoding="utf-8")] == []
