@@ -288,7 +288,9 @@ def test_percentiles_and_the_change_in_probability_are_llama_perplexitys(source,
     bankml.convert(tmp_path / "q.gguf", coarse := tmp_path / "coarse.gguf", "F16")
     common = "-c", 128, "-b", 128, "-t", 1, "--kl-divergence-base", tmp_path / "base"
     llama_program("perplexity", "-m", source, "-f", text, *common)
-    said = llama_program("perplexity", "-m", coarse, *common, "--kl-divergence")
+    # It exits without waiting for its logging thread, so on a busy machine its last lines are often lost.
+    outputs = (llama_program("perplexity", "-m", coarse, *common, "--kl-divergence") for _ in range(30))
+    said = next(output for output in outputs if "Same top p:" in output)
     result = bankml.quality(source, coarse, text, window=128, paths="prefill", threads=1, progress=False)
 
     def theirs(name, measure):
