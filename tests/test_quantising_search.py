@@ -72,6 +72,7 @@ def test_llama_cpp_and_receipts_get_the_swapped_weights_and_not_the_files(engine
     receipt = swapped.complete([1, 2], max_tokens=1).receipt
     assert receipt.model_sha256 == hashlib.sha256(path.read_bytes()).hexdigest() != engine.file.sha256()
     assert swapped.file.nbytes == path.stat().st_size
+    assert path.stat().st_nlink == 0  # or a killed process would leave it
     del swapped, receipt
     gc.collect()
     assert not path.exists()

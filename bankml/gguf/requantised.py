@@ -1,6 +1,7 @@
 """A model with some tensors in other formats, held in memory."""
 
 import hashlib
+import os
 import tempfile
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, fields
@@ -21,14 +22,15 @@ from bankml.gguf.writer import PendingTensor, file_bytes, gguf_pieces, row_range
 class Requantised(ModelFile):
     """Its hash and `path` are those of a GGUF file of these very tensors, and never the origin's.
 
-    That file is written only if llama.cpp or the like asks for it, and goes when this does.
+    That file is written only if llama.cpp or the like asks for it, and goes when this does. It has no
+    name in its folder, so not even a killed notebook leaves it behind.
     """
 
     origin: ModelFile = field(repr=False)  # whose tensors are quantised again, so that losses never add up
 
     @property
     def path(self) -> Path:
-        return Path(self._written.name)
+        return Path(f"/proc/{os.getpid()}/fd/{self._written.fileno()}")
 
     @property
     def nbytes(self) -> int:
@@ -51,7 +53,7 @@ class Requantised(ModelFile):
     def _written(self) -> IO[bytes]:
         try:
             cache_folder().mkdir(parents=True, exist_ok=True)
-            file = tempfile.NamedTemporaryFile(prefix="requantised-", suffix=".gguf", dir=cache_folder())  # noqa: SIM115
+            file = tempfile.TemporaryFile(dir=cache_folder())  # noqa: SIM115
             file.writelines(gguf_pieces(self.metadata, self.pending(), self.value_types))
             file.flush()
         except OSError as error:
