@@ -48,7 +48,8 @@ class Workbench(Panel):
     ) -> None:
         super().__init__()
         self._loaded = self.engine = model if isinstance(model, Engine) else load(model)
-        self._source = os.fspath(model.file._absolute_paths[0] if isinstance(model, Engine) else model)
+        # A saved notebook holds this text, so an engine goes by its name and not by its path.
+        self._source = model.file.name if isinstance(model, Engine) else os.fspath(model)
         self._given = {self._source: model} if isinstance(model, Engine) else {}
         self.run: Run | None = None
         self._outcome = ""  # the status under which a result was shown
