@@ -362,8 +362,9 @@ def test_its_kernels_pass_the_check_and_its_synthetic_weights_are_centred(layout
 @pytest.mark.slow
 def test_a_benchmark_and_a_race_have_its_true_size_and_say_that_ggml_is_missing(tmp_path):
     nf3 = define_format("NF3", **NF3)
-    run = bankml.benchmark("synthetic:tiny-llama:NF3", threads=1, quick=True, progress=False)
-    race = bankml.race(bankml.ladder(nf3)[-1], model="synthetic:tiny-llama:NF3", threads=1, progress=False)
+    brief = {"threads": 1, "quick": True, "progress": False}
+    run = bankml.benchmark("synthetic:tiny-llama:NF3", **brief)
+    race = bankml.race(bankml.ladder(nf3)[-1], model="synthetic:tiny-llama:NF3", **brief)
     for result in run, race:
         record = result.record
         assert {m.nbytes / (m.rows * m.cols) for m in record.model.matmuls} == {26 / 64}

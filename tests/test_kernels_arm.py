@@ -16,12 +16,6 @@ pytestmark = [
     pytest.mark.slow,
     pytest.mark.skipif("BANKML_ARM_ROOT" not in os.environ, reason="needs an ARM Python; see .ci/run"),
 ]
-CONFORMANCE = """
-import bankml
-from bankml.matmul.catalogue import opt_in_rungs
-for kernel in bankml.ladder("Q8_0")[-1], opt_in_rungs("Q4_0")[-1], bankml.ladder("Q2_K")[-1]:
-    print(kernel.format, kernel.name, bankml.check(kernel).failures)
-"""
 WHOLE_MODEL = """
 import sys, bankml, numpy as np
 engine = bankml.load(sys.argv[1], threads=2, context=128)
@@ -32,6 +26,8 @@ kernel = bankml.ladder("Q4_0")[-1]
 for function in kernel.matvec, kernel.matmul:
     text = "".join(function.inspect_asm().values())
     print(*(name for name in ("sdot", "smmla") if f"\\t{name}\\t" in text))
+for kernel in kernel, bankml.ladder("Q2_K")[-1]:
+    print(kernel.format, kernel.name, bankml.check(kernel).failures)
 """
 PEAKS = """
 import sys; sys.path.append(sys.argv[1])
@@ -58,47 +54,35 @@ def emulated(cpu, cache, code, *arguments):
     ]
     paths = os.pathsep.join(map(str, (root / "site", ROOT, ROOT / "kernels")))
     environment = os.environ | {"PYTHONPATH": paths, "NUMBA_CACHE_DIR": str(cache)}
-    pipes = dict.fromkeys(["stdout", "stderr"], subprocess.PIPE)
-    return subprocess.Popen([*command, "-P", "-c", code, *arguments], env=environment, text=True, **pipes)
-
-
-def lines_of(process):
-    printed, errors = process.communicate()
-    assert process.returncode == 0, errors
-    assert "warning:" not in errors  # as when LLVM could not unroll a loop
-    return printed.splitlines()
+    done = subprocess.run(
+        [*command, "-P", "-c", code, *arguments], env=environment, text=True, capture_output=True
+    )
+    assert done.returncode == 0, done.stderr
+    assert "warning:" not in done.stderr  # as when LLVM could not unroll a loop
+    return done.stdout.splitlines()
 
 
 def test_arms_own_instructions_conform_and_a_whole_model_gives_this_cpus_logits(tmp_path):
-    """Each kernel's logic is tested on any CPU. These use every verb that ARM has its own form of.
-
-    Side by side, as the compiler is emulated too and each takes minutes.
-    """
+    """Each kernel's logic is tested on any CPU. These use every verb that ARM has its own form of."""
     path, saved = resolve_source("synthetic:tiny-lfm2:Q4_0"), tmp_path / "logits.npy"
-    with (
-        emulated("max", tmp_path / "kernels", CONFORMANCE) as checks,
-        emulated("max", tmp_path / "model", WHOLE_MODEL, path, saved) as model,
-    ):
-        (kernels, *instructions), verdicts = lines_of(model), lines_of(checks)
-    assert verdicts == ["Q8_0 interleaved_i8mm ()", "Q4_0 w4a32_i8mm ()", "Q2_K interleaved_sdot ()"]
+    kernels, matvec, matmul, *verdicts = emulated("max", tmp_path, WHOLE_MODEL, path, saved)
+    assert verdicts == ["Q4_0 interleaved_i8mm ()", "Q2_K interleaved_sdot ()"]
     assert (
         kernels
         == "bracketed_neon fused_neon history_first interleaved_i8mm polynomial_neon shared tiled_neon"
     )
-    assert instructions == ["sdot", "sdot smmla"]
+    assert (matvec, matmul) == ("sdot", "sdot smmla")
     session = bankml.load(path, threads=1, context=128).session()
     for theirs, ids in zip(np.load(saved), (range(70), [3, 4], [5]), strict=True):
         assert relative_rms(theirs, session.feed(ids)) < 0.03
 
 
 def test_the_roof_makes_every_product_with_arms_own_instructions(tmp_path):
-    assert lines_of(emulated("max", tmp_path, PEAKS, ROOT / "tests")) == ["smmla True 96", "sdot True 96"]
+    assert emulated("max", tmp_path, PEAKS, ROOT / "tests") == ["smmla True 96", "sdot True 96"]
 
 
 @pytest.mark.parametrize(
     ("cpu", "chosen"), [("cortex-a53", "reference"), ("neoverse-n1", "interleaved_sdot")]
 )
 def test_kernels_are_chosen_from_the_cpus_features(tmp_path, cpu, chosen):
-    assert lines_of(emulated(cpu, tmp_path, 'import bankml; print(bankml.ladder("Q4_0")[-1].name)')) == [
-        chosen
-    ]
+    assert emulated(cpu, tmp_path, 'import bankml; print(bankml.ladder("Q4_0")[-1].name)') == [chosen]

@@ -35,8 +35,9 @@ def test_fast_is_finite_and_right(format, size):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("format", QUANTISED)
+@pytest.mark.parametrize("format", ["Q1_0", "Q2_0", "Q4_0", "Q8_0", "Q4_1", "Q5_0", "Q2_K", "Q6_K"])
 def test_so_is_what_fast_means_on_any_other_cpu(format):
+    """A format for each use of the activations' sums: offsets and mins, in small blocks and in large."""
     for kernel in all_rungs(format):
         if kernel.order != GGML_ORDER:
             assert_near_the_float_product(replace(kernel, features=frozenset()), format, 1e8)
