@@ -104,9 +104,9 @@ def test_figures_are_named_and_marked_stale_while_their_kernel_differs(engine, m
         assert "Stale" not in after(undo)
 
 
-def test_the_model_box_shows_what_can_be_loaded(engine):
-    shown = control(lab.Workbench(engine, namespace={}), "model").value
-    assert bankml.load(shown, threads=1).name == engine.name
+def test_the_model_box_shows_the_source_as_typed_and_no_cached_path(engine):
+    for own in engine, engine.with_kernels("exact"):
+        assert control(lab.Workbench(own, namespace={}), "model").value == "synthetic:tiny-llama:Q8_0"
 
 
 def test_stop_is_heard_between_the_batches_of_a_prompt(engine, monkeypatch):

@@ -36,7 +36,7 @@ MADE_FOR_YOU = "AbRun", "BankmlError", "Engine", "GateResult", "Plan", "Quality"
 # Shared between bankml's own modules, or inherited, and promised to nobody.
 INTERNAL = re.compile(
     r"Linear\.(fits|with_kernel|padded_rows|nbytes|gpu_share|offload|weights)|OpKernel\.(require|step)|Step\."
-    r"|Engine\.(file|model|kernel_names|template|chat_ids|prompt_tokens|generate|stream_to)\b"
+    r"|Engine\.(source|file|model|kernel_names|template|chat_ids|prompt_tokens|generate|stream_to)\b"
     r"|Session\.(model|states|pass_of|trace|fill|feed_in_blocks)\b"
     r"|Tokenizer\.(?!encode|decode|from_gguf|token_bytes|size|bos|eos|add_bos|end_of_gen|suppressed)"
     r"|ChatTemplate\.source|Sampler\.sampling|Plot\.set|\w+\.children|Standings\.candidates|Assembly\.lines"

@@ -95,7 +95,7 @@ def load(
     context = context or min(decoder.config.trained_context, MAX_CONTEXT)
     planned = None if plan is None else planned_kernels(plan, decoder, overrides)
     model = bind(decoder, overrides, counts.prefill, planned=planned)
-    return Engine(_Text(file, decoder.vocabulary_size), model, counts, context)
+    return Engine(_Text(file, decoder.vocabulary_size), model, counts, context, os.fspath(source))
 
 
 def _thread_counts(decoder: Decoder, decode: int | None, prefill: int | None) -> Threads:
@@ -121,11 +121,12 @@ def _take_prompt_options(options: dict[str, Any]) -> tuple[Any, bool, dict[str, 
 class Engine:
     """Made by `bankml.load`. Its kernels never change: `with_kernels` gives another engine.
 
-    `file`, `model`, `kernel_names`, `template`, `chat_ids`, `prompt_tokens`, `generate` and `stream_to` are
-    the interface for bankml's own higher layers, and may change.
+    `source`, `file`, `model`, `kernel_names`, `template`, `chat_ids`, `prompt_tokens`, `generate` and
+    `stream_to` are the interface for bankml's own higher layers, and may change.
     """
 
-    def __init__(self, text: _Text, model: BoundModel, threads: Threads, context: int) -> None:
+    def __init__(self, text: _Text, model: BoundModel, threads: Threads, context: int, source: str) -> None:
+        self.source = source  # as the user gave it
         self.threads, self.prefill_threads, self.context = threads.decode, threads.prefill, context
         self._text, self.file, self.model = text, text.file, model
         self._new_session = partial(Session, model, context, threads)
@@ -186,7 +187,8 @@ class Engine:
         """
         overrides = overrides_of(kernels, by_format_or_op)
         model = bind(self.model.decoder, overrides, self.prefill_threads, self.model)
-        return Engine(self._text, model, Threads(self.threads, self.prefill_threads), self.context)
+        threads = Threads(self.threads, self.prefill_threads)
+        return Engine(self._text, model, threads, self.context, self.source)
 
     def with_formats(
         self, formats: Formats, /, *, imatrix: ImatrixChoice = None, kernels: Request | None = None
@@ -208,7 +210,7 @@ class Engine:
         decoder = read_decoder(file, self.context, kv)
         model = bind(decoder, overrides_of(kernels, {}), self.prefill_threads, self.model)
         text = _Text(file, decoder.vocabulary_size)
-        return Engine(text, model, Threads(self.threads, self.prefill_threads), self.context)
+        return Engine(text, model, Threads(self.threads, self.prefill_threads), self.context, self.source)
 
     def session(self) -> Session:
         return self._new_session()

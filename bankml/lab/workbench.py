@@ -48,8 +48,8 @@ class Workbench(Panel):
     ) -> None:
         super().__init__()
         self._loaded = self.engine = model if isinstance(model, Engine) else load(model)
-        # A saved notebook holds this text, so an engine goes by its name and not by its path.
-        self._source = model.file.name if isinstance(model, Engine) else os.fspath(model)
+        # A saved notebook holds this text, so it is what the user typed, and not a path in their cache.
+        self._source = model.source if isinstance(model, Engine) else os.fspath(model)
         self._given = {self._source: model} if isinstance(model, Engine) else {}
         self.run: Run | None = None
         self._outcome = ""  # the status under which a result was shown
