@@ -23,11 +23,10 @@ from bankml.report.document import (
     Heading,
     Notice,
     Paragraph,
-    Table,
     printable,
     to_html_fragment,
 )
-from bankml.report.frames import figures
+from bankml.report.frames import ENDS, estimates_table
 from bankml.report.markdown import to_markdown
 from bankml.report.plain import to_text
 from bankml.report.quality import Quality
@@ -35,7 +34,6 @@ from bankml.report.setting import machine_facts
 from bankml.report.wording import synthetic_label
 from bankml.scoring.texts import Text
 
-_ENDS = "", "_low", "_high"
 _SPEEDS = "prefill", "prefill_llama_cpp", "decode", "decode_llama_cpp"
 
 
@@ -61,7 +59,7 @@ class Evidence:
                 seconds = timings.seconds.get(on_llama_cpp(side) if name.endswith("cpp") else side)
                 own = None if seconds is None else median_interval(seconds)
                 ends = (own.median, own.high, own.low) if own else (np.nan,) * 3
-                row |= {name + end: 1 / value for end, value in zip(_ENDS, ends, strict=True)}
+                row |= {name + end: 1 / value for end, value in zip(ENDS, ends, strict=True)}
             rows.append(row)
         return table.join(pd.DataFrame(rows))
 
@@ -87,11 +85,7 @@ class Evidence:
         record, scores = self._record, self._record.scores
         reference, *others = self.table.to_dict("records")
         rows = [reference | {"side": reference["format"]}, *sorted(others, key=lambda row: row["file_bytes"])]
-
-        def table(columns: dict[str, tuple[str, Any]]) -> Table:
-            cells = [[row["side"], *(_cell(row, *column) for column in columns.values())] for row in rows]
-            return Table(["type", *columns], cells, [False, *[True] * len(columns)])
-
+        types = {"side": ("type", "text")}
         yield Paragraph(
             f"Every matrix has the type, {'with' if record.with_imatrix else 'without'} an importance "
             f"matrix. Quality is against {reference['format']} on {len(scores.tokens):,} tokens, in "
@@ -105,33 +99,25 @@ class Evidence:
                     f"{name} does not fit {share:.0%} of the weights.", "They have a wider stand-in."
                 )
         yield Heading("Perplexity and KL divergence")
-        yield table(
-            {
-                "bits a weight": ("bits_per_weight", "{:.2f}".format),
-                "perplexity": ("perplexity", "{:,.2f}".format),
-                f"over {reference['format']}'s": ("perplexity_ratio", "{:.3f}".format),
-                "mean KL": ("kl", "{:.3g}".format),
-                "99% KL": ("kl_99", "{:.3g}".format),
-                "RMS Δp": ("delta_p_rms", "{:.2%}".format),
-                "same top token": ("same_top", "{:.1%}".format),
-            }
-        )
+        measures = {
+            "bits_per_weight": ("bits a weight", "{:.2f}"),
+            "perplexity": ("perplexity", "{:,.2f}"),
+            "perplexity_ratio": (f"over {reference['format']}'s", "{:.3f}"),
+            "kl": ("mean KL", "{:.3g}"),
+            "kl_99": ("99% KL", "{:.3g}"),
+            "delta_p_rms": ("RMS Δp", "{:.2%}"),
+            "same_top": ("same top token", "{:.1%}"),
+        }
+        yield estimates_table(rows, types | measures)
         yield Heading("Tokens a second on the CPU")
         if record.invalid_reasons:
             yield Notice("The timings are invalid:", f"{'; '.join(record.invalid_reasons)}.", severe=True)
         work = f"prompt of {record.prompt}", f"decode at depth {DEPTH}"
-        headers = [f"{what}, {who}" for what in work for who in ("bankml", "llama.cpp")]
-        yield table({header: (name, figures) for header, name in zip(headers, _SPEEDS, strict=True)})
+        speeds = [(f"{what}, {who}", "figures") for what in work for who in ("bankml", "llama.cpp")]
+        yield estimates_table(rows, types | dict(zip(_SPEEDS, speeds, strict=True)))
         yield Paragraph("Compare speeds within a column. llama.cpp has none for a type that it lacks.")
         yield Facts(machine_facts(record.machine, record.software, [reference["threads"]]))
         yield Bullets([f"{row['side']}: {row['kernels']}" for row in rows])
-
-
-def _cell(row: dict[Any, Any], name: str, style: Any) -> str:
-    if pd.isna(row[name]):
-        return ""
-    interval = f" [{style(row[name + '_low'])}, {style(row[name + '_high'])}]" if f"{name}_low" in row else ""
-    return f"{style(row[name])}{interval}"
 
 
 def evidence(

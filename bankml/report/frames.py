@@ -1,13 +1,14 @@
 """DataFrames as report tables and as CSV files."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import pandas as pd
 
 from bankml.report.document import Table, printable
 
+ENDS = "", "_low", "_high"  # of the columns that hold a figure and its interval
 # A spreadsheet that splits on semicolons starts a new cell after one, even inside these quotes.
 _FORMULA_START = re.compile(r"(^|[;,])(?=[\s\"]*[=+\-@\uff1d\uff0b\uff0d\uff20])")
 
@@ -31,15 +32,29 @@ def table_of(frame: pd.DataFrame, columns: Mapping[str, tuple[str, str]]) -> Tab
     The first column names a row, together with the contender if that is the second.
     """
     shown = {name: column for name, column in columns.items() if name in frame and frame[name].notna().any()}
-    cells = [[_cell(value, style) for value in frame[name]] for name, (_, style) in shown.items()]
+    cells = [
+        ["" if pd.isna(v) else styled(v, style) for v in frame[name]] for name, (_, style) in shown.items()
+    ]
     numeric = [style != "text" for _, style in shown.values()]
     keys = 2 if list(shown)[1:2] == ["contender"] else 1
     return Table([header for header, _ in shown.values()], list(zip(*cells, strict=True)), numeric, keys)
 
 
-def _cell(value: Any, style: str) -> str:
-    if pd.isna(value):
+def estimates_table(rows: Iterable[Mapping[Any, Any]], columns: Mapping[str, tuple[str, str]]) -> Table:
+    """As `table_of`, but every column stays, and one that has a `_low` and a `_high` shows them in brackets."""
+    cells = [[_bracketed(row, name, style) for name, (_, style) in columns.items()] for row in rows]
+    numeric = [style != "text" for _, style in columns.values()]
+    return Table([header for header, _ in columns.values()], cells, numeric, keys=numeric.count(False))
+
+
+def _bracketed(row: Mapping[Any, Any], name: str, style: str) -> str:
+    if pd.isna(row[name]):
         return ""
+    figure, *ends = (styled(row[name + end], style) for end in ENDS if name + end in row)
+    return f"{figure} [{', '.join(ends)}]" if ends else figure
+
+
+def styled(value: Any, style: str) -> str:
     if style in ("text", "aligned"):
         return str(value)
     if style == "share":

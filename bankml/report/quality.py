@@ -12,17 +12,8 @@ from bankml.bench.statistics import Estimate, geometric_mean_of, mean_of, rate_o
 from bankml.errors import BankmlError
 from bankml.model.choice import Request
 from bankml.report.canvas import Plot
-from bankml.report.document import (
-    Block,
-    Bullets,
-    Document,
-    Notice,
-    Paragraph,
-    Table,
-    printable,
-    to_html_fragment,
-)
-from bankml.report.frames import figures
+from bankml.report.document import Block, Bullets, Document, Notice, Paragraph, printable, to_html_fragment
+from bankml.report.frames import estimates_table
 from bankml.report.plain import to_text
 from bankml.report.quality_plot import speed_against_quality
 from bankml.report.wording import counted
@@ -30,11 +21,13 @@ from bankml.scoring.measure import DECODE, DEFAULT_WINDOW, PATHS, Candidates, Sc
 from bankml.scoring.sides import SideChoice
 from bankml.scoring.texts import Text
 
-_HEADERS = {
-    "perplexity": "perplexity",
-    "perplexity_ratio": "against the reference's",
-    "kl": "KL divergence, nats",
-    "same_top": "same top token",
+_SIDE = {"side": ("side", "text"), "path": ("path", "text")}
+_MEANS = {
+    "perplexity": ("perplexity", "{:.4g}"),
+    "perplexity_ratio": ("against the reference's", "{:.4f}"),
+    "kl": ("KL divergence, nats", "{:.3g}"),
+    "same_top": ("same top token", "{:.1%}"),
+    "tokens_per_s": ("tokens/s", "figures"),
 }
 _PERCENTILES = np.array([100, 99.9, 99, 95, 90, 75, 50, 25, 10, 5, 1, 0.1, 0])
 _TAILS = {"kl_median": 50, "kl_90": 90, "kl_99": 99, "kl_99_9": 99.9, "kl_max": 100}
@@ -160,26 +153,13 @@ class Quality:
             if side.faults:
                 text = f"{name} gets no speed, as it runs {', '.join(side.faults)}."
                 yield Notice("A kernel failed its check.", text, severe=True)
-        rows = []
-        for (label, path), rate in zip(record.scores, self.table["tokens_per_s"], strict=True):
-            estimates = self._estimates(label, path)
-            cells = [_shown(name, estimates[name]) if name in estimates else "" for name in _HEADERS]
-            rows.append([label, path, *cells, "" if np.isnan(rate) else figures(rate)])
-        yield Table(["side", "path", *_HEADERS.values(), "tokens/s"], rows, [False, False, *[True] * 5], 2)
-        candidates = self.table.dropna(subset="kl").to_dict("records")
-        rows = [
-            [
-                row["side"],
-                row["path"],
-                f"{row['bits_per_weight']:.2f}",
-                *(f"{row[name]:.3g}" for name in _TAILS),
-                f"{row['delta_p']:+.2%}",
-                f"{row['delta_p_rms']:.2%}",
-            ]
-            for row in candidates
-        ]
-        tails = "median KL", "90%", "99%", "99.9%", "maximum", "mean Δp", "RMS Δp"
-        yield Table(["side", "path", "bits a weight", *tails], rows, [False, False, *[True] * 8], 2)
+        yield estimates_table(self.table.to_dict("records"), _SIDE | _MEANS)
+        tails = zip(_TAILS, ("median KL", "90%", "99%", "99.9%", "maximum"), strict=True)
+        columns = _SIDE | {"bits_per_weight": ("bits a weight", "{:.2f}")}
+        columns |= {name: (header, "{:.3g}") for name, header in tails}
+        columns |= {"delta_p": ("mean Δp", "{:+.2%}"), "delta_p_rms": ("RMS Δp", "{:.2%}")}
+        candidates = self.table.dropna(subset="kl").drop(columns=["delta_p_low", "delta_p_high"])
+        yield estimates_table(candidates.to_dict("records"), columns)
         if same_file := list(self._same_file_verdicts()):
             yield Bullets(same_file)
         yield Bullets(
@@ -193,7 +173,8 @@ class Quality:
                 if side.weights == other_side.weights and (label, path) in self._record.scores:
                     gap = self.difference(label, other, path)
                     verdict = "closer" if gap.high < 0 else "further" if gap.low > 0 else "no difference"
-                    yield f"KL of {label} minus {other} in {path}: {_shown('kl', gap)}, {verdict}"
+                    shown = "{:.3g} [{:.3g}, {:.3g}]".format(*gap)
+                    yield f"KL of {label} minus {other} in {path}: {shown}, {verdict}"
 
 
 def quality(
@@ -221,8 +202,3 @@ def quality(
     return Quality(
         measure(reference, candidates, text, window, windows, paths, threads, progress, kernels, kv)
     )
-
-
-def _shown(measure: str, estimate: Estimate) -> str:
-    style = {"perplexity": "{:.4g}", "perplexity_ratio": "{:.4f}", "kl": "{:.3g}", "same_top": "{:.1%}"}
-    return "{} [{}, {}]".format(*map(style[measure].format, estimate))

@@ -1,7 +1,6 @@
 """An A/B run as a whole document."""
 
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator
 
 import pandas as pd
 
@@ -23,18 +22,14 @@ from bankml.report.document import (
     Table,
     contents_of,
 )
-from bankml.report.frames import figures, share, table_of
+from bankml.report.frames import styled, table_of
 from bankml.report.provenance import ABSENT
+from bankml.report.tables import LIMIT_COLUMNS
 from bankml.report.wording import Row
 
 TITLE = "bankml ab: "
 _SHOWN_FAILURES = 3  # of one build in one type
-_PAIRS: dict[str, tuple[str, Callable[[Any], str]]] = {
-    "ms": ("ms", figures),
-    "share_of_floor": ("Of floor", share),
-    "share_of_roof": ("Of int8 roof", share),
-    "path": ("Path", str),
-}
+_PAIRS = {"ms": ("ms", "figures"), **LIMIT_COLUMNS, "path": ("Path", "text")}
 _METHOD = (
     "Each build runs in its own process, and they take turns in slices of milliseconds on the same weights "
     "and inputs. Weights lie in the buffer type that llama.cpp would choose, and stream from memory.",
@@ -125,7 +120,7 @@ def _kinds(rows: pd.DataFrame) -> Table:
         "change": ("AFTER over BEFORE", "aligned"),
     }
     columns |= {
-        name: (header, "text" if style is str else "aligned") for name, (header, style) in _PAIRS.items()
+        name: (header, "text" if style == "text" else "aligned") for name, (header, style) in _PAIRS.items()
     }
     return table_of(
         pd.DataFrame(map(cells, rows.to_dict("records"))), columns | {"shape": ("Shape", "aligned")}
@@ -134,7 +129,7 @@ def _kinds(rows: pd.DataFrame) -> Table:
 
 def _pair(row: Row, name: str) -> str | None:
     values = (row[f"{build.lower()}_{name}"] for build in (BEFORE, AFTER))
-    return " → ".join(dict.fromkeys(_PAIRS[name][1](value) for value in values if pd.notna(value))) or None
+    return " → ".join(dict.fromkeys(styled(v, _PAIRS[name][1]) for v in values if pd.notna(v))) or None
 
 
 def _origins(record: AbRecord) -> Iterator[tuple[str, str]]:
