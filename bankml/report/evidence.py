@@ -26,7 +26,7 @@ from bankml.report.document import (
     printable,
     to_html_fragment,
 )
-from bankml.report.frames import ENDS, estimates_table
+from bankml.report.frames import estimates_table, interval_columns
 from bankml.report.markdown import to_markdown
 from bankml.report.plain import to_text
 from bankml.report.quality import Quality
@@ -58,8 +58,8 @@ class Evidence:
                 timings = record.prefill if name.startswith("prefill") else record.decode
                 seconds = timings.seconds.get(on_llama_cpp(side) if name.endswith("cpp") else side)
                 own = None if seconds is None else median_interval(seconds)
-                ends = (own.median, own.high, own.low) if own else (np.nan,) * 3
-                row |= {name + end: 1 / value for end, value in zip(ENDS, ends, strict=True)}
+                rates = (1 / own.median, 1 / own.high, 1 / own.low) if own else (np.nan,) * 3
+                row |= interval_columns(name, rates)
             rows.append(row)
         return table.join(pd.DataFrame(rows))
 

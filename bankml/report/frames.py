@@ -24,6 +24,11 @@ def share(value: float) -> str:
     return "100%+" if round(value, 2) > 1 else f"{value:.0%}"
 
 
+def interval_columns(name: str, values: Iterable[float]) -> dict[str, float]:
+    """From a figure, and the low and the high end of its interval."""
+    return {name + end: value for end, value in zip(ENDS, values, strict=True)}
+
+
 def table_of(frame: pd.DataFrame, columns: Mapping[str, tuple[str, str]]) -> Table:
     """`columns` maps a column to its header and its style; one with no values is dropped.
 

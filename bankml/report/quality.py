@@ -13,7 +13,7 @@ from bankml.errors import BankmlError
 from bankml.model.choice import Request
 from bankml.report.canvas import Plot
 from bankml.report.document import Block, Bullets, Document, Notice, Paragraph, printable, to_html_fragment
-from bankml.report.frames import estimates_table
+from bankml.report.frames import estimates_table, interval_columns
 from bankml.report.plain import to_text
 from bankml.report.quality_plot import speed_against_quality
 from bankml.report.wording import counted
@@ -46,22 +46,12 @@ class Quality:
         for (label, path), scores in self._record.scores.items():
             side, row = self._record.sides[label], dict[str, Any](side=label, path=path)
             for name, estimate in self._estimates(label, path).items():
-                row |= {name: estimate.value, f"{name}_low": estimate.low, f"{name}_high": estimate.high}
+                row |= interval_columns(name, estimate)
             row |= self._tails(label, path)
             rated = path == DECODE and not side.faults
             row["tokens_per_s"] = 1 / np.median(scores["seconds"]) if rated else np.nan
-            about = (
-                "runner",
-                "model",
-                "synthetic",
-                "format",
-                "bits_per_weight",
-                "file_bytes",
-                "kv",
-                "threads",
-                "kernels",
-            )
-            rows.append(row | {name: getattr(side, name) for name in about})
+            about = {name: value for name, value in vars(side).items() if name not in ("weights", "faults")}
+            rows.append(row | about)
         return pd.DataFrame(rows)
 
     @property

@@ -14,6 +14,7 @@ from bankml.bench.validity import wrong_contenders
 from bankml.errors import BankmlError
 from bankml.matmul.rungs import SETS
 from bankml.report import rates
+from bankml.report.frames import interval_columns
 from bankml.report.wording import NOT_JUDGED
 
 _DEFAULT_SET = "fast"
@@ -30,8 +31,7 @@ _SECTIONS = [name for work in ("decode", "prefill") for group in _GROUPS[work] f
 
 
 def ratio_columns(name: str, ratio: Ratio | None) -> dict[str, float]:
-    ratio = ratio or Ratio(np.nan, np.nan, np.nan)
-    return {name: ratio.median, f"{name}_low": ratio.low, f"{name}_high": ratio.high}
+    return interval_columns(name, (ratio.median, ratio.low, ratio.high) if ratio else (np.nan,) * 3)
 
 
 def between(record: RunRecord, race: Race, a: Entry, b: Entry | None) -> Ratio | None:

@@ -15,6 +15,7 @@ from bankml.quantising.sensitivity import FormatChoice, Sensitivities, measure
 from bankml.quantising.trials import DEFAULT_WINDOW, DEFAULT_WINDOWS
 from bankml.report.canvas import Plot
 from bankml.report.document import Block, Document, Notice, Paragraph, Table, printable, to_html_fragment
+from bankml.report.frames import interval_columns
 from bankml.report.layer_maps import place_of, sensitivity_map
 from bankml.report.plain import to_text
 from bankml.report.wording import counted, synthetic_label
@@ -33,30 +34,18 @@ class Sensitivity:
     def table(self) -> pd.DataFrame:
         """A row for each matrix and format. `stored_as` is the format's stand-in where it does not fit."""
         rows = [
-            (
-                trial.tensor,
-                *place_of(trial.tensor),
-                str(trial.format),
-                str(trial.stored_as),
-                prod(trial.shape),
-                prod(trial.shape[:-1]) * trial.stored_as.row_bytes(trial.shape[-1]),
-                *skewed_mean_of(trial.kl),
-            )
+            {
+                "tensor": trial.tensor,
+                **dict(zip(("layer", "kind"), place_of(trial.tensor), strict=True)),
+                "format": str(trial.format),
+                "stored_as": str(trial.stored_as),
+                "weights": prod(trial.shape),
+                "bytes": prod(trial.shape[:-1]) * trial.stored_as.row_bytes(trial.shape[-1]),
+                **interval_columns("kl", skewed_mean_of(trial.kl)),
+            }
             for trial in self._record.trials
         ]
-        names = (
-            "tensor",
-            "layer",
-            "kind",
-            "format",
-            "stored_as",
-            "weights",
-            "bytes",
-            "kl",
-            "kl_low",
-            "kl_high",
-        )
-        return pd.DataFrame(rows, columns=names).astype({"layer": "Int64"})
+        return pd.DataFrame(rows).astype({"layer": "Int64"})
 
     def plot(self, format: str | Format | None = None) -> Plot:
         """A heat map of layers by kinds of matrix: for each format on one scale, or for this one."""

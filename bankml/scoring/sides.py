@@ -11,7 +11,6 @@ from bankml.gguf.mixtures import bits_per_weight, name_of
 from bankml.gguf.requantised import Requantised
 from bankml.hub.sources import resolve_source
 from bankml.matmul.rungs import SETS
-from bankml.matmul.threads import resolve_threads
 from bankml.model.choice import Request
 from bankml.reference import library
 from bankml.reference.llama import LlamaCpp
@@ -31,9 +30,9 @@ class ScoredContender:
     format: str
     bits_per_weight: float
     file_bytes: int
+    kv: str
     threads: int
     kernels: str
-    kv: str
     faults: tuple[str, ...] = ()  # its kernels that failed their check; any leaves it without a speed
 
 
@@ -62,11 +61,11 @@ def split_runner(choice: str) -> tuple[str, str]:
 
 
 def start(
-    side: Located, window: int, threads: int | None, stack: ExitStack
+    side: Located, window: int, threads: int, stack: ExitStack
 ) -> tuple[ScoredContender, Session | LlamaCpp]:
     if side.runner == LLAMA_CPP:
         kv = side.kv or "F16"
-        llama = stack.enter_context(LlamaCpp(side.file.path, resolve_threads(threads), window, kv=kv))
+        llama = stack.enter_context(LlamaCpp(side.file.path, threads, window, kv=kv))
         build = library.build_info().name + f", {kv} KV cache" * (kv != "F16")
         return _described(side.file, LLAMA_CPP, llama.threads, build, kv), llama
     if isinstance(side.runner, Engine):
@@ -84,5 +83,5 @@ def _described(file: ModelFile, runner: str, threads: int, kernels: str, kv: str
     weights = file if isinstance(file, Requantised) else file.path.resolve()
     size = bits_per_weight(file), sum(tensor.nbytes for tensor in file.tensors.values())
     return ScoredContender(
-        runner, file.name, file.synthetic, weights, name_of(file), *size, threads, kernels, kv
+        runner, file.name, file.synthetic, weights, name_of(file), *size, kv, threads, kernels
     )
