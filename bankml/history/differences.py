@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from bankml.bench.records import RunRecord
 from bankml.history.documents import Document
 from bankml.history.facts import NOT_RECORDED, TOPICS, Facts, facts, of_one_contender
+from bankml.report.wording import span
 
 _FEW = 3
 _FREQUENCY_GAP = 1.05  # a reading wanders by less than this
@@ -76,5 +77,4 @@ def _frequencies(a: Sequence[Document], b: Sequence[Document]) -> Iterator[str]:
         for side in (a, b)
     )
     if in_a and in_b and max(min(in_a) / max(in_b), min(in_b) / max(in_a)) > _FREQUENCY_GAP:
-        spans = (" to ".join(dict.fromkeys(f"{end:,.0f}" for end in (min(s), max(s)))) for s in (in_a, in_b))
-        yield "The CPU ran at {} MHz in A, and at {} MHz in B.".format(*spans)
+        yield f"The CPU ran at {span(in_a, '{:,.0f}')} MHz in A, and at {span(in_b, '{:,.0f}')} MHz in B."

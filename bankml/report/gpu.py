@@ -12,7 +12,7 @@ from bankml.report import rates
 from bankml.report.document import Block, Heading, Paragraph
 from bankml.report.frames import figures, table_of
 from bankml.report.ratios import ratio_columns
-from bankml.report.wording import size
+from bankml.report.wording import size, with_interval
 
 _STREAM = {
     "format": ("Format", "text"),
@@ -83,16 +83,7 @@ def blocks(record: RunRecord) -> Iterator[Block]:
             "every other table charges them. Weights that fit the GPU's cache can beat its floor."
         )
         rows = streams(record)
-        texts = [
-            f"{row.share_of_floor:.0%}"
-            + (
-                ""
-                if pd.isna(low := row.share_of_floor_low)
-                else f" ({low:.0%} to {row.share_of_floor_high:.0%})"
-            )
-            for row in rows.itertuples()
-        ]
-        if texts:
+        if texts := [with_interval(row, "share_of_floor", "{:.0%}") for row in rows.to_dict("records")]:
             yield table_of(rows.assign(size=rows["bytes"].map(size), share=texts), _STREAM)
     shape = {"format": ("Format", "text"), "rows": ("Rows", "{:,}"), "cols": ("Columns", "{:,}")}
     columns = {"contender": ("Contender", "text")} | shape | {"share": ("Rows on the GPU", "{:.0%}")}

@@ -16,7 +16,7 @@ from bankml.report.document import Table
 from bankml.report.frames import figures
 from bankml.report.ratios import ratio_columns
 from bankml.report.tables import CONTENDER_COLUMN, LIMIT_COLUMNS, Headers, kernel_names
-from bankml.report.wording import Row, with_ratio
+from bankml.report.wording import with_interval, with_ratio
 
 DEPTH_COLUMN = {"depth": ("Depth", "{:,}")}
 SYNTHETIC_CACHE = "The KV cache was filled with random numbers, not by a prompt."
@@ -67,13 +67,10 @@ def comparison_headers(rows: pd.DataFrame) -> Headers:
 
 def speed_table(rows: pd.DataFrame, keys: Headers, in_cache: bool) -> Table:
     columns = keys | CONTENDER_COLUMN | {"rate": ("Tokens/s (95%)", "aligned")} | comparison_headers(rows)
-    rows = rows.assign(rate=list(map(_rate, rows.to_dict("records"))))
+    rows = rows.assign(
+        rate=[with_interval(row, "tokens_per_s", "figures") for row in rows.to_dict("records")]
+    )
     return tables.shown(rows, columns | {"rounds": ("Rounds", "{}")}, in_cache)
-
-
-def _rate(row: Row) -> str:
-    rate, low, high = (row[f"tokens_per_s{end}"] for end in ("", "_low", "_high"))
-    return figures(rate) + ("" if pd.isna(low) else f" ({figures(low)} to {figures(high)})")
 
 
 def speed_bars(record: RunRecord, rows: pd.DataFrame, in_cache: bool) -> list[Bar]:

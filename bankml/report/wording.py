@@ -8,7 +8,7 @@ import pandas as pd
 from bankml.bench.records import RunRecord
 from bankml.bench.statistics import TOO_FEW_ROUNDS
 from bankml.bench.validity import uncompared
-from bankml.report.frames import figures
+from bankml.report.frames import ENDS, figures, styled
 
 Row = dict[Any, Any]
 NO_DIFFERENCE, NOT_JUDGED = "no difference", "not judged"
@@ -28,10 +28,15 @@ def times(ratio: float, sign: str = "x", decimals: int = 2) -> str:
     return f"{ratio:.{decimals}f}{sign}" if round(ratio, 3) >= 0.1 else f"{ratio:.2g}{sign}"
 
 
-def span(values: Iterable[float]) -> str:
+def span(values: Iterable[float], style: str = "figures") -> str:
     """One value, or the range of several."""
     ordered = sorted(values)
-    return " to ".join(dict.fromkeys(map(figures, (ordered[0], ordered[-1]))))
+    return " to ".join(dict.fromkeys(styled(end, style) for end in (ordered[0], ordered[-1])))
+
+
+def with_interval(row: Row, name: str, style: str) -> str:
+    figure, low, high = (styled(row[name + end], style) for end in ENDS)
+    return figure if pd.isna(row[f"{name}_low"]) else f"{figure} ({low} to {high})"
 
 
 def subject(record: RunRecord) -> str:
@@ -55,7 +60,7 @@ def unverified(record: RunRecord) -> str:
 
 def ratio_cell(row: Row, ratio: str = "speedup") -> str | None:
     """The row's column `ratio`, with its interval. Every table, plot and sentence says a ratio this way."""
-    median, low, high = (row.get(ratio + end) for end in ("", "_low", "_high"))
+    median, low, high = (row.get(ratio + end) for end in ENDS)
     if median is None or pd.isna(median):
         return None
     if low is None or high is None or pd.isna(low):

@@ -113,9 +113,7 @@ def _conclusion(record: AbRecord, rated: pd.DataFrame) -> Iterator[str]:
             yield f"AFTER is {verdict} in {'; and in '.join(each)}."
         elif len(own):
             names = [f"the {name}" if name == WHOLE else name for name in own["format"].unique()]
-            ratios = " to ".join(
-                dict.fromkeys(f"{r:.2f}x" for r in (own["speedup"].min(), own["speedup"].max()))
-            )
+            ratios = span(own["speedup"], "{:.2f}x")
             yield f"AFTER is {verdict} in {_listed(sorted(names, key=str.isupper))} ({ratios})."
     kinds = rated[rated["verdict"].isin(CHANGES) & ~rated["format"].isin(moved["format"])].to_dict("records")
     if kinds:
