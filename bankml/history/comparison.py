@@ -18,6 +18,7 @@ from bankml.history.archive import find_documents
 from bankml.history.differences import differences
 from bankml.history.documents import Document
 from bankml.history.series import Case, Series, series_of, wrong_in
+from bankml.history.views import listed
 from bankml.report.document import Block, printable, to_html_fragment
 from bankml.report.plain import to_text
 from bankml.store.location import Location
@@ -31,7 +32,6 @@ SeriesByCase = dict[Case, dict[str, list[Series]]]  # then by contender: one fro
 
 DRIFT = 1.03  # a control that moves less than this is not worth a warning
 TOO_FEW = "too few samples"
-_SHOWN_CASES = 8
 _COLUMNS = (
     *Case._fields,
     *("contender", "role", "kernels_a", "kernels_b", "changed", "ms_a", "ms_b"),
@@ -81,12 +81,12 @@ class Comparison:
         return self._invalid and not self._wrong_in_b
 
     def _blocks(self, below: float | None = None) -> list[Block]:
-        check = None
+        opening = [views.outcome_of(self.table, self._invalid, self._wrong_in_b, bool(_drift(self.table)))]
         if below is not None:
-            check = views.Check(below, self.regressions(below), self._undecided(below), self._in_doubt)
-        outcome = views.outcome_of(self.table, self._invalid, self._wrong_in_b, bool(_drift(self.table)))
+            failures, undecided = self.regressions(below), self._undecided(below)
+            opening.append(views.check_result(below, failures, undecided, self._in_doubt))
         table = views.judged(self.table, self._invalid)
-        return views.comparison_blocks(table, self._about, self.warnings, outcome, check)
+        return [*opening, *views.comparison_blocks(table, self._about, self.warnings)]
 
     def _undecided(self, below: float) -> list[str]:
         """Rows that pass, though their interval allows a ratio under `below`."""
@@ -115,7 +115,7 @@ def compare(
     wrong_a, wrong_b = _wrong(runs_a, "A"), _wrong(runs_b, "B")
     pairs = [pair for case in side_a if case in side_b for pair in _pairs(side_a[case], side_b[case])]
     if not pairs and not wrong_a and not wrong_b:
-        raise BankmlError(f"the runs timed nothing alike. A has {_listed(side_a)}. B has {_listed(side_b)}")
+        raise BankmlError(f"the runs timed nothing alike. A has {listed(side_a)}. B has {listed(side_b)}")
     table = pd.DataFrame([_row(before, after, relative) for before, after in pairs], columns=_COLUMNS)
     warnings = [f"{text}. It has no speed there." for text in (*wrong_a, *wrong_b)]
     warnings += [*differences(runs_a, runs_b), *_cautions(table, side_a, side_b, pairs)]
@@ -234,10 +234,4 @@ def _cautions(
             if runs[0].role == OURS and (case, name) not in met
         ]
         if alone:
-            yield f"Only {letter} timed {_listed(alone)}."
-
-
-def _listed(things: SeriesByCase | Sequence[str]) -> str:
-    names = [str(thing) for thing in things]
-    more = f"; and {len(names) - _SHOWN_CASES} more" if len(names) > _SHOWN_CASES else ""
-    return "; ".join(names[:_SHOWN_CASES]) + more
+            yield f"Only {letter} timed {listed(alone)}."

@@ -1,8 +1,8 @@
 """A comparison as blocks of a report, as JSON and as a plot."""
 
 import json
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -34,17 +34,8 @@ _METHODS = {
 }
 _COLOURS = {"faster": "#1a9e77", "slower": "#c0392b"}
 _UNDECIDED_COLOUR = "#586373"
+_SHOWN_CASES = 8
 _NAMED = 5  # failures, in the check's result
-
-
-@dataclass(frozen=True)
-class Check:
-    """The outcome of `--fail-below`."""
-
-    limit: float
-    failures: Sequence[str]
-    undecided: Sequence[str]  # rows that pass, though their interval allows a ratio under the limit
-    in_doubt: bool  # it rests on an invalid run
 
 
 def comparison_page(blocks: Sequence[Block]) -> document.Document:
@@ -85,13 +76,7 @@ def row_sentence(row: Mapping[Any, Any]) -> str:
     return f"{row_name(row)}: {interval(row['ratio'], row['low'], row['high'])}"
 
 
-def comparison_blocks(
-    table: pd.DataFrame,
-    about: Sequence[str],
-    warnings: Sequence[str],
-    outcome: Block,
-    check: Check | None = None,
-) -> list[Block]:
+def comparison_blocks(table: pd.DataFrame, about: Sequence[str], warnings: Sequence[str]) -> list[Block]:
     """Rows that are not bankml's are controls, so they come last."""
     table = table.sort_values("role", key=lambda roles: roles != OURS, kind="stable")
     shown = table.assign(
@@ -115,13 +100,8 @@ def comparison_blocks(
             f"Times are for one token through the whole model. A ratio is B's speed over A's. {methods}"
         ),
     ]
-    return [
-        outcome,
-        *([_check_result(check)] if check else []),
-        *map(Paragraph, about),
-        *(Notice("Warning.", warning) for warning in warnings),
-        *([] if table.empty else rated),
-    ]
+    notices = (Notice("Warning.", warning) for warning in warnings)
+    return [*map(Paragraph, about), *notices, *([] if table.empty else rated)]
 
 
 def outcome_of(table: pd.DataFrame, invalid: bool, wrong_in_b: Sequence[str], drifted: bool) -> Block:
@@ -153,13 +133,18 @@ def judged(table: pd.DataFrame, invalid: bool) -> pd.DataFrame:
     return table.assign(verdict=NOT_JUDGED) if invalid else table
 
 
-def _check_result(check: Check) -> Notice:
-    title = f"--fail-below {check.limit:g}" + ", on invalid figures" * check.in_doubt
-    if failures := check.failures:
-        more = f"; and {len(failures) - _NAMED} more" * (len(failures) > _NAMED)
-        return Notice(f"Failed {title}.", f"{'; '.join(failures[:_NAMED])}{more}.", severe=True)
-    noisy = f"It is too noisy to rule out a ratio under that in {counted(len(check.undecided), 'row')}."
-    return Notice(f"Passed {title}.", noisy if check.undecided else "No row's interval reaches under it.")
+def check_result(limit: float, failures: Sequence[str], undecided: Sequence[str], in_doubt: bool) -> Notice:
+    """The outcome of `--fail-below`. It is `in_doubt` if it rests on an invalid run."""
+    title = f"--fail-below {limit:g}" + ", on invalid figures" * in_doubt
+    if failures:
+        return Notice(f"Failed {title}.", f"{listed(failures, _NAMED)}.", severe=True)
+    noisy = f"It is too noisy to rule out a ratio under that in {counted(len(undecided), 'row')}."
+    return Notice(f"Passed {title}.", noisy if undecided else "No row's interval reaches under it.")
+
+
+def listed(things: Collection[object], most: int = _SHOWN_CASES) -> str:
+    more = f"; and {len(things) - most} more" * (len(things) > most)
+    return "; ".join(map(str, list(things)[:most])) + more
 
 
 def comparison_json(
