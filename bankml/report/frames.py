@@ -46,7 +46,7 @@ def table_of(frame: pd.DataFrame, columns: Mapping[str, tuple[str, str]]) -> Tab
 
 
 def estimates_table(rows: Iterable[Mapping[Any, Any]], columns: Mapping[str, tuple[str, str]]) -> Table:
-    """As `table_of`, but every column stays, and one that has a `_low` and a `_high` shows them in brackets."""
+    """As `table_of`, but every column stays, and one with a `_low` and a `_high` has them in brackets."""
     cells = [[_bracketed(row, name, style) for name, (_, style) in columns.items()] for row in rows]
     numeric = [style != "text" for _, style in columns.values()]
     return Table([header for header, _ in columns.values()], cells, numeric, keys=numeric.count(False))

@@ -21,7 +21,10 @@ SideChoice = Engine | str | os.PathLike[str]
 
 @dataclass(frozen=True)
 class ScoredContender:
-    """`format` is its mixture, or the one type of its matrices. `kernels` are those that really ran."""
+    """`format` is its mixture, or the one type of its matrices. `kernels` are those that really ran.
+
+    All but `weights` and `faults` are columns of a Quality's table, in this order.
+    """
 
     runner: str
     model: str
