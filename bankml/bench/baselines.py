@@ -8,9 +8,9 @@ from itertools import cycle
 import numpy as np
 
 from bankml.bench import machine
-from bankml.bench.contenders import activations, names_by_kind, wake_our_threads
+from bankml.bench.contenders import inputs_of, names_by_kind, wake_our_threads
 from bankml.bench.records import FLOOR, GGML, Machine
-from bankml.bench.workload import Job, sharing_an_input, total_bytes
+from bankml.bench.workload import Job, total_bytes
 from bankml.reference.ggml_graph import Graph, Weights
 from bankml.reference.threadpools import pause_threadpools, threadpool
 from bankml.timing import Contender, workers_apart
@@ -22,7 +22,7 @@ MIN_FLOOR_BYTES = 256 * 2**20
 
 
 def floor_bytes(host: Machine) -> int:
-    return max(MIN_FLOOR_BYTES, 2 * machine.STREAM_FACTOR * machine.last_level_bytes(host))
+    return max(MIN_FLOOR_BYTES, 2 * machine.streamed_bytes(host))
 
 
 def floor_contenders(nbytes: int) -> list[Contender]:
@@ -52,10 +52,8 @@ def ggml_contender(slices: Sequence[Sequence[Job]], tokens: int, repeats: int = 
     weights = Weights([(job.blocks, job.matmul.format, job.stack) for job in jobs])
     graphs, nodes = list[Graph](), list[tuple[Graph, int]]()
     for part in slices:
-        inputs = [x for group in sharing_an_input(part) for x in [activations(group[0], tokens)] * len(group)]
-        graphs.append(
-            Graph(weights, inputs * repeats, [*range(len(nodes), len(nodes) + len(part))] * repeats)
-        )
+        places = [*range(len(nodes), len(nodes) + len(part))]
+        graphs.append(Graph(weights, inputs_of(part, tokens) * repeats, places * repeats))
         nodes += [(graphs[-1], node) for node in range(len(part))]
     coming = cycle(graphs)
     return Contender(

@@ -48,13 +48,13 @@ class Headline:
 def trials(file: ModelFile, threads: int, count: int, slowdown: float, options: Options) -> Iterator[Trial]:
     """Each is set up as `bankml.race` is, with ggml and the floor, on fresh copies of the weights."""
     host, (_, every) = machine.describe_machine(), token_workload(file)
-    streamed_bytes = machine.STREAM_FACTOR * machine.last_level_bytes(host)
+    streamed_bytes = machine.streamed_bytes(host)
     if total_bytes(every) < streamed_bytes:
         raise BankmlError(
             f"{file.name!r} is too small to stream from memory here; "
             f"use a model with over {streamed_bytes / 1e6:.0f} MB of weights"
         )
-    jobs = first_layers(every, streamed_bytes, 2**62)
+    jobs = first_layers(every, streamed_bytes)
     formats = formats_by_bytes(jobs)
     (shipped,) = kernel_sets.resolve_sets("fast", formats, None)
     slices = sliced(jobs, 1, threads)
@@ -85,13 +85,11 @@ def lengthened(jobs: Sequence[Job], share: float) -> list[Job]:
     """With more rows, in whole tiles, so that all of them together hold at most that share more bytes."""
     longer, owed = [], 0.0
     for job in jobs:
-        old, row_bytes = job.matmul, job.blocks.shape[1]
-        owed += share * old.nbytes
+        rows, row_bytes = job.blocks.shape
+        owed += share * job.matmul.nbytes
         extra = int(owed / row_bytes) // WHOLE_TILES * WHOLE_TILES
         owed -= extra * row_bytes
-        rows = old.rows + extra
-        matmul = replace(old, rows=rows, nbytes=rows * row_bytes, blocks=old.blocks // old.rows * rows)
-        longer.append(Job(job.index, matmul, np.resize(job.blocks, (rows, row_bytes))))
+        longer.append(job.holding(np.resize(job.blocks, (rows + extra, row_bytes))))
     return longer
 
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bankml.bench.kernel_sets import KernelSet
-from bankml.bench.workload import Job, sharing_an_input
+from bankml.bench.workload import Job, sharing_an_input, total_weights
 from bankml.matmul.experts import ExpertLinear, expert_steps
 from bankml.matmul.generic import GENERIC
 from bankml.matmul.linear import MULTIPLY, PREPARE, Linear, Workspace, compile_steps, projection_steps
@@ -31,6 +31,11 @@ def activations(job: Job, tokens: int) -> np.ndarray:
     """float32 (tokens, cols), the same for every contender."""
     x = aligned_zeros((tokens, job.matmul.cols), np.float32)
     return np.random.default_rng(job.matmul.input).standard_normal(dtype=np.float32, out=x)
+
+
+def inputs_of(jobs: Sequence[Job], tokens: int) -> list[np.ndarray]:
+    """One for each job. Those that share an input get the same array."""
+    return [x for group in sharing_an_input(jobs) for x in [activations(group[0], tokens)] * len(group)]
 
 
 def names_by_kind(pairs: Iterable[tuple[str, str]]) -> dict[str, str]:
@@ -134,7 +139,7 @@ class _Slice(NamedTuple):
 
 def _sampled(kernel_set: KernelSet, jobs: Sequence[Job], generic_weights: int) -> Sequence[Job]:
     """The generic kernel would take minutes over a large model, so it gets the same share of each matrix."""
-    slow = sum(job.matmul.rows * job.matmul.cols for job in jobs if uses_generic(kernel_set, job))
+    slow = total_weights([job for job in jobs if uses_generic(kernel_set, job)])
     return [
         job.first_rows(-(-job.matmul.rows * generic_weights // slow))
         if uses_generic(kernel_set, job)

@@ -8,7 +8,7 @@ from bankml.bench.kernel_sets import KernelSet, distinct_kernels
 from bankml.bench.options import Options
 from bankml.bench.progress import Progress
 from bankml.bench.records import Gpu, GpuStream
-from bankml.bench.workload import Job, first_layers, total_bytes
+from bankml.bench.workload import Job, first_layers, of_format, total_bytes
 from bankml.errors import BankmlError
 from bankml.gpu import layout, rungs
 from bankml.gpu.connection import Connection, Matrix
@@ -51,7 +51,7 @@ def measure_gpu(
     reads = connection.read_patterns(nbytes)
     passes = [partial(connection.run, [job]) for job in reads.values()]
     shaders = {(k.format, k.order == GGML_ORDER): None for k in _on_gpus(distinct_kernels(kernel_sets))}
-    streamed = {f: first_layers([j for j in jobs if j.matmul.format == f], nbytes, 2**62) for f, _ in shaders}
+    streamed = {f: first_layers(of_format(jobs, f), nbytes) for f, _ in shaders}
     for format, exact in shaders:
         passes += _passes(device._self_tested(layout.FORMATS[format], exact), streamed[format], exact)
     pace = Pace(0 if options.quick else _BUDGET_SECONDS, rounds=options.rounds)

@@ -8,10 +8,10 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from bankml.bench.contenders import activations, names_by_kind
+from bankml.bench.contenders import activations, inputs_of, names_by_kind
 from bankml.bench.progress import Progress
 from bankml.bench.records import PEER, KernelCheck, Race, RunRecord, Skipped
-from bankml.bench.workload import Job, formats_by_bytes, sharing_an_input, total_bytes
+from bankml.bench.workload import Job, formats_by_bytes, of_format, total_bytes
 from bankml.conformance.builds import check_builds, pool_of
 from bankml.errors import BankmlError
 from bankml.gguf import format_named
@@ -125,7 +125,7 @@ def _checked(build: Build, format: str, jobs: Sequence[Job], batches: Sequence[i
     kind, known = build.facts.type_named(format), format_named(format)
     if not kind or kind.layout != (known.block_weights, known.block_bytes):
         raise BuildFailedError(build, f"it has no {format} that is laid out as this model's is")
-    shapes = {(job.matmul.rows, job.matmul.cols): job for job in jobs if job.matmul.format == format}
+    shapes = {(job.matmul.rows, job.matmul.cols): job for job in of_format(jobs, format)}
     raced = (
         Case(f"{job.matmul.name}, {batch} tokens", job.blocks, activations(job, batch))
         for job in shapes.values()
@@ -143,9 +143,7 @@ def _contender(build: Build, slices: Sequence[Sequence[Job]], tokens: int) -> Co
     products = [
         [
             Product(job.matmul.format, job.blocks, x, job.stack)
-            for group in sharing_an_input(part)
-            for x in [activations(group[0], tokens)]
-            for job in group
+            for job, x in zip(part, inputs_of(part, tokens), strict=True)
         ]
         for part in slices
     ]

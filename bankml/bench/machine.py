@@ -87,6 +87,10 @@ def last_level_bytes(machine: Machine) -> int:
     return machine.last_level_bytes or ASSUMED_LAST_LEVEL_BYTES
 
 
+def streamed_bytes(machine: Machine) -> int:
+    return STREAM_FACTOR * last_level_bytes(machine)
+
+
 def cache_sizes(root: Path, cpus: Sequence[int]) -> tuple[int | None, int | None]:
     """Bytes of the smallest level 2 cache, and of all last-level caches together, that serve these CPUs."""
     sizes: dict[int, dict[str | None, int]] = {}
@@ -125,7 +129,7 @@ def usage(with_children: bool = False) -> Usage:
     own = (
         time.process_time() + worker_seconds() + with_children * (times.children_user + times.children_system)
     )
-    return Usage(time.perf_counter(), busy - own, steal, _major_faults())
+    return Usage(time.perf_counter(), busy - own, steal, resource.getrusage(resource.RUSAGE_SELF).ru_majflt)
 
 
 def conditions_of(used: Usage) -> Conditions:
@@ -157,10 +161,6 @@ def _governor() -> str | None:
 def _frequency_mhz() -> float | None:
     frequency = psutil.cpu_freq()
     return frequency.current if frequency and frequency.current else None
-
-
-def _major_faults() -> int:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_majflt
 
 
 def _affinity() -> tuple[int, ...]:

@@ -14,7 +14,7 @@ from bankml.bench.progress import Progress, on_threads
 from bankml.bench.races import Case, run_races
 from bankml.bench.records import CEILING, DECODE, LADDER_CEILING, PREFILL, Race, Section
 from bankml.bench.refereeing import Between
-from bankml.bench.workload import Job, first_layers, formats_by_bytes, sliced, total_bytes
+from bankml.bench.workload import Job, first_layers, formats_by_bytes, of_format, sliced, total_bytes
 from bankml.timing import Contender
 
 PREFILL_TOKENS = 32
@@ -42,7 +42,7 @@ def plan(
     options: Options,
 ) -> Iterator[RaceGroup]:
     effort = options.effort
-    limits = machine.STREAM_FACTOR * machine.last_level_bytes(host), effort.subset_weights
+    limits = machine.streamed_bytes(host), effort.subset_weights
     if MATMULS in options.sections:
         yield RaceGroup(DECODE, jobs, chosen, counts)
     if MATMULS in options.sections and chosen:
@@ -52,13 +52,12 @@ def plan(
         yield RaceGroup(PREFILL, first_layers(prompt_jobs, *limits), chosen, few)
     if rungs:
         (format,) = rungs[0].kernels
-        own = [job for job in jobs if job.matmul.format == format]
-        yield RaceGroup(LADDER, first_layers(own, *limits), rungs, [1])
+        yield RaceGroup(LADDER, first_layers(of_format(jobs, format), *limits), rungs, [1])
 
 
 def _cached_slice(jobs: Sequence[Job], format: str, threads: int, host: records.Machine) -> Job:
     """Rows of the format's commonest width that half fill each thread's level 2 cache."""
-    own = [job for job in jobs if job.matmul.format == format]
+    own = of_format(jobs, format)
     widths = Counter[int]()
     for job in own:
         widths[job.matmul.cols] += job.matmul.nbytes

@@ -19,7 +19,7 @@ from bankml.bench.records import GGML, KernelCheck, Race, RunRecord, Skipped
 from bankml.bench.validity import failure_of, invalid_reasons
 from bankml.bench.whole_contenders import LLAMA_CPP
 from bankml.bench.whole_run import run_whole_model
-from bankml.bench.workload import Job, formats_by_bytes, token_workload, total_bytes
+from bankml.bench.workload import Job, formats_by_bytes, token_workload, total_bytes, total_weights
 from bankml.conformance.draft import AnyKernel
 from bankml.conformance.result import kind_of
 from bankml.engine import Engine
@@ -233,18 +233,14 @@ def _config(
     except BankmlError as refusal:
         return None, [Skipped(asked, refusal.args[0])]  # the cause, without advice to run a benchmark
     slow = [job for job in jobs if any(uses_generic(side, job) for side in chosen)]
-    if _weights(slow) > MAX_GENERIC_WEIGHTS:
+    if total_weights(slow) > MAX_GENERIC_WEIGHTS:
         formats = ", ".join(formats_by_bytes(slow))
         return None, [
             Skipped(asked, f"{formats} would run on the generic kernel, which is too slow for this")
         ]
     context = engine.context if engine else min(decoder.config.trained_context, MAX_CONTEXT)
-    lengths = lengths_of(options, _weights(jobs), context)
+    lengths = lengths_of(options, total_weights(jobs), context)
     return whole.Config(file, decoder, jobs, lengths, threads, options, cache_bytes, context, swept), []
-
-
-def _weights(jobs: Sequence[Job]) -> int:
-    return sum(job.matmul.rows * job.matmul.cols for job in jobs)
 
 
 def _fitting(

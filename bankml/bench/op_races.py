@@ -79,7 +79,7 @@ class OpRecord:
 
 def planned_cases(op: str, shape: Shape, depth: int, host: Machine) -> list[OpCase]:
     """A lone token walks one KV cache or state after another, as it does a model's layers."""
-    cases, stream_bytes = [], machine.STREAM_FACTOR * machine.last_level_bytes(host)
+    cases, stream_bytes = [], machine.streamed_bytes(host)
     for section, tokens in _TOKENS.items():
         call, copies, repeats = SPECS[op].call(shape, tokens, depth), 1, 1
         if not SPECS[op].streams:

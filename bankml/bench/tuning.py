@@ -7,13 +7,13 @@ from dataclasses import dataclass, replace
 from bankml.bench import kernel_sets, machine
 from bankml.bench.contenders import our_contender, wake_our_threads
 from bankml.bench.matmuls import PREFILL_TOKENS
-from bankml.bench.options import PRECISION
+from bankml.bench.options import FULL, PRECISION
 from bankml.bench.races import Case, run_races
 from bankml.bench.records import DECODE, PREFILL, Race, Section
 from bankml.bench.refereeing import Between
 from bankml.bench.statistics import Ratio, paired_ratio
 from bankml.bench.validity import invalid_reasons
-from bankml.bench.workload import Job, first_layers, formats_by_bytes, sliced, token_workload
+from bankml.bench.workload import Job, first_layers, formats_by_bytes, of_format, sliced, token_workload
 from bankml.errors import BankmlError
 from bankml.gguf import open_model
 from bankml.hub.sources import resolve_source
@@ -26,7 +26,7 @@ from bankml.timing import Contender, Pace
 from bankml_kernels.matmul.kernel import Kernel
 
 _TOKENS: dict[Section, int] = {DECODE: 1, PREFILL: PREFILL_TOKENS}
-_RACE_SECONDS, _MOST_WEIGHTS = 8, 2**30
+_RACE_SECONDS = 8
 
 
 @dataclass(frozen=True)
@@ -58,16 +58,12 @@ def tune(source: str | os.PathLike[str], quick: bool = False, progress: bool = T
     """One finding for each of the model's formats that has a tuned kernel. A disturbed run saves nothing."""
     _, jobs = token_workload(open_model(resolve_source(source, progress)))
     host, tuner = machine.describe_machine(), _Tuner(0 if quick else _RACE_SECONDS, [])
-    nbytes = machine.STREAM_FACTOR * machine.last_level_bytes(host)
+    nbytes = machine.streamed_bytes(host)
     tunable = [format for format in formats_by_bytes(jobs) if ladder(format)[-1].features]
     if not tunable:
         raise BankmlError("none of this model's formats has a tuned kernel on this CPU")
     findings = [
-        _tune(
-            format,
-            first_layers([j for j in jobs if j.matmul.format == format], nbytes, _MOST_WEIGHTS),
-            tuner,
-        )
+        _tune(format, first_layers(of_format(jobs, format), nbytes, FULL.subset_weights), tuner)
         for format in Bar(tunable, "Tuning", disable=not progress, leave=False)
     ]
     if reasons := invalid_reasons(host, machine.describe_software(None), tuner.races):

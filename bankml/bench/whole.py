@@ -29,7 +29,7 @@ from bankml.bench.records import (
 from bankml.bench.refereeing import Between, run_refereed
 from bankml.bench.whole_contenders import LLAMA_CPP, ModelContender
 from bankml.bench.whole_slices import decoding_in_slices, prompt_in_slices
-from bankml.bench.workload import Job, total_bytes
+from bankml.bench.workload import Job, total_bytes, total_weights
 from bankml.gguf import ModelFile
 from bankml.matmul.threads import Threads
 from bankml.model.decoder import Decoder
@@ -173,7 +173,7 @@ class WholeRaces:
     ) -> tuple[Race, list[list[Sample]]]:
         config = self.config
         blocks = config.decoder.config.layers * max(1, len(ids) // BATCH_TOKENS)
-        products = len(ids) * sum(job.matmul.rows * job.matmul.cols for job in config.jobs)
+        products = len(ids) * total_weights(config.jobs)
         slices = max(1, min(blocks, products // (threads * _SLICE_PRODUCTS)))
         nbytes = self._pass_bytes(1, 0, False)
         with ExitStack() as stack:

@@ -1,5 +1,6 @@
 """Which matmuls one token needs, worked out from the tensors alone, so that any architecture has a budget."""
 
+import math
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -76,11 +77,13 @@ class Job:
     stack: Stack | None = None  # of as many experts as a token uses
 
     def first_rows(self, rows: int) -> "Job":
-        """As one plain matrix."""
-        old, rows = self.matmul, min(rows, self.matmul.rows)
-        nbytes, blocks = old.nbytes // old.rows * rows, old.blocks // old.rows * rows
-        cut = replace(old, rows=rows, nbytes=nbytes, blocks=blocks)
-        return Job(self.index, cut, self.blocks[:rows])
+        return self.holding(self.blocks[:rows])
+
+    def holding(self, blocks: np.ndarray) -> "Job":
+        """With these rows in place of its own, as one plain matrix."""
+        old, rows = self.matmul, len(blocks)
+        resized = replace(old, rows=rows, nbytes=blocks.nbytes, blocks=old.blocks // old.rows * rows)
+        return Job(self.index, resized, blocks)
 
 
 def token_workload(file: ModelFile) -> tuple[Model, list[Job]]:
@@ -121,6 +124,14 @@ def total_bytes(jobs: Sequence[Job]) -> int:
     return sum(job.matmul.nbytes for job in jobs)
 
 
+def total_weights(jobs: Sequence[Job]) -> int:
+    return sum(job.matmul.rows * job.matmul.cols for job in jobs)
+
+
+def of_format(jobs: Sequence[Job], format: str) -> list[Job]:
+    return [job for job in jobs if job.matmul.format == format]
+
+
 def sharing_an_input(jobs: Sequence[Job]) -> list[list[Job]]:
     return [list(group) for _, group in groupby(jobs, lambda job: job.matmul.input)]
 
@@ -138,7 +149,7 @@ def sliced(jobs: Sequence[Job], tokens: int, threads: int) -> list[list[Job]]:
     return slices
 
 
-def first_layers(jobs: Sequence[Job], nbytes: int, weights: int) -> list[Job]:
+def first_layers(jobs: Sequence[Job], nbytes: int, weights: float = math.inf) -> list[Job]:
     """The fewest whole layers that hold `nbytes` or `weights`, or all of `jobs`."""
     chosen: list[Job] = []
     for _, layer in groupby(jobs, lambda job: job.matmul.layer):
@@ -147,7 +158,7 @@ def first_layers(jobs: Sequence[Job], nbytes: int, weights: int) -> list[Job]:
         members = list(layer)
         chosen += members
         nbytes -= total_bytes(members)
-        weights -= sum(job.matmul.rows * job.matmul.cols for job in members)
+        weights -= total_weights(members)
     return chosen
 
 

@@ -19,7 +19,6 @@ from bankml_kernels.matmul.kernel import Kernel
 from bankml_kernels.ops import OpKernel
 from bankml_kernels.runtime.peak import Product, runnable_products
 
-_ASSUMED_LEVEL_2_BYTES = 512 << 10
 _AGREEING = 0.9, 1.25  # measured over predicted
 _AT_THE_PEAK = 0.8
 _REGISTERS = {512: "%zmm", 256: "%ymm"}
@@ -146,7 +145,7 @@ class Cycles:
 def cycles_of(kernel: Kernel | OpKernel, tokens: int, unit: str, loop: str | None) -> Cycles:
     """`loop` is the hot one on the usual inputs, which are kept if smaller ones make another hot."""
     level_2 = machine.describe_machine().level_2_bytes
-    call = counted_call(kernel, tokens, (level_2 or _ASSUMED_LEVEL_2_BYTES) // 2)
+    call = counted_call(kernel, tokens, (level_2 or machine.ASSUMED_LEVEL_2_BYTES) // 2)
     if hot_lines(call.lines)[0].loop != loop:
         call = counted_call(kernel, tokens)
     iterations = max(line.runs for line in hot_lines(call.lines))

@@ -15,7 +15,7 @@ from bankml.bench.options import Options
 from bankml.bench.progress import Progress
 from bankml.bench.records import GGML, LADDER, PREFILL, Matmul, Model, Skipped
 from bankml.bench.validity import wrong_contenders
-from bankml.bench.workload import Job, first_layers, token_workload, total_bytes
+from bankml.bench.workload import Job, first_layers, of_format, token_workload, total_bytes
 from bankml.gguf import ModelFile, format_named
 from bankml.gguf.formats import missing_from_ggml
 from bankml.lab.candidates import Candidate, require_memory
@@ -60,8 +60,7 @@ def matmul_standings(
     build = reference.build_info() if reference.available() else None
     unreadable = missing_from_ggml([format])
     with_ggml = bool(build) and not unreadable
-    cache_bytes = machine.last_level_bytes(host)
-    streamed_bytes = machine.STREAM_FACTOR * cache_bytes
+    streamed_bytes = machine.streamed_bytes(host)
     model, every = _synthetic(format, streamed_bytes) if file is None else _of_model(file, format)
     jobs = first_layers(every, streamed_bytes, options.effort.subset_weights)
 
@@ -83,7 +82,10 @@ def matmul_standings(
     floor_bytes = baselines.floor_bytes(host)
     require_memory(floor_bytes + matmuls.copies_bytes(planned[0], with_ggml, guests))
     told.expect(group.section for group in planned)
-    floor, fits_cache = baselines.floor_contenders(floor_bytes), total_bytes(every) <= cache_bytes
+    floor, fits_cache = (
+        baselines.floor_contenders(floor_bytes),
+        total_bytes(every) <= machine.last_level_bytes(host),
+    )
     races = [
         race
         for group in planned
@@ -103,7 +105,7 @@ def matmul_standings(
 def _of_model(file: ModelFile, format: str) -> tuple[Model, list[Job]]:
     """The record holds only the matrices of this format."""
     model, jobs = token_workload(file)
-    own = [job for job in jobs if job.matmul.format == format]
+    own = of_format(jobs, format)
     model = replace(model, main_format=format, mixture=None, matmuls=tuple(job.matmul for job in own))
     return model, [replace(job, index=index) for index, job in enumerate(own)]
 

@@ -150,14 +150,13 @@ class _Run:
         self.losses: list[Loss] = []
         self._builds, self._file, self._host, self._told = builds, file, host, told
         self._options, self._effort = request.options, _QUICK if request.options.quick else _FULL
-        cache_bytes = machine.last_level_bytes(host)
         self._load = Workload(
             jobs,
             sorted({1, *(request.batches or self._effort.batches)}),
             builds[0].threads,
-            machine.STREAM_FACTOR * cache_bytes,
+            machine.streamed_bytes(host),
             request.options.effort.subset_weights,
-            bool(jobs) and total_bytes(jobs) <= cache_bytes,
+            bool(jobs) and total_bytes(jobs) <= machine.last_level_bytes(host),
         )
         self._teams = {format: self._team(format) for format in _formats(builds, jobs, request.types)}
         self._pools: dict[str, dict[str, np.ndarray]] = {format: {} for format in self._teams}

@@ -10,7 +10,7 @@ import numpy as np
 
 from bankml.bench.ab.records import Part
 from bankml.bench.matmuls import WHOLE_TILES
-from bankml.bench.workload import Job
+from bankml.bench.workload import Job, of_format
 from bankml.conformance.builds import from_pool
 from bankml.reference.foreign.facts import WeightType
 from bankml.reference.foreign.matmuls import Product
@@ -35,7 +35,7 @@ class Group:
 
 def model_groups(jobs: Sequence[Job], format: str) -> list[Group]:
     found = defaultdict(list)
-    for job in (job for job in jobs if job.matmul.format == format):
+    for job in of_format(jobs, format):
         found[job.matmul.kind, job.matmul.rows, job.matmul.cols].append(job.blocks)
     return [Group(kind, format, cols, matrices) for (kind, _, cols), matrices in found.items()]
 
