@@ -11,7 +11,7 @@ from pathlib import Path
 from bankml.bench.contenders import activations, inputs_of, names_by_kind
 from bankml.bench.progress import Progress
 from bankml.bench.records import PEER, KernelCheck, Race, RunRecord, Skipped
-from bankml.bench.workload import Job, formats_by_bytes, of_format, total_bytes
+from bankml.bench.workload import Job, formats_by_bytes, of_format
 from bankml.conformance.builds import check_builds, pool_of
 from bankml.errors import BankmlError
 from bankml.gguf import format_named
@@ -23,7 +23,7 @@ from bankml.timing import Contender
 
 BuildChoice = Folder | Sequence[Folder] | Mapping[str, Folder] | None
 _MOST_BUILDS = 8
-_KEPT_FAILURES = 20
+KEPT_FAILURES = 20
 _NAME = r"[\w.+-]{1,64}"
 
 
@@ -121,9 +121,22 @@ def refresh(builds: Sequence[Build], advance: Callable[[float], None], share: fl
         build.ask("refresh")
 
 
+def staged(
+    build: Build, slices: Sequence[Sequence[Product]], in_cache: bool = False
+) -> tuple[Contender, list[list[str]]]:
+    """A contender that multiplies these, and each product's path through ggml."""
+    paths = build.stage(slices)
+    side = build.contender(lambda place: build.ask("run_slice", place, in_cache), len(slices))
+    return replace(side, bytes_read=sum(each.blocks.nbytes for part in slices for each in part)), paths
+
+
+def layout_of(format: str) -> tuple[int, int]:
+    known = format_named(format)
+    return known.block_weights, known.block_bytes
+
+
 def _checked(build: Build, format: str, jobs: Sequence[Job], batches: Sequence[int]) -> KernelCheck:
-    kind, known = build.facts.type_named(format), format_named(format)
-    if not kind or kind.layout != (known.block_weights, known.block_bytes):
+    if not (kind := build.facts.type_named(format)) or kind.layout != layout_of(format):
         raise BuildFailedError(build, f"it has no {format} that is laid out as this model's is")
     shapes = {(job.matmul.rows, job.matmul.cols): job for job in of_format(jobs, format)}
     raced = (
@@ -133,7 +146,7 @@ def _checked(build: Build, format: str, jobs: Sequence[Job], batches: Sequence[i
         if batch == 1 or job.matmul.kind != "output"
     )
     found = check_builds([build], format, pool_of(build, kind), raced)
-    failures = found.failures.get(build.name, ())[:_KEPT_FAILURES]
+    failures = found.failures.get(build.name, ())[:KEPT_FAILURES]
     return KernelCheck(
         format, build.name, not failures, failures, found.products, (build.name,) * bool(failures)
     )
@@ -147,14 +160,7 @@ def _contender(build: Build, slices: Sequence[Sequence[Job]], tokens: int) -> Co
         ]
         for part in slices
     ]
-    jobs, paths = [job for part in slices for job in part], build.stage(products)
+    side, paths = staged(build, products)
     nodes = [(place, node) for place, part in enumerate(slices) for node in range(len(part))]
-    return replace(
-        build.contender(partial(build.ask, "run_slice"), len(slices)),
-        role=PEER,
-        kernels=names_by_kind(
-            (job.matmul.format, paths[p][n]) for job, (p, n) in zip(jobs, nodes, strict=True)
-        ),
-        bytes_read=total_bytes(jobs),
-        output=lambda place: build.ask("output", *nodes[place]),
-    )
+    kernels = names_by_kind((products[place][node].format, paths[place][node]) for place, node in nodes)
+    return replace(side, role=PEER, kernels=kernels, output=lambda at: build.ask("output", *nodes[at]))

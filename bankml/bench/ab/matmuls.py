@@ -11,7 +11,7 @@ from bankml.bench.ab import weights
 from bankml.bench.ab.records import Part, Race, TypeCheck
 from bankml.bench.ab.trials import Track, confirmed, trial_of
 from bankml.bench.ab.weights import Group
-from bankml.bench.guests import refresh
+from bankml.bench.guests import KEPT_FAILURES, refresh, staged
 from bankml.bench.matmuls import between_streamed_turns
 from bankml.bench.refereeing import Between
 from bankml.bench.workload import Job
@@ -20,8 +20,6 @@ from bankml.matmul.conformance_cases import Case
 from bankml.reference.foreign.build import Build
 from bankml.reference.foreign.matmuls import Product
 from bankml.timing import Pace
-
-_KEPT_FAILURES = 20
 
 
 @dataclass(frozen=True)
@@ -61,7 +59,7 @@ class TypeRaces:
             found[-1].products,
             found[0].same_products if len(teams[0]) > 1 else None,
             {name: paths for each in found for name, paths in each.paths.items()},
-            {name: own[:_KEPT_FAILURES] for each in found for name, own in each.failures.items()},
+            {name: own[:KEPT_FAILURES] for each in found for name, own in each.failures.items()},
             any(is_loose(build, self._kinds[build.name]) for build in self._builds),
         )
 
@@ -78,10 +76,9 @@ class TypeRaces:
         def run(pace: Pace) -> Race:
             paths, sides = {}, []
             for build in self._builds:
-                own = slices[build.name]
-                paths[build.name] = tuple(each[0] for each in build.stage(own))
-                side = build.contender(partial(_run_slice, build, in_cache), len(parts))
-                sides.append(replace(side, bytes_read=sum(p.blocks.nbytes for each in own for p in each)))
+                side, own = staged(build, slices[build.name], in_cache)
+                paths[build.name] = tuple(each[0] for each in own)
+                sides.append(side)
             between = Between() if in_cache else between_streamed_turns(sides, track.floor, track.threads)
             trial = trial_of(sides, track, pace, batch, replace(between, advance=before_round), whole=False)
             return Race(self._format, batch, batch, tuple(parts), paths, (trial,), in_cache)
@@ -115,7 +112,3 @@ class TypeRaces:
                     seen.add(shape)
                     name = f"{part.kind}, {shape[0]} rows, {shape[1]} columns, {batch} tokens"
                     yield Case(name, first.blocks, first.x)
-
-
-def _run_slice(build: Build, in_cache: bool, place: int) -> int:
-    return int(build.ask("run_slice", place, in_cache))

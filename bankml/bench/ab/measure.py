@@ -27,6 +27,7 @@ from bankml.bench.ab.records import (
 )
 from bankml.bench.ab.trials import Track, best_floor
 from bankml.bench.ab.whole import FEWEST_TOKENS, PATHS, Lengths, WholeModel
+from bankml.bench.guests import layout_of
 from bankml.bench.measure import Source, _opened
 from bankml.bench.options import Options, checked_seconds, listed
 from bankml.bench.progress import Listener, Progress, following
@@ -34,7 +35,7 @@ from bankml.bench.records import DECODE, Conditions, Entry, Machine
 from bankml.bench.validity import invalid_reasons, openmp_reasons
 from bankml.bench.workload import Job, formats_by_bytes, token_workload, total_bytes
 from bankml.errors import BankmlError
-from bankml.gguf import ModelFile, format_named
+from bankml.gguf import ModelFile
 from bankml.matmul.threads import resolve_threads
 from bankml.reference.foreign.build import Build, BuildFailedError, Folder, library_folder
 from bankml.text.checks import checked_count
@@ -227,7 +228,7 @@ class _Run:
         team = []
         for build in self._builds:
             kind = build.facts.type_named(format)
-            if self._file and kind and kind.layout != _layout_of(format):
+            if self._file and kind and kind.layout != layout_of(format):
                 reason = f"its {format} has {kind.block_weights} weights in {kind.block_bytes} bytes"
                 self.losses.append(Loss(format, build.name, f"{reason}, and the file's does not"))
             elif kind:
@@ -264,11 +265,6 @@ def _workload(file: ModelFile) -> tuple[Model, list[Job]]:
     return Model(
         about.name, about.sha256, about.synthetic, tuple(formats_by_bytes(jobs)), total_bytes(jobs)
     ), jobs
-
-
-def _layout_of(format: str) -> tuple[int, int]:
-    known = format_named(format)
-    return known.block_weights, known.block_bytes
 
 
 def _formats(builds: Sequence[Build], jobs: Sequence[Job], asked: Sequence[str] | None) -> list[str]:
