@@ -1,10 +1,10 @@
 """Decides which kernel each contender runs for each format, and checks it before anything is timed."""
 
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
-from itertools import count
+from itertools import chain, count
 from typing import Any
 
 from bankml.bench.records import GGML, KernelCheck, Matmul
@@ -71,7 +71,8 @@ def has_exact_ops(file: ModelFile) -> bool:
 
 
 def unused_label(name: str, taken: Collection[str]) -> str:
-    return next(label for label in _labels(name) if label not in taken)
+    labels = chain([name], (f"{name} ({number})" for number in count(2)))
+    return next(label for label in labels if label not in taken)
 
 
 def ladder_sets(formats: Sequence[str]) -> list[KernelSet]:
@@ -169,11 +170,6 @@ def _runs_set(model: BoundModel, name: str, formats: Sequence[str]) -> bool:
     except BankmlError:
         return False
     return all((side.kernels | side.ops).get(site.kind) == kernel for site, kernel in model.kernels.items())
-
-
-def _labels(name: str) -> Iterator[str]:
-    yield name
-    yield from (f"{name} ({number})" for number in count(2))
 
 
 def _has_exact(format: str) -> bool:

@@ -90,22 +90,19 @@ class Peer:
 
     def prefill(self, model: Path, threads: int, tokens: int) -> PeerSample:
         """The second of two prompts, as some forks warm up on one token only."""
-        cold = ["--no-warmup"] * self._offers("--no-warmup")
+        cold = ["--no-warmup"] * ("--no-warmup" in self._options)
         return self._sample(model, threads, _Test(["-p", tokens, "-n", 0, "-r", 2, *cold], n_prompt=tokens))
 
     def decode(self, model: Path, threads: int, tokens: int, depth: int) -> PeerSample:
-        if self._offers("--n-depth"):
+        if "--n-depth" in self._options:
             test = _Test(["-p", 0, "-n", tokens, "-d", depth, "-r", 1], n_gen=tokens, n_depth=depth)
-        elif self._offers("-gp"):
+        elif "-gp" in self._options:
             test = _Test(
                 ["-p", 0, "-n", 0, "-gp", f"{depth},{tokens}", "-r", 1], n_prompt=depth, n_gen=tokens
             )
         else:
             test = _Test(["-p", 0, "-n", tokens, "-r", 1], n_gen=tokens)
         return self._sample(model, threads, test)
-
-    def _offers(self, option: str) -> bool:
-        return option in self._options
 
     @cached_property
     def _options(self) -> set[str]:
@@ -115,7 +112,7 @@ class Peer:
     def _sample(self, model: Path, threads: int, test: _Test) -> PeerSample:
         # From the model's folder, because llama-bench splits a path at its commas.
         words = ["-m", model.name, "-t", threads, "-ngl", 0, "-o", "json", *test.words, *self.arguments]
-        if self._offers("-dev"):  # with no layer on it, a GPU would still take a prompt's matmuls
+        if "-dev" in self._options:  # with no layer on it, a GPU would still take a prompt's matmuls
             words += ["-dev", "none"]
         done = self._launch(list(map(str, words)), model.parent, MAX_LAUNCH_SECONDS)
         if done.returncode:

@@ -11,11 +11,11 @@ from bankml.conformance.references import digest
 from bankml.engine import Engine
 from bankml.errors import BankmlError
 from bankml.lab.background import Background
-from bankml.matmul.catalogue import ladder, opt_in_rungs
-from bankml.matmul.rungs import runs_here
+from bankml.matmul.catalogue import opt_in_rungs
 from bankml.model.binding import users_kernels
+from bankml.model.choice import ladder
 from bankml_kernels.matmul.kernel import Kernel
-from bankml_kernels.ops import LADDERS, OpKernel
+from bankml_kernels.ops import OpKernel
 
 AS_LOADED, YOURS = "as loaded", "yours: "
 CONTROL = {"style": {"description_width": "9.5em"}, "layout": {"width": "22.5em"}}
@@ -55,10 +55,7 @@ class Picker(widgets.Box):
         self._refreshing = True
         try:
             for kind, menu in self.menus.items():
-                rungs: list[Any] = [
-                    *filter(runs_here, LADDERS.get(kind) or ladder(kind, gpu=True)),
-                    *opt_in_rungs(kind),
-                ]
+                rungs = *ladder(kind, gpu=True), *opt_in_rungs(kind)
                 chosen, yours = menu.value, (YOURS + name for name in self._variables(kind))
                 options = tuple(dict.fromkeys([AS_LOADED, *(rung.name for rung in rungs), *yours, chosen]))
                 if options != menu.options:
