@@ -136,20 +136,14 @@ class WholeRaces:
             yield depth
 
     def decode(
-        self,
-        section: Section,
-        sides: Sequence[ModelContender],
-        threads: int,
-        tokens: int,
-        depth: int,
-        launch: Callable[[Peer], PeerSample] | None = None,
+        self, section: Section, sides: Sequence[ModelContender], threads: int, tokens: int, depth: int
     ) -> tuple[Race, list[list[Sample]]]:
         ids = self.config.ids(depth, tokens)
         contenders = [self.decoding(side, depth, ids) for side in sides]
         for side in sides:  # each builds its graph for a lone token on first use
             side.session.rewind(depth)
             side.run(threads)
-        return self.race(section, contenders, threads, tokens, depth, launch)
+        return self.race(section, contenders, threads, tokens, depth)
 
     def decoding(
         self, side: ModelContender, depth: int, ids: list[int], step: Callable[[int], object] | None = None
@@ -165,11 +159,7 @@ class WholeRaces:
         return replace(decoding_in_slices(side, depth, ids, slices, rehearse, feed), bytes_read=nbytes)
 
     def prefill(
-        self,
-        sides: Sequence[ModelContender],
-        threads: int,
-        ids: list[int],
-        launch: Callable[[Peer], PeerSample],
+        self, sides: Sequence[ModelContender], threads: int, ids: list[int]
     ) -> tuple[Race, list[list[Sample]]]:
         config = self.config
         blocks = config.decoder.config.layers * max(1, len(ids) // BATCH_TOKENS)
@@ -184,32 +174,33 @@ class WholeRaces:
                 )
                 for side in sides
             ]
-            return self.race(END_TO_END_PREFILL, contenders, threads, len(ids), launch=launch)
+            return self.race(END_TO_END_PREFILL, contenders, threads, len(ids))
 
     def _pass_bytes(self, feeds: int, depth: int, decoding: bool) -> int:
         states = sum(map(self.config.kv_bytes, range(depth + 1, depth + 1 + feeds))) * decoding
         return feeds * total_bytes(self.config.jobs) + states
 
     def race(
-        self,
-        section: Section,
-        sides: Sequence[Contender],
-        threads: int,
-        tokens: int,
-        depth: int = 0,
-        launch: Callable[[Peer], PeerSample] | None = None,
+        self, section: Section, sides: Sequence[Contender], threads: int, tokens: int, depth: int = 0
     ) -> tuple[Race, list[list[Sample]]]:
         config, options, decoding = self.config, self.config.options, section != END_TO_END_PREFILL
+        end_to_end, path = section in (END_TO_END_PREFILL, END_TO_END_DECODE), config.file.path
+
+        def launch(peer: Peer) -> PeerSample:
+            if decoding:
+                return peer.decode(path, threads, tokens, depth)
+            return peer.prefill(path, threads, tokens)
+
         where = f" at depth {depth:,}" * decoding
         advance = self.progress.race(f"Timing {section}{where} {on_threads(threads)}", section)
         pace = options.pace(section)
         peer_pace = pace if pace.rounds else replace(pace, cutoff_seconds=options.effort.limit_seconds)
-        turns = PeerTurns(self._peers, launch, peer_pace.fewest) if launch and self._peers else None
+        turns = PeerTurns(self._peers, launch, peer_pace.fewest) if end_to_end and self._peers else None
         contenders = [*sides, *(self._floor if decoding else ())]
         between = Between(advance, turns.take if turns else None)
         peak = None if decoding else peak_contender(threads)
         everyone = contenders + ([peak] if peak else [])
-        samples, conditions = run_refereed(everyone, threads, pace, between, warmed=bool(launch))
+        samples, conditions = run_refereed(everyone, threads, pace, between, warmed=end_to_end)
         nbytes = self._pass_bytes(tokens if decoding else 1, depth, decoding)
         for peer, reason in turns.failures.items() if turns else ():
             self._peers.remove(peer)
@@ -225,7 +216,7 @@ class WholeRaces:
             entries=(*map(entry_of, contenders, samples), *(turns.entries(nbytes, depth) if turns else ())),
             conditions=conditions,
             depth=depth,
-            synthetic_cache=section in (TOKEN, DEPTH) and depth > 0,
+            synthetic_cache=not end_to_end and depth > 0,
             precision=pace.precision,
             peak=peak_of(peak, samples[-1], threads) if peak else None,
         )
