@@ -9,7 +9,7 @@ from bankml.bench import baselines, machine, records
 from bankml.bench.contenders import our_contender, uses_generic
 from bankml.bench.guests import Guests
 from bankml.bench.kernel_sets import KernelSet, uses_gpu
-from bankml.bench.options import LADDER, MATMULS, Effort, Options
+from bankml.bench.options import LADDER, MATMULS, Options
 from bankml.bench.progress import Progress, on_threads
 from bankml.bench.races import Case, run_races
 from bankml.bench.records import CEILING, DECODE, LADDER_CEILING, PREFILL, Race, Section
@@ -83,20 +83,35 @@ def run_group(
     progress: Progress,
 ) -> list[Race]:
     """Its copies of the weights are freed when it ends."""
-    title, effort = f"{group.section} matmuls" if group.section != LADDER else "the ladder", options.effort
+    title = f"{group.section} matmuls" if group.section != LADDER else "the ladder"
+    most_threads = max(group.thread_counts)
+
+    def contenders(slices: Sequence[Sequence[Job]], tokens: int, repeats: int) -> list[Contender]:
+        sides = [
+            our_contender(side, slices, tokens, repeats, options.effort.generic_weights, most_threads)
+            for side in group.kernel_sets
+            # A GPU does not read from the CPU's cache, so it has no ceiling there.
+            if repeats == 1 or not uses_gpu(side)
+        ]
+        return [*sides, baselines.ggml_contender(slices, tokens, repeats)] if with_ggml else sides
+
+    def ceilings(threads: int) -> Iterator[Case]:
+        for format in formats_by_bytes(group.jobs) if group.section in _CEILINGS else ():
+            jobs = [_cached_slice(group.jobs, format, threads, host)]
+            yield Case(_CEILINGS[group.section], jobs, 1, True, contenders([jobs], 1, _CEILING_REPEATS))
 
     def races() -> Iterator[Race]:
         progress.stage(f"Preparing {title}")
         tokens = PREFILL_TOKENS if group.section == PREFILL else 1
-        slices = [group.jobs] if model_fits_cache else sliced(group.jobs, tokens, max(group.thread_counts))
-        sides = _contenders(group, slices, tokens, 1, effort, with_ggml)
+        slices = [group.jobs] if model_fits_cache else sliced(group.jobs, tokens, most_threads)
+        sides = contenders(slices, tokens, 1)
         bounds = floor if group.section in _CEILINGS else []
         for threads in group.thread_counts:
             advance = progress.race(f"Timing {title} {on_threads(threads)}", group.section)
             between = Between() if model_fits_cache else between_streamed_turns(sides, floor, threads)
             with guests.entered(slices, tokens, threads, advance) as (others, before_round):
                 case = Case(group.section, group.jobs, tokens, model_fits_cache, [*sides, *others, *bounds])
-                cases = [case, *_ceiling_cases(group, threads, host, effort, with_ggml)]
+                cases = [case, *ceilings(threads)]
                 pace = options.pace(group.section)
                 yield from run_races(cases, threads, pace, replace(between, advance=before_round))
 
@@ -108,31 +123,3 @@ def between_streamed_turns(sides: Sequence[Contender], floor: Sequence[Contender
     if min((side.bytes_read for side in sides), default=0) >= floor[0].bytes_read // 2:
         return Between()
     return Between(evict=partial(floor[0].run, threads))
-
-
-def _ceiling_cases(
-    group: RaceGroup, threads: int, host: records.Machine, effort: Effort, with_ggml: bool
-) -> Iterator[Case]:
-    for format in formats_by_bytes(group.jobs) if group.section in _CEILINGS else ():
-        jobs = [_cached_slice(group.jobs, format, threads, host)]
-        sides = _contenders(group, [jobs], 1, _CEILING_REPEATS, effort, with_ggml)
-        yield Case(_CEILINGS[group.section], jobs, 1, True, sides)
-
-
-def _contenders(
-    group: RaceGroup,
-    slices: Sequence[Sequence[Job]],
-    tokens: int,
-    repeats: int,
-    effort: Effort,
-    with_ggml: bool,
-) -> list[Contender]:
-    # A GPU does not read from the CPU's cache, so it has no ceiling there.
-    kernel_sets = [side for side in group.kernel_sets if repeats == 1 or not uses_gpu(side)]
-    threads = max(group.thread_counts)
-    sides = [
-        our_contender(side, slices, tokens, repeats, effort.generic_weights, threads) for side in kernel_sets
-    ]
-    if with_ggml:
-        sides.append(baselines.ggml_contender(slices, tokens, repeats))
-    return sides

@@ -124,19 +124,14 @@ def call_seconds(race: OpRace, entry: Entry) -> np.ndarray:
     )
 
 
-def _on_huge_pages(array: np.ndarray) -> np.ndarray:
-    """As a session's caches are, and ggml's buffers here."""
-    copy = huge_empty(array.shape, array.dtype)
-    copy[...] = array
-    return copy
-
-
 def _ours(label: str, kernel: OpKernel, case: OpCase, threads: int) -> Contender:
     call = case.call
     arrays: list[np.ndarray] = []
 
     def placed(array: np.ndarray) -> np.ndarray:
-        arrays.append(_on_huge_pages(array))
+        """On huge pages, as a session's caches are, and ggml's buffers here."""
+        arrays.append(huge_empty(array.shape, array.dtype))
+        arrays[-1][...] = array
         return arrays[-1]
 
     steps = [step for _ in range(case.copies) for step in call.bind(kernel, placed, threads).steps]
