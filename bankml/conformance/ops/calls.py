@@ -54,9 +54,9 @@ class OpCall(ABC):
         """Of the first output. None if no graph of ggml's does this op alone."""
 
     @property
-    @abstractmethod
     def nbytes(self) -> int:
-        """That a call must read."""
+        """That a call must read: as a rule, all of its arrays."""
+        return sum(held.nbytes for held in vars(self).values() if isinstance(held, np.ndarray))
 
     @property
     def products(self) -> int:

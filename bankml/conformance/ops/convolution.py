@@ -46,10 +46,6 @@ class Convolution(OpCall):
     def ggml_graph(self, threads: int) -> None:
         return None
 
-    @property
-    def nbytes(self) -> int:
-        return self.bcx.nbytes + self.taps.nbytes + self.history.nbytes
-
 
 def _convolution(rng: np.random.Generator, tokens: int, width: int) -> Convolution:
     return Convolution(normal(rng, tokens, 3 * width), normal(rng, TAPS, width), normal(rng, TAPS - 1, width))

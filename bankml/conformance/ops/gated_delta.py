@@ -69,10 +69,6 @@ class GatedDelta(OpCall):
         return ggml_ops.gated_delta_graph(q, k, v, self.decay, self.beta, self.state, threads)
 
     @property
-    def nbytes(self) -> int:
-        return self.qkv.nbytes + self.decay.nbytes + self.beta.nbytes + self.state.nbytes
-
-    @property
     def products(self) -> int:
         return 20 * self.units
 

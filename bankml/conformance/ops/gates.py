@@ -59,10 +59,6 @@ class Gate(OpCall):
     def ggml_graph(self, threads: int) -> OpGraph:
         return ggml_ops.gate_graph(self.op, self.gate, self.up, threads)
 
-    @property
-    def nbytes(self) -> int:
-        return self.gate.nbytes + self.up.nbytes
-
 
 def _gate(op: str, rng: np.random.Generator, tokens: int, width: int) -> Gate:
     return Gate(normal(rng, tokens, width, scale=2), normal(rng, tokens, width), op)

@@ -40,10 +40,6 @@ class Hadamard(OpCall):
     def ggml_graph(self, threads: int) -> OpGraph:
         return ggml_ops.hadamard_graph(self.x, self.signs, self.block, threads)
 
-    @property
-    def nbytes(self) -> int:
-        return self.x.nbytes + self.signs.nbytes
-
 
 def _hadamard(rng: np.random.Generator, tokens: int, width: int, block: int) -> Hadamard:
     return Hadamard(normal(rng, tokens, width), rng.choice(np.array([-1, 1], np.float32), width), block)

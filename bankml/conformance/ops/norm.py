@@ -43,10 +43,6 @@ class Norm(OpCall):
     def ggml_graph(self, threads: int) -> OpGraph:
         return ggml_ops.norm_graph(self.x, self.weight, self.epsilon, threads)
 
-    @property
-    def nbytes(self) -> int:
-        return self.x.nbytes + self.weight.nbytes
-
 
 def _norm(rng: np.random.Generator, rows: int, width: int) -> Norm:
     return Norm(normal(rng, rows, width), normal(rng, width), 1e-5)

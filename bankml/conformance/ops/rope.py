@@ -47,10 +47,6 @@ class Rotation(OpCall):
     def ggml_graph(self, threads: int) -> OpGraph:
         return ggml_ops.rope_graph(self.x, self.position, self.rope, threads)
 
-    @property
-    def nbytes(self) -> int:
-        return self.x.nbytes
-
 
 def _rotation(
     rng: np.random.Generator,

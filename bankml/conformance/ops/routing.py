@@ -91,10 +91,6 @@ class Routing(OpCall):
         return ggml_ops.routing_graph(self.logits, self.bias, self.is_sigmoid, self.used, threads)
 
     @property
-    def nbytes(self) -> int:
-        return self.logits.nbytes + self.bias.nbytes
-
-    @property
     def products(self) -> int:
         return self.nbytes * self.used
 

@@ -40,10 +40,6 @@ class Softcap(OpCall):
     def ggml_graph(self, threads: int) -> OpGraph:
         return ggml_ops.softcap_graph(self.x, self.cap, threads)
 
-    @property
-    def nbytes(self) -> int:
-        return self.x.nbytes
-
 
 def _softcap(rng: np.random.Generator, tokens: int, width: int) -> Softcap:
     return Softcap(normal(rng, tokens, width, scale=15), 30.0)

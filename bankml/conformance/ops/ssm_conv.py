@@ -45,10 +45,6 @@ class SsmConv(OpCall):
     def ggml_graph(self, threads: int) -> OpGraph:
         return ggml_ops.convolution_graph(np.vstack([self.history, self.x]), self.taps, threads, silu=True)
 
-    @property
-    def nbytes(self) -> int:
-        return self.x.nbytes + self.taps.nbytes + self.history.nbytes
-
 
 def _ssm_conv(rng: np.random.Generator, tokens: int, channels: int, taps: int) -> SsmConv:
     return SsmConv(*(normal(rng, rows, channels) for rows in (tokens, taps, taps - 1)))
