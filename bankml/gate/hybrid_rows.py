@@ -10,10 +10,11 @@ from typing import Any
 import numpy as np
 
 from bankml.conformance import draft as conformance
+from bankml.conformance.ops.convolution import Convolution
 from bankml.engine import Engine, load
 from bankml.gate.bits import relative_errors, same_bits, same_rows
 from bankml.gate.checks import Check, NotRunError, Outcome, Setup, each_engine, tally, tally_of_check
-from bankml.gate.op_calls import convolution, normal
+from bankml.gate.op_calls import normal, result_of
 from bankml.gate.records import Tally
 from bankml.hub.convert import convert
 from bankml.matmul.catalogue import opt_in_rungs
@@ -30,12 +31,13 @@ _IDS = np.random.default_rng(0).integers(0, 256, _TOKENS).tolist()
 _CLOSE = 0.01
 
 
-def _inputs() -> Iterator[tuple[str, np.ndarray, np.ndarray, np.ndarray]]:
+def _calls() -> Iterator[tuple[str, Convolution]]:
     for channels in _CHANNELS:
         bcx, taps = normal(0, _TOKENS, 3 * channels), normal(1, TAPS, channels)
         bcx[5:9] = 0  # for the sign of zero
         for start, size in ("no history", 0), ("a history", 1):
-            yield f"{channels} channels from {start}", bcx, taps, size * normal(2, TAPS - 1, channels)
+            history = size * normal(2, TAPS - 1, channels)
+            yield f"{channels} channels from {start}", Convolution(bcx, taps, history)
 
 
 def _convolution(setup: Setup) -> Iterator[Tally]:
@@ -43,22 +45,22 @@ def _convolution(setup: Setup) -> Iterator[Tally]:
     rungs = {rung.name: rung for rung in LADDERS["convolution"]}
 
     def against_ggml() -> Iterator[Outcome]:
-        for name, bcx, taps, history in _inputs():
-            b, c, x = np.split(bcx, 3, axis=1)
-            theirs = c * ggml_ops.convolution_graph(np.vstack([history, b * x]), taps).evaluate()
-            yield name, same_rows(convolution(kernel, bcx, taps, history.copy(), setup.threads), theirs)
+        for name, call in _calls():
+            b, c, x = np.split(call.bcx, 3, axis=1)
+            theirs = c * ggml_ops.convolution_graph(np.vstack([call.history, b * x]), call.taps).evaluate()
+            yield name, same_rows(result_of(call, kernel, setup.threads), theirs)
 
     def against(tuned: Any, scalar: str) -> Iterator[Outcome]:
-        for name, bcx, taps, history in _inputs():
-            outs = (convolution(k, bcx, taps, history.copy(), setup.threads) for k in (tuned, rungs[scalar]))
-            yield name, same_rows(*outs)
+        for name, call in _calls():
+            yield name, same_rows(*(result_of(call, k, setup.threads) for k in (tuned, rungs[scalar])))
 
     def in_chunks() -> Iterator[Outcome]:
-        for name, bcx, taps, history in _inputs():
-            whole = convolution(kernel, bcx, taps, history.copy(), setup.threads)
+        for name, call in _calls():
+            whole = result_of(call, kernel, setup.threads)
             for cuts in _CUTS:
-                carried = history.copy()
-                parts = [convolution(kernel, part, taps, carried) for part in np.split(bcx, cuts)]
+                carried = call.history.copy()  # each chunk moves it on, as none runs on a copy
+                chunks = (Convolution(part, call.taps, carried) for part in np.split(call.bcx, cuts))
+                parts = [result_of(chunk, kernel, place=np.asarray) for chunk in chunks]
                 yield f"{name}, in {len(parts)} chunks", same_rows(np.vstack(parts), whole)
 
     yield tally(f"{kernel.name} against ggml", against_ggml())

@@ -2,31 +2,21 @@
 
 import numpy as np
 
-from bankml.conformance.ops.calls import OpCall
+from bankml.conformance.ops.attention import SPARE_CELLS, rewound_cache
+from bankml.conformance.ops.calls import OpCall, Place
 from bankml_kernels import ops
 from bankml_kernels.ops import OpKernel
 from bankml_kernels.runtime.program import Program
-
-_SPARE_CELLS = 70  # more than a tile
 
 
 def normal(seed: int, *shape: int, scale: float = 1.0) -> np.ndarray:
     return np.random.default_rng(seed).standard_normal(shape, np.float32) * np.float32(scale)
 
 
-def result_of(call: OpCall, kernel: OpKernel, threads: int = 2) -> np.ndarray:
-    bound = call.bind(kernel, np.copy, threads)
+def result_of(call: OpCall, kernel: OpKernel, threads: int = 2, place: Place = np.copy) -> np.ndarray:
+    bound = call.bind(kernel, place, threads)
     Program(bound.steps).run(threads)
     return bound.outputs[0]
-
-
-def convolution(
-    kernel: OpKernel, bcx: np.ndarray, taps: np.ndarray, history: np.ndarray, threads: int = 2
-) -> np.ndarray:
-    """Moves `history` on, past these tokens."""
-    out = np.full((len(bcx), taps.shape[1]), np.nan, np.float32)
-    Program(ops.convolution_steps(kernel, bcx, taps, history, out)).run(threads)
-    return out
 
 
 def attention_inputs(
@@ -38,14 +28,9 @@ def attention_inputs(
 
 
 def attention(kernel: OpKernel, q: np.ndarray, k: np.ndarray, v: np.ndarray, threads: int = 2) -> np.ndarray:
-    """On a cache that was rewound, and whose stale cells are all NaN."""
-    past, cache = len(k) - len(q), ops.kv_cache(k.shape[1], k.shape[2], len(k) + _SPARE_CELLS)
-    stale = np.full((len(k) + _SPARE_CELLS, *k.shape[1:]), np.nan, np.float32)
-    for keys, values in (stale, stale), (k[: past or 1], v[: past or 1]):
-        *writing, _ = ops.attention_steps(
-            ops.LADDERS["attention"][0], keys, keys, values, cache, np.array([0]), keys.copy(), 1, {}
-        )
-        Program(writing).run(1)
+    """The cache lacks the cells of `q`'s own tokens, so that writing those is checked too."""
+    past = len(k) - len(q)
+    cache = rewound_cache(k[:past], v[:past], len(k) + SPARE_CELLS)
     out = np.full_like(q, np.nan)
     steps = ops.attention_steps(kernel, q, k[past:], v[past:], cache, np.array([past]), out, threads, {})
     Program(steps).run(threads)

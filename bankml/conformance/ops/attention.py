@@ -29,7 +29,7 @@ from bankml_kernels.ops.cache import append, ring_cells
 from bankml_kernels.ops.online_softmax import NO_WINDOW, Sight, full_sight
 
 MAX_CELLS = 1 << 17
-_SPARE_CELLS = 70  # more than a tile
+SPARE_CELLS = 70  # more than a tile
 # Tokens and the cells that the last of them sees: around the ends of tiles, and of each form's range.
 _ATTENTION_BATCHES = (
     (1, 1),
@@ -57,14 +57,9 @@ class Attention(OpCall):
     axes = "token", "head", "dimension"
 
     def bind(self, kernel: OpKernel, place: Place, threads: int) -> BoundCall:
-        """The cells past the end hold NaN, as those of a cache that was rewound may hold anything."""
-        past, (cells, kv_heads, head_size) = len(self.k) - len(self.q), self.k.shape
-        capacity = min(self.dropped + cells + _SPARE_CELLS, ring_cells(self._window, len(self.q)))
-        filled = ops.kv_cache(kv_heads, head_size, capacity)
-        for array in filled:
-            array.view(np.float16)[...] = np.nan
-        append(self.k, self.v, filled, np.array([self.dropped]), np.arange(kv_heads))
-        cache = ops.KVCache(*map(place, filled))
+        past = len(self.k) - len(self.q)
+        capacity = min(self.dropped + len(self.k) + SPARE_CELLS, ring_cells(self._window, len(self.q)))
+        cache = ops.KVCache(*map(place, rewound_cache(self.k, self.v, capacity, self.dropped)))
         q, k, v, out = map(place, (self.q, self.k[past:], self.v[past:], unwritten(self.q)))
         position, sight = place(np.array([self.dropped + past])), self.sight
         kept = {"the cache's keys": cache.keys, "the cache's values": cache.values}
@@ -119,6 +114,15 @@ class Attention(OpCall):
     def _cells(self) -> int:
         """That some token sees."""
         return min(len(self.k), self._window + len(self.q) - 1)
+
+
+def rewound_cache(k: np.ndarray, v: np.ndarray, capacity: int, position: int = 0) -> ops.KVCache:
+    """The cells past the end hold NaN, as those of a cache that was rewound may hold anything."""
+    cache = ops.kv_cache(k.shape[1], k.shape[2], capacity)
+    for array in cache:
+        array.view(np.float16)[...] = np.nan
+    append(k, v, cache, np.array([position]), np.arange(k.shape[1]))
+    return cache
 
 
 def random_attention(
