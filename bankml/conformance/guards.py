@@ -16,6 +16,7 @@ from bankml.conformance.child import Child, in_child
 from bankml.conformance.op_check import SHARING, SHARING_COUNTS, divided, groups_of
 from bankml.conformance.ops.spec import NamedCall
 from bankml.conformance.references import is_shipped
+from bankml.conformance.result import kind_of
 from bankml.conformance.snapshot import Copier
 from bankml.matmul.conformance_cases import Case, cases
 from bankml.matmul.linear import Linear, compile_steps, multiply_step
@@ -36,14 +37,10 @@ def usual_cases(kernel: Kernel) -> list[Case]:
     return [*cases(kernel.format, kernel.tile_rows), *(shaped_case(kernel, *shape) for shape in shapes)]
 
 
-def guard(kernel: Kernel, tried: Iterable[Case]) -> None:
+def guard(kernel: Kernel | OpKernel, tried: Iterable[Any]) -> None:
     """Raises KernelFaultError if it leaves its arrays, crashes or hangs. Its answers are not looked at."""
-    in_child(f"{kernel.format} kernel {kernel.name!r}", partial(_try_cases, kernel, tried))
-
-
-def guard_op(kernel: OpKernel, tried: Iterable[NamedCall]) -> None:
-    """As `guard`."""
-    in_child(f"{kernel.op} kernel {kernel.name!r}", partial(_try_calls, kernel, tried))
+    work: Any = _try_calls if isinstance(kernel, OpKernel) else _try_cases
+    in_child(f"{kind_of(kernel)} kernel {kernel.name!r}", partial(work, kernel, tried))
 
 
 def _with_checks(copier: Copier, function: Any) -> Any:

@@ -2,12 +2,12 @@
 
 import logging
 import threading
-from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from bankml.conformance.check import check_on_any_cpu, model_cases
-from bankml.conformance.guards import guard, guard_op, usual_cases
+from bankml.conformance.guards import guard, usual_cases
 from bankml.conformance.op_check import SHARING, check_op
 from bankml.conformance.ops import SPECS, op_cases
 from bankml.conformance.ops.spec import NamedCall
@@ -24,22 +24,16 @@ one_at_a_time = threading.RLock()
 def check_shapes(kernel: Kernel | OpKernel, shapes: Collection[Shape], usual: bool) -> Conformance:
     """On a model's `shapes`, after the `usual` cases if they are wanted."""
     if isinstance(kernel, OpKernel):
-        return check_op(kernel, op_cases(kernel.op, _op_shapes(kernel, shapes, usual)))
+        return check_op(kernel, _op_cases(kernel, shapes, usual))
     first = cases(kernel.format, kernel.tile_rows) if usual else ()
     return check_on_any_cpu(kernel, [*first, *model_cases(kernel, shapes)])
 
 
-def _guard_shapes(kernel: Kernel | OpKernel, shapes: Collection[Shape], usual: bool) -> None:
-    if isinstance(kernel, OpKernel):
-        guard_op(kernel, op_cases(kernel.op, _op_shapes(kernel, shapes, usual)))
-    else:
-        guard(kernel, [*(usual_cases(kernel) if usual else ()), *model_cases(kernel, shapes)])
-
-
-def _op_shapes(kernel: OpKernel, shapes: Collection[Shape], usual: bool) -> list[Shape]:
+def _op_cases(kernel: OpKernel, shapes: Collection[Shape], usual: bool) -> Iterable[NamedCall]:
     if kernel.op == SHARING:
         return []
-    return list(dict.fromkeys([*(SPECS[kernel.op].usual_shapes if usual else ()), *sorted(shapes)]))
+    first = SPECS[kernel.op].usual_shapes if usual else ()
+    return op_cases(kernel.op, dict.fromkeys([*first, *sorted(shapes)]))
 
 
 @dataclass(eq=False)
@@ -57,8 +51,10 @@ class Trials:
             new, usual = {shape for shape in shapes if not self._covers(shape)}, not self.results
             if not (new or usual):
                 return
-            with self._noting_a_fault():
-                _guard_shapes(self.kernel, new, usual)
+            if isinstance(self.kernel, OpKernel):
+                self._guard(_op_cases(self.kernel, new, usual))
+            else:
+                self._guard([*(usual_cases(self.kernel) if usual else ()), *model_cases(self.kernel, new)])
             self.results.append(check_shapes(self.kernel, new, usual))
             self._met |= new
 
@@ -66,8 +62,7 @@ class Trials:
         """The same, for these very calls of an op."""
         assert isinstance(self.kernel, OpKernel)
         with one_at_a_time:
-            with self._noting_a_fault():
-                guard_op(self.kernel, calls)
+            self._guard(calls)
             self.results.append(check_op(self.kernel, calls))
 
     def condemn(self, problem: str) -> None:
@@ -83,10 +78,9 @@ class Trials:
                 "kernel %r gives wrong answers: %s", self.kernel.name, failures[0]
             )
 
-    @contextmanager
-    def _noting_a_fault(self) -> Iterator[None]:
+    def _guard(self, tried: Iterable[Any]) -> None:
         try:
-            yield
+            guard(self.kernel, tried)
         except KernelFaultError as fault:
             self.condemn(fault.problem)
             raise
