@@ -31,8 +31,7 @@ from bankml_kernels.runtime.memory import huge_empty
 if TYPE_CHECKING:
     from bankml.conformance.saving import Source
 
-_MAX_MATMUL_TILES = 65536
-MAX_TILE_ROWS = 1024
+_MOST = {"tile_rows": 1024, "matmul_tiles": 65536}
 AnyKernel = Kernel | OpKernel
 
 
@@ -138,12 +137,9 @@ class OpVersion(Version, OpKernel):
 class MatmulDraft(Draft, Kernel):
     def __post_init__(self) -> None:
         _require_name(self)
-        if not (is_integer(self.tile_rows) and 1 <= self.tile_rows <= MAX_TILE_ROWS):
-            raise BankmlError(f"tile_rows must be from 1 to {MAX_TILE_ROWS}, not {self.tile_rows!r}")
-        if not (is_integer(self.matmul_tiles) and 1 <= self.matmul_tiles <= _MAX_MATMUL_TILES):
-            raise BankmlError(
-                f"matmul_tiles must be from 1 to {_MAX_MATMUL_TILES}, not {self.matmul_tiles!r}"
-            )
+        for name, most in _MOST.items():
+            if not (is_integer(value := getattr(self, name)) and 1 <= value <= most):
+                raise BankmlError(f"{name} must be from 1 to {most}, not {value!r}")
         if not callable(self.pack):
             raise BankmlError(f"pack must be a function from blocks to tiles, not {self.pack!r}")
         if not isinstance(self.activations, Activations):
