@@ -1,7 +1,6 @@
 """Whose code a function, class, module or function pointer is: the user's, bankml's or a library's."""
 
 import ctypes
-import os
 import sys
 import sysconfig
 from pathlib import Path
@@ -72,22 +71,6 @@ def address_of(value: Any) -> int | None:
     if type(value).__module__ == "_cffi_backend" and cffi_utils.is_cffi_func(value):
         return int(cffi_utils.get_pointer(value))
     return None
-
-
-class _Place(ctypes.Structure):
-    _fields_ = (
-        ("file", ctypes.c_char_p),
-        ("base", ctypes.c_size_t),
-        ("symbol", ctypes.c_char_p),
-        ("start", ctypes.c_size_t),
-    )
-
-
-def library_at(address: int) -> tuple[str, int] | None:
-    """The shared library that holds this code, and where it is loaded. None for code made in this process."""
-    place = _Place()
-    found = ctypes.CDLL(None).dladdr(ctypes.c_void_p(address), ctypes.byref(place))
-    return (os.fsdecode(place.file), place.base) if found else None
 
 
 def stamp_of(library: str) -> tuple[int, int] | None:

@@ -24,10 +24,10 @@ from bankml.conformance.origins import (
     is_followed,
     is_shipped,
     is_users,
-    library_at,
     package_of,
     stamp_of,
 )
+from bankml.reference.loading import library_at
 
 _METHODS = FunctionType | staticmethod | classmethod | property | cached_property
 

@@ -10,16 +10,10 @@ from numba.experimental.jitclass.base import JitClassType
 from numba.stencils.stencil import StencilFunc
 
 from bankml.conformance.definitions import Extension, redefines
-from bankml.conformance.origins import (
-    KERNELS,
-    address_of,
-    is_installed,
-    is_library_file,
-    library_at,
-    stamp_of,
-)
+from bankml.conformance.origins import KERNELS, address_of, is_installed, is_library_file, stamp_of
 from bankml.conformance.references import digest, names_in
 from bankml.errors import BankmlError
+from bankml.reference.loading import library_at
 
 # What each library and extension was when a kernel first used it. A process cannot load either again.
 _first_met: dict[Any, Any] = {}

@@ -45,7 +45,7 @@ class Build:
 class _AddressInfo(ctypes.Structure):
     """Dl_info."""
 
-    _fields_ = (("file", ctypes.c_char_p), ("others", ctypes.c_void_p * 3))
+    _fields_ = (("file", ctypes.c_char_p), ("base", ctypes.c_size_t), ("others", ctypes.c_void_p * 2))
 
 
 def build() -> Build:
@@ -95,10 +95,17 @@ def _bound(library: ctypes.CDLL, function: str) -> Any:
     return getattr(ctypes.CDLL(None), function, None) or getattr(library, function)
 
 
-def file_of(function: Any) -> Path:
+def library_at(address: Any) -> tuple[str, int] | None:
+    """The shared library that holds this code, and where it is loaded. None for code made in this process."""
     info = _AddressInfo()
-    ctypes.CDLL(None).dladdr(ctypes.cast(function, ctypes.c_void_p), ctypes.byref(info))
-    return Path(os.fsdecode(info.file)).resolve()
+    found = ctypes.CDLL(None).dladdr(ctypes.cast(address, ctypes.c_void_p), ctypes.byref(info))
+    return (os.fsdecode(info.file), info.base) if found else None
+
+
+def file_of(function: Any) -> Path:
+    library = library_at(function)
+    assert library
+    return Path(library[0]).resolve()
 
 
 def sha256_of(path: Path) -> str:
