@@ -1,7 +1,5 @@
 """ggml's quantisers, for the types that bankml has none for."""
 
-from ctypes import c_int, c_int64, c_size_t, c_void_p
-
 import numpy as np
 
 from bankml.errors import BankmlError
@@ -16,8 +14,6 @@ def quantise(values: np.ndarray, format: str, importance: np.ndarray | None) -> 
         raise BankmlError(f"quantising to {format} needs ggml; add it with: {INSTALL_COMMAND}")
     kind, (rows, cols) = type_named(format), values.shape
     out = np.zeros((rows, cols // kind.block_weights * kind.block_bytes), np.uint8)
-    arguments = c_int, c_void_p, c_void_p, c_int64, c_int64, c_int64, c_void_p
     weights = None if importance is None else importance.ctypes.data
-    chunk = library.function("ggml_quantize_chunk", c_size_t, *arguments)
-    chunk(kind.type_id, values.ctypes.data, out.ctypes.data, 0, rows, cols, weights)
+    library.load().quantize_chunk(kind.type_id, values.ctypes.data, out.ctypes.data, 0, rows, cols, weights)
     return out

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from bankml.errors import BankmlError
-from bankml.reference.library import load
+from bankml.reference.library import GgmlType, load
 
 F32, I32 = 0, 26
 
@@ -17,14 +17,6 @@ class Stack(NamedTuple):
 
     experts: int
     fans_out: bool  # they take one input. Otherwise each has a copy of its own.
-
-
-@dataclass(frozen=True)
-class GgmlType:
-    name: str
-    type_id: int
-    block_weights: int
-    block_bytes: int
 
 
 @dataclass(frozen=True)

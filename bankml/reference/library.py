@@ -17,6 +17,7 @@ from bankml.reference.loading import INSTALL_COMMAND, PINNED_VERSION, build
 
 MAX_THREADS = 512  # GGML_MAX_N_THREADS
 _LOG_LEVEL_WARN, _LOG_LEVEL_ERROR = 3, 4
+NO_DEVICES = (c_void_p * 1)()  # a list that ends at once
 
 # LLVM's name for an instruction set, and the flag that a ggml built to use it reports.
 _FLAG_OF_FEATURE = {
@@ -112,6 +113,11 @@ FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "get_type_traits": (POINTER(TypeTraits), c_int),
     "new_tensor_2d": (_P, _P, c_int, c_int64, c_int64),
     "new_tensor_3d": (_P, _P, c_int, c_int64, c_int64, c_int64),
+    "get_name": (c_char_p, _P),
+    "op_desc": (c_char_p, _P),
+    "get_data": (_P, _P),
+    "nbytes": (c_size_t, _P),
+    "quantize_chunk": (c_size_t, c_int, _P, _P, c_int64, c_int64, c_int64, _P),
     "mul_mat": (_P, _P, _P, _P),
     "mul_mat_id": (_P, _P, _P, _P, _P),
     "new_graph_custom": (_P, _P, c_size_t, c_bool),
@@ -140,6 +146,14 @@ FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "graph_plan": (Plan, _P, c_int, _P),
     "graph_compute": (c_int, _P, POINTER(Plan)),
 }
+
+
+@dataclass(frozen=True)
+class GgmlType:
+    name: str
+    type_id: int
+    block_weights: int
+    block_bytes: int
 
 
 @dataclass(frozen=True)

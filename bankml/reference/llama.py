@@ -34,7 +34,6 @@ _PARTIAL_ONLY = 1  # of a sequence's state, what cannot be rewound
 _ROPES_WITH_AXES = 8, 40  # M-RoPE, plain and interleaved
 _ANY_SEED = 2**32 - 1
 _CANDIDATE = np.dtype([("id", np.int32), ("logit", np.float32), ("p", np.float32)])
-_NO_DEVICES = (ctypes.c_void_p * 1)()  # a list that ends at once
 recent_errors: deque[str] = deque(maxlen=4)
 
 
@@ -143,7 +142,7 @@ class LlamaCpp(_Native):
         parameters = self._api.llama_model_default_params()
         parameters.vocab_only = vocab_only
         # With no layers on it, a GPU that stayed listed would still get a prompt's matmuls.
-        parameters.n_gpu_layers, parameters.devices = 0, ctypes.addressof(_NO_DEVICES)
+        parameters.n_gpu_layers, parameters.devices = 0, ctypes.addressof(library.NO_DEVICES)
         recent_errors.clear()
         model = self._api.llama_model_load_from_file(os.fsencode(path), parameters)
         if not model:

@@ -2,15 +2,13 @@
 
 from dataclasses import dataclass
 
+from bankml.reference.library import GgmlType
+
 
 @dataclass(frozen=True)
-class WeightType:
+class WeightType(GgmlType):
     """One that the build can multiply by."""
 
-    name: str
-    type_id: int
-    block_weights: int
-    block_bytes: int
     activations: str  # the type that it turns its input into
     line_offset: int  # of its dot product's code, in bytes from the start of a cache line
 

@@ -34,16 +34,11 @@ _FUNCTIONS |= {
     "blck_size": (c_int64, c_int),
     "type_size": (c_size_t, c_int),
     "quantize_requires_imatrix": (c_bool, c_int),
-    "quantize_chunk": (c_size_t, c_int, _P, _P, c_int64, c_int64, c_int64, _P),
     "backend_dev_init": (_P, _P, c_char_p),
     "backend_dev_backend_reg": (_P, _P),
     "backend_dev_supports_buft": (c_bool, _P, _P),
     "backend_graph_compute": (c_int, _P, _P),
     "backend_free": (None, _P),
-    "get_name": (c_char_p, _P),
-    "op_desc": (c_char_p, _P),
-    "get_data": (_P, _P),
-    "nbytes": (c_size_t, _P),
     "is_contiguous": (c_bool, _P),
 }
 

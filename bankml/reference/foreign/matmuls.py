@@ -12,7 +12,7 @@ import numpy as np
 from bankml.errors import BankmlError
 from bankml.reference.foreign.facts import Facts
 from bankml.reference.foreign.loading import Libraries
-from bankml.reference.ggml_types import F32, GgmlType, Matrix, Stack
+from bankml.reference.ggml_types import F32, Matrix, Stack
 from bankml.reference.library import Tensor, backend_function
 from bankml.reference.placement import Placed, Products, allocate, new_context, owner
 from bankml.timing import Contender, take_turn, workers_apart
@@ -81,7 +81,7 @@ class _Graph:
 class Matmuls:
     def __init__(self, libraries: Libraries, facts: Facts, threads: int) -> None:
         self.libraries, self.ggml, self.threads = libraries, libraries.ggml, threads
-        self._types = {kind.name: GgmlType(kind.name, kind.type_id, *kind.layout) for kind in facts.types}
+        self._types = {kind.name: kind for kind in facts.types}
         self._slices: list[_Graph] = []
         self._costs: dict[int, int] = {}  # of each slice's latest turn
         self._stalest = 0

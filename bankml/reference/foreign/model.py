@@ -23,10 +23,9 @@ from bankml.errors import BankmlError
 from bankml.reference.foreign.loading import Libraries, Opaque, log_errors
 from bankml.reference.foreign.matmuls import Matmuls
 from bankml.reference.ggml_types import F32
-from bankml.reference.library import Tensor
+from bankml.reference.library import NO_DEVICES, Tensor
 
 _P = c_void_p
-_NO_DEVICES = (c_void_p * 1)()  # a list that ends at once
 _CALLBACK = ctypes.CFUNCTYPE(c_bool, _P, c_bool, _P)
 # cb_eval and its data are null, and the KV cache's two types, which are F16, follow them.
 _CALLBACK_DEFAULTS = struct.pack("=QQii", 0, 0, 1, 1)
@@ -54,7 +53,7 @@ class Model:
         parameters = self._call("model_default_params", Opaque)
         if parameters.words[0]:
             raise BankmlError("its llama_model_params does not start with a list of devices")
-        parameters.words[0] = ctypes.addressof(_NO_DEVICES)
+        parameters.words[0] = ctypes.addressof(NO_DEVICES)
         model = self._call("model_load_from_file", _P, (c_char_p, os.fsencode(path)), (Opaque, parameters))
         if not model:
             raise BankmlError("its libllama could not load this model")
