@@ -1,10 +1,8 @@
 """What a block is made of. Its tensors follow from this, and `bankml.model` builds the layers that run it."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from bankml_kernels.ops import Rope
+from bankml_kernels.ops import Rope
 
 Tensors = dict[str, tuple[int, ...]]  # by what follows "blk.N."
 SHORT_TAPS = 3
@@ -19,7 +17,7 @@ class Attention:
     heads: int
     kv_heads: int
     head_size: int
-    rope: "Rope | None"
+    rope: Rope | None
     head_norms: bool = False  # on Q and K, before RoPE
     query_gain: float = 1.0  # on top of the usual 1 / sqrt(head_size). It is folded into Q's norm.
     window: int = 0  # the tokens that one sees, its own included; 0 for all

@@ -1,14 +1,12 @@
 """The header keys, settings and checkpoint tensors that every mixture of experts has."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from bankml.architectures.blocks import Dense, Experts
+from bankml.architectures.config import Config
 from bankml.architectures.keys import Keys
 from bankml.architectures.settings import Settings, size
 from bankml.architectures.storage import EXPERT, Storage, kind_of
-
-if TYPE_CHECKING:
-    from bankml.architectures.config import Config
 
 _MAX_EXPERTS = 1024  # llama.cpp's own limit
 
@@ -50,7 +48,7 @@ def checkpoint_experts(
     )
 
 
-def expert_storages(config: "Config", tensor: str, usual: Storage) -> list[Storage]:
+def expert_storages(config: Config, tensor: str, usual: Storage) -> list[Storage]:
     """One by one, or stacked as transformers 5 holds them, with each one's gate above its up projection."""
     if EXPERT not in usual.name:
         return [usual]

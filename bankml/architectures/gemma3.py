@@ -2,9 +2,10 @@
 
 import math
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from bankml.architectures.blocks import Block, Dense
+from bankml.architectures.config import Config
 from bankml.architectures.keys import Keys
 from bankml.architectures.record import CHECKPOINT_NAMES, Architecture
 from bankml.architectures.settings import Settings, positive, require, section, size
@@ -18,10 +19,7 @@ from bankml.architectures.windows import (
     window_keys,
 )
 from bankml.errors import BankmlError
-
-if TYPE_CHECKING:
-    from bankml.architectures.config import Config
-    from bankml_kernels.ops import Rope
+from bankml_kernels.ops import Rope
 
 SOFTCAP, WINDOW_ROPE_BASE = "final_logit_softcapping", 10000.0
 _PERIOD = 6
@@ -42,7 +40,7 @@ _DEFAULTS = {
 }
 
 
-def _block(config: "Config", layer: int, plain: Block) -> Block:
+def _block(config: Config, layer: int, plain: Block) -> Block:
     attention = attention_of(plain, config.window, layer)
     if config.layers == _LAYERS_OF_27B:
         attention = replace(
@@ -51,7 +49,7 @@ def _block(config: "Config", layer: int, plain: Block) -> Block:
     return Block(attention, Dense(config.layer_feed_forward[layer], "geglu"), post_norms=True)
 
 
-def _read(keys: Keys, config: "Config") -> "Config":
+def _read(keys: Keys, config: Config) -> Config:
     config = replace(config, softcap=keys.number(SOFTCAP, 0))
     if not keys.count(SIZE, 0, least=0):
         return config
@@ -60,7 +58,7 @@ def _read(keys: Keys, config: "Config") -> "Config":
     return replace(config, window=read_window(keys, layers, rope, config.head_size))
 
 
-def _own_keys(config: "Config") -> dict[str, Any]:
+def _own_keys(config: Config) -> dict[str, Any]:
     return {**window_keys(config.window, config.layers), SOFTCAP: float(config.softcap)}
 
 
@@ -79,7 +77,7 @@ def gemma_settings(settings: Settings) -> Settings:
     return {"tie_word_embeddings": True} | own | {"rope_parameters": full, "rope_local_base_freq": base}
 
 
-def window_rope(settings: Settings, full: "Rope", head_size: int) -> "Rope":
+def window_rope(settings: Settings, full: Rope, head_size: int) -> Rope:
     base = settings["rope_local_base_freq"]
     return replace(full, dims=head_size, base=base, frequency_scale=1.0, frequency_factors=None)
 
@@ -93,7 +91,7 @@ def _usual_settings(settings: Settings) -> Settings:
     return gemma_settings(_DEFAULTS | settings)
 
 
-def _read_settings(settings: Settings, config: "Config") -> "Config":
+def _read_settings(settings: Settings, config: Config) -> Config:
     scalar = config.width // config.heads if config.layers == _LAYERS_OF_27B else config.head_size
     require(settings, {"query_pre_attn_scalar": scalar})
     rope, period = (
@@ -104,7 +102,7 @@ def _read_settings(settings: Settings, config: "Config") -> "Config":
     return replace(config, window=window if window.layers else None, softcap=checkpoint_softcap(settings))
 
 
-def _storages(config: "Config", tensor: str, usual: Storage) -> list[Storage]:
+def _storages(config: Config, tensor: str, usual: Storage) -> list[Storage]:
     return [replace(usual, values=one_more) if kind_of(tensor).endswith("_norm") else usual]
 
 

@@ -6,9 +6,10 @@ The large ones take their values from their keys, and may have experts beside th
 
 import math
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from bankml.architectures.blocks import Block, Dense, DenseAndExperts
+from bankml.architectures.config import Config
 from bankml.architectures.experts import checkpoint_experts, expert_keys, expert_storages, read_experts
 from bankml.architectures.gemma3 import (
     GEMMA3,
@@ -25,16 +26,13 @@ from bankml.architectures.storage import EXPERT
 from bankml.architectures.windows import Window, attention_of, read_window, sliding_layers, window_keys
 from bankml.errors import BankmlError
 
-if TYPE_CHECKING:
-    from bankml.architectures.config import Config
-
 _SHARED, _PER_LAYER = "attention.shared_kv_layers", "embedding_length_per_layer_input"
 _KEY, _VALUE, _ROTATED = "attention.key_length_swa", "attention.value_length_swa", "rope.dimension_count_swa"
 _USUAL_SOFTCAP = 30
 _SIZES = "head_dim", "num_key_value_heads"  # the settings that differ between the two types of layer
 
 
-def _block(config: "Config", layer: int, plain: Block) -> Block:
+def _block(config: Config, layer: int, plain: Block) -> Block:
     attention, own = attention_of(plain, config.window, layer), config.layers - config.shared_kv_layers
     attention = replace(
         attention,
@@ -55,7 +53,7 @@ def _can_share(sliding: frozenset[int], own: int) -> bool:
     return own - 2 in sliding and own - 1 not in sliding
 
 
-def _read(keys: Keys, config: "Config") -> "Config":
+def _read(keys: Keys, config: Config) -> Config:
     head_size, shared = keys.count(_KEY), keys.count(_SHARED, 0, least=0)
     if keys.count(_VALUE) != head_size:
         raise keys.refusal(_VALUE, f"must equal the head size, {head_size}")
@@ -81,7 +79,7 @@ def _read(keys: Keys, config: "Config") -> "Config":
     )
 
 
-def _own_keys(config: "Config") -> dict[str, Any]:
+def _own_keys(config: Config) -> dict[str, Any]:
     assert config.window
     return {
         **window_keys(config.window, config.layers),
@@ -124,7 +122,7 @@ def _full_sizes(settings: Settings, sliding: frozenset[int], layers: int) -> Set
     return each[-1]
 
 
-def _read_settings(settings: Settings, config: "Config") -> "Config":
+def _read_settings(settings: Settings, config: Config) -> Config:
     head_size, kv_heads = (settings["sliding_sizes"][key] for key in _SIZES)
     if head_size % 2 or head_size < 4:
         raise BankmlError(f"head_dim is {head_size}, but RoPE needs an even size from 4")
@@ -154,7 +152,7 @@ def _read_settings(settings: Settings, config: "Config") -> "Config":
     )
 
 
-def _per_layer_width(settings: Settings, config: "Config") -> int:
+def _per_layer_width(settings: Settings, config: Config) -> int:
     if settings["model_type"].startswith("gemma4_unified"):  # which has no such setting
         return 0
     if width := size(settings, "hidden_size_per_layer_input", least=0):
@@ -162,7 +160,7 @@ def _per_layer_width(settings: Settings, config: "Config") -> int:
     return width
 
 
-def _unused_tensors(config: "Config") -> list[str]:
+def _unused_tensors(config: Config) -> list[str]:
     """The layers that read another's cache were published with keys and values of their own."""
     sharing = range(config.layers - config.shared_kv_layers, config.layers)
     return [f"blk.{layer}.attn_{kind}.weight" for layer in sharing for kind in ("k", "v", "k_norm")]

@@ -1,9 +1,10 @@
 """gpt-oss. Every other layer has a window, all have sinks, and its experts have biases and a clamped gate."""
 
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from bankml.architectures.blocks import Block
+from bankml.architectures.config import Config
 from bankml.architectures.experts import checkpoint_experts, expert_keys, read_experts
 from bankml.architectures.keys import Keys
 from bankml.architectures.record import CHECKPOINT_NAMES, QKV, Architecture
@@ -17,25 +18,22 @@ from bankml.architectures.windows import (
     window_keys,
 )
 
-if TYPE_CHECKING:
-    from bankml.architectures.config import Config
-
 _PERIOD = 2
 _PLACES = {"ffn_gate_exps": 0, "ffn_up_exps": 1}  # in a checkpoint, their rows alternate
 
 
-def _block(config: "Config", layer: int, plain: Block) -> Block:
+def _block(config: Config, layer: int, plain: Block) -> Block:
     assert config.experts
     attention = replace(attention_of(plain, config.window, layer), sinks=True)
     return Block(attention, config.experts, ffn_norm="post_attention_norm")
 
 
-def _read(keys: Keys, config: "Config") -> "Config":
+def _read(keys: Keys, config: Config) -> Config:
     window = read_window(keys, sliding_layers(keys, config.layers, _PERIOD), config.rope, config.head_size)
     return replace(config, window=window, experts=replace(read_experts(keys, "swiglu_oai"), biased=True))
 
 
-def _own_keys(config: "Config") -> dict[str, Any]:
+def _own_keys(config: Config) -> dict[str, Any]:
     return {**window_keys(config.window, config.layers), **expert_keys(config.experts)}
 
 
@@ -53,14 +51,14 @@ def _usual_settings(settings: Settings) -> Settings:
     return usual
 
 
-def _read_settings(settings: Settings, config: "Config") -> "Config":
+def _read_settings(settings: Settings, config: Config) -> Config:
     experts = replace(checkpoint_experts(settings, "swiglu_oai", hidden="intermediate_size"), biased=True)
     return replace(
         config, experts=experts, window=checkpoint_window(settings, config.layers, _PERIOD, config.rope)
     )
 
 
-def _storages(config: "Config", tensor: str, usual: Storage) -> list[Storage]:
+def _storages(config: Config, tensor: str, usual: Storage) -> list[Storage]:
     """The experts are stacked: in MXFP4, or as floats with each matrix transposed."""
     if not (kind := kind_of(tensor)).endswith("_exps"):
         return [usual]

@@ -1,9 +1,10 @@
 """LFM2's mixture of experts. Its first blocks are dense, and a bias steers the choice of experts."""
 
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from bankml.architectures.blocks import Block
+from bankml.architectures.config import Config
 from bankml.architectures.experts import checkpoint_experts, expert_keys, expert_storages, read_experts
 from bankml.architectures.keys import Keys
 from bankml.architectures.lfm2 import LFM2
@@ -11,25 +12,22 @@ from bankml.architectures.record import Corrections
 from bankml.architectures.settings import Settings, require, size
 from bankml.architectures.storage import EXPERT
 
-if TYPE_CHECKING:
-    from bankml.architectures.config import Config
-
 _SOFTMAX, _SIGMOID = 1, 2
 
 
-def _block(config: "Config", layer: int, plain: Block) -> Block:
+def _block(config: Config, layer: int, plain: Block) -> Block:
     assert config.experts
     return plain if layer < config.dense_layers else replace(plain, feed_forward=config.experts)
 
 
-def _read(keys: Keys, config: "Config") -> "Config":
+def _read(keys: Keys, config: Config) -> Config:
     if (gating := keys.count("expert_gating_func")) not in (_SOFTMAX, _SIGMOID):
         raise keys.refusal("expert_gating_func", f"is {gating}, and not 1 (softmax) or 2 (sigmoid)")
     experts = replace(read_experts(keys), is_sigmoid=gating == _SIGMOID, choice_bias=True)
     return replace(config, experts=experts, dense_layers=keys.count("leading_dense_block_count", 0, least=0))
 
 
-def _own_keys(config: "Config") -> dict[str, Any]:
+def _own_keys(config: Config) -> dict[str, Any]:
     assert config.experts
     return expert_keys(config.experts) | {
         "leading_dense_block_count": config.dense_layers,
@@ -44,7 +42,7 @@ def _usual_settings(settings: Settings) -> Settings:
     return LFM2.usual_settings(own | {"block_auto_adjust_ff_dim": False})
 
 
-def _read_settings(settings: Settings, config: "Config") -> "Config":
+def _read_settings(settings: Settings, config: Config) -> Config:
     experts = replace(checkpoint_experts(settings), is_sigmoid=True, choice_bias=True)
     dense = size(settings, "num_dense_layers", limit=config.layers, least=0)
     return replace(config, experts=experts, dense_layers=dense)

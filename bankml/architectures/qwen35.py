@@ -1,20 +1,18 @@
 """Qwen3.5, and so Bonsai 2. Three blocks in four have a gated delta layer, and the fourth gated attention."""
 
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from bankml.architectures.blocks import Attention, Block, GatedDelta
+from bankml.architectures.config import Config
 from bankml.architectures.keys import Keys
 from bankml.architectures.record import CHECKPOINT_NAMES, Architecture
 from bankml.architectures.settings import Settings, layers_of_type, present, require, size
 from bankml.architectures.storage import Storage, kind_of, one_more, swapped
 from bankml.architectures.windows import all_but_every
 from bankml.errors import BankmlError
-
-if TYPE_CHECKING:
-    from bankml.architectures.config import Config
 
 _INTERVAL, _LAYERS, _SECTIONS = (
     "full_attention_interval",
@@ -24,14 +22,14 @@ _INTERVAL, _LAYERS, _SECTIONS = (
 _USUAL_INTERVAL = 4
 
 
-def _block(config: "Config", layer: int, plain: Block) -> Block:
+def _block(config: Config, layer: int, plain: Block) -> Block:
     assert config.delta
     assert isinstance(plain.mixer, Attention)
     mixer = config.delta if layer in config.delta_layers else replace(plain.mixer, gated=True)
     return Block(mixer, config.experts or plain.feed_forward, ffn_norm="post_attention_norm")
 
 
-def _read(keys: Keys, config: "Config") -> "Config":
+def _read(keys: Keys, config: Config) -> Config:
     _refuse_unturned_pairs(keys, config.rope.dims // 2)
     delta = GatedDelta(
         key_heads=keys.count("ssm.group_count"),
@@ -58,7 +56,7 @@ def _refuse_unturned_pairs(keys: Keys, pairs: int) -> None:
         raise keys.refusal(_SECTIONS, f"is {sections}, which leaves some of the {pairs} pairs no position")
 
 
-def _own_keys(config: "Config") -> dict[str, Any]:
+def _own_keys(config: Config) -> dict[str, Any]:
     assert config.delta
     delta, pairs = config.delta, config.rope.dims // 2
     is_usual = config.delta_layers == all_but_every(_USUAL_INTERVAL, config.layers)
@@ -82,7 +80,7 @@ def _usual_settings(settings: Settings) -> Settings:
     return settings
 
 
-def _read_settings(settings: Settings, config: "Config") -> "Config":
+def _read_settings(settings: Settings, config: Config) -> Config:
     delta = GatedDelta(
         key_heads=size(settings, "linear_num_key_heads"),
         value_heads=size(settings, "linear_num_value_heads"),
@@ -100,7 +98,7 @@ def _read_settings(settings: Settings, config: "Config") -> "Config":
     return replace(config, delta=delta, delta_layers=layers)
 
 
-def _storages(config: "Config", tensor: str, usual: Storage) -> list[Storage]:
+def _storages(config: Config, tensor: str, usual: Storage) -> list[Storage]:
     """A checkpoint has each key head's value heads together. In GGUF, the key heads take turns."""
     assert config.delta
     delta, kind = config.delta, kind_of(tensor)

@@ -1,24 +1,21 @@
 """Qwen3's mixture of experts: its attention, and experts in every block."""
 
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 from bankml.architectures.blocks import Block
+from bankml.architectures.config import Config
 from bankml.architectures.experts import checkpoint_experts, expert_keys, expert_storages, read_experts
 from bankml.architectures.keys import Keys
 from bankml.architectures.qwen3 import QWEN3
 from bankml.architectures.settings import Settings, present, require
 
-if TYPE_CHECKING:
-    from bankml.architectures.config import Config
 
-
-def _block(config: "Config", layer: int, plain: Block) -> Block:
+def _block(config: Config, layer: int, plain: Block) -> Block:
     assert config.experts
     return replace(plain, feed_forward=config.experts)
 
 
-def _read(keys: Keys, config: "Config") -> "Config":
+def _read(keys: Keys, config: Config) -> Config:
     return replace(config, experts=read_experts(keys, whole_width=config.layer_feed_forward[0]))
 
 

@@ -1,7 +1,4 @@
-"""How an architecture differs from the plain decoder: RMS norms, grouped-query attention, RoPE and SwiGLU.
-
-The guard reads these records, and must not wait for Numba. So only `config.py` imports the kernels.
-"""
+"""How an architecture differs from the plain decoder: RMS norms, grouped-query attention, RoPE and SwiGLU."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field

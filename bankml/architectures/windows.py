@@ -2,14 +2,12 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from bankml.architectures.blocks import Attention, Block
 from bankml.architectures.keys import Keys
 from bankml.architectures.settings import Settings, layers_of_type, size
-
-if TYPE_CHECKING:
-    from bankml_kernels.ops import Rope
+from bankml_kernels.ops import Rope
 
 SIZE, PATTERN, BASE = "attention.sliding_window", "attention.sliding_window_pattern", "rope.freq_base_swa"
 
@@ -18,7 +16,7 @@ SIZE, PATTERN, BASE = "attention.sliding_window", "attention.sliding_window_patt
 class Window:
     size: int
     layers: frozenset[int]
-    rope: "Rope"
+    rope: Rope
     head_size: int
 
 
@@ -33,14 +31,14 @@ def sliding_layers(keys: Keys, layers: int, period: int | None) -> frozenset[int
     return all_but_every(keys.count(PATTERN, period, least=0), layers)
 
 
-def read_window(keys: Keys, layers: frozenset[int], rope: "Rope", head_size: int) -> Window:
+def read_window(keys: Keys, layers: frozenset[int], rope: Rope, head_size: int) -> Window:
     """`rope` is theirs, unless the header gives them another base."""
     if (base := keys.number(BASE, rope.base)) <= 1:
         raise keys.refusal(BASE, f"must be more than 1, not {base}")
     return Window(keys.count(SIZE), layers, replace(rope, base=base), head_size)
 
 
-def checkpoint_window(settings: Settings, layers: int, period: int, rope: "Rope") -> Window:
+def checkpoint_window(settings: Settings, layers: int, period: int, rope: Rope) -> Window:
     """`period` holds where `layer_types` is left out."""
     is_listed = "layer_types" in settings
     sliding = (
