@@ -39,10 +39,10 @@ class Config:
     draft_layers: int = 0  # after the others, for speculative decoding. They do not run.
     rotation: Rotation | None = None
     softcap: float = 0.0  # of the logits
-
-    # For the architecture's own `block` to read
     experts: Experts | None = None
     dense_layers: int = 0  # before the first that has experts
+
+    # For the architecture's own `block` to read
     delta: GatedDelta | None = None
     delta_layers: frozenset[int] = frozenset()
     window: Window | None = None
@@ -64,9 +64,9 @@ class Config:
             rope=self.rope if self.architecture.has_rope(layer) else None,
             head_norms=self.architecture.head_norms,
         )
-        return Block(
-            attention if attention.kv_heads else ShortConvolution(), Dense(self.layer_feed_forward[layer])
-        )
+        mixer = attention if attention.kv_heads else ShortConvolution()
+        experts = self.experts if layer >= self.dense_layers else None
+        return Block(mixer, experts or Dense(self.layer_feed_forward[layer]))
 
     @property
     def ropes(self) -> list[Rope]:

@@ -50,8 +50,6 @@ def checkpoint_experts(
 
 def expert_storages(config: Config, tensor: str, usual: Storage) -> list[Storage]:
     """One by one, or stacked as transformers 5 holds them, with each one's gate above its up projection."""
-    if EXPERT not in usual.name:
-        return [usual]
     assert config.experts
     module, count, (rows, cols) = usual.name.partition(EXPERT)[0], config.experts.count, usual.shape
     if kind_of(tensor) == "ffn_down_exps":

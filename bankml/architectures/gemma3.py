@@ -107,7 +107,6 @@ def _storages(config: Config, tensor: str, usual: Storage) -> list[Storage]:
 
 
 _CHECKPOINT_NAMES = CHECKPOINT_NAMES | {
-    "post_attention_norm": "post_attention_layernorm",
     "ffn_norm": "pre_feedforward_layernorm",
     "post_ffw_norm": "post_feedforward_layernorm",
 }

@@ -10,7 +10,7 @@ from typing import Any
 
 from bankml.architectures.blocks import Block, Dense, DenseAndExperts
 from bankml.architectures.config import Config
-from bankml.architectures.experts import checkpoint_experts, expert_keys, expert_storages, read_experts
+from bankml.architectures.experts import checkpoint_experts, expert_keys, read_experts
 from bankml.architectures.gemma3 import (
     GEMMA3,
     SOFTCAP,
@@ -196,7 +196,6 @@ GEMMA4 = Architecture(
     model_types=("gemma4", "gemma4_text", "gemma4_unified", "gemma4_unified_text"),
     other_parts=("vision_tower.", "vision_embedder.", "embed_vision.", "audio_tower.", "embed_audio."),
     checkpoint_names=_CHECKPOINT_NAMES,
-    storages=expert_storages,
     unused_tensors=_unused_tensors,
     usual_settings=_usual_settings,
     read_settings=_read_settings,

@@ -23,9 +23,8 @@ _PLACES = {"ffn_gate_exps": 0, "ffn_up_exps": 1}  # in a checkpoint, their rows 
 
 
 def _block(config: Config, layer: int, plain: Block) -> Block:
-    assert config.experts
     attention = replace(attention_of(plain, config.window, layer), sinks=True)
-    return Block(attention, config.experts, ffn_norm="post_attention_norm")
+    return Block(attention, plain.feed_forward, ffn_norm="post_attention_norm")
 
 
 def _read(keys: Keys, config: Config) -> Config:
@@ -76,7 +75,6 @@ def _storages(config: Config, tensor: str, usual: Storage) -> list[Storage]:
 
 
 _CHECKPOINT_NAMES = CHECKPOINT_NAMES | {
-    "post_attention_norm": "post_attention_layernorm",
     "attn_sinks.weight": "self_attn.sinks",
     "ffn_gate_inp": "mlp.router",
     **dict.fromkeys(_PLACES, "mlp.experts.gate_up_proj"),

@@ -3,11 +3,11 @@
 from collections.abc import Mapping
 from typing import Any
 
+from bankml.architectures.blocks import SHORT_TAPS
 from bankml.architectures.record import CHECKPOINT_NAMES, PRE_TOKENIZER_KEY, Architecture, Corrections, Shapes
 from bankml.architectures.settings import Settings, flag, layers_of_type, positive, present, require, size
 from bankml.errors import BankmlError
 
-_TAPS = 3
 _OLDER_NAMES = {"intermediate_size": "block_ff_dim", "tie_word_embeddings": "tie_embedding"}
 
 
@@ -32,7 +32,7 @@ def _feed_forward(settings: Settings) -> int:
 
 def _convolution_layers(settings: Settings, layers: int) -> frozenset[int]:
     present(settings, "conv_L_cache")
-    require(settings, {"conv_L_cache": _TAPS, "conv_bias": False})
+    require(settings, {"conv_L_cache": SHORT_TAPS, "conv_bias": False})
     if "layer_types" not in settings and "full_attn_idxs" in settings:
         attending = settings["full_attn_idxs"]
         if not isinstance(attending, list) or any(n not in range(layers) for n in attending):
@@ -77,7 +77,7 @@ LFM2: Architecture = Architecture(
     head_norms=True,
     last_norm="token_embd_norm",
     convolution_layers=_convolution_layers,
-    fixed_keys={"shortconv.l_cache": _TAPS},
+    fixed_keys={"shortconv.l_cache": SHORT_TAPS},
     refused_keys={"attention.sliding_window": "a window"},
     ollama_corrections=_ollama_corrections,
     checkpoint_names=_CHECKPOINT_NAMES,

@@ -3,9 +3,8 @@
 from dataclasses import replace
 from typing import Any
 
-from bankml.architectures.blocks import Block
 from bankml.architectures.config import Config
-from bankml.architectures.experts import checkpoint_experts, expert_keys, expert_storages, read_experts
+from bankml.architectures.experts import checkpoint_experts, expert_keys, read_experts
 from bankml.architectures.keys import Keys
 from bankml.architectures.lfm2 import LFM2
 from bankml.architectures.record import Corrections
@@ -13,11 +12,6 @@ from bankml.architectures.settings import Settings, require, size
 from bankml.architectures.storage import EXPERT
 
 _SOFTMAX, _SIGMOID = 1, 2
-
-
-def _block(config: Config, layer: int, plain: Block) -> Block:
-    assert config.experts
-    return plain if layer < config.dense_layers else replace(plain, feed_forward=config.experts)
 
 
 def _read(keys: Keys, config: Config) -> Config:
@@ -60,14 +54,12 @@ _CHECKPOINT_NAMES = {
 LFM2MOE = replace(
     LFM2,
     name="lfm2moe",
-    block=_block,
     read_header=_read,
     own_keys=_own_keys,
     refused_keys={},
     ollama_corrections=lambda *file: Corrections(),
     model_types=("lfm2_moe",),
     checkpoint_names=_CHECKPOINT_NAMES,
-    storages=expert_storages,
     usual_settings=_usual_settings,
     read_settings=_read_settings,
 )

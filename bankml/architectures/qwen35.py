@@ -26,7 +26,7 @@ def _block(config: Config, layer: int, plain: Block) -> Block:
     assert config.delta
     assert isinstance(plain.mixer, Attention)
     mixer = config.delta if layer in config.delta_layers else replace(plain.mixer, gated=True)
-    return Block(mixer, config.experts or plain.feed_forward, ffn_norm="post_attention_norm")
+    return Block(mixer, plain.feed_forward, ffn_norm="post_attention_norm")
 
 
 def _read(keys: Keys, config: Config) -> Config:
@@ -120,7 +120,6 @@ def _storages(config: Config, tensor: str, usual: Storage) -> list[Storage]:
 
 
 _CHECKPOINT_NAMES = CHECKPOINT_NAMES | {
-    "post_attention_norm": "post_attention_layernorm",
     "attn_qkv": "linear_attn.in_proj_qkv",
     "attn_gate": "linear_attn.in_proj_z",
     "ssm_beta": "linear_attn.in_proj_b",

@@ -5,7 +5,7 @@ from typing import Any
 
 from bankml.architectures.blocks import Dense
 from bankml.architectures.config import Config
-from bankml.architectures.experts import checkpoint_experts, expert_keys, expert_storages, read_experts
+from bankml.architectures.experts import checkpoint_experts, expert_keys, read_experts
 from bankml.architectures.keys import Keys
 from bankml.architectures.qwen35 import QWEN35
 from bankml.architectures.settings import Settings, size
@@ -39,8 +39,7 @@ def _read_settings(settings: Settings, config: Config) -> Config:
 def _storages(config: Config, tensor: str, usual: Storage) -> list[Storage]:
     if kind_of(tensor) == "ffn_gate_inp_shexp":
         return [replace(usual, shape=(1, *usual.shape))]
-    (own,) = QWEN35.storages(config, tensor, usual)
-    return expert_storages(config, tensor, own)
+    return list(QWEN35.storages(config, tensor, usual))
 
 
 _CHECKPOINT_NAMES = {

@@ -2,17 +2,11 @@
 
 from dataclasses import replace
 
-from bankml.architectures.blocks import Block
 from bankml.architectures.config import Config
-from bankml.architectures.experts import checkpoint_experts, expert_keys, expert_storages, read_experts
+from bankml.architectures.experts import checkpoint_experts, expert_keys, read_experts
 from bankml.architectures.keys import Keys
 from bankml.architectures.qwen3 import QWEN3
 from bankml.architectures.settings import Settings, present, require
-
-
-def _block(config: Config, layer: int, plain: Block) -> Block:
-    assert config.experts
-    return replace(plain, feed_forward=config.experts)
 
 
 def _read(keys: Keys, config: Config) -> Config:
@@ -28,11 +22,9 @@ def _usual_settings(settings: Settings) -> Settings:
 QWEN3MOE = replace(
     QWEN3,
     name="qwen3moe",
-    block=_block,
     read_header=_read,
     own_keys=lambda config: expert_keys(config.experts),
     model_types=("qwen3_moe",),
-    storages=expert_storages,
     usual_settings=_usual_settings,
     read_settings=lambda settings, config: replace(config, experts=checkpoint_experts(settings)),
 )

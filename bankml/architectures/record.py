@@ -30,6 +30,7 @@ CHECKPOINT_NAMES = {
     "attn_q_norm": "self_attn.q_norm",
     "attn_k_norm": "self_attn.k_norm",
     "ffn_norm": "post_attention_layernorm",
+    "post_attention_norm": "post_attention_layernorm",
     "ffn_gate": "mlp.gate_proj",
     "ffn_up": "mlp.up_proj",
     "ffn_down": "mlp.down_proj",
@@ -75,6 +76,7 @@ class Architecture:
     other_parts: tuple[str, ...] = ()
     checkpoint_names: Mapping[str, str] = field(default_factory=CHECKPOINT_NAMES.copy)
     # From the usual way to store one of GGUF's tensors, to all the ways in which it is published.
+    # A tensor of which each expert has its own goes by `expert_storages` instead.
     storages: Callable[["Config", str, Storage], Sequence[Storage]] = lambda config, tensor, usual: [usual]
     unused_tensors: Callable[["Config"], Sequence[str]] = lambda config: ()  # GGUF's names; they may be there
     # Gives config.json under Llama's names, and refuses what llama.cpp would compute differently.

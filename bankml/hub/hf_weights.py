@@ -9,6 +9,7 @@ import numpy as np
 
 from bankml.architectures import Architecture
 from bankml.architectures.config import Config, weight_shapes
+from bankml.architectures.experts import expert_storages
 from bankml.architectures.storage import EXPERT, WRAPPED_PREFIXES, Storage, kind_of, swapped
 from bankml.errors import BankmlError
 from bankml.gguf.formats import Format, format_named
@@ -79,17 +80,21 @@ def _index(folder: Path, architecture: Architecture) -> dict[str, Stored]:
 
 def _storage(name: str, shape: Shape, config: Config, stored: Mapping[str, Stored]) -> Storage:
     """The first way to store it that the checkpoint shows any sign of."""
+    ways = _storages(name, shape, config)
+    return next((way for way in ways if any(label in stored for label in _labels(way, shape))), ways[0])
+
+
+def _storages(name: str, shape: Shape, config: Config) -> Sequence[Storage]:
     usual = Storage(config.architecture.checkpoint_name(name), shape)
     if EXPERT in usual.name:
-        usual = Storage(usual.name, shape[1:])
-    elif name.endswith((".conv.weight", "_conv1d.weight")):
+        return expert_storages(config, name, Storage(usual.name, shape[1:]))
+    if name.endswith((".conv.weight", "_conv1d.weight")):
         # torch gives a depthwise convolution an axis for its one input channel.
         usual = Storage(usual.name, (shape[0], 1, shape[1]))
     elif config.rope.pairing == "adjacent" and kind_of(name) in ("attn_q", "attn_k"):
         # transformers rotates row i of a head with row i + half; llama.cpp rotates neighbouring rows.
         usual = usual.with_outputs(swapped(2, config.head_size // 2))
-    ways = config.architecture.storages(config, name, usual)
-    return next((way for way in ways if any(label in stored for label in _labels(way, shape))), ways[0])
+    return config.architecture.storages(config, name, usual)
 
 
 def _labels(storage: Storage, shape: Shape) -> list[str]:

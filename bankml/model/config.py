@@ -12,14 +12,13 @@ from bankml.architectures import ARCHITECTURES, Architecture
 from bankml.architectures.blocks import Attention, Dense
 from bankml.architectures.config import Config
 from bankml.architectures.keys import Keys
-from bankml.architectures.rotation import read_rotation
+from bankml.architectures.rotation import EMBEDDINGS, read_rotation
 from bankml.errors import BankmlError, UnknownArchitectureError
 from bankml.gguf import ModelFile
 from bankml.gguf.header import aligned
 from bankml_kernels.ops import Rope
 from bankml_kernels.ops.cache import MAX_HEAD_SIZE
 
-EMBEDDINGS = "token_embd.weight"
 _FREQUENCY_FACTORS = ("rope_freqs.weight",)
 _LONGROPE_FACTORS = "rope_factors_short.weight", "rope_factors_long.weight"
 _CONTEXT_MULTIPLE = 256  # llama.cpp rounds a context up to this
