@@ -37,7 +37,8 @@ class Requantised(ModelFile):
         return file_bytes(self.metadata, self.pending(), self.value_types)
 
     def pending(self) -> list[PendingTensor]:
-        return [PendingTensor(t.name, t.format, t.shape, partial(_pieces, t)) for t in self.tensors.values()]
+        tensors = self.tensors.values()
+        return [PendingTensor(t.name, t.format, t.shape, partial(row_pieces, t)) for t in tensors]
 
     def trust_sha256(self, other: ModelFile) -> None:
         """The stamps are the origin's, so they say nothing of these tensors."""
@@ -76,7 +77,7 @@ def requantised(
     return Requantised(**same, origin=origin_of(file))
 
 
-def _pieces(tensor: Tensor) -> Iterator[Bytes]:
+def row_pieces(tensor: Tensor) -> Iterator[Bytes]:
     for start, stop in row_ranges(tensor.shape):
         yield tensor.blocks[start:stop]
-    tensor.release()
+        tensor.release()

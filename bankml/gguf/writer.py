@@ -42,10 +42,10 @@ def pending_values(name: str, values: Floats, format: str = "F32") -> PendingTen
     return PendingTensor(name, format_named(format), values.shape, lambda: [quantise(rows, format)])
 
 
-def row_ranges(shape: tuple[int, ...], multiple: int = 1) -> list[tuple[int, int]]:
-    """Cuts a tensor's rows into pieces small enough to hold as floats, each a multiple of `multiple` rows."""
+def row_ranges(shape: tuple[int, ...]) -> list[tuple[int, int]]:
+    """Cuts a tensor's rows into pieces small enough to hold as floats."""
     rows = prod(shape[:-1]) if all(shape) else 0
-    step = max(1, _PIECE_WEIGHTS // max(1, shape[-1] * multiple)) * multiple
+    step = max(1, _PIECE_WEIGHTS // max(1, shape[-1]))
     return [(start, min(start + step, rows)) for start in range(0, rows, step)]
 
 

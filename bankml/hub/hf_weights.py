@@ -26,10 +26,13 @@ Shape = tuple[int, ...]
 
 @dataclass(frozen=True)
 class Packed:
-    """What a checkpoint has already quantised. `pieces` yields rows of ggml's blocks."""
+    """What a GGUF file stores, or a checkpoint has already quantised. `pieces` yields rows of blocks."""
 
     format: Format
     pieces: Callable[[], Iterator[Bytes]]
+
+    def floats(self) -> Iterator[Floats]:
+        return (dequantise(blocks, self.format.name) for blocks in self.pieces())
 
 
 @dataclass(frozen=True)
@@ -131,14 +134,8 @@ def _mxfp4_weight(name: str, shape: Shape, storage: Storage, codes: Stored, scal
     blocks = (*storage.shape[:-1], shape[-1] // _MXFP4.block_weights)
     _require(codes, (*blocks, _CODE_BYTES), ["U8"])
     _require(scales, blocks, ["U8"])
-    pieces = partial(_mxfp4_pieces, codes, scales, shape, storage)
-    return Weight(
-        name,
-        codes.name,
-        shape,
-        lambda: (dequantise(each, _MXFP4) for each in pieces()),
-        Packed(_MXFP4, pieces),
-    )
+    packed = Packed(_MXFP4, partial(_mxfp4_pieces, codes, scales, shape, storage))
+    return Weight(name, codes.name, shape, packed.floats, packed)
 
 
 def _require(stored: Stored, shape: Shape, dtypes: Sequence[str]) -> None:

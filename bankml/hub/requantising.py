@@ -1,7 +1,7 @@
 """Decides each tensor's format and importance, and quantises it a few million weights at a time."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from math import prod
@@ -18,8 +18,9 @@ from bankml.gguf.importance import Imatrix
 from bankml.gguf.mixtures import MIXED, RECIPE_KEY, is_matrix
 from bankml.gguf.quants import NEED_IMPORTANCE, Bytes, Floats, can_dequantise, dequantise, quantise
 from bankml.gguf.reader import ModelFile, Tensor
-from bankml.gguf.writer import PendingTensor, row_ranges
-from bankml.hub.hf_weights import Weight
+from bankml.gguf.requantised import row_pieces
+from bankml.gguf.writer import PendingTensor
+from bankml.hub.hf_weights import Packed, Weight
 from bankml.hub.mixes import fitting, require_a_fit
 from bankml.hub.recipes import Rule, asked_formats
 
@@ -39,13 +40,12 @@ class Original:
 
     @classmethod
     def of(cls, tensor: Tensor) -> "Original":
-        weight = Weight(tensor.name, tensor.name, tensor.shape, partial(_float_pieces, tensor))
+        packed = Packed(tensor.format, partial(row_pieces, tensor))
+        weight = Weight(tensor.name, tensor.name, tensor.shape, packed.floats, packed)
         return cls(weight, is_matrix(tensor), tensor)
 
     @property
     def format(self) -> Format:
-        if self.stored:
-            return self.stored.format
         return self.weight.packed.format if self.weight.packed else _F32
 
     def importance(self, format: Format, imatrix: Imatrix | None) -> Floats | None:
@@ -61,13 +61,9 @@ class Original:
 
     def pending(self, format: Format, imatrix: Imatrix | None) -> PendingTensor:
         name, shape = self.weight.name, self.weight.shape
-        if self.stored and format == self.format:  # copied: quantising twice is not always the identity
-            blocks = partial(_block_pieces, self.stored)
-            return PendingTensor(name, format, shape, partial(_copied_pieces, blocks, format, name))
+        # Copied: quantising twice is not always the identity.
         if (packed := self.weight.packed) and format == packed.format:
-            return PendingTensor(
-                name, format, shape, partial(_copied_pieces, packed.pieces, format, self.weight.label)
-            )
+            return PendingTensor(name, format, shape, partial(_copied_pieces, packed, self.weight.label))
         if not can_dequantise(self.format.name):
             raise BankmlError(f"tensor {name!r} is {self.format.name}, which cannot be dequantised")
         importance = self.importance(format, imatrix)
@@ -135,7 +131,8 @@ class Source:
             return Layout(self.metadata, self.value_types, formats)
         if strictly and target.name not in FILE_TYPES:
             require_a_fit(target, self.widths.values())
-        kept = [name for name, each in self.originals.items() if each.weight.packed and target.name in _WIDE]
+        packed = [name for name, each in self.originals.items() if each.weight.packed and not each.stored]
+        kept = packed if target.name in _WIDE else []
         formats |= {name: fitting(target, cols) for name, cols in self.widths.items() if name not in kept}
         stamps = _stamps(target)
         value_types = self.value_types | dict.fromkeys(stamps, _STAMP_TYPE)
@@ -211,20 +208,10 @@ def _width_notes(asked: Mapping[str, Format], widths: Mapping[str, int]) -> tupl
     )
 
 
-def _block_pieces(tensor: Tensor) -> Iterator[Bytes]:
-    for start, stop in row_ranges(tensor.shape):
-        yield tensor.blocks[start:stop]
-        tensor.release()
-
-
-def _float_pieces(tensor: Tensor) -> Iterator[Floats]:
-    return (dequantise(blocks, tensor.format.name) for blocks in _block_pieces(tensor))
-
-
-def _copied_pieces(pieces: Callable[[], Iterator[Bytes]], format: Format, label: str) -> Iterator[Bytes]:
-    for blocks in pieces():
-        if can_dequantise(format.name):
-            _refuse_non_finite(dequantise(blocks, format.name), label)
+def _copied_pieces(packed: Packed, label: str) -> Iterator[Bytes]:
+    for blocks in packed.pieces():
+        if can_dequantise(packed.format.name):
+            _refuse_non_finite(dequantise(blocks, packed.format.name), label)
         yield blocks
 
 
