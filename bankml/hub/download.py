@@ -4,12 +4,14 @@ import hashlib
 import re
 import shutil
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from urllib.parse import urlsplit
 
 import requests
+from filelock import FileLock
 
 from bankml.errors import BankmlError
 from bankml.gguf.guard import DownloadGuard
@@ -18,6 +20,7 @@ from bankml.progress import Bar
 
 MAX_FRUITLESS_TRIES = 5  # in a row, that get no further than an earlier one did
 SPARE_BYTES = 256 * 2**20  # left free on the disk
+UNFINISHED = ".unfinished"  # no model can have this name
 _CHUNK_BYTES, _TIMEOUT_SECONDS, _FIRST_PAUSE_SECONDS = 1 << 16, 60, 0.25
 _WORTH_ANOTHER_TRY = 408, 429, 500, 502, 503, 504
 
@@ -42,6 +45,18 @@ def public_url(url: str) -> str:
 def require_space(folder: Path, nbytes: int) -> None:
     if nbytes + SPARE_BYTES > (free := shutil.disk_usage(folder).free):
         raise BankmlError(f"this import needs {nbytes / 1e9:.2f} GB more, and {free / 1e9:.2f} GB is free")
+
+
+@contextmanager
+def downloading_to(folder: Path) -> Iterator[Path]:
+    """Processes take turns. An interrupted download finds its partial files in the folder that this gives."""
+    unfinished = folder / UNFINISHED
+    try:
+        unfinished.mkdir(parents=True, exist_ok=True)
+        with FileLock(unfinished / "lock"):
+            yield unfinished
+    except OSError as error:
+        raise BankmlError(f"cannot write in {folder}: {error.strerror or error}") from error
 
 
 def download(remote: Remote, partial: Path, progress: bool) -> None:

@@ -5,13 +5,12 @@ hash, and starts again from nothing after an interrupt.
 """
 
 import re
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from filelock import FileLock
 from huggingface_hub import HfApi, RepoFile, hf_hub_url, try_to_load_from_cache
 from huggingface_hub.errors import GatedRepoError
 from huggingface_hub.utils import build_hf_headers
@@ -20,7 +19,7 @@ from bankml.errors import BankmlError
 from bankml.gguf import inspect
 from bankml.gguf.formats import is_model_format
 from bankml.hub.convert import check_settings
-from bankml.hub.download import Remote, download
+from bankml.hub.download import Remote, download, downloading_to
 from bankml.hub.hf_config import checkpoint_config
 from bankml.hub.hf_files import (
     CONFIG,
@@ -84,7 +83,7 @@ def download_gguf(repository: str, wanted: str | None, folder: Path, progress: b
 
 def _download_shards(shards: list[Remote], folder: Path, progress: bool) -> Path:
     """They wait apart until all their hashes are right."""
-    with _downloading_to(folder) as unfinished:
+    with downloading_to(folder) as unfinished:
         partials = {shard.name: unfinished / f"{shard.name}.partial" for shard in shards}
         # Another process may have fetched them while this one waited.
         if inspect(folder / shards[0].name).verdict != "play":
@@ -119,7 +118,7 @@ def download_checkpoint(repository: str, folder: Path, progress: bool) -> Path:
             partial.replace(path)
 
     into = folder / name_from(str(listing.commit))
-    with _downloading_to(folder) as unfinished:
+    with downloading_to(folder) as unfinished:
         fetch_checked([listing.remote(path, path) for path in checkpoint_paths(listing.files)], into, fetch)
     return into
 
@@ -147,15 +146,3 @@ def _local_copy(repository: str, folder: Path) -> Path | None:
             if all(path.is_file() for path in weight_files(config.parent)):
                 return config.parent
     return None
-
-
-@contextmanager
-def _downloading_to(folder: Path) -> Iterator[Path]:
-    """Processes take turns. An interrupted download finds its partial files in the folder that this gives."""
-    unfinished = folder / ".unfinished"
-    try:
-        unfinished.mkdir(parents=True, exist_ok=True)
-        with FileLock(unfinished / "lock"):
-            yield unfinished
-    except OSError as error:
-        raise BankmlError(f"cannot write in {folder}: {error.strerror or error}") from error

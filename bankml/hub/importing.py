@@ -9,14 +9,12 @@ from contextlib import contextmanager
 from datetime import UTC, datetime
 from pathlib import Path
 
-from filelock import FileLock
-
 from bankml import outputs
 from bankml.errors import BankmlError
 from bankml.gguf import inspect, open_model
 from bankml.hub.catalogue import CATALOGUE
 from bankml.hub.convert import convert
-from bankml.hub.download import Remote, download, require_space
+from bankml.hub.download import UNFINISHED, Remote, download, downloading_to, require_space
 from bankml.hub.hugging_face import fetch_checked
 from bankml.hub.imported import (
     RECORD,
@@ -32,8 +30,6 @@ from bankml.hub.imported import (
 from bankml.hub.resolving import ResolvedSource, from_hugging_face, from_ollama, from_url, hub_address
 from bankml.hub.verify import quantisation_errors
 from bankml.outputs import NEW, Kind, Output
-
-_WORK = ".unfinished"  # no model can have this name
 
 
 def pull(
@@ -115,7 +111,7 @@ def remove(name: str) -> list[Path]:
 
 def remove_unfinished() -> None:
     with _working():
-        for partial in (models_folder() / _WORK).glob("*.partial"):
+        for partial in (models_folder() / UNFINISHED).glob("*.partial"):
             partial.unlink()
 
 
@@ -150,16 +146,11 @@ def _already_there(
 @contextmanager
 def _working() -> Iterator[Path]:
     """An empty folder beside the models. Imports take turns, so any older such folder was abandoned."""
-    root = models_folder() / _WORK
-    try:
-        root.mkdir(parents=True, exist_ok=True)
-        with FileLock(root / "lock"):
-            for abandoned in root.glob("work-*"):
-                shutil.rmtree(abandoned)
-            with tempfile.TemporaryDirectory(prefix="work-", dir=root) as work:
-                yield Path(work)
-    except OSError as error:
-        raise BankmlError(f"cannot write in {models_folder()}: {error.strerror or error}") from error
+    with downloading_to(models_folder()) as root:
+        for abandoned in root.glob("work-*"):
+            shutil.rmtree(abandoned)
+        with tempfile.TemporaryDirectory(prefix="work-", dir=root) as work:
+            yield Path(work)
 
 
 def _file_names(resolved: ResolvedSource) -> list[str]:
@@ -178,7 +169,7 @@ def _move_in(folder: Path, home: Path) -> None:
 
 
 def _partial(digest: str) -> Path:
-    return models_folder() / _WORK / f"{digest}.partial"
+    return models_folder() / UNFINISHED / f"{digest}.partial"
 
 
 def _forget_downloads(resolved: ResolvedSource) -> None:

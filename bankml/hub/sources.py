@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from bankml.errors import BankmlError
-from bankml.gguf.formats import Declared, Format, format_named, is_model_format
+from bankml.gguf.formats import Declared, format_named, is_model_format
 from bankml.gguf.guard import admit, inspect
 from bankml.gguf.mixtures import is_mixture, target_named
 from bankml.hub.cache import cached_path, remove_unheld
@@ -57,15 +57,6 @@ def _resolved(source: str | os.PathLike[str], default: str, progress: bool) -> P
     return _converted(place, format, family, f"{family}-{_fingerprint(path)}{_definition(format)}", progress)
 
 
-def convert_source(source: str, out: Path, format: str | Format, progress: bool = True) -> list[str]:
-    """Writes `source` to `out`, and returns what the user should be told."""
-    from bankml.hub.convert import convert
-
-    target_named(format)
-    path, name = locate_source(source, progress)
-    return convert(path, out, format, name, progress)
-
-
 def locate_source(source: str, progress: bool = True) -> tuple[Path, str | None]:
     """A file or a checkpoint's folder, downloaded if need be, and then the name that its repository has."""
     if _is_synthetic(source):
@@ -98,7 +89,7 @@ def _from_hub(repository: str, tag: str | None, default: str, progress: bool) ->
     is_converted = stem and _is_whole(cached_path(_file_name(stem)))
     if not is_converted and (path := _published(repository, tag, progress)):
         return path
-    return _converted(repository, _target_name(format), family, stem or family, progress)
+    return _converted(repository, str(target_named(format)), family, stem or family, progress)
 
 
 def _published(repository: str, tag: str | None, progress: bool) -> Path | None:
@@ -122,22 +113,19 @@ def _definition(format: str) -> str:
     return f"-{found.digest}" if isinstance(found, Declared) else ""
 
 
-def _target_name(name: str) -> str:
-    return target if isinstance(target := target_named(name), str) else target.name
-
-
 def _file_name(stem: str) -> str:
     return f"{stem}-v{CONVERTER_VERSION}.gguf"
 
 
 def _converted(source: str, format: str, family: str, stem: str, progress: bool) -> Path:
     def make(out: Path) -> None:
-        for note in convert_source(source, out, format, progress):
+        from bankml.hub.convert import convert
+
+        found, name = locate_source(source, progress)
+        for note in convert(found, out, format, name, progress):
             _log.warning("%s: %s", family.partition("@")[0], note)
 
-    path = _cached(_file_name(stem), make)
-    remove_unheld({*path.parent.glob(f"{family}-*.gguf")} - {path})
-    return path
+    return _cached(_file_name(stem), make, outdated=f"{family}-*.gguf")
 
 
 def _is_synthetic(source: str) -> bool:
@@ -154,11 +142,11 @@ def _synthetic(source: str, progress: bool) -> Path:
     name, format, seed = parts[1], synthetic_format_named(parts[2]), int(parts[3] or 0)
     config_named(name)
     family, ending = f"synthetic-{name}-{format}", f"-seed{seed}-v{GENERATOR_VERSION}.gguf"
-    path = _cached(
-        family + _definition(format) + ending, lambda out: write_synthetic(out, name, format, seed, progress)
+    return _cached(
+        family + _definition(format) + ending,
+        lambda out: write_synthetic(out, name, format, seed, progress),
+        outdated=f"{family}-*{ending}",  # those of other definitions
     )
-    remove_unheld({*path.parent.glob(f"{family}-*{ending}")} - {path})  # those of other definitions
-    return path
 
 
 def _split_format(source: str) -> tuple[str, str | None]:
@@ -166,7 +154,7 @@ def _split_format(source: str) -> tuple[str, str | None]:
     parts = re.fullmatch(r"(.{2,}|\.):(\w+)", source)
     if not parts or _existing(source):
         return source, None
-    return parts[1], _target_name(parts[2])
+    return parts[1], str(target_named(parts[2]))
 
 
 def _existing(place: str) -> Path | None:
@@ -207,7 +195,9 @@ def _is_whole(path: Path) -> bool:
     return inspect(path).verdict == "play"
 
 
-def _cached(file_name: str, make: Callable[[Path], None]) -> Path:
+def _cached(file_name: str, make: Callable[[Path], None], outdated: str) -> Path:
+    """Other files that match the pattern `outdated` are removed."""
     if not _is_whole(path := cached_path(file_name)):
         make(path)
+    remove_unheld({*path.parent.glob(outdated)} - {path})
     return path
