@@ -49,8 +49,7 @@ def token_settings(folder: Path) -> dict[str, Any]:
     """config.json, over its `text_config`, where a multimodal checkpoint may keep its special ids."""
     config = read_json(folder / "config.json")
     inner = config.get("text_config")
-    stated = {key: value for key, value in config.items() if value is not None}
-    return inner | stated if isinstance(inner, dict) else config
+    return inner | config if isinstance(inner, dict) else config
 
 
 def end_ids(folder: Path, size: int) -> list[int]:

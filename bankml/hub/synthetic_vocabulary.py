@@ -4,6 +4,7 @@ from itertools import islice, product
 from typing import Any
 
 from gguf.constants import TokenType
+from gguf.vocab import bytes_to_unicode
 
 from bankml.architectures import Architecture
 
@@ -14,6 +15,7 @@ _CHATML = (
     "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
 )
 _CONTROL = ["<|begin_of_text|>", "<|endoftext|>", "<|im_start|>", "<|im_end|>"]
+_BYTE_SYMBOLS = [symbol for _, symbol in sorted(bytes_to_unicode().items())]  # GPT-2's alphabet
 _SPACE = "Ġ"
 _MERGED_WORDS = ["user", "system", "assistant", "Hello"] + [
     _SPACE + word for word in ("the", "and", "of", "to", "in", "is", "that", "for", "you", "with", "world")
@@ -24,7 +26,7 @@ _SYLLABLES = [consonant + vowel for consonant in "bdgklmnprsvz" for vowel in "ae
 def synthetic_vocabulary(size: int, architecture: Architecture) -> dict[str, Any]:
     """The tokenizer keys. Invented words fill the size: a model can say them, but no merge leads to them."""
     merges = dict.fromkeys((word[:end], word[end]) for word in _MERGED_WORDS for end in range(1, len(word)))
-    tokens = _byte_symbols() + [left + right for left, right in merges]
+    tokens = _BYTE_SYMBOLS + [left + right for left, right in merges]
     words = (_SPACE + "".join(parts) for length in (2, 3, 4) for parts in product(_SYLLABLES, repeat=length))
     tokens += islice(words, size - len(tokens) - len(_CONTROL))
     types = [int(TokenType.NORMAL)] * len(tokens) + [int(TokenType.CONTROL)] * len(_CONTROL)
@@ -41,9 +43,3 @@ def synthetic_vocabulary(size: int, architecture: Architecture) -> dict[str, Any
         "tokenizer.ggml.add_bos_token": architecture.adds_bos,
         "tokenizer.chat_template": _CHATML,
     }
-
-
-def _byte_symbols() -> list[str]:
-    """GPT-2's alphabet in byte order: a visible Latin-1 character is itself; the rest count from 256."""
-    spare = iter(range(256, 512))
-    return [chr(byte if chr(byte).isprintable() and byte != ord(" ") else next(spare)) for byte in range(256)]
