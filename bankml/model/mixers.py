@@ -1,7 +1,6 @@
 """The parts of a block through which tokens see each other, as their equations."""
 
 from dataclasses import dataclass
-from typing import Any, Protocol
 
 import numpy as np
 
@@ -18,21 +17,6 @@ from bankml_kernels.ops.online_softmax import Sight
 from bankml_kernels.ops.quantised_cache import AnyCache, cache_of
 from bankml_kernels.ops.ssm_conv import ssm_conv_steps
 from bankml_kernels.runtime.memory import aligned_zeros, huge_empty
-
-
-class Mixer(Protocol):
-    """Its state belongs to the session."""
-
-    @property
-    def site(self) -> Site:
-        """Of the op that reads the state."""
-
-    def new_state(self, context: int, batch: int, kv: str) -> Any: ...
-
-    def read_bytes(self, cells: int, kv: str) -> int:
-        """Of its state, by the last of so many tokens."""
-
-    def __call__(self, graph: Graph, x: np.ndarray, state: Any) -> np.ndarray: ...
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -137,3 +121,8 @@ class GatedDelta:
         recalled = graph.apply(self.site, gated_delta_steps, (len(x), heads, size), *arguments)
         gated = graph.gate(self.gate, z, graph.norm(self.norm, recalled).reshape(z.shape))
         return graph.project(gated, self.output)[0]
+
+
+# A mixer's state belongs to the session. Its `site` is that of the op that reads the state, and
+# `read_bytes` is how much of it the last of so many tokens reads.
+Mixer = Attention | ShortConvolution | GatedDelta
