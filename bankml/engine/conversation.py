@@ -5,8 +5,7 @@ from typing import Any, Protocol
 
 from bankml.engine.engine import Engine
 from bankml.engine.generation import Reply
-
-Message = dict[str, Any]
+from bankml.text.turns import Message
 
 
 class Conversation(Protocol):

@@ -3,7 +3,7 @@
 import logging
 import os
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
@@ -28,7 +28,7 @@ from bankml.model.decoder import Decoder, checked_kv, read_decoder
 from bankml.model.plan import Plan
 from bankml.model.planning import plan_of, planned_kernels
 from bankml.progress import Bar
-from bankml.text.chat import ChatTemplate
+from bankml.text.chat import ChatTemplate, Messages
 from bankml.text.checks import checked_count, checked_ids, checked_text
 from bankml.text.length import refuse_far_too_long
 from bankml.text.messages import plain_data
@@ -40,7 +40,6 @@ if TYPE_CHECKING:
 MAX_CONTEXT = 1 << 20
 _WARM_UP_TOKENS = 1, 2, 64  # kernels have a form for a lone token, a short batch and a long one
 _NOT_VARIABLES = "self", "messages", "tools", "special"
-Messages = Sequence[Mapping[str, Any]]
 
 
 @dataclass(frozen=True)
@@ -128,7 +127,7 @@ class Engine:
     def __init__(self, text: _Text, model: BoundModel, threads: Threads, context: int, source: str) -> None:
         self.source = source  # as the user gave it
         self.threads, self.prefill_threads, self.context = threads.decode, threads.prefill, context
-        self._text, self.file, self.model = text, text.file, model
+        self._text, self.file, self.model, self._threads = text, text.file, model, threads
         self._new_session = partial(Session, model, context, threads)
         self._cache = PromptCache(self._new_session)
         self.kernel_names: dict[str, list[str]] = {}
@@ -176,7 +175,7 @@ class Engine:
     @property
     def plan(self) -> Plan:
         """Its ops, shapes, options and kernels' names. `load(source, plan=...)` runs the same again."""
-        return plan_of(self.model, Threads(self.threads, self.prefill_threads), self.context)
+        return plan_of(self.model, self._threads, self.context)
 
     def with_kernels(self, kernels: Request | None = None, /, **by_format_or_op: Choice) -> "Engine":
         """A new engine on the same file. It shares the weights that need no repacking.
@@ -187,8 +186,7 @@ class Engine:
         """
         overrides = overrides_of(kernels, by_format_or_op)
         model = bind(self.model.decoder, overrides, self.prefill_threads, self.model)
-        threads = Threads(self.threads, self.prefill_threads)
-        return Engine(self._text, model, threads, self.context, self.source)
+        return Engine(self._text, model, self._threads, self.context, self.source)
 
     def with_formats(
         self, formats: Formats, /, *, imatrix: ImatrixChoice = None, kernels: Request | None = None
@@ -209,8 +207,7 @@ class Engine:
     def _variant(self, file: ModelFile, kv: str, kernels: Request | None) -> "Engine":
         decoder = read_decoder(file, self.context, kv)
         model = bind(decoder, overrides_of(kernels, {}), self.prefill_threads, self.model)
-        text = _Text(file, decoder.vocabulary_size)
-        return Engine(text, model, Threads(self.threads, self.prefill_threads), self.context, self.source)
+        return Engine(_Text(file, decoder.vocabulary_size), model, self._threads, self.context, self.source)
 
     def session(self) -> Session:
         return self._new_session()

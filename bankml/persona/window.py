@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from bankml.engine import Engine, Reply
-from bankml.engine.conversation import Message
 from bankml.errors import BankmlError
 from bankml.text.checks import checked_text, is_integer
+from bankml.text.turns import Message
 
 if TYPE_CHECKING:
     from bankml.persona.persona import Persona

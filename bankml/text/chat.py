@@ -17,7 +17,7 @@ from bankml.text.syntax import syntax_of
 from bankml.text.tokenizer import Tokenizer
 from bankml.text.turns import fitted_messages, fitted_tools, is_continued, marked, opened, prefilled, unpacked
 
-Records = Sequence[Mapping[str, Any]]
+Messages = Sequence[Mapping[str, Any]]
 
 _DEFAULT_KEY = "tokenizer.chat_template"
 _TOOL_USE_KEY = "tokenizer.chat_template.tool_use"
@@ -40,8 +40,8 @@ class ChatTemplate:
 
     def render(
         self,
-        messages: Records,
-        tools: Records | None = None,
+        messages: Messages,
+        tools: Messages | None = None,
         add_generation_prompt: bool = True,
         **variables: Any,
     ) -> str:
@@ -50,8 +50,8 @@ class ChatTemplate:
 
     def encode(
         self,
-        messages: Records,
-        tools: Records | None = None,
+        messages: Messages,
+        tools: Messages | None = None,
         add_generation_prompt: bool = True,
         special: bool = False,
         **variables: Any,
