@@ -110,7 +110,7 @@ def generate(
         provenance.file.metadata, tokenizer, prompt, provenance.request, provenance.settings["switches"]
     )
     text = TextStream(tokenizer, settings.stop, shown=splitter.markers)
-    bias = settings.bias(tokenizer, provenance.file.metadata)
+    bias = settings.bias(tokenizer)
     unread, whole = deque[Part](), {"thinking": list[str](), "content": list[str]()}
 
     def keep(parts: Iterator[Part]) -> None:

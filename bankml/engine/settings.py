@@ -10,12 +10,10 @@ import numpy as np
 from bankml.errors import BankmlError
 from bankml.text.checks import checked_id, checked_text, is_integer
 from bankml.text.file_sampling import file_sampling
-from bankml.text.sampling_settings import RARE_SETTINGS, Sampling
+from bankml.text.sampling_settings import FLOAT32_MAX, RARE_SETTINGS, SETTING_NAMES, Sampling
 from bankml.text.stream import checked_stops
 from bankml.text.tokenizer import Tokenizer
 
-_SAMPLING_OPTIONS = [setting.name for setting in fields(Sampling)]
-_LARGEST_BIAS = float(np.finfo(np.float32).max)
 MAX_BIAS_CHARACTERS = 100_000
 Biases = tuple[tuple[int | str, float], ...]
 
@@ -40,13 +38,9 @@ class Settings:
         if not isinstance(self.ignore_eos, bool):
             raise BankmlError(f"ignore_eos must be True or False, not {self.ignore_eos!r}")
 
-    def bias(self, tokenizer: Tokenizer, metadata: Mapping[str, Any]) -> np.ndarray | None:
-        """What to add to the logits, (vocabulary,), if anything. The model's header may ban some tokens."""
-        listed = metadata.get("tokenizer.ggml.suppress_tokens")
-        banned = (
-            [token for token in listed if token in range(tokenizer.size)] if isinstance(listed, list) else []
-        )
-        banned += tokenizer.end_of_generation if self.ignore_eos else ()
+    def bias(self, tokenizer: Tokenizer) -> np.ndarray | None:
+        """What to add to the logits, (vocabulary,), if anything."""
+        banned = list(tokenizer.end_of_generation) if self.ignore_eos else []
         if not self.logit_bias and not banned:
             return None
         bias = np.zeros(tokenizer.size, np.float32)
@@ -75,12 +69,10 @@ class Settings:
 def settings_of(options: Mapping[str, Any], metadata: Mapping[str, Any] | None = None) -> Settings:
     """An option that is None is not given. `metadata` is the model's header."""
     own = [setting.name for setting in fields(Settings)[1:]]
-    if unknown := [name for name in options if name not in own + _SAMPLING_OPTIONS]:
-        raise BankmlError(
-            f"unknown option {unknown[0]!r}; the options are {', '.join(own + _SAMPLING_OPTIONS)}"
-        )
+    if unknown := [name for name in options if name not in own + SETTING_NAMES]:
+        raise BankmlError(f"unknown option {unknown[0]!r}; the options are {', '.join(own + SETTING_NAMES)}")
     given = {name: value for name, value in options.items() if value is not None}
-    asked = {name: given.pop(name) for name in _SAMPLING_OPTIONS if name in given}
+    asked = {name: given.pop(name) for name in SETTING_NAMES if name in given}
     given |= {"stop": checked_stops(given.get("stop")), "logit_bias": _biases(given.get("logit_bias", ()))}
     return Settings(Sampling(**file_sampling(metadata or {}, but=asked), **asked), **given)
 
@@ -97,7 +89,7 @@ def _biases(given: Any) -> Biases:
             raise wrong
         key, amount = pair[0], -math.inf if pair[1] is False else pair[1]
         is_number = is_integer(amount) or isinstance(amount, float | np.floating)
-        if not is_number or not (abs(amount) <= _LARGEST_BIAS or amount == -math.inf):
+        if not is_number or not (abs(amount) <= FLOAT32_MAX or amount == -math.inf):
             raise wrong
         biases.append((int(key) if is_integer(key) else checked_text(key, "a logit_bias key"), float(amount)))
     if sum(len(key) for key, _ in biases if isinstance(key, str)) > MAX_BIAS_CHARACTERS:

@@ -11,14 +11,14 @@ from bankml.text.checks import checked_text, is_integer
 INT32_MAX = 2**31 - 1
 ANY_SEED = (None, -1, 2**32 - 1)  # the numbers are llama.cpp's way of asking for a random one
 MAX_BREAKERS = 256
-_LARGEST, _TINY = float(np.finfo(np.float32).max), float(np.finfo(np.float32).tiny)
+FLOAT32_MAX, _TINY = float(np.finfo(np.float32).max), float(np.finfo(np.float32).tiny)
 _NUMBER = (int, float, np.integer, np.floating)
-_ANY, _SHARE, _COUNT = (-_LARGEST, _LARGEST), (0.0, 1.0), (0, INT32_MAX)
+_ANY, _SHARE, _COUNT = (-FLOAT32_MAX, FLOAT32_MAX), (0.0, 1.0), (0, INT32_MAX)
 RANGES: dict[str, tuple[float, float]] = {
-    "temperature": (0.0, _LARGEST),
-    "repeat_penalty": (_TINY, _LARGEST),
-    "dry_base": (1.0, _LARGEST),
-    "adaptive_target": (-_LARGEST, 1.0),
+    "temperature": (0.0, FLOAT32_MAX),
+    "repeat_penalty": (_TINY, FLOAT32_MAX),
+    "dry_base": (1.0, FLOAT32_MAX),
+    "adaptive_target": (-FLOAT32_MAX, 1.0),
     "adaptive_decay": (0.0, 0.99),
     "mirostat": (0, 2),
     **dict.fromkeys(["top_p", "min_p", "typical_p", "xtc_probability", "xtc_threshold"], _SHARE),
@@ -78,8 +78,8 @@ class Sampling:
             raise BankmlError(f"samplers has {unknown[0]!r:.100}; the stages are {', '.join(STAGES)}")
 
 
-_NAMES = [setting.name for setting in fields(Sampling)]
-RARE_SETTINGS = frozenset(_NAMES[_NAMES.index("seed") + 1 :])
+SETTING_NAMES = [setting.name for setting in fields(Sampling)]
+RARE_SETTINGS = frozenset(SETTING_NAMES[SETTING_NAMES.index("seed") + 1 :])
 
 
 def is_usual(sampling: Sampling) -> bool:

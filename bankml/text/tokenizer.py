@@ -17,7 +17,7 @@ from bankml.text.vocabulary import (
     NORMAL,
     UNKNOWN,
     USER_DEFINED,
-    array,
+    listed_ids,
     read_vocabulary,
     setting,
 )
@@ -58,7 +58,7 @@ class Tokenizer:
         self.bos, self.eos = vocabulary.bos, vocabulary.eos
         self.add_bos: bool = add_bos and self.bos is not None
         self.end_of_generation = vocabulary.end_of_generation
-        self.suppressed = _suppressed(metadata, self.size)
+        self.suppressed = listed_ids(metadata, "suppress_tokens", self.size)
         # llama.cpp cuts these out before anything else, longest first.
         whole = [token for token, kind in enumerate(self._types) if kind in (CONTROL, UNKNOWN, USER_DEFINED)]
         whole.sort(key=lambda token: -len(self._texts[token].encode()))
@@ -176,12 +176,6 @@ def _model_name(metadata: Mapping[str, Any]) -> str:
     if model == "gpt2" and setting(metadata, "metaspace.prepend_scheme", "never") != "never":
         raise BankmlError("tokenizer.ggml.metaspace.prepend_scheme is not supported with byte-level BPE")
     return model
-
-
-def _suppressed(metadata: Mapping[str, Any], size: int) -> tuple[int, ...]:
-    if "tokenizer.ggml.suppress_tokens" not in metadata:
-        return ()
-    return tuple(token for token in array(metadata, "suppress_tokens", int) if 0 <= token < size)
 
 
 def _space_eaters(metadata: Mapping[str, Any], special: Iterable[str]) -> tuple[set[str], set[str]]:

@@ -72,6 +72,12 @@ def array(metadata: Mapping[str, Any], key: str, *kinds: type, at_least: int = 0
     return list(items)
 
 
+def listed_ids(metadata: Mapping[str, Any], key: str, size: int) -> tuple[int, ...]:
+    """Those of the optional list `tokenizer.ggml.<key>` that are in the vocabulary."""
+    listed = array(metadata, key, int) if f"tokenizer.ggml.{key}" in metadata else []
+    return tuple(token for token in listed if 0 <= token < size)
+
+
 def read_vocabulary(metadata: Mapping[str, Any], default_bos: int, default_eos: int) -> Vocabulary:
     listed = array(metadata, "tokens", str, at_least=1)
     texts = [text or f"[EMPTY_{token}]" for token, text in enumerate(listed)]
@@ -87,8 +93,8 @@ def read_vocabulary(metadata: Mapping[str, Any], default_bos: int, default_eos: 
     ends = _mark_infill(metadata, ids, types) | _mark_ends(ids, types)
     ends |= {eos, _named_id(metadata, "eot", size), _named_id(metadata, "eom", size)}
     ends = _excuse_false_ends(ends, ids, types)
-    if "tokenizer.ggml.eos_token_ids" in metadata:  # Ollama's key, for a checkpoint that names several
-        ends |= {token for token in array(metadata, "eos_token_ids", int) if 0 <= token < size}
+    # Ollama's key, for a checkpoint that names several.
+    ends |= set(listed_ids(metadata, "eos_token_ids", size))
     shown = frozenset(
         text for text in ids.keys() & {*_ALWAYS_SHOWN, "<|end|>"} if types[ids[text]] != CONTROL
     )
