@@ -47,21 +47,11 @@ class Session:
 
     def feed(self, ids: Iterable[int], every: bool = False) -> np.ndarray:
         """Float32 logits (vocabulary,) after the last of `ids`; with `every`, (len(ids), vocabulary)."""
-        checked = checked_ids(ids, self.model.decoder.vocabulary_size)
-        with self._lock:
-            self._begin_feeding(checked)
-            logits = self._run(checked, len(self._tokens), every)
-            self._tokens += checked
-            return logits if every else logits[0]
+        return self._feed(ids, every, None)
 
     def feed_in_blocks(self, ids: Iterable[int], after_block: Callable[[], object]) -> np.ndarray:
         """As `feed`, with a call after each block of the model, in each batch of more than a few tokens."""
-        checked = checked_ids(ids, self.model.decoder.vocabulary_size)
-        with self._lock:
-            self._begin_feeding(checked)
-            (logits,) = self._run(checked, len(self._tokens), after_block=after_block)
-            self._tokens += checked
-            return np.asarray(logits)
+        return self._feed(ids, False, after_block)
 
     def rewind(self, length: int) -> None:
         """Forgets all but the first `length` tokens. States that cannot go back start from a checkpoint."""
@@ -112,6 +102,14 @@ class Session:
             self._after_batch(start, start + len(batch))
             self._tokens += checked
             return traced
+
+    def _feed(self, ids: Iterable[int], every: bool, after_block: Callable[[], object] | None) -> np.ndarray:
+        checked = checked_ids(ids, self.model.decoder.vocabulary_size)
+        with self._lock:
+            self._begin_feeding(checked)
+            logits = self._run(checked, len(self._tokens), every, after_block)
+            self._tokens += checked
+            return logits if every else logits[0]
 
     def _begin_feeding(self, ids: list[int]) -> None:
         before = len(self._tokens)
