@@ -11,6 +11,7 @@ from bankml.engine.prompt_cache import PromptCache
 from bankml.engine.receipt import Provenance, Receipt, Usage
 from bankml.engine.settings import Settings
 from bankml.errors import BankmlError
+from bankml.text.messages import without_empty
 from bankml.text.replies import reply_splitter
 from bankml.text.sampling import LogProbabilities, Sampler, log_probabilities
 from bankml.text.splitter import Part, Splitter
@@ -43,7 +44,7 @@ class Reply:
         """The assistant's turn, to go in the next call's messages."""
         calls = [{"type": "function", "function": call._asdict()} for call in self.tool_calls]
         extras = {"reasoning_content": self.thinking, "tool_calls": calls}
-        return {"role": "assistant", "content": self.content} | {k: v for k, v in extras.items() if v}
+        return {"role": "assistant", "content": self.content} | without_empty(extras)
 
     @cached_property
     def receipt(self) -> Receipt:

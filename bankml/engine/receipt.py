@@ -14,7 +14,7 @@ from bankml.gguf import ModelFile, open_model
 from bankml.hub.sources import resolve_source
 from bankml.parsing import first_problem
 from bankml.text.checks import checked_text
-from bankml.text.messages import checked_messages, checked_tools, thought_of
+from bankml.text.messages import checked_messages, checked_tools, thought_of, without_empty
 from bankml.version import __version__
 
 
@@ -70,7 +70,7 @@ def plain_request(request: Any, tools: Any = None) -> Any:
         return checked_text(request)
     if isinstance(request, list | tuple) and request and isinstance(request[0], int):
         return list(request)
-    messages = [{key: value for key, value in each.items() if value} for each in checked_messages(request)]
+    messages = [without_empty(each) for each in checked_messages(request)]
     return {"messages": messages, "tools": checked_tools(tools)}
 
 

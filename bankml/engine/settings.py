@@ -10,6 +10,7 @@ import numpy as np
 from bankml.errors import BankmlError
 from bankml.text.checks import checked_id, checked_text, is_integer
 from bankml.text.file_sampling import file_sampling
+from bankml.text.messages import without_empty
 from bankml.text.sampling_settings import FLOAT32_MAX, RARE_SETTINGS, SETTING_NAMES, Sampling
 from bankml.text.stream import checked_stops
 from bankml.text.tokenizer import Tokenizer
@@ -61,9 +62,8 @@ class Settings:
             if name not in RARE_SETTINGS or value != getattr(Sampling, name)
         }
         biases = [[key, False if amount == -math.inf else amount] for key, amount in self.logit_bias]
-        rare = {"logit_bias": biases, "ignore_eos": self.ignore_eos}
         used |= {"max_tokens": self.max_tokens, "stop": self.stop}
-        return used | {name: value for name, value in rare.items() if value}
+        return used | without_empty({"logit_bias": biases, "ignore_eos": self.ignore_eos})
 
 
 def settings_of(options: Mapping[str, Any], metadata: Mapping[str, Any] | None = None) -> Settings:

@@ -10,6 +10,7 @@ from bankml.text.file_sampling import NUMERIC_SETTINGS, stages_named, within_ran
 _KINDS = {str: "a string", bool: "true or false", int: "an integer", float: "a number"}
 _KINDS |= {list: "an array", dict: "an object"}
 _MOST_IGNORED = 100
+Json = dict[str, Any]
 Off = Mapping[str, tuple[Any, ...]]  # features that bankml lacks, and the values that turn each off
 
 

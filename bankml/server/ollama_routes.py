@@ -18,9 +18,10 @@ from bankml.gguf import ModelFile, open_model
 from bankml.server.answering import Ending, Piece
 from bankml.server.asking import Ask
 from bankml.server.exchange import Events, begin, gathered, read_fields, streamed
-from bankml.server.fields import Fields, Off
+from bankml.server.fields import Fields, Json, Off
 from bankml.server.registry import Served, changed
 from bankml.text.file_sampling import file_sampling
+from bankml.text.messages import without_empty
 from bankml.text.syntax import syntax_of
 from bankml.version import __version__
 
@@ -34,7 +35,6 @@ _OFF: Off = dict.fromkeys(["format", "suffix", "template", "images", "_debug_ren
 _UNIT_SECONDS = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h": 3600}
 _AMOUNT = rf"([0-9]+(?:\.[0-9]*)?|\.[0-9]+)({'|'.join(_UNIT_SECONDS)})"
 _FOR_EVER_SECONDS = 292 * 365 * 86400  # Go's longest duration, which is how Ollama shows it
-Json = dict[str, Any]
 
 
 @router.api_route("/version", methods=["GET", "HEAD"])
@@ -100,7 +100,7 @@ async def chat(request: Request) -> Response:
             {"function": {"index": index, "name": name, "arguments": arguments}}
             for index, (name, arguments) in enumerate(ending.calls if ending else ())
         ]
-        extras = _without_empty({"thinking": piece.thinking, "tool_calls": calls})
+        extras = without_empty({"thinking": piece.thinking, "tool_calls": calls})
         return {"message": {"role": "assistant", "content": piece.content, **extras}}
 
     return await _respond(request, fields, ask, said)
@@ -122,7 +122,7 @@ async def generate(request: Request) -> Response:
 
     def said(piece: Piece, ending: Ending | None) -> Json:
         context = ending.prompt + ending.reply.tokens if ending and ending.reply and not raw else None
-        return {"response": piece.content} | _without_empty({"thinking": piece.thinking, "context": context})
+        return {"response": piece.content} | without_empty({"thinking": piece.thinking, "context": context})
 
     return await _respond(request, fields, ask, said)
 
@@ -137,15 +137,15 @@ def _ask(request: Request, fields: Fields) -> Ask:
     # Open WebUI puts it beside the options.
     most = own.take("num_predict", int, default=fields.take("num_predict", int, default=-1))
     options = own.sampling() | {"max_tokens": most if most > 0 else None}
-    ask = Ask(
+    return Ask(
         served,
         options=options | {"logprobs": fields.rivals(_MAX_RIVALS)},
         variables=variables | ({"reasoning_effort": think} if isinstance(think, str) else {}),
         thinks=variables.get("enable_thinking"),
         context=max(0, own.take("num_ctx", int, default=0)),
         keep_seconds=_keep_seconds(fields),
+        ignored_options=own.rest({}),
     )
-    return replace(ask, ignored_options=own.rest({}))
 
 
 def _keep_seconds(fields: Fields) -> float:
@@ -163,12 +163,12 @@ async def _respond(
     request: Request, fields: Fields, ask: Ask, said: Callable[[Piece, Ending | None], Json]
 ) -> Response:
     streaming, started = fields.take("stream", bool, default=True), time.perf_counter()
-    unused = _without_empty({"ignored_fields": fields.rest(_OFF) + ask.ignored_options})
+    unused = without_empty({"ignored_fields": fields.rest(_OFF) + ask.ignored_options})
     events = await begin(request, ask)
 
     def body(piece: Piece, ending: Ending | None) -> Json:
         head = {"model": ask.model.name, "created_at": _time(time.time()), **said(piece, ending)}
-        head |= _without_empty({"logprobs": piece.scores}) | {"done": ending is not None}
+        head |= without_empty({"logprobs": piece.scores}) | {"done": ending is not None}
         return head | (_closing(ask, ending, time.perf_counter() - started) | unused if ending else {})
 
     async def chunks(events: Events) -> AsyncIterator[Json]:
@@ -238,10 +238,6 @@ def _shown(value: Any, verbose: bool) -> Any:
     if isinstance(value, list):
         return [_shown(each, verbose) for each in value] if verbose or len(value) <= 512 else []
     return None if isinstance(value, float) and not math.isfinite(value) else value
-
-
-def _without_empty(fields: Json) -> Json:
-    return {name: value for name, value in fields.items() if value}
 
 
 def _time(seconds: float) -> str:

@@ -6,7 +6,6 @@ import secrets
 import time
 from collections.abc import AsyncIterator, Callable
 from dataclasses import replace
-from typing import Any
 
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse
@@ -14,8 +13,9 @@ from fastapi.responses import JSONResponse
 from bankml.server.answering import Ending, Piece
 from bankml.server.asking import Ask, Completion
 from bankml.server.exchange import Events, begin, gathered, read_fields, streamed
-from bankml.server.fields import Fields, Off
+from bankml.server.fields import Fields, Json, Off
 from bankml.server.registry import Served
+from bankml.text.messages import without_empty
 
 router = APIRouter(prefix="/v1")
 
@@ -47,7 +47,6 @@ _OFF: Off = {
 }
 _LIMITS = "n_predict", "max_completion_tokens", "max_tokens", "num_predict"  # the first that is given counts
 _COMPLETION_TOKENS = 16  # OpenAI's default for /v1/completions
-Json = dict[str, Any]
 
 
 @router.get("/models")
@@ -205,8 +204,7 @@ async def _respond(
     streaming = fields.take("stream", bool)
     stream_options = Fields(fields.take("stream_options", dict, default={}), "stream_options.")
     with_usage = stream_options.take("include_usage", bool)
-    ignored = fields.rest(_OFF) + stream_options.rest({})
-    unused = {"ignored_fields": ignored} if ignored else {}
+    unused = without_empty({"ignored_fields": fields.rest(_OFF) + stream_options.rest({})})
     events = await begin(request, ask)
     head = {
         "id": f"{id_prefix}-{secrets.token_hex(12)}",

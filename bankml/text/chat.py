@@ -115,7 +115,7 @@ class ChatTemplate:
 
     def _render(self, inputs: dict[str, Any]) -> str:
         if (source := self.source(bool(inputs["tools"]))) not in self._compiled:
-            self._compiled[source] = compile_template(source.removeprefix("\ufeff"))
+            self._compiled[source] = compile_template(source)
         if "developer" not in source:  # OpenAI's newer name for the system role
             for message in inputs["messages"]:
                 message["role"] = "system" if message["role"] == "developer" else message["role"]

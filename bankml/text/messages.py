@@ -59,6 +59,10 @@ def thought_of(message: Mapping[str, Any]) -> str:
     return next((thought for thought in thoughts if thought and isinstance(thought, str)), "")
 
 
+def without_empty(fields: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in fields.items() if value}
+
+
 def _message(message: Any, where: str) -> dict[str, Any]:
     if not isinstance(message, dict):
         raise BankmlError(f"{where} must be a dict with a role and content, not {type(message).__name__}")

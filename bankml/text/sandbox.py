@@ -27,7 +27,7 @@ _deadlines: ContextVar[tuple[float, float]] = ContextVar("deadlines")  # by the 
 
 
 def compile_template(source: str) -> jinja2.Template:
-    if len(source) > MAX_TEMPLATE_CHARACTERS:
+    if len(source := source.removeprefix("\ufeff")) > MAX_TEMPLATE_CHARACTERS:
         raise BankmlError(
             f"the chat template has {len(source):,} characters; the limit is {MAX_TEMPLATE_CHARACTERS:,}"
         )

@@ -192,8 +192,7 @@ def _with_call(template: str, call: ToolCall, schema: dict[str, Any]) -> str:
         "add_generation_prompt": False,
     }
     try:
-        compiled = compile_template(template.removeprefix("\ufeff"))
-        return render_template(compiled, variables | {"bos_token": "", "eos_token": ""})
+        return render_template(compile_template(template), variables | {"bos_token": "", "eos_token": ""})
     except BankmlError:
         return ""
 
