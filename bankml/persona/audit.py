@@ -9,7 +9,7 @@ from itertools import pairwise
 from pymerkle import InmemoryTree
 
 from bankml.errors import BankmlError
-from bankml.parsing import json_object, parse_versioned
+from bankml.parsing import json_object
 from bankml.persona.card import Card, card_of
 from bankml.persona.records import (
     CARD,
@@ -17,7 +17,6 @@ from bankml.persona.records import (
     GENERATIONS,
     HISTORY,
     LOGS,
-    MANIFEST_VERSION,
     PUBLIC,
     SALTS,
     SYSTEM,
@@ -27,6 +26,7 @@ from bankml.persona.records import (
     keccak256,
     line_of,
     lines_of,
+    manifest_in,
     salted,
     salted_files,
     seal_of,
@@ -65,8 +65,7 @@ class Audit:
         self.damage = [f"{name} ends in an unfinished line" for name in logs]
         try:
             for number, line in enumerate(lines):
-                origin = f"generation {number} in {GENERATIONS}"
-                self.manifests.append(parse_versioned(Manifest, line, origin, "manifest", MANIFEST_VERSION))
+                self.manifests.append(manifest_in(line, f"generation {number} in {GENERATIONS}"))
         except BankmlError as error:
             self.damage.append(str(error))
             return

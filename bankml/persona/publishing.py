@@ -12,21 +12,11 @@ from pathlib import Path
 from sqlalchemy import Column, Connection, LargeBinary, MetaData, Table, Text, delete, func, insert, select
 
 from bankml.errors import BankmlError
-from bankml.parsing import parse_versioned
 from bankml.persona import folder as disk
 from bankml.persona.audit import Audit, card_in
 from bankml.persona.disclosure import public_manifests, stands_in_for
 from bankml.persona.persona import Persona, files_of, opened
-from bankml.persona.records import (
-    GENERATIONS,
-    MANIFEST_VERSION,
-    PUBLIC,
-    SALTS,
-    Manifest,
-    keccak256,
-    line_of,
-    lines_of,
-)
+from bankml.persona.records import GENERATIONS, PUBLIC, SALTS, keccak256, line_of, lines_of, manifest_in
 from bankml.store.connection import Database, version_table
 from bankml.store.location import Location
 
@@ -167,7 +157,7 @@ def _heads(connection: Connection, name: str) -> dict[str, bytes]:
 def _is_ancestor(line: bytes, audit: Audit) -> bool:
     if keccak256(line) in audit.roots:
         return True
-    stored = parse_versioned(Manifest, line, "what the store holds", "manifest", MANIFEST_VERSION)
+    stored = manifest_in(line, "what the store holds")
     return any(stands_in_for(stored, own) for own in audit.manifests)
 
 

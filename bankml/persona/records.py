@@ -13,6 +13,7 @@ from eth_hash.auto import keccak
 from pydantic import Field
 
 from bankml.errors import BankmlError
+from bankml.parsing import parse_versioned
 
 MANIFEST_VERSION = 2
 CARD = "persona.json"
@@ -58,6 +59,10 @@ class Manifest:
 
 def line_of(manifest: Manifest) -> bytes:
     return canonical({key: value for key, value in asdict(manifest).items() if key != "seal" or value})
+
+
+def manifest_in(line: bytes, origin: str) -> Manifest:
+    return parse_versioned(Manifest, line, origin, "manifest", MANIFEST_VERSION)
 
 
 def new_salt() -> bytes:
