@@ -1,5 +1,6 @@
 """The `bankml` command. Each subcommand is a module with `add_arguments(parser)` and `run(arguments)`.
 
+One with actions gives each its own `run` instead, through `common.add_action`.
 One that starts another program also has `split_arguments(words)`, which sets that program's options aside.
 """
 
@@ -46,14 +47,14 @@ def main(argv: Sequence[str] | None = None) -> int:
         # Only the chosen command is imported: `inspect` should not wait for Numba and matplotlib.
         if words[:1] == [name]:
             command = import_module(f"bankml.cli.{name}")
+            subparser.set_defaults(run=getattr(command, "run", None))
             command.add_arguments(subparser)
-            subparser.set_defaults(run=command.run)
             if hasattr(command, "split_arguments"):
                 words[1:], passed_on = command.split_arguments(words[1:])
                 subparser.set_defaults(passed_on=passed_on)
     arguments = parser.parse_args(words)
     try:
-        return int(arguments.run(arguments))
+        return int(arguments.run(arguments) or 0)
     except BankmlError as error:
         print(f"bankml: {error}", file=sys.stderr)
         return EXIT_ERROR

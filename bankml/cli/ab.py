@@ -12,6 +12,7 @@ from typing import Any
 from bankml import outputs
 from bankml.bench.ab.records import ModelCheck
 from bankml.bench.options import check_limit
+from bankml.cli.common import options_named, say
 from bankml.cli.compare import EXIT_REGRESSION
 from bankml.cli.runs import add_store_argument, store_measured
 from bankml.reference.foreign.build import ANSWER_SECONDS
@@ -66,9 +67,7 @@ def run(arguments: argparse.Namespace) -> int:
         check_limit(limit)
     outputs.check(FILES.outputs(folder).values(), [arguments.model])
     passed_on = "threads", "quick", "types", "batches", "rounds", "precision", "seconds", "timeout"
-    result = ab(
-        arguments.before, arguments.after, arguments.model, **{n: getattr(arguments, n) for n in passed_on}
-    )
+    result = ab(arguments.before, arguments.after, arguments.model, **options_named(arguments, *passed_on))
     regressions = None if limit is None else result.regressions(limit)
     unresolved = None if limit is None else result.unresolved(limit)
     print(_as_json(result, regressions, unresolved) if arguments.json else result.verdict, flush=True)
@@ -79,9 +78,9 @@ def run(arguments: argparse.Namespace) -> int:
         store_measured(result.record, arguments.store, folder, notes)
     sys.stdout.flush()
     for line in unresolved or ():
-        print(printable(f"Too noisy to rule out {limit:g}x: {line}"), file=sys.stderr)
+        say(f"Too noisy to rule out {limit:g}x: {line}", file=sys.stderr)
     for line in regressions or ():
-        print(printable(f"Regression: {line}"), file=sys.stderr)
+        say(f"Regression: {line}", file=sys.stderr)
     return EXIT_REGRESSION if regressions else int(bool(result.faults))
 
 

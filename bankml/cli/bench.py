@@ -8,6 +8,7 @@ from bankml.bench.records import to_json
 from bankml.bench.tuning import tune
 from bankml.bench.validity import wrong_contenders
 from bankml.cli import requests
+from bankml.cli.common import options_named
 from bankml.cli.kernel_choices import add_kv_argument
 from bankml.cli.planned import stand_ins
 from bankml.cli.runs import add_store_argument, store_measured
@@ -111,21 +112,14 @@ def run(arguments: argparse.Namespace) -> int:
         print(*tune(arguments.source, arguments.quick), printable(f"Saved in {tuning_path()}."), sep="\n")
     if arguments.jsonl is not None:
         return requests.run(arguments, own, others)
+    passed_on = "only", "prompt", "decode", "depth", "rounds", "precision", "seconds", "ggml", "kv"
     result = benchmark(
         load(arguments.source, own, plan=arguments.plan) if arguments.plan else arguments.source,
         arguments.threads,
         arguments.quick,
         others or None,
-        only=arguments.only,
-        prompt=arguments.prompt,
-        decode=arguments.decode,
-        depth=arguments.depth,
-        rounds=arguments.rounds,
-        precision=arguments.precision,
-        seconds=arguments.seconds,
         peers=arguments.peer,
-        ggml=arguments.ggml,
-        kv=arguments.kv,
+        **options_named(arguments, *passed_on),
     )
     page = printable(str(export_run(result, folder, to_json(result.record), kept)))
     yours = [printable(f"Your kernels: {', '.join(code)}.")] if (code := users_code(result.record)) else []

@@ -7,11 +7,11 @@ from bankml.bench import calibration, machine
 from bankml.bench.calibration import Headline, Trial
 from bankml.bench.options import RACE_SECONDS, checked_share, options_of
 from bankml.bench.statistics import CONFIDENCE, Ratio, exceeds_rate
+from bankml.cli.common import say
 from bankml.errors import BankmlError
 from bankml.gguf import open_model
 from bankml.hub.sources import resolve_source
 from bankml.matmul.threads import resolve_threads
-from bankml.report.document import printable
 from bankml.text.checks import checked_count
 
 CAUGHT_SHARE, AGREEMENT = 0.9, 0.05  # what a machine must manage
@@ -60,7 +60,7 @@ def run(arguments: argparse.Namespace) -> int:
     baseline = reference.build_info().name if reference.available() else "no llama.cpp"
     cpu = f"{host.cpu} (family {host.cpu_family}, model {host.cpu_model})"
     weights = ", with synthetic weights" * file.synthetic
-    print(printable(f"{file.name}{weights}; {cpu}; threads: {threads}; {baseline}"))
+    say(f"{file.name}{weights}; {cpu}; threads: {threads}; {baseline}")
     trials, headlines = list[Trial](), list[Headline]()
     for trial in calibration.trials(file, threads, races, slowdown, options) if races else ():
         trials.append(trial)
@@ -81,7 +81,7 @@ def _shown(ratio: Ratio) -> str:
 
 
 def _tell(line: str, outcome: Trial | Headline) -> None:
-    print(printable(line + "".join(f"; invalid: {why}" for why in outcome.invalid_reasons[:1])), flush=True)
+    say(line + "".join(f"; invalid: {why}" for why in outcome.invalid_reasons[:1]), flush=True)
 
 
 def _of_trials(trials: Sequence[Trial]) -> Iterator[tuple[bool, str]]:

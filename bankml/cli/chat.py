@@ -10,6 +10,7 @@ from itertools import groupby
 from operator import itemgetter
 from typing import Any
 
+from bankml.cli.common import options_named
 from bankml.cli.kernel_choices import add_kernels_argument, add_kv_argument, request_of, split_target
 from bankml.conformance.kernel_files import KernelFile, names_a_file
 from bankml.engine import Engine, Usage, load
@@ -56,7 +57,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    options = {name: getattr(arguments, name) for name in _OPTIONS}
+    options = options_named(arguments, *_OPTIONS)
     settings_of(options)  # a bad one should not wait for the model and a first question
     conversation = conversation_of(arguments.system, arguments.persona)
     engine = load(

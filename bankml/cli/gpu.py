@@ -1,10 +1,10 @@
 import argparse
 
+from bankml.cli.common import say
 from bankml.errors import BankmlError
 from bankml.gpu.device import Device, candidates, devices
 from bankml.gpu.layout import FORMATS
 from bankml.gpu.rungs import rungs_on
-from bankml.report.document import printable
 from bankml_kernels.matmul.kernel import GGML_ORDER
 
 EXIT_REFUSED = 4
@@ -17,7 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     passed = [_describe(device) for device in devices()]
     if best := candidates(software=False):
-        print(printable(f"Kernels such as split_fast use {best[0].index}: {best[0].name}."))
+        say(f"Kernels such as split_fast use {best[0].index}: {best[0].name}.")
     else:
         print(
             "There is no GPU to use." + " A software renderer is never chosen automatically." * bool(passed)
@@ -26,7 +26,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _describe(device: Device) -> bool:
-    print(printable(f"{device.index}: {device.name}; {device.kind}; {device.driver}"))
+    say(f"{device.index}: {device.name}; {device.kind}; {device.driver}")
     try:
         print(f"   fma is {'fused' if device.fused_fma else 'not fused, so exact shaders compute it'}")
         for name, format in FORMATS.items():
@@ -34,6 +34,6 @@ def _describe(device: Device) -> bool:
                 device._self_tested(format, exact)
                 print(f"   {name} {'exact' if exact else 'fast'} passes conformance")
     except BankmlError as error:
-        print(printable(f"   {error}"))
+        say(f"   {error}")
         return False
     return True

@@ -5,8 +5,8 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
+from bankml.cli.common import say
 from bankml.gguf import Inspection, inspect
-from bankml.report.document import printable
 
 EXIT_CODES = {"play": 0, "refuse": 2, "need_more": 3}
 JSON_VERSION = 1
@@ -23,7 +23,7 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.json:
         print(json.dumps(_record(inspection), indent=2))
     else:
-        print(*map(printable, _lines(inspection)), sep="\n")
+        say(*_lines(inspection))
     return EXIT_CODES[inspection.verdict]
 
 

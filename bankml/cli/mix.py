@@ -4,6 +4,7 @@ import argparse
 from pathlib import Path
 
 from bankml import outputs
+from bankml.cli.common import options_named
 from bankml.errors import BankmlError
 from bankml.gguf.importance import IMATRIX
 from bankml.hub.recipes import TENSOR_TYPES
@@ -49,7 +50,7 @@ def run(arguments: argparse.Namespace) -> int:
     written += [Output(imatrix, IMATRIX)] * saves_imatrix + [Output(plot, PLOT)] * bool(plot)
     outputs.check(written, [arguments.source, arguments.text, arguments.held_out, arguments.imatrix])
     names = "size tokens_per_s text held_out imatrix formats against windows check_windows threads"
-    result = mix(arguments.source, **{name: getattr(arguments, name) for name in names.split()})
+    result = mix(arguments.source, **options_named(arguments, *names.split()))
     print(result)
     result.convert(out)
     result.save_recipe(recipe)

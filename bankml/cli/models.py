@@ -5,7 +5,9 @@ import json
 import sys
 from collections.abc import Callable, Iterable
 from dataclasses import asdict
+from functools import partial
 
+from bankml.cli.common import add_action
 from bankml.errors import BankmlError
 from bankml.hub import importing
 from bankml.hub.catalogue import CATALOGUE
@@ -13,14 +15,8 @@ from bankml.hub.imported import ImportedModel, find_imported, imported_names
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.set_defaults(action=_list, json=False)
-    actions = parser.add_subparsers(metavar="ACTION")
-
-    def action(name: str, function: Callable[..., int], summary: str) -> argparse.ArgumentParser:
-        subparser = actions.add_parser(name, help=summary, description=summary)
-        subparser.set_defaults(action=function)
-        return subparser
-
+    parser.set_defaults(run=_list, json=False)
+    action = partial(add_action, parser.add_subparsers(metavar="ACTION"))
     action("list", _list, "list the imported models").add_argument("--json", action="store_true")
     verifier = action("verify", _verify, "hash models again; by default, all of them")
     verifier.add_argument("names", nargs="*", metavar="NAME")
@@ -28,10 +24,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     remover.add_argument("names", nargs="*", metavar="NAME")
     remover.add_argument("--unfinished", action="store_true", help="delete partial downloads")
     action("catalogue", _catalogue, "list the short names that `bankml pull` takes")
-
-
-def run(arguments: argparse.Namespace) -> int:
-    return int(arguments.action(arguments))
 
 
 def _each(names: Iterable[str], act: Callable[[str], object]) -> int:

@@ -4,17 +4,16 @@ import argparse
 import json
 import sys
 from argparse import Namespace
-from collections.abc import Callable
 from dataclasses import asdict
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+import bankml  # whose `persona` is imported on first use, so that --help needs no extra
 from bankml import outputs
+from bankml.cli.common import Action, add_action, options_named, say
 from bankml.cli.runs import add_store_argument
 from bankml.engine import load
 from bankml.outputs import Output, json_kind
-from bankml.report.document import printable
 
 EXIT_ALTERED = 4
 _ANY = "a persona's folder, or its JSON file"
@@ -24,13 +23,10 @@ _SCORE = json_kind("score", "inquiries", "before_voice", "after_voice", "imprint
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     actions = parser.add_subparsers(required=True, metavar="ACTION")
 
-    def action(
-        name: str, function: Callable[..., Any], summary: str, *positional: str
-    ) -> argparse.ArgumentParser:
-        own = actions.add_parser(name, help=summary, description=summary)
+    def action(name: str, function: Action, summary: str, *positional: str) -> argparse.ArgumentParser:
+        own = add_action(actions, name, function, summary)
         for argument in positional:
             own.add_argument(argument, metavar=argument.upper(), help=_ANY if argument == "persona" else None)
-        own.set_defaults(action=function)
         return own
 
     own = action("create", _create, "make a persona's folder", "folder", "persona")
@@ -87,110 +83,99 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_store_argument(loading)
 
 
-def run(arguments: Namespace) -> int:
-    return arguments.action(import_module("bankml.persona"), arguments) or 0  # so that --help needs no extra
+def _create(arguments: Namespace) -> None:
+    bankml.persona.Persona.create(arguments.folder, arguments.persona, arguments.system)
+    _show(arguments)
 
 
-def _say(*lines: str) -> None:
-    print(*map(printable, lines), sep="\n")
-
-
-def _create(api: Any, arguments: Namespace) -> None:
-    api.Persona.create(arguments.folder, arguments.persona, arguments.system)
-    _show(api, arguments)
-
-
-def _show(api: Any, arguments: Namespace) -> None:
-    persona = api.Persona(arguments.folder)
+def _show(arguments: Namespace) -> None:
+    persona = bankml.persona.Persona(arguments.folder)
     manifest = persona.manifest
-    _say(
+    say(
         f"{persona.card.name}: generation {manifest.generation}, exchanges {manifest.exchanges}",
         f"root          {persona.root}",
         f"history root  {manifest.history_root}",
     )
 
 
-def _note(api: Any, arguments: Namespace) -> None:
-    api.Persona(arguments.folder).note(arguments.text)
+def _note(arguments: Namespace) -> None:
+    bankml.persona.Persona(arguments.folder).note(arguments.text)
 
 
-def _commit(api: Any, arguments: Namespace) -> None:
-    _say(*api.Persona(arguments.folder).commit() or ["Nothing has changed."])
+def _commit(arguments: Namespace) -> None:
+    say(*bankml.persona.Persona(arguments.folder).commit() or ["Nothing has changed."])
 
 
-def _verify(api: Any, arguments: Namespace) -> int:
-    result = api.Persona(arguments.folder).verify(arguments.root)
-    _say(*repr(result).split("\n"))
+def _verify(arguments: Namespace) -> int:
+    result = bankml.persona.Persona(arguments.folder).verify(arguments.root)
+    say(*repr(result).split("\n"))
     return 0 if result else EXIT_ALTERED
 
 
-def _search(api: Any, arguments: Namespace) -> None:
-    hits = api.Persona(arguments.folder).search(" ".join(arguments.words), arguments.limit)
-    _say(
+def _search(arguments: Namespace) -> None:
+    hits = bankml.persona.Persona(arguments.folder).search(" ".join(arguments.words), arguments.limit)
+    say(
         *[f"{hit.kind} {hit.number}: {' '.join(hit.text.split())[:200]}" for hit in hits]
         or ["Nothing matches."]
     )
 
 
-def _prove(api: Any, arguments: Namespace) -> None:
-    print(json.dumps(api.Persona(arguments.folder).prove(arguments.number), indent=1))
+def _prove(arguments: Namespace) -> None:
+    print(json.dumps(bankml.persona.Persona(arguments.folder).prove(arguments.number), indent=1))
 
 
-def _verify_proof(api: Any, arguments: Namespace) -> None:
-    exchange = api.verify_proof(arguments.proof, arguments.history_root)
-    _say(
+def _verify_proof(arguments: Namespace) -> None:
+    exchange = bankml.persona.verify_proof(arguments.proof, arguments.history_root)
+    say(
         f"Exchange {exchange.number} is in that history.",
         f"user: {exchange.user}",
         f"assistant: {exchange.assistant}",
     )
 
 
-def _author(api: Any, arguments: Namespace) -> None:
-    script = api.author(arguments.persona, arguments.exchanges, arguments.out, voice=not arguments.no_voice)
-    _say(f"Wrote {script.rows} rows. Suggested: {script.epochs} epochs, grad_accum {script.grad_accum}.")
+def _author(arguments: Namespace) -> None:
+    script = bankml.persona.author(
+        arguments.persona, arguments.exchanges, arguments.out, voice=not arguments.no_voice
+    )
+    say(f"Wrote {script.rows} rows. Suggested: {script.epochs} epochs, grad_accum {script.grad_accum}.")
 
 
-def _score(api: Any, arguments: Namespace) -> None:
+def _score(arguments: Namespace) -> None:
     from bankml.persona.persona import files_of
 
     written = [Output(arguments.out.expanduser(), _SCORE)] if arguments.out else []
     outputs.check(written, [*files_of(arguments.persona), arguments.answers, *(arguments.probe or ())])
     if arguments.probe:
-        report = api.probe(arguments.persona, *map(load, arguments.probe))
+        report = bankml.persona.probe(arguments.persona, *map(load, arguments.probe))
     else:
-        report = api.score_file(arguments.persona, arguments.answers)
+        report = bankml.persona.score_file(arguments.persona, arguments.answers)
     print(report)
     text = json.dumps(asdict(report), ensure_ascii=False, indent=1)
     outputs.write({output: f"{text}\n".encode() for output in written})
 
 
-def _publish(api: Any, arguments: Namespace) -> None:
-    history = {name: getattr(arguments, name) for name in ("with_history", "drop_history")}
-    root = api.publish(arguments.folder, arguments.store, **history, name=arguments.name)
+def _publish(arguments: Namespace) -> None:
+    options = options_named(arguments, "with_history", "drop_history", "name")
+    root = bankml.persona.publish(arguments.folder, arguments.store, **options)
     print(
         f"Published {'with' if arguments.with_history else 'without'} its history and notes, at root {root}"
     )
 
 
-def _restore(api: Any, arguments: Namespace) -> int:
-    api.restore(
-        arguments.name,
-        arguments.folder,
-        arguments.store,
-        root=arguments.root,
-        history_root=arguments.history_root,
-    )
-    _show(api, arguments)
-    return _verify(api, arguments)
+def _restore(arguments: Namespace) -> int:
+    roots = options_named(arguments, "root", "history_root")
+    bankml.persona.restore(arguments.name, arguments.folder, arguments.store, **roots)
+    _show(arguments)
+    return _verify(arguments)
 
 
-def _deploy(api: Any, arguments: Namespace) -> None:
-    _hand_over(api.deploy(arguments.rpc, arguments.sender, dry_run=arguments.dry_run))
+def _deploy(arguments: Namespace) -> None:
+    _hand_over(bankml.persona.deploy(arguments.rpc, arguments.sender, dry_run=arguments.dry_run))
 
 
-def _mint(api: Any, arguments: Namespace) -> None:
+def _mint(arguments: Namespace) -> None:
     where = arguments.folder, arguments.rpc, arguments.contract, arguments.sender
-    _hand_over(api.mint(*where, to=arguments.to, dry_run=arguments.dry_run))
+    _hand_over(bankml.persona.mint(*where, to=arguments.to, dry_run=arguments.dry_run))
 
 
 def _hand_over(plan: Any) -> None:
@@ -201,6 +186,6 @@ def _hand_over(plan: Any) -> None:
     )
 
 
-def _load(api: Any, arguments: Namespace) -> None:
+def _load(arguments: Namespace) -> None:
     where = arguments.token_id, arguments.rpc, arguments.contract, arguments.folder
-    print(json.dumps(asdict(api.load_token(*where, name=arguments.name, store=arguments.store))))
+    print(json.dumps(asdict(bankml.persona.load_token(*where, name=arguments.name, store=arguments.store))))

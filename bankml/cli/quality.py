@@ -2,6 +2,7 @@ import argparse
 from pathlib import Path
 
 from bankml import outputs
+from bankml.cli.common import options_named
 from bankml.cli.kernel_choices import add_kernels_argument, add_kv_argument, request_of
 from bankml.errors import BankmlError
 from bankml.outputs import Output
@@ -44,12 +45,9 @@ def run(arguments: argparse.Namespace) -> int:
         arguments.reference,
         arguments.candidates or [split_runner(arguments.reference)[1]],
         arguments.text,
-        window=arguments.window,
-        windows=arguments.windows,
         paths=paths,
-        threads=arguments.threads,
         kernels=request_of(arguments.kernels),
-        kv=arguments.kv,
+        **options_named(arguments, "window", "windows", "threads", "kv"),
     )
     print(result)
     if plot:

@@ -13,13 +13,14 @@ import pandas as pd
 from bankml import outputs
 from bankml.bench.ab.records import AbRecord
 from bankml.bench.records import RunRecord
+from bankml.cli.common import Action, add_action, say
 from bankml.errors import BankmlError
 from bankml.history.archive import find_documents, given_documents, listing, save_measured
 from bankml.history.documents import AbDocument, AnyDocument
 from bankml.history.series import series_of
 from bankml.history.views import CASE_COLUMNS
 from bankml.outputs import Kind, Output, text_in
-from bankml.report.document import Block, Paragraph, printable
+from bankml.report.document import Block, Paragraph
 from bankml.report.frames import table_of
 from bankml.report.plain import to_text
 from bankml.store import Store
@@ -42,13 +43,10 @@ def store_measured(record: RunRecord | AbRecord, location: str | None, folder: P
     """The report is written by now, so a store that fails is only worth a warning."""
     try:
         store = Store(location)
-        print(
-            printable(f"Stored it as run {save_measured(store, record).short_id} in {store.name}."),
-            file=notes,
-        )
+        say(f"Stored it as run {save_measured(store, record).short_id} in {store.name}.", file=notes)
     except BankmlError as error:
         warning = f"bankml: the run was not stored: {error}. To add it later: bankml runs import {folder}"
-        print(printable(warning), file=sys.stderr)
+        say(warning, file=sys.stderr)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -56,9 +54,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_store_argument(parser)
     actions = parser.add_subparsers(required=True, metavar="ACTION")
 
-    def action(name: str, function: Any, summary: str) -> argparse.ArgumentParser:
-        subparser = actions.add_parser(name, help=summary, description=summary)
-        subparser.set_defaults(action=function)
+    def action(name: str, function: Action, summary: str) -> argparse.ArgumentParser:
+        subparser = add_action(actions, name, function, summary)
         add_store_argument(subparser, argparse.SUPPRESS)
         return subparser
 
@@ -79,11 +76,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     exporter.add_argument("--out", metavar="DIR", help="default: bankml-report-ID")
 
 
-def run(arguments: argparse.Namespace) -> int:
-    arguments.action(arguments)
-    return 0
-
-
 def _list(arguments: argparse.Namespace) -> None:
     if arguments.limit is not None and not 1 <= arguments.limit <= _MAX_LIMIT:
         raise BankmlError(f"--limit must be from 1 to {_MAX_LIMIT:,}, not {arguments.limit}")
@@ -97,7 +89,7 @@ def _list(arguments: argparse.Namespace) -> None:
         rows["valid"] = rows["valid"].map({True: "yes", False: "no"})
         print(to_text([table_of(rows, {name: (name.upper(), "text") for name in rows.columns})]))
     else:
-        print(printable(f"No runs found in {store.name}."))
+        say(f"No runs found in {store.name}.")
 
 
 def _show(arguments: argparse.Namespace) -> None:
@@ -141,7 +133,7 @@ def _export(arguments: argparse.Namespace) -> None:
     if others:
         raise BankmlError(f"{arguments.id} holds several runs; import it, and export one by its id")
     folder = Path(arguments.out or f"bankml-report-{document.short_id}").expanduser()
-    print(printable(f"Wrote {_write(document, folder, arguments.id)}"))
+    say(f"Wrote {_write(document, folder, arguments.id)}")
 
 
 def _write(document: AnyDocument, folder: Path, source: str) -> Path:

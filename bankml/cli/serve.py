@@ -3,12 +3,12 @@ import os
 import signal
 import sys
 
+from bankml.cli.common import options_named, say
 from bankml.cli.kernel_choices import add_kernels_argument, add_kv_argument, request_of
 from bankml.conformance.result import named_with_code
 from bankml.engine import load
 from bankml.errors import BankmlError
 from bankml.model.choice import overrides_of
-from bankml.report.document import printable
 from bankml.server import DEFAULT_PORT, DEFAULT_QUEUE, serve
 
 
@@ -39,12 +39,8 @@ def run(arguments: argparse.Namespace) -> int:
         if len(arguments.kernels) < 2:
             raise BankmlError("name the model to serve, as in: bankml serve model.gguf")
         arguments.source = arguments.kernels.pop()  # of `--kernels exact model.gguf`
-    loading = {
-        "kernels": request_of(arguments.kernels),
-        "threads": arguments.threads,
-        "context": arguments.context,
-        "kv": arguments.kv,
-    }
+    loading = options_named(arguments, "threads", "context", "kv")
+    loading["kernels"] = request_of(arguments.kernels)
     if arguments.benchmark:
         from bankml.server.overhead import overhead
 
@@ -64,7 +60,7 @@ def run(arguments: argparse.Namespace) -> int:
     ) as server:
         for override in overrides_of(loading["kernels"], {}):
             if not isinstance(override.choice, str):
-                print(printable(f"{override.target}: {named_with_code(override.choice)}"), file=sys.stderr)
+                say(f"{override.target}: {named_with_code(override.choice)}", file=sys.stderr)
         print(f"Serving {server.model} at {server.url}", flush=True)
         server.wait()
     raise BankmlError("the server stopped by itself")

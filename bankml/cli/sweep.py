@@ -3,9 +3,11 @@
 import argparse
 import math
 import sys
+from functools import partial
 from pathlib import Path
 
 from bankml import outputs
+from bankml.cli.common import say
 from bankml.cli.runs import add_store_argument
 from bankml.conformance.result import DIGEST_LENGTH
 from bankml.errors import BankmlError
@@ -54,17 +56,14 @@ def run(arguments: argparse.Namespace) -> int:
     sweep = Sweep(printable(arguments.name), cells, Store(arguments.store), arguments.every_host)
     written = [Output(arguments.out.expanduser(), _TABLE)] if arguments.out else []
     outputs.check(written, [sweep.store.name, *arguments.models])
-    failures = run_sweep(sweep, arguments.redo_invalid, arguments.scheduler, arguments.wait, _tell)
+    tell = partial(say, file=sys.stderr, flush=True)
+    failures = run_sweep(sweep, arguments.redo_invalid, arguments.scheduler, arguments.wait, tell)
     table, gaps = sweep_table(stored_runs(sweep))
     if not table.empty:
         print(to_text(sweep_blocks(table, gaps)))
         for choice, name, sha256 in cells[0].own_kernels:
-            print(printable(f"{name} (code {sha256[:DIGEST_LENGTH]}) is {choice}."))
+            say(f"{name} (code {sha256[:DIGEST_LENGTH]}) is {choice}.")
         outputs.write(dict.fromkeys(written, to_csv(table)))
     if failures:
         raise BankmlError(f"{failures} of the cells failed; run the same command to try those again")
     return 0
-
-
-def _tell(news: str) -> None:
-    print(printable(news), file=sys.stderr, flush=True)

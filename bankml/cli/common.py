@@ -1,0 +1,26 @@
+"""What several commands need, and is quick to import."""
+
+import argparse
+from collections.abc import Callable
+from typing import Any, TextIO
+
+from bankml.report.document import printable
+
+Action = Callable[[argparse.Namespace], int | None]
+
+
+def add_action(actions: Any, name: str, run: Action, summary: str) -> argparse.ArgumentParser:
+    """`actions` is what `add_subparsers` gave."""
+    parser: argparse.ArgumentParser = actions.add_parser(name, help=summary, description=summary)
+    parser.set_defaults(run=run)
+    return parser
+
+
+def options_named(arguments: argparse.Namespace, *names: str) -> dict[str, Any]:
+    """For a function whose keywords have the names of the command's options."""
+    return {name: getattr(arguments, name) for name in names}
+
+
+def say(*lines: str, file: TextIO | None = None, flush: bool = False) -> None:
+    """For lines that hold names from a file or a user, which must not steer the terminal."""
+    print(*map(printable, lines), sep="\n", file=file, flush=flush)
