@@ -6,7 +6,7 @@ from itertools import permutations
 
 import numpy as np
 
-from bankml.bench.machine import STREAM_FACTOR, last_level_bytes
+from bankml.bench.machine import streamed_bytes
 from bankml.bench.records import DECODE, DEPTH, END_TO_END_DECODE, GGML, OURS, TOKEN, Entry, Race, RunRecord
 from bankml.bench.statistics import Ratio, median_interval
 from bankml.report import rates, ratios
@@ -73,7 +73,7 @@ def disagreements(record: RunRecord) -> Iterator[Notice]:
 def _tokens(record: RunRecord) -> Iterator[_Token]:
     for race in record.section(*_PLACES, DECODE):
         # Only matmuls alone start from an emptied cache, so on a small model they may rightly be slower.
-        if race.section != DECODE or race.nbytes >= STREAM_FACTOR * last_level_bytes(record.machine):
+        if race.section != DECODE or race.nbytes >= streamed_bytes(record.machine):
             yield from (_token(record, race, e) for e in race.with_role(OURS, GGML) if not e.timed_rows)
 
 

@@ -4,7 +4,6 @@ import os
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import compress
 from pathlib import Path
 
 import numpy as np
@@ -29,17 +28,8 @@ from bankml.quantising.mixing import CHECK_WINDOWS, CONTROL, Mixed
 from bankml.quantising.sensitivity import FormatChoice
 from bankml.quantising.speeds import DEPTH
 from bankml.report.canvas import Plot, label
-from bankml.report.document import (
-    Block,
-    Bullets,
-    Document,
-    Notice,
-    Paragraph,
-    Table,
-    printable,
-    to_html_fragment,
-)
-from bankml.report.frames import figures
+from bankml.report.document import Block, Bullets, Document, Notice, Paragraph, printable, to_html_fragment
+from bankml.report.frames import estimates_table, figures, interval_columns
 from bankml.report.layer_maps import place_of, recipe_map
 from bankml.report.mix_plot import trade_offs
 from bankml.report.plain import to_text
@@ -91,9 +81,9 @@ class Mix:
             ratio = Estimate(np.nan, np.nan, np.nan) if name == MIXED else ratio_of_means(*kl)
             rows.append(
                 {"name": name, "file_bytes": record.nbytes[name], **{key: row[key] for key in measures}}
-                | dict(zip(("kl_ratio", "kl_ratio_low", "kl_ratio_high"), ratio, strict=True))
-                | {"tokens_per_s": 1 / seconds.median, "tokens_per_s_low": 1 / seconds.high}
-                | {"tokens_per_s_high": 1 / seconds.low, "kernels": row["kernels"]}
+                | interval_columns("kl_ratio", ratio)
+                | interval_columns("tokens_per_s", (1 / seconds.median, 1 / seconds.high, 1 / seconds.low))
+                | {"kernels": row["kernels"]}
             )
         return pd.DataFrame(rows)
 
@@ -171,32 +161,19 @@ class Mix:
             yield Notice(
                 "The source is quantised.", "Its loss stays, and is in no figure here. Start from F16."
             )
-        headers = (
-            "model",
-            "MB",
-            "bits a weight",
-            "KL divergence, nats",
-            "the mix's over it",
-            "same top token",
-            "tokens/s",
-        )
-        rows = [
-            [
-                row["name"],
-                _megabytes(row["file_bytes"]),
-                f"{row['bits_per_weight']:.2f}",
-                f"{row['kl']:.3g} [{row['kl_low']:.3g}, {row['kl_high']:.3g}]",
-                ""
-                if np.isnan(row["kl_ratio"])
-                else "{kl_ratio:.2f} [{kl_ratio_low:.2f}, {kl_ratio_high:.2f}]".format_map(row),
-                f"{row['same_top']:.1%}",
-                "{} [{}, {}]".format(*(figures(row[f"tokens_per_s{end}"]) for end in ("", "_low", "_high"))),
-            ]
-            for row in table.to_dict("records")
-        ]
-        filled = [any(column) for column in zip(*rows, strict=True)]  # without rivals there is no ratio
-        headings, *cells = ([*compress(row, filled)] for row in (headers, *rows))
-        yield Table(headings, cells, [False, *[True] * (len(headings) - 1)])
+        columns = {
+            "name": ("model", "text"),
+            "megabytes": ("MB", "aligned"),
+            "bits_per_weight": ("bits a weight", "{:.2f}"),
+            "kl": ("KL divergence, nats", "{:.3g}"),
+            "kl_ratio": ("the mix's over it", "{:.2f}"),
+            "same_top": ("same top token", "{:.1%}"),
+            "tokens_per_s": ("tokens/s", "figures"),
+        }
+        if table["kl_ratio"].isna().all():  # as without rivals
+            del columns["kl_ratio"]
+        rows = table.assign(megabytes=table["file_bytes"].map(_megabytes)).to_dict("records")
+        yield estimates_table(rows, columns)
         yield Bullets(list(self._method()))
 
     def _verdict(self, table: pd.DataFrame) -> str:

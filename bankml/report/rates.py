@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from bankml.bench.machine import STREAM_FACTOR, last_level_bytes
+from bankml.bench.machine import streamed_bytes
 from bankml.bench.records import (
     CEILING,
     END_TO_END_PREFILL,
@@ -127,7 +127,7 @@ def beats_floor(record: RunRecord, race: Race, entry: Entry, part: Part | None =
     """Whether a contender, or a part of its token, outran the best read. Then the floor is wrong."""
     floor = best_floor(record, race)
     # On a whole model the cache is not emptied between tokens, so a small one may rightly beat the floor.
-    helped = race.nbytes / race.tokens < STREAM_FACTOR * last_level_bytes(record.machine)
+    helped = race.nbytes / race.tokens < streamed_bytes(record.machine)
     if floor is None or race.in_cache or any(entry.gpu_shares) or (helped and race.section in WHOLE_MODEL):
         return False
     nbytes, ns = (part.nbytes, np.maximum(part.ns, 1)) if part else (entry.bytes_read, entry.pass_ns)
