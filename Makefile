@@ -17,6 +17,7 @@ ONLY ?=
 
 # These need an idle machine, and ggml's threads at their defaults. The rest run side by side.
 TIMED := test_bench_ or ipynb
+UNTIMED_TESTS := OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 --dist worksteal -k "not ($(TIMED))" tests
 
 .PHONY: report figures tables test quick lint lab notebooks
 
@@ -42,11 +43,12 @@ tables: $(VENV)/.ggml
 	$(BIN)/python tools/figures.py write
 
 test: lint
-	OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 --dist worksteal -k "not ($(TIMED))" tests
+	$(UNTIMED_TESTS)
 	$(BIN)/pytest --nbval -k "$(TIMED)"
 
 quick: $(VENV)/.all
-	$(BIN)/pytest -q -m "not slow" tests
+	$(UNTIMED_TESTS) -q -m "not slow"
+	$(BIN)/pytest -q -m "not slow" -k "$(TIMED)" tests
 
 lint: $(VENV)/.all
 	$(BIN)/ruff check

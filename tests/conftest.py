@@ -1,3 +1,4 @@
+import gc
 import subprocess
 import tempfile
 from functools import cache
@@ -19,6 +20,13 @@ def pytest_configure(config):
     patch.setenv("BANKML_TUNING", f"{folder.name}/tuning.json")
     config.add_cleanup(folder.cleanup)
     config.add_cleanup(patch.undo)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def frozen_heap():
+    """Numba keeps all that it compiles, which would soon make every collection take seconds."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")
