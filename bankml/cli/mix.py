@@ -11,8 +11,7 @@ from bankml.hub.recipes import TENSOR_TYPES
 from bankml.hub.replacing import converted_kind
 from bankml.hub.writing import check_place
 from bankml.outputs import Output
-from bankml.quantising.mixing import CHECK_WINDOWS
-from bankml.quantising.trials import DEFAULT_WINDOWS
+from bankml.quantising.mixing import CHECK_WINDOWS, TRIAL_WINDOWS
 from bankml.report.kinds import PLOT
 from bankml.report.mix import mix
 
@@ -32,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--imatrix", type=Path, metavar="FILE", help="default: collected from the text")
     add("--formats", nargs="+", metavar="TYPE", help="to choose from (default: ggml's, from IQ2_XXS to Q8_0)")
     add("--against", nargs="*", metavar="MIXTURE", help="default: llama.cpp's three nearest in size")
-    add("--windows", type=int, default=DEFAULT_WINDOWS, help="for each trial (default: %(default)s)")
+    add("--windows", type=int, default=TRIAL_WINDOWS, help="for each trial (default: %(default)s)")
     add("--check-windows", type=int, default=CHECK_WINDOWS, help="for the check (default: %(default)s)")
     add("--threads", type=int)
     add("--plot", type=Path, metavar="FILE.png", help="draw KL divergence against size and speed")

@@ -27,7 +27,7 @@ from bankml.scoring.measure import DEFAULT_WINDOW, PREFILL, Scores, measure
 from bankml.scoring.texts import CALIBRATION, Text, calibration_text, split_text, text_of, windows_of
 from bankml.text.checks import checked_count
 
-CONTROL, CHECK_WINDOWS, MAX_RIVALS = "control", 8, 12
+CONTROL, TRIAL_WINDOWS, CHECK_WINDOWS, MAX_RIVALS = "control", 8, 8, 12
 _MIXTURES = (
     *("Q8_0_MIX", "Q6_K_MIX", "Q5_K_M", "Q4_K_M", "Q4_K_S", "Q3_K_M", "Q2_K_MIX", "IQ2_M", "IQ2_XXS_MIX"),
 )

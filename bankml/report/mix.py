@@ -22,9 +22,9 @@ from bankml.gguf.writer import write_gguf
 from bankml.hub.recipes import TENSOR_TYPES, tensor_types
 from bankml.hub.writing import check_place
 from bankml.outputs import Output
-from bankml.quantising import mixing, trials
+from bankml.quantising import mixing
 from bankml.quantising.activations import Model
-from bankml.quantising.mixing import CHECK_WINDOWS, CONTROL, Mixed
+from bankml.quantising.mixing import CHECK_WINDOWS, CONTROL, TRIAL_WINDOWS, Mixed
 from bankml.quantising.sensitivity import FormatChoice
 from bankml.quantising.speeds import DEPTH
 from bankml.report.canvas import Plot, label
@@ -244,7 +244,7 @@ def mix(
     imatrix: ImatrixChoice = None,
     formats: FormatChoice | None = None,
     against: FormatChoice | None = None,
-    windows: int = trials.DEFAULT_WINDOWS,
+    windows: int = TRIAL_WINDOWS,
     check_windows: int = CHECK_WINDOWS,
     threads: int | None = None,
     progress: bool = True,
