@@ -6,6 +6,7 @@ import itertools
 import re
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 
@@ -17,6 +18,7 @@ from bankml.quantising import speeds, trials
 from bankml.quantising.allocation import Budget, allocate, total
 from bankml.quantising.budgets import checked_size
 from bankml.quantising.search import steady_means
+from bankml.report.mix_plot import trade_offs
 from bankml.scoring.texts import CALIBRATION, SAMPLE, split_text, windows_of
 from bankml.timing import Pace
 from support.engine import edited, random_ids
@@ -201,6 +203,15 @@ def test_a_mix_spends_its_bits_where_they_matter_and_llama_quantize_makes_it_aga
         for name, tensor in open_model(tmp_path / again).tensors.items():
             np.testing.assert_array_equal(tensor.blocks, open_model(ours).tensors[name].blocks, name)
     assert mix.plot().png() != mix.plot_recipe().png()
+
+
+@pytest.mark.parametrize("predicted", [0.01, 0.1, 1])
+def test_the_plot_shows_the_predicted_curve_wherever_it_lies(predicted):
+    row = {"name": "mix", "file_bytes": 2e6, "kl": 0.1, "kl_ratio_low": np.nan, "kl_ratio_high": np.nan}
+    table = pd.DataFrame([row | {"tokens_per_s": 9, "tokens_per_s_low": 8, "tokens_per_s_high": 10}])
+    curve = np.array([[1e6, 4 * predicted], [2e6, predicted], [3e6, predicted / 4]])
+    low, high = trade_offs(table, curve, None, (2e6, None), "").axes[0].get_ylim()
+    assert low < min(0.1, predicted) <= max(0.1, predicted) < high
 
 
 def test_the_command_leaves_the_importance_that_its_recipe_needs(engine, source, tmp_path, capsys):

@@ -38,8 +38,11 @@ def trade_offs(
     size.set_xlabel("file, MB (left is better)")
     speed.set_xlabel("decode, tokens/s (right is better)")
     if (kl > 0).all():
-        size.set(yscale="log", ylim=(kl.min() / 1.8, kl.max() * 1.5))
-        size.yaxis.set_major_locator(LogLocator(subs=(1, 2, 3, 5) if kl.max() < 20 * kl.min() else (1,)))
+        # The curve is from another text, so it may lie well away from the points.
+        predicted = np.interp(table["file_bytes"][0], *by_size.T) or kl.min()
+        least, most = min(kl.min(), predicted), max(kl.max(), predicted)
+        size.set(yscale="log", ylim=(least / 1.8, most * 1.5))
+        size.yaxis.set_major_locator(LogLocator(subs=(1, 2, 3, 5, 7) if most < 20 * least else (1,)))
         size.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
         size.yaxis.set_minor_formatter(NullFormatter())
     marks = [Line2D([], [], linestyle="", **_look(place)) for place in range(len(table))]  # type: ignore[arg-type]
