@@ -136,9 +136,11 @@ WRITERS = {
     "$ bankml convert": Writer(cli("convert", "model.gguf", "OUT"), "new.gguf", reads=("model.gguf",)),
     "$ bankml export": Writer(cli("export", "book.ipynb", "--out", "OUT"), "page.html"),
     "$ bankml gate": Writer(cli("gate", "--out", "OUT"), "out", GATE_FILES),
-    "$ bankml mix": Writer(cli("mix", "model.gguf", "OUT", "--size", 1), "new.gguf", reads=("model.gguf",)),
+    "$ bankml mix": Writer(
+        cli("mix", "model.gguf", "OUT", "--size", "1kB"), "new.gguf", reads=("model.gguf",)
+    ),
     "$ bankml mix #--plot": Writer(
-        cli("mix", "model.gguf", "../m.gguf", "--size", 1, "--plot", "OUT"), "m.png"
+        cli("mix", "model.gguf", "../m.gguf", "--size", "1kB", "--plot", "OUT"), "m.png"
     ),
     "$ bankml persona author": Writer(cli("persona", "author", "keeper", "OUT"), "s.jsonl", reads=PERSONA),
     "$ bankml persona publish": Writer(

@@ -171,7 +171,7 @@ def test_a_size_as_people_type_it(given, size):
     assert checked_size(given) == size
 
 
-@pytest.mark.parametrize("given", ["1,5GB", "big", -1, 0, True, float("nan"), "Q4_0"])
+@pytest.mark.parametrize("given", ["1,5GB", "1.4", "270", "big", -1, 0, True, float("nan"), "Q4_0"])
 def test_a_size_that_is_none_is_refused(given):
     with pytest.raises(BankmlError, match="size is a number of bytes"):
         checked_size(given)

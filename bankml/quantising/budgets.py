@@ -21,6 +21,7 @@ from bankml.quantising.speeds import KernelTimes
 
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 2**10, "mi": 2**20, "gi": 2**30}
 _SIZE = re.compile(r"(\d{1,3}(?:,\d{3})+|[\d_]{1,20}(?:\.\d{1,20})?(?:e\d{1,2})?)\s*([kmg]i?)?b?", re.ASCII)
+_LEAST_BYTES = 1000  # anything less has lost its unit
 _HEADROOM = 0.98  # of a token's time, or noise alone would put half of all mixes under their speed
 
 
@@ -30,7 +31,7 @@ def checked_size(size: object) -> int | str:
         return str(size).upper()
     if isinstance(size, str) and (parts := _SIZE.fullmatch(size.strip().lower())):
         size = float(re.sub("[,_]", "", parts[1]) or 0) * _UNITS[parts[2] or ""]
-    if not isinstance(size, Real) or isinstance(size, bool) or not 1 <= float(size) < 2**63:
+    if not isinstance(size, Real) or isinstance(size, bool) or not _LEAST_BYTES <= float(size) < 2**63:
         raise BankmlError(
             "size is a number of bytes, such as 270000000 or '270MB', or a mixture, such as 'Q4_K_M'; "
             f"not {size!r}"
@@ -130,7 +131,7 @@ def speed_budget(options: Options, rate: float, times: KernelTimes, size: Budget
     least = total(seconds, cheapest(seconds, options.allowed) if fastest is None else fastest)
     if 1 / rate < least + times.rest:
         raise BankmlError(
-            f"no mix of these formats{' and that size' * bool(size)} decodes {rate:g} tokens/s on this "
-            f"machine; the nearest is {math.floor(10 / (least + times.rest)) / 10:g} tokens/s"
+            f"no mix of these formats{' and that size' * bool(size)} decodes {rate:,.10g} tokens/s on this "
+            f"machine; the nearest is {math.floor(10 / (least + times.rest)) / 10:,.10g} tokens/s"
         )
     return Budget(seconds, max(1.001 * least, _HEADROOM / rate - times.rest))

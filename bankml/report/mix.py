@@ -166,7 +166,7 @@ class Mix:
             "megabytes": ("MB", "aligned"),
             "bits_per_weight": ("bits a weight", "{:.2f}"),
             "kl": ("KL divergence, nats", "{:.3g}"),
-            "kl_ratio": ("the mix's over it", "{:.2f}"),
+            "kl_ratio": ("mix's KL ÷ this", "{:.2f}"),
             "same_top": ("same top token", "{:.1%}"),
             "tokens_per_s": ("tokens/s", "figures"),
         }
@@ -223,7 +223,7 @@ class Mix:
             f"Speed is of bankml's kernels at depth {DEPTH}, on {counted(self.engine.threads, 'thread')} "
             f"of {cpu_name(record.machine)}. The mix runs {self.engine.model.summary}."
         )
-        resumed = f", with {record.found.reused:,} results from an earlier one," * bool(record.found.reused)
+        resumed = ", with results from an earlier one," * bool(record.found.reused)
         yield (
             f"The search{resumed} took {record.search_seconds:,.0f} s, and quantising and checking "
             f"{record.check_seconds:,.0f} s."
