@@ -23,6 +23,8 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 # Kernels allocate nothing, so they need no reference counts; and division must not add a branch.
 # Nothing calls them as C functions, and that wrapper would have each body compiled twice.
 _OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True, "pipeline_class": LoopsAsWritten}
+# By digest. Kernels are made by closures that make many of the same helpers, and one of each is compiled.
+_helpers: dict[str, Any] = {}
 
 
 def source_sha256() -> str:
@@ -42,7 +44,10 @@ def jit(function: Function) -> Function:
 
 def inline(function: Function) -> Function:
     """A helper that is compiled into its callers, so it may take and return vectors."""
-    _name_by_content(function)
+    if (digest := _name_by_content(function)) and digest in _helpers:
+        return _helpers[digest]
+    if digest:
+        _helpers[digest] = function
     return register_jitable(forceinline=True, **_OPTIONS)(function)
 
 
