@@ -17,7 +17,9 @@ ONLY ?=
 
 # These need an idle machine, and ggml's threads at their defaults. The rest run side by side.
 TIMED := test_bench_ or ipynb
-UNTIMED_TESTS := OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 --dist worksteal -k "not ($(TIMED))" tests
+# Two workers fill two cores, so threads that spin would only take time from the other.
+UNTIMED_TESTS := OMP_WAIT_POLICY=passive OPENBLAS_NUM_THREADS=1 \
+    $(BIN)/pytest -n 2 --dist worksteal -k "not ($(TIMED))" tests
 
 .PHONY: report figures tables test quick lint lab notebooks
 

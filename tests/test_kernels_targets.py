@@ -6,6 +6,8 @@ import sys
 
 import pytest
 
+from bankml_kernels.runtime.cpu import target_features
+
 pytestmark = pytest.mark.slow
 
 AVX2 = "+sse2,+ssse3,+sse4.1,+sse4.2,+avx,+avx2,+fma,+f16c"
@@ -68,7 +70,10 @@ for format, name in ("Q1_0", "fast"), ("Q1_0", "exact"), ("Q2_0", "exact"), ("Q4
     kernel = resolve_kernel(format, name)
     print(kernel.name.endswith("_avx2"), bankml.check(kernel).passed)
 """
-    assert python(code, NUMBA_CPU_NAME="haswell", NUMBA_CPU_FEATURES=AVX2) == ["True True"] * 4
+    # A host that has no more is that target already, and its kernels are compiled.
+    is_wider = any(name.startswith(("avx512", "avxvnni")) for name in target_features())
+    target = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": AVX2} if is_wider else {}
+    assert python(code, **target) == ["True True"] * 4
 
 
 @pytest.mark.parametrize(

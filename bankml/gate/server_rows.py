@@ -122,7 +122,9 @@ def _tokens(engine: Engine) -> Iterator[Outcome]:
 def _counts(engine: Engine) -> Iterator[Outcome]:
     with _served(engine) as post:
         turns = _turns(post, _OPENAI)
-    with llama_server(engine.file.path, arguments=["--cache-ram", "0", "--no-warmup"]) as server:
+    # Counts do not depend on threads, and on a busy machine a second one makes it several times slower.
+    arguments = ["--cache-ram", "0", "--no-warmup", "--threads", "1"]
+    with llama_server(engine.file.path, arguments=arguments) as server:
         slack = 0
         for turn in turns:
             theirs = server.request(_OPENAI[0], _OPENAI[1] | {"messages": turn.messages, "logprobs": False})
