@@ -16,6 +16,7 @@ from bankml.timing.contender import Contender, Turn
 # OpenMP's workers, which ggml uses, spin for up to 20 ms after their last job, and ours for 1 ms.
 _LONGEST_WAIT_SECONDS = 0.05
 _WARM_UP_SECONDS = 0.002  # a core that has slept needs about this long to reach its pace
+_TASKS = Path("/proc/self/task")
 
 
 def take_turn(contender: Contender, threads: int, is_awake: bool = False) -> Turn:
@@ -36,7 +37,8 @@ def take_turn(contender: Contender, threads: int, is_awake: bool = False) -> Tur
 def wait_for_idle_workers() -> None:
     """Until this process's other threads are asleep. It spins: after a sleep, this core would be slow too."""
     end, me = time.perf_counter() + _LONGEST_WAIT_SECONDS, str(threading.get_native_id())
-    for task in Path("/proc/self/task").iterdir():
+    # Listed twice, as Linux can leave out live threads when another ends during a listing.
+    for task in {*_TASKS.iterdir(), *_TASKS.iterdir()}:
         with suppress(FileNotFoundError, ProcessLookupError):
             while task.name != me and _is_running(task) and time.perf_counter() < end:
                 pass
