@@ -125,6 +125,7 @@ def test_a_planted_slowdown_is_that_much_more_of_the_same_weights():
         np.testing.assert_array_equal(grown.blocks[: len(job.blocks)], job.blocks)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("small_slices")
 def test_calibrate_races_and_starts_fresh_processes(capsys):
     code = main(["calibrate", TINY, "--races", "2", "--processes", "2", "--seconds", "0.1", "--threads", "1"])

@@ -33,6 +33,7 @@ def layer(blocks, format, device, share=1, rung="exact"):
     return bankml.Linear(blocks, format, gpu.kernel(format, rung, share=share, device=device))
 
 
+@pytest.mark.slow
 @BOTH
 @pytest.mark.parametrize("format", FORMATS)
 @pytest.mark.parametrize("rung", rungs.RUNGS)
@@ -97,6 +98,7 @@ def test_parts_follow_a_small_binding_limit(monkeypatch):
         layer(case("Q1_0", 8, 4096)[0], "Q1_0", device)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP], ids=["crash", "hang"])
 def test_a_lost_device_gives_an_error_and_the_session_goes_on(how, monkeypatch):
     on_cpu, device = bankml.load("synthetic:tiny-qwen3:Q1_0", "exact"), renderer()

@@ -96,6 +96,7 @@ path.write_text(text)
     assert install.run() == COMPILED
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "damage",
     [
@@ -114,6 +115,7 @@ def test_a_damaged_file_is_compiled_again_and_replaced(install, damage):
     assert all(path.read_bytes() != damage(data) for path, data in whole.items())
 
 
+@pytest.mark.slow
 def test_a_read_only_install_keeps_its_kernels_in_bankmls_cache_folder(install, tmp_path):
     """Root may write anywhere, but nobody can make a folder where there is a file."""
     (home := tmp_path / "home").touch()

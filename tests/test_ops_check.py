@@ -141,6 +141,7 @@ def test_every_op_that_computes_has_its_faults():
     assert set(FAULTS) == set(SPECS) == set(LADDERS) - {"parallel_linear"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("op", FAULTS)
 def test_a_plain_float32_kernel_passes_with_room_to_spare(op):
     result = check_op(unguarded(op, CELLS[op]), op_cases(op, SPECS[op].usual_shapes))

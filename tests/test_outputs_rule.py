@@ -289,6 +289,7 @@ def test_an_input_is_refused_under_every_name(name, work, capsys):
         Path("hard").unlink()
 
 
+@pytest.mark.slow
 @each_writer
 def test_its_own_output_is_replaced_through_a_link_and_keeps_its_mode(writer, work, capsys):
     writer.write(Path(writer.out))

@@ -273,6 +273,7 @@ def test_the_version_2_sample_opens():
     assert (SAMPLES / "persona-v2/generations.salts").stat().st_size
 
 
+@pytest.mark.slow
 def test_the_core_never_imports_personas_and_names_the_extra():
     script = (
         "import sys, bankml, bankml.lab, bankml.cli.chat, bankml.cli.gate;"

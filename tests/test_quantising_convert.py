@@ -39,6 +39,7 @@ def formats_in(path):
     return {name: str(t.format) for name, t in open_model(path).tensors.items() if len(t.shape) > 1}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "mixture", "weighted"),
     [
@@ -193,6 +194,7 @@ def test_one_type_with_stand_ins_is_not_called_a_mixture_of_llama_cpps(tmp_path)
     assert name_of(open_model(tmp_path / "out.gguf")) == "Q4_K"
 
 
+@pytest.mark.slow
 def test_a_report_names_the_mixture_and_its_bits(source, llama_program, tmp_path):
     said = llama_program("quantize", source, tmp_path / "m.gguf", "Q3_K_L", 1)
     bits = re.search(r"quant size .*\(([\d.]+) BPW", said)[1]

@@ -177,6 +177,7 @@ def test_a_size_that_is_none_is_refused(given):
         checked_size(given)
 
 
+@pytest.mark.slow
 def test_a_mix_spends_its_bits_where_they_matter_and_llama_quantize_makes_it_again(
     source, llama_program, tmp_path
 ):
@@ -278,6 +279,7 @@ def test_the_check_is_on_text_that_the_search_did_not_see(engine):
             bankml.mix(engine, size="2MB", **options)
 
 
+@pytest.mark.slow
 def test_evidence_has_the_reference_similar_types_and_llama_cpps_speeds(engine):
     own = bankml.define_format("EV4", block=32, bits=4, levels=list(range(-120, 121, 16)))
     result = bankml.evidence(

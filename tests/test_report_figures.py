@@ -63,6 +63,7 @@ def rendered(name):
     return RawRun(data), run, to_html(sections.full(run.record))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", RUNS)
 def test_every_number_in_the_text_is_the_records(name):
     raw, run, page = rendered(name)
@@ -87,6 +88,7 @@ def test_a_changed_or_added_number_is_noticed(place):
         check_text(changed, raw)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", RUNS)
 def test_every_plot_in_the_page_draws_and_says_the_records_figures(name):
     raw, run, page = rendered(name)

@@ -54,6 +54,7 @@ def test_real_vocabularies_match_llama_cpp(name):
     assert_same_as_llama_cpp(vectors_folder() / f"ggml-vocab-{name}.gguf", seeded_texts(2000))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("pre", PRE_TOKENIZERS)
 def test_each_pre_tokenizer_matches_llama_cpp(pre, tmp_path):
     path = write_vocabulary(tmp_path / "v.gguf", bpe_metadata(pre))
