@@ -1,4 +1,4 @@
-"""The tables and sentences of a race of matmul kernels."""
+"""The tables, sentences and picture of a race of matmul kernels."""
 
 from collections.abc import Collection, Iterator
 
@@ -6,12 +6,11 @@ import numpy as np
 import pandas as pd
 
 from bankml.bench.records import DECODE, GGML, LADDER, OURS, PEER, PREFILL, Race, RunRecord
-from bankml.lab.pictures import race_plot
 from bankml.lab.standings import Standings, rival_headers
 from bankml.matmul.catalogue import resolve_kernel
 from bankml.matmul.rungs import SETS
 from bankml.report import advice, ladder, matmuls, rates, setting, tables
-from bankml.report.canvas import Plot
+from bankml.report.canvas import OUR_COLOURS, Plot, label
 from bankml.report.cautions import cautions
 from bankml.report.document import Block, Notice, Table
 from bankml.report.provenance import provenance
@@ -45,10 +44,10 @@ class MatmulStandings(Standings):
 
     def _label_of(self, contender: str | Kernel | OpKernel) -> str:
         """The name of a set, such as "fast", means its rung."""
-        label = super()._label_of(contender)
-        if label not in SETS or label in (each.label for each in self.candidates):
-            return label
-        return resolve_kernel(self.candidates[0].kernel.format, label).name
+        name = super()._label_of(contender)
+        if name not in SETS or name in self._by_label:
+            return name
+        return resolve_kernel(self.candidates[0].kernel.format, name).name
 
     @property
     def _guests(self) -> Collection[str]:
@@ -91,7 +90,9 @@ class MatmulStandings(Standings):
         yield from cautions(self.record)
 
     def _plot(self) -> Plot:
-        return race_plot(self.record, self._by_label)
+        rows, threads = ladder.table(self.record).sort_values("ms"), self._timed()[DECODE].threads
+        title = f"{label(self.record.model.main_format)} kernels, one token on {counted(threads, 'thread')}"
+        return ladder.draw_rungs(self.record, rows, title, dict.fromkeys(self._by_label, OUR_COLOURS[0]))
 
     def _provenance(self) -> Iterator[Block]:
         return provenance(self.record)

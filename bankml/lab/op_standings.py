@@ -10,14 +10,14 @@ from bankml.bench.op_races import OpRace, OpRecord, call_seconds
 from bankml.bench.records import DECODE, FLOOR, GGML
 from bankml.bench.statistics import p95, paired_ratio
 from bankml.conformance.ops import SPECS
-from bankml.lab.pictures import op_race_plot
 from bankml.lab.standings import Standings, rival_headers
 from bankml.report import ratios, setting, tables
-from bankml.report.canvas import Plot
+from bankml.report.bars import Bar, bar_plot
+from bankml.report.canvas import GGML_COLOUR, MUTED, OUR_COLOURS, Plot, label
 from bankml.report.document import Block, Notice, Table
 from bankml.report.frames import figures, share
 from bankml.report.provenance import machine_rows, provenance_blocks, software_rows, validity_row
-from bankml.report.wording import Row, counted, size
+from bankml.report.wording import Row, counted, size, with_ratio
 
 _DETAILS = {"gb_per_s": ("GB/s", "figures"), "exact": ("ggml's bits", "aligned")}
 
@@ -101,7 +101,13 @@ class OpStandings(Standings):
     def _plot(self) -> Plot:
         title = f"{self.record.op}{self._at_depth}, on {counted(self.record.threads, 'thread')}"
         note = " · ".join(["INVALID RUN"] * bool(self.record.invalid_reasons) + [self._subject])
-        return op_race_plot(self._rows[self._rows["section"] == DECODE], self._by_label, title, note)
+        colours = dict.fromkeys(self._by_label, OUR_COLOURS[0]) | {GGML: GGML_COLOUR}
+        bars = []
+        for row in self._rows[self._rows["section"] == DECODE].sort_values("ms").to_dict("records"):
+            name, rate = row["contender"], 1 / row["ms"]
+            text, colour = with_ratio(figures(rate), row), colours.get(name, MUTED)
+            bars.append(Bar(name, rate, text, colour, limit=rate / row["share_of_floor"]))
+        return bar_plot(title, label(note, 120), {"": bars}, "calls a millisecond")
 
     def _provenance(self) -> Iterator[Block]:
         record = self.record

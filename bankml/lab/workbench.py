@@ -16,11 +16,11 @@ from bankml.hub.synthetic import CONFIGS
 from bankml.lab.background import Background, Checkpoint, as_warning
 from bankml.lab.displays import fault_notices
 from bankml.lab.picker import CONTROL, Panel, Picker
-from bankml.lab.pictures import decode_plot
 from bankml.matmul.threads import resolve_threads
 from bankml.model.choice import resolve_at
 from bankml.report import gpu, ratios, sections
 from bankml.report.cautions import cautions, invalidity
+from bankml.report.depth import draw_deepest
 from bankml.report.document import Block, Columns, Document, Folded, Paragraph, Picture, to_html_fragment
 from bankml.report.run import Run
 from bankml.report.wording import ratio_cell, subject
@@ -176,7 +176,7 @@ def _blocks(record: RunRecord, changes: list[str]) -> Iterator[Block]:
             f"{race.depth:,} against the model as loaded, which is {sides[1].label} below: {cell}.",
             lead=True,
         )
-    decoding = [Picture(plot.svg(), "Ratios are against llama.cpp.")] if (plot := decode_plot(record)) else []
+    decoding = [Picture(plot.svg(), "Ratios are against llama.cpp.")] if (plot := draw_deepest(record)) else []
     yield Columns([*decoding, *sections.pictures(record, "token")])
     yield from (notice for notice in notices if not notice.severe)
     yield Folded("The tables", [*sections.tabulated(record, "token", "depth"), *gpu.blocks(record)])

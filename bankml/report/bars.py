@@ -8,7 +8,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 
-from bankml.report.canvas import FLOOR_COLOUR, INK, Plot, label, legend, style
+from bankml.report.canvas import FLOOR_COLOUR, INK, Plot, label, legend, noted_canvas, style
 
 _ROW_INCHES, _AXIS_INCHES, _TITLE_INCHES = 0.36, 0.5, 0.26
 _LINE_LETTERS, _SMALL_LINE_LETTERS = 56, 68
@@ -28,16 +28,12 @@ class Bar:
     in_cache: float = np.nan
 
 
-def height_of(panels: Mapping[str, Sequence[Bar]]) -> float:
-    return sum(
-        _AXIS_INCHES + _TITLE_INCHES * bool(title) + _ROW_INCHES * len(own) for title, own in panels.items()
-    )
-
-
-def draw_bars(
-    plot: Plot, axes: Axes, panels: Mapping[str, Sequence[Bar]], unit: str, limit: str = "memory floor"
-) -> None:
-    """A panel under each title, which may be empty. `axes` becomes the first."""
+def bar_plot(
+    heading: str, about: str, panels: Mapping[str, Sequence[Bar]], unit: str, limit: str = "memory floor"
+) -> Plot:
+    """A panel under each title, which may be empty."""
+    heights = (_AXIS_INCHES + _TITLE_INCHES * bool(t) + _ROW_INCHES * len(own) for t, own in panels.items())
+    plot, axes = noted_canvas(heading, about, sum(heights))
     grid = plot.add_gridspec(len(panels), 1, height_ratios=[len(own) for own in panels.values()])
     axes.set_subplotspec(grid[0])
     for place, (title, own) in enumerate(panels.items()):
@@ -53,6 +49,7 @@ def draw_bars(
     every = [bar for own in panels.values() for bar in own]
     used = [name for name, (field, _) in marks.items() if any(np.isfinite(getattr(b, field)) for b in every)]
     legend(plot, [marks[name][1] for name in used], used)
+    return plot
 
 
 def name_line(axes: Axes, place: float, name: str, text: str) -> None:

@@ -62,10 +62,14 @@ def label(text: str, limit: int = 36) -> str:
 def canvas(
     record: RunRecord, title: str, height_inches: float, whole_model: bool = False
 ) -> tuple[Plot, Axes]:
+    return noted_canvas(title, note_of(record, whole_model), height_inches)
+
+
+def note_of(record: RunRecord, whole_model: bool = False) -> str:
     """A plot is often shared without its report, so it carries its own cautions."""
     marks = ["INVALID RUN"] * bool(record.invalid_reasons) + ["synthetic weights"] * record.model.synthetic
     marks += ["logits not compared"] * bool(whole_model and uncompared(record))
-    return noted_canvas(title, " · ".join([*marks, label(subject(record), 52)]), height_inches)
+    return " · ".join([*marks, label(subject(record), 52)])
 
 
 def noted_canvas(title: str, about: str, height_inches: float) -> tuple[Plot, Axes]:

@@ -7,9 +7,10 @@ import pandas as pd
 
 from bankml.bench.records import DEPTH, GGML, OURS, RunRecord
 from bankml.report import rates
-from bankml.report.canvas import FLOOR_COLOUR, Plot, canvas, colours_of, label, legend
+from bankml.report.bars import bar_plot
+from bankml.report.canvas import FLOOR_COLOUR, Plot, canvas, colours_of, label, legend, note_of
 from bankml.report.document import Block, Heading, Paragraph
-from bankml.report.speeds import DEPTH_COLUMN, SYNTHETIC_CACHE, speed_row, speed_table
+from bankml.report.speeds import DEPTH_COLUMN, SYNTHETIC_CACHE, speed_bars, speed_row, speed_table
 from bankml.report.wording import counted, unverified
 
 
@@ -52,3 +53,13 @@ def draw(record: RunRecord, rows: pd.DataFrame) -> Plot:
     axes.set(xlabel=f"tokens in the KV cache{filled}", ylabel="tokens/s", ylim=(0, None))
     legend(plot, handles, names)
     return plot
+
+
+def draw_deepest(record: RunRecord) -> Plot | None:
+    """Every contender at the greatest depth."""
+    if (rows := table(record)).empty:
+        return None
+    rows = rows[rows["depth"] == rows["depth"].max()]
+    panels, first = {"": speed_bars(record, rows, record.section(DEPTH)[0].in_cache)}, rows.iloc[0]
+    title = f"Decode at depth {first['depth']:,}, on {counted(first['threads'], 'thread')}"
+    return bar_plot(title, note_of(record), panels, "tokens/s")

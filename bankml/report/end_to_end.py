@@ -6,8 +6,8 @@ import pandas as pd
 
 from bankml.bench.records import END_TO_END_DECODE, END_TO_END_PREFILL, GGML, OURS, PEER, RunRecord
 from bankml.report import ratios
-from bankml.report.bars import draw_bars, height_of
-from bankml.report.canvas import Plot, canvas
+from bankml.report.bars import bar_plot
+from bankml.report.canvas import Plot, note_of
 from bankml.report.document import Block, Heading, Paragraph
 from bankml.report.speeds import named, speed_bars, speed_row, speed_table
 from bankml.report.tables import COUNT_TYPES, THREADS_COLUMN, agreement_columns, kernels_run
@@ -53,6 +53,4 @@ def draw(record: RunRecord, rows: pd.DataFrame) -> Plot:
                 record, own, race.in_cache
             )
             limits += ["memory floor" if decode else "int8 roof"] * any(pd.notna(bar.limit) for bar in bars)
-    plot, axes = canvas(record, "End to end", height_of(panels), whole_model=True)
-    draw_bars(plot, axes, panels, "tokens/s", ", then ".join(limits))
-    return plot
+    return bar_plot("End to end", note_of(record, whole_model=True), panels, "tokens/s", ", then ".join(limits))

@@ -6,8 +6,8 @@ import numpy as np
 import pandas as pd
 
 from bankml.bench.records import GGML, HISTORICAL, LADDER, LADDER_CEILING, OURS, RunRecord
-from bankml.report.bars import Bar, draw_bars, height_of
-from bankml.report.canvas import GGML_COLOUR, MUTED, OUR_COLOURS, Plot, canvas, label
+from bankml.report.bars import Bar, bar_plot
+from bankml.report.canvas import GGML_COLOUR, MUTED, OUR_COLOURS, Plot, label, note_of
 from bankml.report.document import Block, Heading, Paragraph
 from bankml.report.frames import figures
 from bankml.report.tables import extent, results, results_table
@@ -48,9 +48,7 @@ def draw_rungs(record: RunRecord, rows: pd.DataFrame, title: str, colours: Mappi
         )
         for row in rows.to_dict("records")
     ]
-    plot, axes = canvas(record, title, height_of({"": bars}))
-    draw_bars(plot, axes, {"": bars}, "GB/s of weights")
-    return plot
+    return bar_plot(title, note_of(record), {"": bars}, "GB/s of weights")
 
 
 def _format(record: RunRecord) -> str:

@@ -6,8 +6,8 @@ import numpy as np
 import pandas as pd
 
 from bankml.bench.records import CEILING, DECODE, PREFILL, RunRecord
-from bankml.report.bars import Bar, draw_bars, height_of, name_line, unnamed_rows
-from bankml.report.canvas import GGML_COLOUR, Plot, canvas, colours_of
+from bankml.report.bars import Bar, bar_plot, name_line, unnamed_rows
+from bankml.report.canvas import GGML_COLOUR, Plot, canvas, colours_of, note_of
 from bankml.report.document import Block, Heading, Paragraph
 from bankml.report.tables import THREADS_COLUMN, extent, kernels_run, results, results_table, time_text
 from bankml.report.wording import counted, ratio_cell, with_ratio
@@ -42,9 +42,7 @@ def draw(record: RunRecord, rows: pd.DataFrame) -> Plot | None:
         panels.setdefault(counted(row["threads"], "thread"), []).append(bar)
     if not panels:
         return None
-    plot, axes = canvas(record, "Time for one token's matmuls", height_of(panels))
-    draw_bars(plot, axes, panels, "ms (shorter is better)")
-    return plot
+    return bar_plot("Time for one token's matmuls", note_of(record), panels, "ms (shorter is better)")
 
 
 def draw_speedup(record: RunRecord, rows: pd.DataFrame) -> Plot | None:
