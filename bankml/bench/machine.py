@@ -18,6 +18,7 @@ import psutil
 from llvmlite.binding import llvm_version_info
 
 from bankml.bench.records import Conditions, Machine, Software
+from bankml.errors import BankmlError
 from bankml.matmul import cgroups
 from bankml.matmul.threads import llama_cpp_threads, resolve_threads
 from bankml.reference.library import BuildInfo
@@ -105,6 +106,14 @@ def cache_sizes(root: Path, cpus: Sequence[int]) -> tuple[int | None, int | None
 def available_memory_bytes() -> int:
     """What this process can still allocate."""
     return int(min(psutil.virtual_memory().available, cgroups.memory_left_bytes()))
+
+
+def require_memory(nbytes: float, work: str, advice: str) -> None:
+    if nbytes > (free := available_memory_bytes()):
+        raise BankmlError(
+            f"this {work} needs about {nbytes / 1e9:.1f} GB of memory, as each contender holds its own copy "
+            f"of what it reads, and {free / 1e9:.1f} GB is free. {advice}"
+        )
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from datetime import UTC, datetime
 
@@ -36,6 +36,10 @@ from bankml.reference.library import BuildInfo
 Source = str | os.PathLike[str] | Engine
 MAX_GENERIC_WEIGHTS = 2**26  # in a whole model; the generic kernel takes about a second a token for these
 _OVERHEAD = 1.1  # repacked weights are padded, and outputs and packing need room too
+_TO_SAVE_MEMORY = (
+    'Free some, use a smaller model or format, race fewer kernels (kernels="fast"), '
+    f"or leave out the {MATMULS} section"
+)
 
 
 def measure(
@@ -102,7 +106,9 @@ def measure(
         copies += [whole.copies_bytes(config, sides, with_ggml)] if config else []
         return floor_bytes + _OVERHEAD * max(copies, default=0)
 
-    fitting = _fitting(chosen, needed_bytes, may_drop=kernels is None)
+    is_crowded = kernels is None and needed_bytes(chosen) > machine.available_memory_bytes()
+    fitting = chosen[:1] if is_crowded else chosen
+    machine.require_memory(needed_bytes(fitting), "benchmark", _TO_SAVE_MEMORY)
     skipped += [
         Skipped(side.label, "its copy of the weights does not fit") for side in chosen[len(fitting) :]
     ]
@@ -241,20 +247,6 @@ def _config(
     context = engine.context if engine else min(decoder.config.trained_context, MAX_CONTEXT)
     lengths = lengths_of(options, total_weights(jobs), context)
     return whole.Config(file, decoder, jobs, lengths, threads, options, cache_bytes, context, swept), []
-
-
-def _fitting(
-    chosen: list[KernelSet], needed_bytes: Callable[[Sequence[KernelSet]], float], may_drop: bool
-) -> list[KernelSet]:
-    available = machine.available_memory_bytes()
-    for sides in (chosen, chosen[:1]) if may_drop else (chosen,):
-        if (needed := needed_bytes(sides)) <= available:
-            return sides
-    raise BankmlError(
-        f"this benchmark needs about {needed / 1e9:.1f} GB of memory, as each contender holds its own copy "
-        f"of the weights, and {available / 1e9:.1f} GB is free. Free some, use a smaller model or format, "
-        f'race fewer kernels (kernels="fast"), or leave out the {MATMULS} section'
-    )
 
 
 def _checked(

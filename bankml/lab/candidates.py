@@ -78,8 +78,4 @@ def checked_candidates(
 
 
 def require_memory(nbytes: float) -> None:
-    if (needed := _MEMORY_OVERHEAD * nbytes) > (available := machine.available_memory_bytes()):
-        raise BankmlError(
-            f"this race needs about {needed / 1e9:.1f} GB of memory, as each contender holds its own copy of "
-            f"what it reads, and {available / 1e9:.1f} GB is free. Race fewer kernels, or pass ladder=False"
-        )
+    machine.require_memory(_MEMORY_OVERHEAD * nbytes, "race", "Race fewer kernels, or pass ladder=False")

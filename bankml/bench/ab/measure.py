@@ -163,7 +163,8 @@ class _Run:
         self._pools: dict[str, dict[str, np.ndarray]] = {format: {} for format in self._teams}
         self._matmul_races = len(self._teams) * len(self._load.batches)
         self._whole: WholeModel | None = None
-        self._require_memory()
+        weights = max(_COPIES * self._load.nbytes, 2 * total_bytes(jobs))  # each build may repack them all
+        machine.require_memory(baselines.floor_bytes(host) + weights, "comparison", "Use a smaller model")
 
     def check(self, with_whole: bool) -> None:
         steps = len(self._teams) + self._matmul_races + 3 * with_whole
@@ -247,17 +248,6 @@ class _Run:
     def _lengths(self) -> Lengths:
         effort = self._options.effort
         return Lengths(effort.prompt, effort.decode[1], self._effort.scored)
-
-    def _require_memory(self) -> None:
-        """Each build may repack the whole model."""
-        needed = baselines.floor_bytes(self._host) + max(
-            _COPIES * self._load.nbytes, 2 * total_bytes(self._load.jobs)
-        )
-        if needed > (available := machine.available_memory_bytes()):
-            raise BankmlError(
-                f"this comparison needs about {needed / 1e9:.1f} GB of memory, as each build holds its own "
-                f"copy of the weights, and {available / 1e9:.1f} GB is free. Use a smaller model"
-            )
 
 
 def _workload(file: ModelFile) -> tuple[Model, list[Job]]:
