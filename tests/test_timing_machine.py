@@ -4,6 +4,7 @@ import os
 import threading
 from contextlib import suppress
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -51,6 +52,16 @@ def test_a_spinning_worker_is_waited_for_but_not_for_ever(monkeypatch, patience,
     seen, state[1] = state[0], 1
     worker.join()
     assert seen == found
+
+
+def test_a_worker_that_one_listing_leaves_out_is_still_waited_for(monkeypatch):
+    """Linux can skip a live thread when another ends during the listing."""
+    worker, asked = Path("1"), []
+    for listings in iter([[], [worker]]), iter([[worker], []]):
+        monkeypatch.setattr(turns, "_TASKS", SimpleNamespace(iterdir=listings.__next__))
+        monkeypatch.setattr(turns, "_is_running", asked.append)
+        turns.wait_for_idle_workers()
+    assert asked == [worker, worker]
 
 
 def frames(arrays):

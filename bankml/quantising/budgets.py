@@ -130,8 +130,10 @@ def speed_budget(options: Options, rate: float, times: KernelTimes, size: Budget
     fastest = allocate(np.where(options.allowed, seconds, np.inf), [size]) if size else None
     least = total(seconds, cheapest(seconds, options.allowed) if fastest is None else fastest)
     if 1 / rate < least + times.rest:
+        busy = f". But {'; '.join(times.disturbances)}, so try again when it is idle"
         raise BankmlError(
             f"no mix of these formats{' and that size' * bool(size)} decodes {rate:,.10g} tokens/s on this "
             f"machine; the nearest is {math.floor(10 / (least + times.rest)) / 10:,.10g} tokens/s"
+            + busy * bool(times.disturbances)
         )
     return Budget(seconds, max(1.001 * least, _HEADROOM / rate - times.rest))
