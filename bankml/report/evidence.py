@@ -15,20 +15,10 @@ from bankml.quantising.activations import Model
 from bankml.quantising.evidence import Compared, compare, on_llama_cpp
 from bankml.quantising.sensitivity import FormatChoice
 from bankml.quantising.speeds import DEPTH
-from bankml.report.document import (
-    Block,
-    Bullets,
-    Document,
-    Facts,
-    Heading,
-    Notice,
-    Paragraph,
-    printable,
-    to_html_fragment,
-)
+from bankml.report.document import Block, Bullets, Document, Facts, Heading, Notice, Paragraph, printable
 from bankml.report.frames import estimates_table, interval_columns
 from bankml.report.markdown import to_markdown
-from bankml.report.plain import to_text
+from bankml.report.shown import Shown
 from bankml.report.quality import Quality
 from bankml.report.setting import machine_facts
 from bankml.report.wording import synthetic_label
@@ -38,7 +28,7 @@ _SPEEDS = "prefill", "prefill_llama_cpp", "decode", "decode_llama_cpp"
 
 
 @dataclass(frozen=True, repr=False)
-class Evidence:
+class Evidence(Shown):
     """What llama.cpp's CONTRIBUTING.md asks of a new type. Intervals are 95%."""
 
     _record: Compared
@@ -67,19 +57,15 @@ class Evidence:
         """To paste into a pull request."""
         return to_markdown(self._document())
 
-    def __str__(self) -> str:
-        return to_text(list(self._blocks()))
-
     def __repr__(self) -> str:
         return f"<{printable(self._document().title)}>"
 
-    def _repr_html_(self) -> str:
-        return to_html_fragment(self._document())
+    def _subject(self) -> str:
+        side = next(iter(self._record.scores.sides.values()))
+        return f"{self._record.subject} on {side.model}{synthetic_label(side.model, side.synthetic)}"
 
     def _document(self) -> Document:
-        side = next(iter(self._record.scores.sides.values()))
-        model = side.model + synthetic_label(side.model, side.synthetic)
-        return Document(f"Evidence for {self._record.subject} on {model}", list(self._blocks()))
+        return Document(f"Evidence for {self._subject()}", list(self._blocks()))
 
     def _blocks(self) -> Iterator[Block]:
         record, scores = self._record, self._record.scores

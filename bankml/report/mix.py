@@ -28,11 +28,11 @@ from bankml.quantising.mixing import CHECK_WINDOWS, CONTROL, TRIAL_WINDOWS, Mixe
 from bankml.quantising.sensitivity import FormatChoice
 from bankml.quantising.speeds import DEPTH
 from bankml.report.canvas import Plot, label
-from bankml.report.document import Block, Bullets, Document, Notice, Paragraph, printable, to_html_fragment
+from bankml.report.document import Block, Bullets, Notice, Paragraph, printable
 from bankml.report.frames import estimates_table, figures, interval_columns
 from bankml.report.layer_maps import place_of, recipe_map
 from bankml.report.mix_plot import trade_offs
-from bankml.report.plain import to_text
+from bankml.report.shown import Shown
 from bankml.report.provenance import cpu_name
 from bankml.report.quality import Quality
 from bankml.report.wording import counted, synthetic_label
@@ -41,7 +41,7 @@ from bankml.scoring.texts import Text
 
 
 @dataclass(frozen=True, repr=False)
-class Mix:
+class Mix(Shown):
     """A recipe, with its check on text that the search did not see. Intervals are 95%."""
 
     _record: Mixed
@@ -132,14 +132,8 @@ class Mix:
         """Each matrix's format, as layers by kinds."""
         return recipe_map(self.recipe, self._subject())
 
-    def __str__(self) -> str:
-        return to_text(list(self._blocks()))
-
     def __repr__(self) -> str:
         return f"<Mix of {printable(self._subject())}: {_megabytes(self._record.nbytes[MIXED])} MB>"
-
-    def _repr_html_(self) -> str:
-        return to_html_fragment(Document("Mix", list(self._blocks())))
 
     def _subject(self) -> str:
         return self.engine.name + synthetic_label(self.engine.name, self.engine.file.synthetic)

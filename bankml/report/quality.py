@@ -12,9 +12,9 @@ from bankml.bench.statistics import Estimate, geometric_mean_of, mean_of, rate_o
 from bankml.errors import BankmlError
 from bankml.model.choice import Request
 from bankml.report.canvas import Plot
-from bankml.report.document import Block, Bullets, Document, Notice, Paragraph, printable, to_html_fragment
+from bankml.report.document import Block, Bullets, Notice, Paragraph
 from bankml.report.frames import estimates_table, interval_columns
-from bankml.report.plain import to_text
+from bankml.report.shown import Shown
 from bankml.report.quality_plot import speed_against_quality
 from bankml.report.wording import counted
 from bankml.scoring.measure import DECODE, DEFAULT_WINDOW, PATHS, Candidates, Scores, measure
@@ -34,7 +34,7 @@ _TAILS = {"kl_median": 50, "kl_90": 90, "kl_99": 99, "kl_99_9": 99.9, "kl_max": 
 
 
 @dataclass(frozen=True, repr=False)
-class Quality:
+class Quality(Shown):
     """How well each side predicts a text, and how closely it follows the reference. Intervals are 95%."""
 
     _record: Scores
@@ -86,15 +86,6 @@ class Quality:
         if rows.empty:
             raise BankmlError("the plot shows decoding speed, so it needs the decode path")
         return speed_against_quality(rows, self._subject())
-
-    def __str__(self) -> str:
-        return to_text(list(self._blocks()))
-
-    def __repr__(self) -> str:
-        return f"<Quality of {printable(self._subject())}>"
-
-    def _repr_html_(self) -> str:
-        return to_html_fragment(Document("Quality", list(self._blocks())))
 
     def _scores(self, label: str, path: str) -> np.ndarray:
         if (label, path) not in self._record.scores:

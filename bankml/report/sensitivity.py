@@ -14,10 +14,10 @@ from bankml.quantising.activations import Model
 from bankml.quantising.sensitivity import FormatChoice, Sensitivities, measure
 from bankml.quantising.trials import DEFAULT_WINDOW, DEFAULT_WINDOWS
 from bankml.report.canvas import Plot
-from bankml.report.document import Block, Document, Notice, Paragraph, Table, printable, to_html_fragment
+from bankml.report.document import Block, Notice, Paragraph, Table
 from bankml.report.frames import interval_columns
 from bankml.report.layer_maps import place_of, sensitivity_map
-from bankml.report.plain import to_text
+from bankml.report.shown import Shown
 from bankml.report.wording import counted, synthetic_label
 from bankml.scoring.texts import Text
 
@@ -25,7 +25,7 @@ _SHOWN = 10
 
 
 @dataclass(frozen=True, repr=False)
-class Sensitivity:
+class Sensitivity(Shown):
     """The KL divergence, in nats, that comes of quantising one matrix alone. Intervals are 95%."""
 
     _record: Sensitivities
@@ -55,15 +55,6 @@ class Sensitivity:
             if (table := table[table["format"] == str(format).upper()]).empty:
                 raise BankmlError(f"{str(format)!r} was not tried; the formats are {known}")
         return sensitivity_map(table, self._subject())
-
-    def __str__(self) -> str:
-        return to_text(list(self._blocks()))
-
-    def __repr__(self) -> str:
-        return f"<Sensitivity of {printable(self._subject())}>"
-
-    def _repr_html_(self) -> str:
-        return to_html_fragment(Document("Sensitivity", list(self._blocks())))
 
     def _subject(self) -> str:
         record = self._record
