@@ -1,6 +1,6 @@
 """`bankml.check`, and the shapes that a model adds to it."""
 
-from bankml.bench.measure import Source, _opened
+from bankml.bench.measure import Source, file_of
 from bankml.bench.workload import token_workload
 from bankml.conformance import draft
 from bankml.conformance.draft import AnyKernel, as_draft
@@ -19,7 +19,7 @@ def check(kernel: AnyKernel, model: Source | None = None) -> Conformance:
     With a `model`, it is tried on that model's own shapes too.
     """
     kernel = as_draft(kernel)
-    shapes = () if model is None else model_shapes(_opened(model, progress=True), kind_of(kernel))
+    shapes = () if model is None else model_shapes(file_of(model, progress=True), kind_of(kernel))
     return draft.check(kernel, shapes)
 
 

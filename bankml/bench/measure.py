@@ -64,7 +64,7 @@ def measure(
         raise BankmlError(f"builds of ggml race in {MATMULS} and {LADDER}, which `only` leaves out")
     kernel_sets.files_in(kernels)  # a slip should not wait for a download
     build = reference.build_info() if reference.available() else None
-    file = _opened(source, progress is True)
+    file = file_of(source, progress is True)
     start, host = time.perf_counter(), machine.describe_machine()
     model, jobs = token_workload(file)
     model, options = replace(model, kv=kv), replace(options, kv=kv)
@@ -178,7 +178,7 @@ def thread_counts(threads: int | Sequence[int] | None) -> list[int]:
     return sorted({resolve_threads(count) for count in listed("threads", threads)})
 
 
-def _opened(source: Source, progress: bool) -> ModelFile:
+def file_of(source: Source, progress: bool) -> ModelFile:
     if isinstance(source, Engine):
         return source.file
     if not isinstance(source, str | os.PathLike):

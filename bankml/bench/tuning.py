@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from bankml.bench import kernel_sets, machine
 from bankml.bench.contenders import our_contender, wake_our_threads
 from bankml.bench.matmuls import PREFILL_TOKENS
+from bankml.bench.measure import file_of
 from bankml.bench.options import FULL, PRECISION
 from bankml.bench.races import Case, run_races
 from bankml.bench.records import DECODE, PREFILL, Race, Section
@@ -15,8 +16,6 @@ from bankml.bench.statistics import Ratio, paired_ratio
 from bankml.bench.validity import invalid_reasons
 from bankml.bench.workload import Job, first_layers, formats_by_bytes, of_format, sliced, token_workload
 from bankml.errors import BankmlError
-from bankml.gguf import open_model
-from bankml.hub.sources import resolve_source
 from bankml.matmul.catalogue import ladder, variants
 from bankml.matmul.rungs import runs_here
 from bankml.matmul.threads import resolve_threads, usable_cpus
@@ -56,7 +55,7 @@ class Finding:
 
 def tune(source: str | os.PathLike[str], quick: bool = False, progress: bool = True) -> list[Finding]:
     """One finding for each of the model's formats that has a tuned kernel. A disturbed run saves nothing."""
-    _, jobs = token_workload(open_model(resolve_source(source, progress)))
+    _, jobs = token_workload(file_of(source, progress))
     host, tuner = machine.describe_machine(), _Tuner(0 if quick else _RACE_SECONDS, [])
     nbytes = machine.streamed_bytes(host)
     tunable = [format for format in formats_by_bytes(jobs) if ladder(format)[-1].features]

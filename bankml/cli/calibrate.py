@@ -5,12 +5,11 @@ from statistics import median
 from bankml import reference
 from bankml.bench import calibration, machine
 from bankml.bench.calibration import Headline, Trial
+from bankml.bench.measure import file_of
 from bankml.bench.options import RACE_SECONDS, checked_share, options_of
 from bankml.bench.statistics import CONFIDENCE, Ratio, exceeds_rate
 from bankml.cli.common import say
 from bankml.errors import BankmlError
-from bankml.gguf import open_model
-from bankml.hub.sources import resolve_source
 from bankml.matmul.threads import resolve_threads
 from bankml.text.checks import checked_count
 
@@ -56,7 +55,7 @@ def run(arguments: argparse.Namespace) -> int:
     processes = checked_count("processes", arguments.processes, 0, _MOST_PROCESSES)
     if processes == 1 or not (races or processes):
         raise BankmlError("calibrating takes at least one race, or at least two processes")
-    file, host = open_model(resolve_source(arguments.source, True)), machine.describe_machine()
+    file, host = file_of(arguments.source, True), machine.describe_machine()
     baseline = reference.build_info().name if reference.available() else "no llama.cpp"
     cpu = f"{host.cpu} (family {host.cpu_family}, model {host.cpu_model})"
     weights = ", with synthetic weights" * file.synthetic

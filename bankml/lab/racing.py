@@ -5,7 +5,7 @@ from typing import Any
 
 from bankml.bench.checking import model_shapes
 from bankml.bench.guests import BuildChoice, Guests, named_folders
-from bankml.bench.measure import Source, _opened
+from bankml.bench.measure import Source, file_of
 from bankml.bench.options import RACE_SECONDS, Options, options_of
 from bankml.bench.progress import Listener, following
 from bankml.conformance.draft import AnyKernel
@@ -68,7 +68,7 @@ def run_race(
         raise BankmlError(f"depth is for attention, and these kernels are for {kind}")
     if (guests := Guests(named_folders(ggml))) and kind in LADDERS:
         raise BankmlError(f"builds of ggml race in matmuls only, and these kernels are for {kind}")
-    file = None if model is None else _opened(model, progress is True)
+    file = None if model is None else file_of(model, progress is True)
     with following(progress) as told:
         if kind in LADDERS:
             shapes = raced_shapes(kind, file, depth)

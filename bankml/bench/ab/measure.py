@@ -28,7 +28,7 @@ from bankml.bench.ab.records import (
 from bankml.bench.ab.trials import Track, best_floor
 from bankml.bench.ab.whole import FEWEST_TOKENS, PATHS, Lengths, WholeModel
 from bankml.bench.guests import layout_of
-from bankml.bench.measure import Source, _opened
+from bankml.bench.measure import Source, file_of
 from bankml.bench.options import Options, checked_seconds, listed
 from bankml.bench.progress import Listener, Progress, following
 from bankml.bench.records import DECODE, Conditions, Entry, Machine
@@ -99,7 +99,7 @@ def measure(
     folders = {BEFORE: library_folder(before, BEFORE), AFTER: library_folder(after, AFTER)}
     start, host = time.perf_counter(), machine.describe_machine()
     threads = resolve_threads(host.llama_cpp_threads if request.threads is None else request.threads)
-    file = None if source is None else _opened(source, progress is True)
+    file = None if source is None else file_of(source, progress is True)
     model, jobs = _workload(file) if file else (None, [])
     lacking = [name for name, folder in folders.items() if not (folder / _LLAMA).exists()]
     opened = partial(Build, threads=threads, seconds=request.timeout, llama=bool(file and not lacking))
