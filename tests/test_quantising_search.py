@@ -209,7 +209,13 @@ def test_a_mix_spends_its_bits_where_they_matter_and_llama_quantize_makes_it_aga
 @pytest.mark.parametrize("predicted", [0.01, 0.1, 1])
 def test_the_plot_shows_a_lone_mixs_interval_and_the_predicted_curve_wherever_it_lies(predicted):
     row = {"name": "mix", "file_bytes": 2e6, "kl": 0.1, "kl_ratio_low": np.nan, "kl_ratio_high": np.nan}
-    row |= {"kl_low": 0.09, "kl_high": 0.12, "tokens_per_s": 9, "tokens_per_s_low": 8, "tokens_per_s_high": 10}
+    row |= {
+        "kl_low": 0.09,
+        "kl_high": 0.12,
+        "tokens_per_s": 9,
+        "tokens_per_s_low": 8,
+        "tokens_per_s_high": 10,
+    }
     curve = np.array([[1e6, 4 * predicted], [2e6, predicted], [3e6, predicted / 4]])
     axes = trade_offs(pd.DataFrame([row]), curve, None, (2e6, None), "").axes[0]
     low, high = axes.get_ylim()
@@ -269,7 +275,9 @@ def test_a_mix_for_speed_takes_the_formats_that_were_timed_as_fast(engine, monke
     assert str(mix.recipe["token_embd.weight"]) == "F16"  # looking a row up costs no time
 
 
-@pytest.mark.parametrize(("disturbances", "ending"), [((), "tokens/s"), (("others took a CPU",), "CPU, .* idle")])
+@pytest.mark.parametrize(
+    ("disturbances", "ending"), [((), "tokens/s"), (("others took a CPU",), "CPU, .* idle")]
+)
 def test_a_refused_speed_says_if_the_machine_was_busy(engine, monkeypatch, disturbances, ending):
     times = speeds.KernelTimes({}, 1.0, None, 1.0, disturbances)
     monkeypatch.setattr("bankml.quantising.search.time_kernels", lambda *_: times)

@@ -176,7 +176,9 @@ def _blocks(record: RunRecord, changes: list[str]) -> Iterator[Block]:
             f"{race.depth:,} against the model as loaded, which is {sides[1].label} below: {cell}.",
             lead=True,
         )
-    decoding = [Picture(plot.svg(), "Ratios are against llama.cpp.")] if (plot := draw_deepest(record)) else []
+    decoding = (
+        [Picture(plot.svg(), "Ratios are against llama.cpp.")] if (plot := draw_deepest(record)) else []
+    )
     yield Columns([*decoding, *sections.pictures(record, "token")])
     yield from (notice for notice in notices if not notice.severe)
     yield Folded("The tables", [*sections.tabulated(record, "token", "depth"), *gpu.blocks(record)])

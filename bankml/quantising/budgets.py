@@ -134,6 +134,7 @@ def speed_budget(options: Options, rate: float, times: KernelTimes, size: Budget
         raise BankmlError(
             f"no mix of these formats{' and that size' * bool(size)} decodes {rate:,.10g} tokens/s on this "
             f"machine; the nearest is {math.floor(10 / (least + times.rest)) / 10:,.10g} tokens/s"
-            + busy * bool(times.disturbances)
+            + busy
+            * bool(times.disturbances)
         )
     return Budget(seconds, max(1.001 * least, _HEADROOM / rate - times.rest))

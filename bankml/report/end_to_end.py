@@ -53,4 +53,6 @@ def draw(record: RunRecord, rows: pd.DataFrame) -> Plot:
                 record, own, race.in_cache
             )
             limits += ["memory floor" if decode else "int8 roof"] * any(pd.notna(bar.limit) for bar in bars)
-    return bar_plot("End to end", note_of(record, whole_model=True), panels, "tokens/s", ", then ".join(limits))
+    return bar_plot(
+        "End to end", note_of(record, whole_model=True), panels, "tokens/s", ", then ".join(limits)
+    )

@@ -18,9 +18,9 @@ from bankml.quantising.speeds import DEPTH
 from bankml.report.document import Block, Bullets, Document, Facts, Heading, Notice, Paragraph, printable
 from bankml.report.frames import estimates_table, interval_columns
 from bankml.report.markdown import to_markdown
-from bankml.report.shown import Shown
 from bankml.report.quality import Quality
 from bankml.report.setting import machine_facts
+from bankml.report.shown import Shown
 from bankml.report.wording import synthetic_label
 from bankml.scoring.texts import Text
 

@@ -32,9 +32,9 @@ from bankml.report.document import Block, Bullets, Notice, Paragraph, printable
 from bankml.report.frames import estimates_table, figures, interval_columns
 from bankml.report.layer_maps import place_of, recipe_map
 from bankml.report.mix_plot import trade_offs
-from bankml.report.shown import Shown
 from bankml.report.provenance import cpu_name
 from bankml.report.quality import Quality
+from bankml.report.shown import Shown
 from bankml.report.wording import counted, synthetic_label
 from bankml.scoring.measure import PREFILL
 from bankml.scoring.texts import Text

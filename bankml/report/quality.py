@@ -14,8 +14,8 @@ from bankml.model.choice import Request
 from bankml.report.canvas import Plot
 from bankml.report.document import Block, Bullets, Notice, Paragraph
 from bankml.report.frames import estimates_table, interval_columns
-from bankml.report.shown import Shown
 from bankml.report.quality_plot import speed_against_quality
+from bankml.report.shown import Shown
 from bankml.report.wording import counted
 from bankml.scoring.measure import DECODE, DEFAULT_WINDOW, PATHS, Candidates, Scores, measure
 from bankml.scoring.sides import SideChoice
