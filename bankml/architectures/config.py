@@ -120,20 +120,15 @@ def with_proportion(rope: Rope, share: float) -> Rope:
 
 def header_keys(config: Config) -> dict[str, Any]:
     """Their order is part of a file's hash, and of how a conversion is recognised."""
-    architecture, rope, kv_heads, hidden = (
-        config.architecture,
-        config.rope,
-        config.kv_heads,
-        config.feed_forward,
-    )
+    architecture, rope = config.architecture, config.rope
     sizes: dict[str, Any] = {
         "block_count": config.layers,
         "context_length": config.trained_context,
         "embedding_length": config.width,
-        "feed_forward_length": list(hidden) if isinstance(hidden, tuple) else hidden,
+        "feed_forward_length": config.feed_forward,
         "vocab_size": config.vocabulary,
         "attention.head_count": config.heads,
-        "attention.head_count_kv": list(kv_heads) if isinstance(kv_heads, tuple) else kv_heads,
+        "attention.head_count_kv": config.kv_heads,
         "attention.key_length": config.head_size,
         "attention.value_length": config.head_size,
         "attention.layer_norm_rms_epsilon": config.norm_epsilon,
@@ -148,7 +143,10 @@ def header_keys(config: Config) -> dict[str, Any]:
         sizes["rope.scaling.original_context_length"] = rope.original_context
     if rope.attn_factor != 1:
         sizes["rope.scaling.attn_factor"] = rope.attn_factor
-    keys = {f"{architecture.name}.{name}": value for name, value in sizes.items()}
+    keys = {
+        f"{architecture.name}.{name}": list(value) if isinstance(value, tuple) else value
+        for name, value in sizes.items()
+    }
     return {
         "general.architecture": architecture.name,
         "general.type": "model",

@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from bankml.architectures.config import Config, derived_tensors, header_keys, is_kept_as_floats
+from bankml.architectures.config import Config, derived_tensors, header_keys
 from bankml.architectures.record import PRE_TOKENIZER_KEY
 from bankml.errors import BankmlError
 from bankml.gguf.authorship import remember
@@ -20,7 +20,7 @@ from bankml.hub.hf_config import checkpoint_config
 from bankml.hub.hf_files import ROTATIONS
 from bankml.hub.hf_generation import SAMPLING_TYPES, sampling_metadata, suppressed_metadata
 from bankml.hub.hf_vocabulary import tokenizer_metadata
-from bankml.hub.hf_weights import Weight, checkpoint_weights
+from bankml.hub.hf_weights import checkpoint_weights
 from bankml.hub.recipes import Rule
 from bankml.hub.requantising import Original, Source
 
@@ -75,15 +75,11 @@ def _checkpoint(folder: Path, out: Path, name: str | None) -> Source:
     config = checkpoint_config(folder / "config.json")
     _refuse_overwrite(out, [path for path in folder.iterdir() if path.suffix.lower() != ".gguf"])
     weights = checkpoint_weights(folder, config)
-    derived = [
-        Weight(key, key, values.shape, partial(iter, [values.reshape(1, -1)]))
+    derived = {
+        key: Original(key, key, values.shape, partial(iter, [values.reshape(1, -1)]))
         for key, values in derived_tensors(config).items()
-    ]
-    return Source(_checkpoint_metadata(folder, config, name), SAMPLING_TYPES, _originals(derived + weights))
-
-
-def _originals(weights: Iterable[Weight]) -> dict[str, Original]:
-    return {each.name: Original(each, not is_kept_as_floats(each.name, each.shape)) for each in weights}
+    }
+    return Source(_checkpoint_metadata(folder, config, name), SAMPLING_TYPES, derived | weights)
 
 
 def _gguf(path: Path, out: Path, keeps_keys: bool) -> Source:
@@ -98,7 +94,7 @@ def _gguf(path: Path, out: Path, keeps_keys: bool) -> Source:
 def source_originals(source: Path) -> Mapping[str, Original]:
     """What a conversion starts from, but for any tensor that cannot be dequantised."""
     if source.is_dir():
-        return _originals(checkpoint_weights(source, checkpoint_config(source / "config.json")))
+        return checkpoint_weights(source, checkpoint_config(source / "config.json"))
     originals = Source.of(open_model(source)).originals
     return {name: each for name, each in originals.items() if can_dequantise(each.format.name)}
 

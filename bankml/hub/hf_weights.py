@@ -1,7 +1,6 @@
 """Holds a checkpoint's tensors against its config, and reads them in GGUF's layout."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -12,10 +11,11 @@ from bankml.architectures.config import Config, weight_shapes
 from bankml.architectures.experts import expert_storages
 from bankml.architectures.storage import EXPERT, WRAPPED_PREFIXES, Storage, kind_of, swapped
 from bankml.errors import BankmlError
-from bankml.gguf.formats import Format, format_named
-from bankml.gguf.quants import Bytes, Floats, dequantise
+from bankml.gguf.formats import format_named
+from bankml.gguf.quants import Bytes, Floats
 from bankml.gguf.writer import row_ranges
 from bankml.hub.hf_tensors import Matrix, Stored, stored_tensors
+from bankml.hub.requantising import Original
 
 _EMBEDDING, _OUTPUT = "model.embed_tokens.weight", "lm_head.weight"
 _FLOAT_TYPES = ("BF16", "F16", "F32", "F64")
@@ -24,29 +24,7 @@ _CODE_BYTES = _MXFP4.block_weights // 2  # of a block
 Shape = tuple[int, ...]
 
 
-@dataclass(frozen=True)
-class Packed:
-    """What a GGUF file stores, or a checkpoint has already quantised. `pieces` yields rows of blocks."""
-
-    format: Format
-    pieces: Callable[[], Iterator[Bytes]]
-
-    def floats(self) -> Iterator[Floats]:
-        return (dequantise(blocks, self.format.name) for blocks in self.pieces())
-
-
-@dataclass(frozen=True)
-class Weight:
-    """`pieces` yields (rows, cols) floats, in order. `label` is the name that the user knows."""
-
-    name: str
-    label: str
-    shape: Shape
-    pieces: Callable[[], Iterator[Floats]]
-    packed: Packed | None = None
-
-
-def checkpoint_weights(folder: Path, config: Config) -> list[Weight]:
+def checkpoint_weights(folder: Path, config: Config) -> dict[str, Original]:
     architecture = config.architecture
     stored = _index(folder, architecture)
     for name in architecture.unused_tensors(config):
@@ -59,10 +37,10 @@ def checkpoint_weights(folder: Path, config: Config) -> list[Weight]:
     wanted = dict.fromkeys(label for own in labels.values() for label in own)
     _refuse_names(folder, "lacks", [label for label in wanted if label not in stored])
     _refuse_names(folder, "has the unexpected", sorted(stored[key].name for key in stored.keys() - wanted))
-    return [
-        _weight(name, shape, storages[name], [stored[label] for label in labels[name]])
+    return {
+        name: _weight(name, shape, storages[name], [stored[label] for label in labels[name]])
         for name, shape in shapes.items()
-    ]
+    }
 
 
 def _index(folder: Path, architecture: Architecture) -> dict[str, Stored]:
@@ -108,25 +86,25 @@ def _labels(storage: Storage, shape: Shape) -> list[str]:
     return [storage.name]
 
 
-def _weight(name: str, shape: Shape, storage: Storage, parts: Sequence[Stored]) -> Weight:
+def _weight(name: str, shape: Shape, storage: Storage, parts: Sequence[Stored]) -> Original:
     if storage.is_mxfp4:
         return _mxfp4_weight(name, shape, storage, *parts)
     for part in parts:
         _require(part, storage.shape, _FLOAT_TYPES)
     if EXPERT in storage.name:
         before, _, after = parts[0].name.rpartition(".0.")
-        return Weight(
+        return Original(
             name, f"{before}.*.{after}", shape, partial(_pieces, [*map(Matrix, parts)], shape, storage)
         )
     (whole,) = parts
     if len(shape) == 1:
-        return Weight(name, whole.name, shape, partial(_vector_pieces, whole, storage))
+        return Original(name, whole.name, shape, partial(_vector_pieces, whole, storage))
     experts = range(shape[0]) if len(shape) == 3 else [None]
     matrices = [Matrix(whole, expert, storage.transposed) for expert in experts]
-    return Weight(name, whole.name, shape, partial(_pieces, matrices, shape, storage))
+    return Original(name, whole.name, shape, partial(_pieces, matrices, shape, storage))
 
 
-def _mxfp4_weight(name: str, shape: Shape, storage: Storage, codes: Stored, scales: Stored) -> Weight:
+def _mxfp4_weight(name: str, shape: Shape, storage: Storage, codes: Stored, scales: Stored) -> Original:
     if not _MXFP4.fits(shape[-1]):
         raise BankmlError(
             f"tensor {codes.name!r} cannot hold the rows of {shape[-1]} that config.json implies"
@@ -134,8 +112,7 @@ def _mxfp4_weight(name: str, shape: Shape, storage: Storage, codes: Stored, scal
     blocks = (*storage.shape[:-1], shape[-1] // _MXFP4.block_weights)
     _require(codes, (*blocks, _CODE_BYTES), ["U8"])
     _require(scales, blocks, ["U8"])
-    packed = Packed(_MXFP4, partial(_mxfp4_pieces, codes, scales, shape, storage))
-    return Weight(name, codes.name, shape, packed.floats, packed)
+    return Original(name, codes.name, shape, partial(_mxfp4_pieces, codes, scales, shape, storage), _MXFP4)
 
 
 def _require(stored: Stored, shape: Shape, dtypes: Sequence[str]) -> None:

@@ -30,7 +30,7 @@ def random_matrix(
     ternary = ternary and isinstance(record, Coded) and record.levels == _TERNARY_LEVELS
     table = _table(bits, format, rms, ternary)
     for start, stop in row_ranges(shape):
-        nbytes = (stop - start) * format.row_bytes(shape[1])
+        nbytes = (stop - start) * format.row_bytes(shape[-1])
         if not isinstance(record, Coded | Plain):
             yield table[bits.random_raw(nbytes // format.block_bytes) % len(table)]
             continue

@@ -1,15 +1,16 @@
 """Decides each tensor's format and importance, and quantises it a few million weights at a time."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from math import prod
 from typing import Any
 
 import numpy as np
 
 from bankml import hooks
+from bankml.architectures.config import is_kept_as_floats
 from bankml.errors import BankmlError
 from bankml.gguf.authorship import STAMPS
 from bankml.gguf.formats import FILE_TYPES, QUANTISATION_VERSION, Format, file_type_of, format_named
@@ -20,7 +21,6 @@ from bankml.gguf.quants import NEED_IMPORTANCE, Bytes, Floats, can_dequantise, d
 from bankml.gguf.reader import ModelFile, Tensor
 from bankml.gguf.requantised import row_pieces
 from bankml.gguf.writer import PendingTensor
-from bankml.hub.hf_weights import Packed, Weight
 from bankml.hub.mixes import fitting, require_a_fit
 from bankml.hub.recipes import Rule, asked_formats
 
@@ -32,25 +32,33 @@ _WIDE = "F32", "F16", "BF16", "Q8_0"  # at these, llama.cpp's converter leaves a
 
 @dataclass(frozen=True)
 class Original:
-    """A tensor before it is quantised. `stored` is None in a checkpoint."""
+    """A tensor before it is quantised. `label` is the name that the user knows."""
 
-    weight: Weight
-    is_matrix: bool
-    stored: Tensor | None = None
+    name: str
+    label: str
+    shape: tuple[int, ...]
+    pieces: Callable[[], Iterator[np.ndarray]]  # its rows in order: floats, or else blocks of `packed`
+    packed: Format | None = None  # what a GGUF file stores, or a checkpoint has already quantised
+    stored: Tensor | None = None  # None in a checkpoint
 
     @classmethod
     def of(cls, tensor: Tensor) -> "Original":
-        packed = Packed(tensor.format, partial(row_pieces, tensor))
-        weight = Weight(tensor.name, tensor.name, tensor.shape, packed.floats, packed)
-        return cls(weight, is_matrix(tensor), tensor)
+        return cls(tensor.name, tensor.name, tensor.shape, partial(row_pieces, tensor), tensor.format, tensor)
 
     @property
     def format(self) -> Format:
-        return self.weight.packed.format if self.weight.packed else _F32
+        return self.packed or _F32
+
+    @cached_property
+    def is_matrix(self) -> bool:
+        return is_matrix(self.stored) if self.stored else not is_kept_as_floats(self.name, self.shape)
+
+    def floats(self) -> Iterator[Floats]:
+        return (dequantise(rows, self.packed.name) if self.packed else rows for rows in self.pieces())
 
     def importance(self, format: Format, imatrix: Imatrix | None) -> Floats | None:
         """(experts, columns)."""
-        name, shape = self.weight.name, self.weight.shape
+        name, shape = self.name, self.shape
         found = imatrix.for_matrix(name, shape) if imatrix else None
         if found is not None or format.name not in NEED_IMPORTANCE:
             return found
@@ -60,18 +68,17 @@ class Original:
         raise BankmlError(f"ggml quantises {name!r} to {format.name} only with an importance matrix; {lack}")
 
     def pending(self, format: Format, imatrix: Imatrix | None) -> PendingTensor:
-        name, shape = self.weight.name, self.weight.shape
         # Copied: quantising twice is not always the identity.
-        if (packed := self.weight.packed) and format == packed.format:
-            return PendingTensor(name, format, shape, partial(_copied_pieces, packed, self.weight.label))
+        if format == self.packed:
+            return PendingTensor(self.name, format, self.shape, partial(_copied_pieces, self))
         if not can_dequantise(self.format.name):
-            raise BankmlError(f"tensor {name!r} is {self.format.name}, which cannot be dequantised")
-        importance = self.importance(format, imatrix)
-        return PendingTensor(name, format, shape, partial(_quantised_pieces, self.weight, format, importance))
+            raise BankmlError(f"tensor {self.name!r} is {self.format.name}, which cannot be dequantised")
+        pieces = partial(_quantised_pieces, self, format, self.importance(format, imatrix))
+        return PendingTensor(self.name, format, self.shape, pieces)
 
     def in_memory(self, format: Format, imatrix: Imatrix | None) -> Tensor:
         pieces = self.pending(format, imatrix).pieces()
-        return Tensor(self.weight.name, format, self.weight.shape, b"".join(p.tobytes() for p in pieces), 0)
+        return Tensor(self.name, format, self.shape, b"".join(p.tobytes() for p in pieces), 0)
 
 
 @dataclass(frozen=True)
@@ -101,7 +108,7 @@ class Source:
     @property
     def widths(self) -> dict[str, int]:
         """Of its matrices."""
-        return {name: each.weight.shape[-1] for name, each in self.originals.items() if each.is_matrix}
+        return {name: each.shape[-1] for name, each in self.originals.items() if each.is_matrix}
 
     def layout(self, target: Format | str | None, rules: Sequence[Rule], imatrix: Imatrix | None) -> Layout:
         """`target` is a format, a mixture, or None for the formats that it has. `rules` go on top."""
@@ -131,7 +138,7 @@ class Source:
             return Layout(self.metadata, self.value_types, formats)
         if strictly and target.name not in FILE_TYPES:
             require_a_fit(target, self.widths.values())
-        packed = [name for name, each in self.originals.items() if each.weight.packed and not each.stored]
+        packed = [name for name, each in self.originals.items() if each.packed and not each.stored]
         kept = packed if target.name in _WIDE else []
         formats |= {name: fitting(target, cols) for name, cols in self.widths.items() if name not in kept}
         stamps = _stamps(target)
@@ -146,11 +153,11 @@ class Source:
     def _commonest(self, formats: Mapping[str, Format]) -> Format:
         weights = Counter[Format]()
         for name in self.widths:
-            weights[formats[name]] += prod(self.originals[name].weight.shape)
+            weights[formats[name]] += prod(self.originals[name].shape)
         return weights.most_common(1)[0][0]
 
     def _mixture(self, mixture: str, imatrix: Imatrix | None) -> Layout:
-        shapes = {name: each.weight.shape for name, each in self.originals.items()}
+        shapes = {name: each.shape for name, each in self.originals.items()}
         small = hooks.llama_miniature(mixture, self.metadata, self.value_types, shapes, bool(imatrix))
         formats = {
             name: self.originals[name].format if tensor.format == _F32 else tensor.format
@@ -178,7 +185,7 @@ class Source:
 
 
 def quantise_rows(
-    weight: Weight, first: int, values: Floats, format: Format, importance: Floats | None
+    weight: Original, first: int, values: Floats, format: Format, importance: Floats | None
 ) -> Bytes:
     """`values` are the weight's rows from `first` on. Each expert has its own importance."""
     if importance is None:
@@ -208,16 +215,16 @@ def _width_notes(asked: Mapping[str, Format], widths: Mapping[str, int]) -> tupl
     )
 
 
-def _copied_pieces(packed: Packed, label: str) -> Iterator[Bytes]:
-    for blocks in packed.pieces():
-        if can_dequantise(packed.format.name):
-            _refuse_non_finite(dequantise(blocks, packed.format.name), label)
+def _copied_pieces(weight: Original) -> Iterator[Bytes]:
+    for blocks in weight.pieces():
+        if can_dequantise(weight.format.name):
+            _refuse_non_finite(dequantise(blocks, weight.format.name), weight.label)
         yield blocks
 
 
-def _quantised_pieces(weight: Weight, format: Format, importance: Floats | None) -> Iterator[Bytes]:
+def _quantised_pieces(weight: Original, format: Format, importance: Floats | None) -> Iterator[Bytes]:
     first = 0
-    for values in weight.pieces():
+    for values in weight.floats():
         _refuse_non_finite(values, weight.label)
         try:
             blocks = quantise_rows(weight, first, values, format, importance)

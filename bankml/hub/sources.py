@@ -34,15 +34,11 @@ def resolve_source(source: str | os.PathLike[str], progress: bool = True) -> Pat
 
     After a repository of GGUF files, the suffix is a quantisation or a file's name.
     """
-    return _resolved(source, DEFAULT_FORMAT, progress)
+    return resolve_with_default(source, DEFAULT_FORMAT, progress)
 
 
-def resolve_unquantised(source: str | os.PathLike[str], progress: bool = True) -> Path:
-    """As `resolve_source`, for a model that is to be quantised: a checkpoint becomes F16."""
-    return _resolved(source, "F16", progress)
-
-
-def _resolved(source: str | os.PathLike[str], default: str, progress: bool) -> Path:
+def resolve_with_default(source: str | os.PathLike[str], default: str, progress: bool) -> Path:
+    """As `resolve_source`. A checkpoint that is given no format is converted to `default`."""
     text = os.fspath(source)
     if _is_synthetic(text):
         return _synthetic(text, progress)

@@ -73,14 +73,7 @@ def write_synthetic(path: Path, name: str, format: str, seed: int = 0, progress:
             tensors.append(pending_values(tensor, values.reshape(shape)))
         else:
             kind = fitting(target, shape[-1]) if target else q4_k_m_format(tensor, shape[-1], config)
-            pieces = partial(
-                random_matrix,
-                bits,
-                (math.prod(shape[:-1]), shape[-1]),
-                kind,
-                _matrix_rms(tensor, shape[-1], config),
-                ternary,
-            )
+            pieces = partial(random_matrix, bits, shape, kind, _matrix_rms(tensor, shape, config), ternary)
             tensors.append(PendingTensor(tensor, kind, shape, pieces))
     metadata = {
         **header_keys(config),
@@ -93,7 +86,7 @@ def write_synthetic(path: Path, name: str, format: str, seed: int = 0, progress:
     write_gguf(path, metadata, tensors, progress=progress)
 
 
-def _matrix_rms(name: str, cols: int, config: Config) -> float:
+def _matrix_rms(name: str, shape: tuple[int, ...], config: Config) -> float:
     """Embeddings have unit size, and each projection about keeps the size of its input."""
     kind = name.split(".")[-2]
     if kind == "token_embd":
@@ -101,7 +94,7 @@ def _matrix_rms(name: str, cols: int, config: Config) -> float:
     if kind == "per_layer_token_embd":
         return 1 / math.sqrt(config.per_layer_width)
     gains = {"attn_q": _QUERY_KEY_GAIN, "attn_k": _QUERY_KEY_GAIN, "output": _LOGIT_RMS}
-    return gains.get(kind, 1.0) / math.sqrt(cols)
+    return gains.get(kind, 1.0) / math.sqrt(shape[-1])
 
 
 def _floats(bits: np.random.PCG64, name: str, shape: tuple[int, ...], config: Config) -> Floats:

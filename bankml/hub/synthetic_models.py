@@ -22,6 +22,8 @@ from bankml.architectures.rotation import Rotation, is_foldable
 from bankml.architectures.windows import Window, all_but_every
 from bankml_kernels.ops import Rope
 
+_TINY: dict[str, Any] = {"width": 256, "heads": 4, "kv_heads": 2, "vocabulary": 1024}
+
 
 def _qwen35(layers: int, head_size: int, delta: tuple[int, int, int], **sizes: Any) -> Config:
     """`delta` is the key heads, the value heads and their size."""
@@ -124,9 +126,8 @@ CONFIGS = {
         trained_context=4096, rope=Rope(64, 1e6, QWEN2.rope_pairing), tied=True,
     ),
     "tiny-llama": Config(
-        LLAMA, layers=3, width=256, feed_forward=512, heads=4, kv_heads=2, head_size=64, vocabulary=1024,
-        trained_context=8192, rope=with_llama3_scaling(Rope(64, 5e5, LLAMA.rope_pairing), 8.0, 1024),
-        tied=False, norm_epsilon=1e-5,
+        LLAMA, layers=3, feed_forward=512, head_size=64, trained_context=8192, tied=False, norm_epsilon=1e-5,
+        rope=with_llama3_scaling(Rope(64, 5e5, LLAMA.rope_pairing), 8.0, 1024), **_TINY,
     ),
     "qwen3-30b-a3b-12l": Config(
         QWEN3MOE, layers=12, width=2048, feed_forward=6144, heads=32, kv_heads=4, head_size=128,
@@ -168,36 +169,28 @@ CONFIGS = {
     ),
     "gpt-oss-20b-8l": _gpt_oss(8, 2880, 128, 32, 4, heads=64, kv_heads=8, vocabulary=201088),
     "tiny-qwen3moe": Config(
-        QWEN3MOE, layers=2, width=256, feed_forward=512, heads=4, kv_heads=2, head_size=64, vocabulary=1024,
-        trained_context=8192, rope=Rope(64, 1e6, "halves"), tied=False,
-        experts=Experts(count=12, used=3, each=Dense(256)),
+        QWEN3MOE, layers=2, feed_forward=512, head_size=64, trained_context=8192, tied=False,
+        rope=Rope(64, 1e6, "halves"), experts=Experts(count=12, used=3, each=Dense(256)), **_TINY,
     ),
     "tiny-lfm2moe": Config(
         LFM2MOE, layers=3, width=256, feed_forward=512, heads=4, kv_heads=(0, 2, 0), head_size=64,
         vocabulary=1024, trained_context=8192, rope=Rope(64, 1e6, "halves"), tied=True, norm_epsilon=1e-5,
         dense_layers=1, experts=Experts(count=8, used=2, each=Dense(256), is_sigmoid=True, choice_bias=True),
     ),
-    "tiny-qwen35": _qwen35(
-        5, 64, (2, 4, 64), width=256, feed_forward=512, heads=4, kv_heads=2, vocabulary=1024, tied=True,
-    ),
+    "tiny-qwen35": _qwen35(5, 64, (2, 4, 64), feed_forward=512, tied=True, **_TINY),
     "tiny-qwen35moe": _qwen35(
-        4, 64, (4, 4, 64), width=256, feed_forward=0, heads=4, kv_heads=2, vocabulary=1024, tied=False,
-        experts=Experts(count=8, used=3, each=Dense(256), shared=Dense(256)),
+        4, 64, (4, 4, 64), feed_forward=0, tied=False,
+        experts=Experts(count=8, used=3, each=Dense(256), shared=Dense(256)), **_TINY,
     ),
-    "tiny-bonsai2": _rotated(_qwen35(
-        4, 64, (2, 4, 64), width=256, feed_forward=512, heads=4, kv_heads=2, vocabulary=1024, tied=True,
-    ), block=128),
-    "tiny-gemma3": _gemma3(
-        3, 64, 48, 3, 8, width=256, feed_forward=512, heads=4, kv_heads=2, vocabulary=1024, softcap=8.0,
-    ),
+    "tiny-bonsai2": _rotated(_qwen35(4, 64, (2, 4, 64), feed_forward=512, tied=True, **_TINY), block=128),
+    "tiny-gemma3": _gemma3(3, 64, 48, 3, 8, feed_forward=512, softcap=8.0, **_TINY),
     "tiny-gemma4": _gemma4(
-        4, 64, 48, 2, width=256, feed_forward=(256, 256, 512, 512), heads=4, kv_heads=2, vocabulary=1024,
-        per_layer_width=256, shared_kv_layers=2,
+        4, 64, 48, 2, feed_forward=(256, 256, 512, 512), per_layer_width=256, shared_kv_layers=2, **_TINY,
     ),
     "tiny-gemma4moe": _gemma4(
-        2, 64, 48, 2, width=256, feed_forward=256, heads=4, kv_heads=2, vocabulary=1024,
-        valueless_layers=frozenset({1}), experts=Experts(count=8, used=2, each=Dense(256, "geglu")),
+        2, 64, 48, 2, feed_forward=256, valueless_layers=frozenset({1}),
+        experts=Experts(count=8, used=2, each=Dense(256, "geglu")), **_TINY,
     ),
-    "tiny-gpt-oss": _gpt_oss(2, 256, 48, 8, 4, heads=4, kv_heads=2, vocabulary=1024),
+    "tiny-gpt-oss": _gpt_oss(2, window=48, experts=8, used=4, **_TINY),
 }
 # fmt: on

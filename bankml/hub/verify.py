@@ -30,19 +30,17 @@ def quantisation_errors(
     """Raises if a tensor of `out` is neither its source's values nor what quantising those gives."""
     written, errors = open_model(out).tensors, []
     originals = source_originals(source).values()
-    for original in Bar(originals, "checking", unit="tensor", leave=False, disable=not progress):
-        weight = original.weight
+    for weight in Bar(originals, "checking", unit="tensor", leave=False, disable=not progress):
         if weight.name not in written or ggml_shape(written[weight.name].shape) != ggml_shape(weight.shape):
             raise BankmlError(f"{out} has no tensor {weight.name!r} of shape {weight.shape}")
-        errors.append(_compare(original, written[weight.name], out, imatrix))
+        errors.append(_compare(weight, written[weight.name], out, imatrix))
     return errors
 
 
-def _compare(original: Original, tensor: Tensor, out: Path, imatrix: Imatrix | None) -> TensorError:
-    weight = original.weight
-    importance = None if tensor.format == original.format else original.importance(tensor.format, imatrix)
+def _compare(weight: Original, tensor: Tensor, out: Path, imatrix: Imatrix | None) -> TensorError:
+    importance = None if tensor.format == weight.format else weight.importance(tensor.format, imatrix)
     format, row, squared_error, squared, largest = tensor.format.name, 0, 0.0, 0.0, 0.0
-    for values in weight.pieces():
+    for values in weight.floats():
         blocks = tensor.blocks[row : row + len(values)]
         error = dequantise(blocks, format) - values
         if error.any() and not np.array_equal(

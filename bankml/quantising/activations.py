@@ -1,7 +1,7 @@
 """Watches a running model: any site's activations, and the importance matrix that they add up to."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from math import prod
 from pathlib import Path
@@ -12,7 +12,7 @@ from bankml.engine import Engine, load
 from bankml.errors import BankmlError
 from bankml.gguf.importance import Imatrix
 from bankml.hub.recipes import matcher
-from bankml.hub.sources import resolve_unquantised
+from bankml.hub.sources import resolve_with_default
 from bankml.matmul.linear import PREPARE
 from bankml.model.binding import Pass
 from bankml.model.graph import MATMUL, Node
@@ -34,7 +34,7 @@ def engine_of(model: Model, threads: int | None, progress: bool) -> Engine:
     if not isinstance(model, str | os.PathLike):
         raise BankmlError(f"give an engine or a model's source, not {type(model).__name__}")
     with quiet_unless(progress):
-        return load(resolve_unquantised(model, progress), threads=threads)
+        return load(resolve_with_default(model, "F16", progress), threads=threads)
 
 
 def checked_window(engine: Engine, window: int, most: int = MAX_WINDOW) -> int:
@@ -43,14 +43,18 @@ def checked_window(engine: Engine, window: int, most: int = MAX_WINDOW) -> int:
     return window
 
 
-def watched(engine: Engine, ids: list[int]) -> Iterator[Iterator[tuple[Node, Callable[[], object]]]]:
-    """For each batch, its nodes with what runs each. Every token goes through every node."""
+def watched(engine: Engine, ids: list[int], of: str = "input") -> Iterator[tuple[int, Node]]:
+    """A batch's first position, and each of its nodes while `of` can be read. No node skips any token."""
     states = engine.model.decoder.new_states(len(ids))
     for at in range(0, len(ids), BATCH_TOKENS):
         batch = ids[at : at + BATCH_TOKENS]
-        yield Pass(engine.model, states, len(batch), len(batch), engine.prefill_threads).node_by_node(
-            batch, at
-        )
+        forward = Pass(engine.model, states, len(batch), len(batch), engine.prefill_threads)
+        for node, run in forward.node_by_node(batch, at):
+            if of == "output":
+                run()
+            yield at, node
+            if of == "input" and node.name != OUTPUT:
+                run()
 
 
 def capture(
@@ -80,14 +84,9 @@ def capture(
             "give fewer sites or less text"
         )
     captured = {name: np.empty((len(ids), width), np.float32) for name, width in widths.items()}
-    for at, batch in zip(range(0, len(ids), BATCH_TOKENS), watched(engine, ids), strict=True):
-        for node, run in batch:
-            if of == "output":
-                run()
-            if node.name in captured:
-                captured[node.name][at : at + BATCH_TOKENS] = node.by_token(of).reshape(-1, widths[node.name])
-            if of == "input" and node.name != OUTPUT:
-                run()
+    for at, node in watched(engine, ids, of):
+        if node.name in captured:
+            captured[node.name][at : at + BATCH_TOKENS] = node.by_token(of).reshape(-1, widths[node.name])
     return captured
 
 
@@ -149,14 +148,11 @@ def collect(engine: Engine, ids: np.ndarray, dataset: str, output: bool, progres
     counts = {name: np.zeros_like(own) for name, own in empty.counts.items()}
     names = {node: tensor.name for node, tensor in engine.model.decoder.matrices_by_node.items()}
     for one in Bar(ids, "collecting importance", unit="window", leave=False, disable=not progress):
-        for batch in watched(engine, one.tolist()):
-            for node, run in batch:
-                if node.op == MATMUL and (name := names[node.name]) in sums:
-                    for expert, x in _inputs_by_expert(node):
-                        sums[name][expert] += np.einsum("ij,ij->j", x, x)
-                        counts[name][expert] += len(x)
-                if node.name != OUTPUT:
-                    run()
+        for _, node in watched(engine, one.tolist()):
+            if node.op == MATMUL and (name := names[node.name]) in sums:
+                for expert, x in _inputs_by_expert(node):
+                    sums[name][expert] += np.einsum("ij,ij->j", x, x)
+                    counts[name][expert] += len(x)
     for name, own in sums.items():
         if not np.isfinite(own.astype(np.float32)).all():
             raise BankmlError(f"the activations that enter {name} are NaN or too large")

@@ -47,8 +47,7 @@ def checked_rate(rate: object) -> float:
 
 def layout_bytes(source: Source, layout: Layout, more: tuple[Format, ...] = ()) -> int:
     """Of its file. `more` are formats whose declarations the header might carry too."""
-    shapes = {name: each.weight.shape for name, each in source.originals.items()}
-    tensors = [PendingTensor(name, format, shapes[name], list) for name, format in layout.formats.items()]
+    tensors = [PendingTensor(name, f, source.originals[name].shape, list) for name, f in layout.formats.items()]
     tensors += [PendingTensor(str(f), f, (0, f.block_weights), list) for f in more if not f.is_in_ggml]
     return file_bytes(layout.metadata, tensors, layout.value_types, mark=not layout.is_llama_cpps)
 

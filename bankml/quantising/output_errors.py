@@ -13,7 +13,7 @@ from bankml.gguf.importance import Imatrix
 from bankml.hub.requantising import Original
 from bankml.matmul.linear import Linear
 from bankml.model.graph import MATMUL
-from bankml.quantising.activations import OUTPUT, watched
+from bankml.quantising.activations import watched
 
 _ROWS, _TOKENS = 64, 128
 
@@ -45,12 +45,7 @@ class OutputErrors:
             {name: list[np.ndarray]() for name in names.values()},
         )
         for ids in self._ids:
-            for batch in watched(self._engine, ids.tolist()):
-                for node, run in batch:
-                    if node.op == MATMUL and node.input is not None:
-                        parts[names[node.name]].append(
-                            node.input[:: -stride * (len(node.input) // len(ids) or 1)].copy()
-                        )
-                    if node.name != OUTPUT:
-                        run()
+            for _, node in watched(self._engine, ids.tolist()):
+                if node.op == MATMUL and (x := node.input) is not None:
+                    parts[names[node.name]].append(x[:: -stride * (len(x) // len(ids) or 1)].copy())
         return {name: np.concatenate(arrays) for name, arrays in parts.items()}

@@ -82,7 +82,7 @@ def measure(
         trials.source.layout(None, [(str(format), widths.__contains__, format)], importance)
     work = [(name, format, fitting(format, cols)) for name, cols in widths.items() for format in asked]
     done = [
-        Trial(name, trials.source.originals[name].weight.shape, format, own, trials.kl(name, own))
+        Trial(name, trials.source.originals[name].shape, format, own, trials.kl(name, own))
         for name, format, own in Bar(work, "trying", unit="trial", leave=False, disable=not progress)
     ]
     return Sensitivities(

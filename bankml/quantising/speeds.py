@@ -2,7 +2,7 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -82,7 +82,7 @@ def time_kernels(engine: Engine, formats: Sequence[Format], progress: bool) -> K
     sides = [
         our_model(str(f), model, DEPTH + 2, threads, ()) for f, model in zip(formats, models, strict=True)
     ]
-    samples, disturbances = _race([_decoding(side, _by_node) for side in sides], engine.threads, progress)
+    samples, disturbances = _race([_decoding(side, by_node=True) for side in sides], engine.threads, progress)
     seconds, rests = defaultdict(list), []
     for side, model, own in zip(sides, models, samples, strict=True):
         assert isinstance(side.session, Session)
@@ -130,7 +130,7 @@ def _model_of(engine: Engine, format: Format) -> BoundModel:
     return BoundModel(decoder, kernels, layers)
 
 
-def _decoding(side: ModelContender, parts: Callable[[Session, float], np.ndarray] | None = None) -> Contender:
+def _decoding(side: ModelContender, by_node: bool = False) -> Contender:
     side.fill(DEPTH)
 
     def run(_: int) -> np.ndarray:
@@ -139,18 +139,12 @@ def _decoding(side: ModelContender, parts: Callable[[Session, float], np.ndarray
         start = time.perf_counter()
         side.session.feed([2])
         seconds = time.perf_counter() - start
-        return (
-            parts(side.session, seconds)
-            if parts and isinstance(side.session, Session)
-            else np.array([seconds])
-        )
+        if not (by_node and isinstance(side.session, Session)):
+            return np.array([seconds])
+        nodes = side.session.pass_of(1).node_seconds()
+        return np.append(nodes, max(0.0, seconds - nodes.sum()))
 
     return replace(side, run=run, native_seconds=np.sum)
-
-
-def _by_node(session: Session, seconds: float) -> np.ndarray:
-    nodes = session.pass_of(1).node_seconds()
-    return np.append(nodes, max(0.0, seconds - nodes.sum()))
 
 
 def _race(

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import tokenizers
+from gguf.vocab import bytes_to_unicode
 from tokenizers import models, normalizers, pre_tokenizers
 
 from bankml.errors import BankmlError
@@ -14,10 +15,7 @@ from bankml.text.vocabulary import CONTROL, UNKNOWN, Vocabulary, array
 SPACE_MARK = "▁"
 
 # Byte-level BPE spells a visible byte as itself and the others, in order, from U+0100.
-_VISIBLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
-_BYTE_OF_CHARACTER = {chr(byte): bytes([byte]) for byte in _VISIBLE} | {
-    chr(0x100 + index): bytes([byte]) for index, byte in enumerate(sorted(set(range(256)) - set(_VISIBLE)))
-}
+_BYTE_OF_CHARACTER = {character: bytes([byte]) for byte, character in bytes_to_unicode().items()}
 
 
 def byte_level_bytes(text: str) -> bytes:
