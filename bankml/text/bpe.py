@@ -13,6 +13,7 @@ from bankml.text.pretokenizers import PreTokenizer
 from bankml.text.vocabulary import CONTROL, UNKNOWN, Vocabulary, array
 
 SPACE_MARK = "▁"
+Merges = list[tuple[str, str]]
 
 # Byte-level BPE spells a visible byte as itself and the others, in order, from U+0100.
 _BYTE_OF_CHARACTER = {character: bytes([byte]) for byte, character in bytes_to_unicode().items()}
@@ -35,51 +36,43 @@ def byte_level_model(
     # Left to itself the library would drop such a byte first, and then merge across the gap.
     lacking = [character for character in _BYTE_OF_CHARACTER if character not in vocabulary.ids]
     ids = vocabulary.ids | {character: len(vocabulary.ids) + n for n, character in enumerate(lacking)}
-    model = _with_merges(metadata, ids, ignore_merges=pre.ignore_merges)
+    model = _with_merges(ids, listed_merges(metadata), ignore_merges=pre.ignore_merges)
     splits = [pre_tokenizers.Split(tokenizers.Regex(pattern), "isolated") for pattern in pre.patterns]
     spell_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     model.pre_tokenizer = pre_tokenizers.Sequence([*splits, spell_bytes])
     return model
 
 
-def character_model(metadata: Mapping[str, Any], vocabulary: Vocabulary) -> tokenizers.Tokenizer:
-    """Gemma 4's: SentencePiece's spelling and byte tokens, with BPE's list of merges."""
-    model = _with_merges(
-        metadata, vocabulary.ids | {"": len(vocabulary.ids)}, unk_token="", byte_fallback=True
-    )
-    model.normalizer = normalizers.Replace(" ", SPACE_MARK)
+def character_model(vocabulary: Vocabulary, merges: Merges, add_space: bool) -> tokenizers.Tokenizer:
+    """SentencePiece's spelling and byte tokens, which Gemma 4 has too.
+
+    Id `len(vocabulary.ids)` stands for a character that has neither a token nor byte tokens.
+    """
+    model = _with_merges(vocabulary.ids | {"": len(vocabulary.ids)}, merges, unk_token="", byte_fallback=True)
+    prefix = [normalizers.Prepend(" ")] if add_space else []
+    model.normalizer = normalizers.Sequence([*prefix, normalizers.Replace(" ", SPACE_MARK)])
     return model
 
 
-def _with_merges(metadata: Mapping[str, Any], ids: dict[str, int], **options: Any) -> tokenizers.Tokenizer:
-    # Of a repeated merge llama.cpp keeps the first, and `tokenizers` would keep the last.
-    merges = [merge.partition(" ")[::2] for merge in dict.fromkeys(array(metadata, "merges", str))]
+def _with_merges(ids: dict[str, int], merges: Merges, **options: Any) -> tokenizers.Tokenizer:
     try:
         return tokenizers.Tokenizer(models.BPE(ids, merges, **options))
     except Exception as error:  # the library raises nothing narrower
         raise BankmlError(f"tokenizer.ggml.merges does not fit the vocabulary: {str(error)!r}") from error
 
 
-def sentencepiece_model(
-    metadata: Mapping[str, Any], vocabulary: Vocabulary, add_space: bool
-) -> tokenizers.Tokenizer:
-    """Id `len(vocabulary.ids)` stands for a character that has neither a token nor byte tokens."""
-    scores = array(metadata, "scores", float, int, at_least=len(vocabulary.ids))
-    ids = vocabulary.ids | {"": len(vocabulary.ids)}
-    merges = _merges_from_scores(vocabulary, scores)
-    model = tokenizers.Tokenizer(models.BPE(ids, merges, unk_token="", byte_fallback=True))
-    prefix = [normalizers.Prepend(" ")] if add_space else []
-    model.normalizer = normalizers.Sequence([*prefix, normalizers.Replace(" ", SPACE_MARK)])
-    return model
+def listed_merges(metadata: Mapping[str, Any]) -> Merges:
+    # Of a repeated merge llama.cpp keeps the first, and `tokenizers` would keep the last.
+    return [merge.partition(" ")[::2] for merge in dict.fromkeys(array(metadata, "merges", str))]
 
 
-def _merges_from_scores(vocabulary: Vocabulary, scores: list[float]) -> list[tuple[str, str]]:
+def merges_from_scores(metadata: Mapping[str, Any], vocabulary: Vocabulary) -> Merges:
     """SentencePiece joins whichever neighbours spell the best-scored token, the leftmost on a tie.
 
     Ties are the runs of one character, such as spaces. Ranking the longer left part first grows such
     a run from its left end, which comes to the same.
     """
-    ids = vocabulary.ids
+    ids, scores = vocabulary.ids, array(metadata, "scores", float, int, at_least=len(vocabulary.ids))
     lengths = set(map(len, ids))
     ranked = sorted(
         (-scores[token], -cut, text[:cut], text[cut:])

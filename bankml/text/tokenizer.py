@@ -41,11 +41,12 @@ class Tokenizer:
         if self._kind == "llama":
             vocabulary = read_vocabulary(metadata, default_bos=1, default_eos=2)
             self._add_space = setting(metadata, "add_space_prefix", True)
-            self._model = bpe.sentencepiece_model(metadata, vocabulary, self._add_space)
+            merges = bpe.merges_from_scores(metadata, vocabulary)
+            self._model = bpe.character_model(vocabulary, merges, self._add_space)
             add_bos = setting(metadata, "add_bos_token", True)
         elif self._kind == "gemma4":
             vocabulary = read_vocabulary(metadata, default_bos=-1, default_eos=-1)
-            self._model = bpe.character_model(metadata, vocabulary)
+            self._model = bpe.character_model(vocabulary, bpe.listed_merges(metadata), add_space=False)
             self._newline_runs = {text: at for text, at in vocabulary.ids.items() if not text.strip("\n")}
             add_bos = True  # early files say otherwise, and llama.cpp overrules them
         else:
