@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from fnmatch import fnmatchcase
 from pathlib import Path
 
@@ -42,16 +42,17 @@ def asked_formats(rules: list[Rule], widths: Mapping[str, int]) -> dict[str, For
         raise BankmlError(f"the recipe has {len(rules):,} rules, and the limit is {MAX_RULES:,}")
     asked: dict[str, Format] = {}
     for pattern, matches, format in rules:
-        if not (names := list(filter(matches, widths))):
-            raise no_match(pattern, widths)
+        names = matching(pattern, matches, widths)
         require_a_fit(format, (widths[name] for name in names), f"that {pattern!r} names")
         asked |= dict.fromkeys(names, format)
     return asked
 
 
-def no_match(pattern: str, names: Mapping[str, object]) -> BankmlError:
+def matching(pattern: str, matches: Callable[[str], object], names: Collection[str]) -> list[str]:
+    if found := list(filter(matches, names)):
+        return found
     kinds = dict.fromkeys(re.sub(r"^blk\.\d+", "blk.*", name).removesuffix(".weight") for name in names)
-    return BankmlError(f"{pattern!r} matches no matrix of this model; it has {', '.join(kinds)}")
+    raise BankmlError(f"{pattern!r} matches no matrix of this model; it has {', '.join(kinds)}")
 
 
 def tensor_types(formats: Mapping[str, Format]) -> list[str]:

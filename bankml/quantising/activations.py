@@ -146,10 +146,10 @@ def collect(engine: Engine, ids: np.ndarray, dataset: str, output: bool, progres
     empty = placeholder(engine, ids, dataset, output)
     sums = {name: np.zeros(own.shape) for name, own in empty.sums.items()}
     counts = {name: np.zeros_like(own) for name, own in empty.counts.items()}
-    names = {node: tensor.name for node, tensor in engine.model.decoder.matrices_by_node.items()}
+    matrices = engine.model.decoder.matrices_by_node
     for one in Bar(ids, "collecting importance", unit="window", leave=False, disable=not progress):
         for _, node in watched(engine, one.tolist()):
-            if node.op == MATMUL and (name := names[node.name]) in sums:
+            if node.op == MATMUL and (name := matrices[node.name].name) in sums:
                 for expert, x in _inputs_by_expert(node):
                     sums[name][expert] += np.einsum("ij,ij->j", x, x)
                     counts[name][expert] += len(x)

@@ -3,6 +3,7 @@
 That costs a hundredth of a trial, and KL divergence grows in proportion to it.
 """
 
+from collections import defaultdict
 from functools import cached_property
 
 import numpy as np
@@ -39,13 +40,10 @@ class OutputErrors:
 
     @cached_property
     def _inputs(self) -> dict[str, np.ndarray]:
-        names = {node: tensor.name for node, tensor in self._engine.model.decoder.matrices_by_node.items()}
-        stride, parts = (
-            max(1, self._ids.size // _TOKENS),
-            {name: list[np.ndarray]() for name in names.values()},
-        )
+        matrices, stride = self._engine.model.decoder.matrices_by_node, max(1, self._ids.size // _TOKENS)
+        parts = defaultdict(list)
         for ids in self._ids:
             for _, node in watched(self._engine, ids.tolist()):
                 if node.op == MATMUL and (x := node.input) is not None:
-                    parts[names[node.name]].append(x[:: -stride * (len(x) // len(ids) or 1)].copy())
+                    parts[matrices[node.name].name].append(x[:: -stride * (len(x) // len(ids) or 1)].copy())
         return {name: np.concatenate(arrays) for name, arrays in parts.items()}

@@ -11,7 +11,7 @@ from bankml.gguf import Format
 from bankml.gguf.importance import ImatrixChoice, imatrix_of
 from bankml.gguf.mixtures import name_of
 from bankml.hub.mixes import fitting, require_a_fit
-from bankml.hub.recipes import matcher, matrix_format, no_match
+from bankml.hub.recipes import matcher, matching, matrix_format
 from bankml.progress import Bar
 from bankml.quantising.activations import Model, checked_window, engine_of
 from bankml.quantising.trials import MAX_WINDOW, Trials
@@ -75,8 +75,9 @@ def measure(
     engine = engine_of(source, threads, progress)
     ids = windows_of(content, engine.tokenizer, checked_window(engine, window, MAX_WINDOW), windows)
     trials = Trials(engine, ids, importance)
-    widths = {name: tensor.cols for name, tensor in engine.model.decoder.weights.items()}
-    widths = _chosen(widths, [tensors] if isinstance(tensors, str) else list(tensors))
+    weights, patterns = engine.model.decoder.weights, [tensors] if isinstance(tensors, str) else list(tensors)
+    chosen = {name for pattern in patterns or [""] for name in matching(pattern, matcher(pattern), weights)}
+    widths = {name: tensor.cols for name, tensor in weights.items() if name in chosen}
     for format in asked:  # whatever would be refused, before any of the work
         require_a_fit(format, widths.values(), "to be tried")
         trials.source.layout(None, [(str(format), widths.__contains__, format)], importance)
@@ -97,12 +98,3 @@ def measure(
         reused=trials.journal.reused,
         trials=tuple(done),
     )
-
-
-def _chosen(widths: dict[str, int], patterns: list[str]) -> dict[str, int]:
-    names: set[str] = set()
-    for pattern in patterns or [""]:
-        if not (own := set(filter(matcher(pattern), widths))):
-            raise no_match(pattern, widths)
-        names |= own
-    return {name: cols for name, cols in widths.items() if name in names}

@@ -63,13 +63,9 @@ def measure(
     paths, threads, content = _checked_paths(paths), resolve_threads(threads), text_of(text)
     given, choices = zip((None, reference), *_named(candidates), strict=True)
     located = [locate(choice, progress) for choice in choices]
-    if swaps:
-        if all(side.runner == LLAMA_CPP for side in located[1:]):
-            raise BankmlError(
-                "kernels are for the candidates that bankml runs, and llama.cpp runs all of these"
-            )
-        located[1:] = [replace(side, kernels=kernels) for side in located[1:]]
-    located[1:] = [replace(side, kv=kv) for side in located[1:]]
+    if swaps and all(side.runner == LLAMA_CPP for side in located[1:]):
+        raise BankmlError("kernels are for the candidates that bankml runs, and llama.cpp runs all of these")
+    located[1:] = [replace(side, kernels=kernels if swaps else None, kv=kv) for side in located[1:]]
     tokenizer = _shared_tokenizer(located)
     ids = windows_of(content, tokenizer, window, windows)
     with ExitStack() as stack:
