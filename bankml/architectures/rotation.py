@@ -5,7 +5,7 @@ goes through a Hadamard matrix. The `prism.hadamard` keys say how, as llama.cpp 
 import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import islice
 from typing import Any
 
 from bankml.architectures.keys import Keys
@@ -101,6 +101,5 @@ def _signs(keys: Keys) -> dict[int, tuple[int, ...]]:
         raise keys.refusal("sign_widths", "must be positive, and each different")
     if sum(widths) != len(values) or not set(values) <= {-1, 1}:
         raise keys.refusal("sign_values", f"must be {sum(widths)} numbers, each 1 or -1")
-    return {
-        width: tuple(values[end - width : end]) for width, end in zip(widths, accumulate(widths), strict=True)
-    }
+    signs = iter(values)
+    return {width: tuple(islice(signs, width)) for width in widths}

@@ -126,7 +126,8 @@ def format_named(name: str | Format) -> Format:
     if key in _BY_NAME or key in _DEFINED:
         return _BY_NAME.get(key) or _DEFINED[key][-1]
     if key not in _OPENED:
-        raise BankmlError(f"unknown tensor format {name!r}; the formats are {', '.join(_known_names())}")
+        known = dict.fromkeys([*_BY_NAME, *_DEFINED, *_OPENED])
+        raise BankmlError(f"unknown tensor format {name!r}; the formats are {', '.join(known)}")
     if len(_OPENED[key]) > 1:
         raise BankmlError(
             f"the files opened so far declare {key} in different ways; define it, or pass a tensor's `format`"
@@ -224,10 +225,6 @@ def _declared(
     sizes = FIRST_DECLARED_TYPE, declaration.block, nbytes
     name.meaning = Declared(name, *sizes, declaration, record, quantiser, digest)
     return name.meaning
-
-
-def _known_names() -> list[str]:
-    return list(dict.fromkeys([*_BY_NAME, *_DEFINED, *_OPENED]))
 
 
 def _model_names() -> list[str]:

@@ -14,7 +14,8 @@ _F16_BYTES = 2
 _HEADS, _KV_HEADS = "attention.head_count", "attention.head_count_kv"
 _PER_LAYER = (_HEADS, _KV_HEADS, "feed_forward_length")
 _POSITIVE = ("block_count", "embedding_length")
-_WHOLE = (*_POSITIVE, *_PER_LAYER, "context_length", "attention.key_length", "attention.value_length")
+_HEAD_SIZES = ("attention.key_length", "attention.value_length")
+_WHOLE = (*_POSITIVE, *_PER_LAYER, "context_length", *_HEAD_SIZES)
 
 
 def size_faults(header: Header, tensor_names: list[str]) -> list[str]:
@@ -92,11 +93,7 @@ def _head_faults(sizes: dict[str, Any]) -> Iterator[tuple[str, str]]:
     for name in (_HEADS, _KV_HEADS):
         if name in sizes and not any(_per_layer(sizes, name)):
             yield name, "is zero, but attention needs heads"
-    yield from (
-        (name, "is zero")
-        for name in ("attention.key_length", "attention.value_length")
-        if sizes.get(name) == 0
-    )
+    yield from ((name, "is zero") for name in _HEAD_SIZES if sizes.get(name) == 0)
     if _HEADS in sizes and _KV_HEADS in sizes:
         for heads, kv_heads in sorted(
             {*zip(_per_layer(sizes, _HEADS), _per_layer(sizes, _KV_HEADS), strict=True)}

@@ -1,8 +1,8 @@
 """An importance matrix, and llama-imatrix's file of one."""
 
 import hashlib
+import io
 import os
-import struct
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -22,7 +22,6 @@ from bankml.outputs import Kind, Output
 MAX_FILE_BYTES = 2 << 30  # the largest mixtures of experts have about half of this
 _SUMS, _COUNTS, _MARK = ".in_sum2", ".counts", "bankml.imatrix"
 _NAME_BYTES = 127  # llama-quantize keeps this much of a file's name
-_INT = struct.Struct("<i")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -151,27 +150,26 @@ def _read_gguf(path: Path) -> Imatrix:
 
 def _read_dat(path: Path) -> Imatrix:
     """A count of entries; each one's name, calls and values; then perhaps the chunks and the text's name."""
-    data, at = memoryview(path.read_bytes()), 0
+    data = path.read_bytes()
+    file = io.BytesIO(data)
 
-    def take(nbytes: int) -> memoryview:
-        nonlocal at
-        if not 0 <= nbytes <= len(data) - at:
+    def take(nbytes: int) -> bytes:
+        if len(taken := file.read(nbytes)) < nbytes:
             raise BankmlError(f"{path} is cut short, or is not an importance matrix")
-        at += nbytes
-        return data[at - nbytes : at]
+        return taken
 
     def number(least: int = 0) -> int:
-        if (value := int(_INT.unpack(take(_INT.size))[0])) < least:
+        if (value := int.from_bytes(take(4), "little", signed=True)) < least:
             raise BankmlError(f"{path} is damaged, or is not an importance matrix")
         return value
 
     sums, counts = {}, {}
     for _ in range(number(1)):
-        name, calls = bytes(take(number(1))).decode(errors="replace"), number()
+        name, calls = take(number(1)).decode(errors="replace"), number()
         sums[name] = np.frombuffer(take(4 * number(1)), "<f4").reshape(1, -1).copy()
         counts[name] = np.full((1, 1), max(1, calls), np.float32)
-    chunks = number() if at < len(data) else 0
-    dataset = os.fsdecode(bytes(take(number()))) if at < len(data) else ""
+    chunks = number() if file.tell() < len(data) else 0
+    dataset = os.fsdecode(take(number())) if file.tell() < len(data) else ""
     return Imatrix(sums, counts, (dataset,) * bool(dataset), chunks, 0, path)
 
 

@@ -23,6 +23,7 @@ from bankml.hub.hf_vocabulary import tokenizer_metadata
 from bankml.hub.hf_weights import checkpoint_weights
 from bankml.hub.recipes import Rule
 from bankml.hub.requantising import Original, Source
+from bankml.outputs import same_file
 
 
 def convert(
@@ -100,9 +101,7 @@ def source_originals(source: Path) -> Mapping[str, Original]:
 
 
 def _refuse_overwrite(out: Path, sources: Iterable[Path]) -> None:
-    if not out.exists():
-        return
-    if not out.is_file():
+    if out.exists() and not out.is_file():
         raise BankmlError(f"cannot write {out}: it is a folder or a device; give the name of a file")
-    if any(source.exists() and out.samefile(source) for source in sources):
+    if any(same_file(out, source) for source in sources):
         raise BankmlError(f"cannot write {out}: it is part of the source")

@@ -91,17 +91,15 @@ def _weight(name: str, shape: Shape, storage: Storage, parts: Sequence[Stored]) 
         return _mxfp4_weight(name, shape, storage, *parts)
     for part in parts:
         _require(part, storage.shape, _FLOAT_TYPES)
-    if EXPERT in storage.name:
-        before, _, after = parts[0].name.rpartition(".0.")
-        return Original(
-            name, f"{before}.*.{after}", shape, partial(_pieces, [*map(Matrix, parts)], shape, storage)
-        )
-    (whole,) = parts
+    label = parts[0].name
     if len(shape) == 1:
-        return Original(name, whole.name, shape, partial(_vector_pieces, whole, storage))
-    experts = range(shape[0]) if len(shape) == 3 else [None]
-    matrices = [Matrix(whole, expert, storage.transposed) for expert in experts]
-    return Original(name, whole.name, shape, partial(_pieces, matrices, shape, storage))
+        return Original(name, label, shape, partial(_vector_pieces, parts[0], storage))
+    if EXPERT in storage.name:
+        label, matrices = ".*.".join(label.rsplit(".0.", 1)), [*map(Matrix, parts)]
+    else:
+        experts = range(shape[0]) if len(shape) == 3 else [None]
+        matrices = [Matrix(parts[0], expert, storage.transposed) for expert in experts]
+    return Original(name, label, shape, partial(_pieces, matrices, shape, storage))
 
 
 def _mxfp4_weight(name: str, shape: Shape, storage: Storage, codes: Stored, scales: Stored) -> Original:

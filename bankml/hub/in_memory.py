@@ -44,5 +44,6 @@ def quantised(original: Original, format: Format, imatrix: Imatrix | None) -> Te
         return original.stored
     key = original.stored, format, getattr(format, "digest", None), imatrix and imatrix.digest
     if (tensor := _alive.get(key)) is None:
-        tensor = _alive[key] = original.in_memory(format, imatrix)
+        blocks = b"".join(piece.tobytes() for piece in original.pending(format, imatrix).pieces())
+        tensor = _alive[key] = Tensor(original.name, format, original.shape, blocks, 0)
     return tensor

@@ -76,10 +76,6 @@ class Original:
         pieces = partial(_quantised_pieces, self, format, self.importance(format, imatrix))
         return PendingTensor(self.name, format, self.shape, pieces)
 
-    def in_memory(self, format: Format, imatrix: Imatrix | None) -> Tensor:
-        pieces = self.pending(format, imatrix).pieces()
-        return Tensor(self.name, format, self.shape, b"".join(p.tobytes() for p in pieces), 0)
-
 
 @dataclass(frozen=True)
 class Layout:
