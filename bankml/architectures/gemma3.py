@@ -40,12 +40,14 @@ _DEFAULTS = {
 }
 
 
+def _query_scalar(config: Config) -> int:
+    """Scores are divided by its square root."""
+    return config.width // config.heads if config.layers == _LAYERS_OF_27B else config.head_size
+
+
 def _block(config: Config, layer: int, plain: Block) -> Block:
-    attention = attention_of(plain, config.window, layer)
-    if config.layers == _LAYERS_OF_27B:
-        attention = replace(
-            attention, query_gain=math.sqrt(config.head_size / (config.width // config.heads))
-        )
+    gain = math.sqrt(config.head_size / _query_scalar(config))
+    attention = replace(attention_of(plain, config.window, layer), query_gain=gain)
     return Block(attention, Dense(config.layer_feed_forward[layer], "geglu"), post_norms=True)
 
 
@@ -92,12 +94,9 @@ def _usual_settings(settings: Settings) -> Settings:
 
 
 def _read_settings(settings: Settings, config: Config) -> Config:
-    scalar = config.width // config.heads if config.layers == _LAYERS_OF_27B else config.head_size
-    require(settings, {"query_pre_attn_scalar": scalar})
-    rope, period = (
-        window_rope(settings, config.rope, config.head_size),
-        size(settings, "sliding_window_pattern", _PERIOD),
-    )
+    require(settings, {"query_pre_attn_scalar": _query_scalar(config)})
+    rope = window_rope(settings, config.rope, config.head_size)
+    period = size(settings, "sliding_window_pattern", _PERIOD)
     window = checkpoint_window(settings, config.layers, period, rope)
     return replace(config, window=window if window.layers else None, softcap=checkpoint_softcap(settings))
 
