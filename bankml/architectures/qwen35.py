@@ -14,11 +14,8 @@ from bankml.architectures.storage import Storage, kind_of, one_more, swapped
 from bankml.architectures.windows import all_but_every
 from bankml.errors import BankmlError
 
-_INTERVAL, _LAYERS, _SECTIONS = (
-    "full_attention_interval",
-    "attention.recurrent_layers",
-    "rope.dimension_sections",
-)
+_INTERVAL, _LAYERS = "full_attention_interval", "attention.recurrent_layers"
+_SECTIONS = "rope.dimension_sections"
 _USUAL_INTERVAL = 4
 
 

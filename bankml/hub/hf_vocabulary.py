@@ -107,9 +107,7 @@ def _chat_templates(folder: Path, settings: dict[str, Any]) -> dict[str, Any]:
         templates[path.stem] = read_text(path)
     if (path := folder / "chat_template.jinja").exists():
         templates["default"] = read_text(path)
-    elif (
-        path := folder / "chat_template.json"
-    ).exists():  # a multimodal checkpoint's processor keeps it here
+    elif (path := folder / "chat_template.json").exists():  # where a multimodal processor keeps it
         templates |= _listed_templates(folder, read_optional_json(path).get("chat_template"))
     keys: dict[str, Any] = {
         "tokenizer.chat_template" + ("" if name == "default" else f".{name}"): template

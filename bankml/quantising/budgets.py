@@ -47,7 +47,8 @@ def checked_rate(rate: object) -> float:
 
 def layout_bytes(source: Source, layout: Layout, more: tuple[Format, ...] = ()) -> int:
     """Of its file. `more` are formats whose declarations the header might carry too."""
-    tensors = [PendingTensor(name, f, source.originals[name].shape, list) for name, f in layout.formats.items()]
+    originals = source.originals
+    tensors = [PendingTensor(name, f, originals[name].shape, list) for name, f in layout.formats.items()]
     tensors += [PendingTensor(str(f), f, (0, f.block_weights), list) for f in more if not f.is_in_ggml]
     return file_bytes(layout.metadata, tensors, layout.value_types, mark=not layout.is_llama_cpps)
 
@@ -65,10 +66,8 @@ class Options:
     @classmethod
     def of(cls, engine: Engine, formats: list[Format], important: set[str]) -> "Options":
         """A matrix may also stay as it is. `important` are those that the importance matrix has."""
-        decoder, alignment = (
-            engine.model.decoder,
-            engine.file.metadata.get("general.alignment", DEFAULT_ALIGNMENT),
-        )
+        decoder = engine.model.decoder
+        alignment = engine.file.metadata.get("general.alignment", DEFAULT_ALIGNMENT)
         tensors = list(decoder.weights.values())
         every = sorted({*formats, *(t.format for t in tensors)}, key=lambda f: (f.bits_per_weight, str(f)))
 

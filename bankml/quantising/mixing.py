@@ -28,9 +28,7 @@ from bankml.scoring.texts import CALIBRATION, Text, calibration_text, split_text
 from bankml.text.checks import checked_count
 
 CONTROL, TRIAL_WINDOWS, CHECK_WINDOWS, MAX_RIVALS = "control", 8, 8, 12
-_MIXTURES = (
-    *("Q8_0_MIX", "Q6_K_MIX", "Q5_K_M", "Q4_K_M", "Q4_K_S", "Q3_K_M", "Q2_K_MIX", "IQ2_M", "IQ2_XXS_MIX"),
-)
+_MIXTURES = "Q8_0_MIX", "Q6_K_MIX", "Q5_K_M", "Q4_K_M", "Q4_K_S", "Q3_K_M", "Q2_K_MIX", "IQ2_M", "IQ2_XXS_MIX"
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,10 +69,8 @@ def mix(
     rate = None if tokens_per_s is None else checked_rate(tokens_per_s)
     candidates, given = formats_of(DEFAULT_FORMATS if formats is None else formats), imatrix_of(imatrix)
     rivals = None if against is None else rivals_named(against)
-    windows, check_windows = (
-        checked_count("windows", windows, 1),
-        checked_count("check_windows", check_windows, 1),
-    )
+    windows = checked_count("windows", windows, 1)
+    check_windows = checked_count("check_windows", check_windows, 1)
     if held_out is None:
         seen, unseen = split_text(text_of(CALIBRATION if text is None else text))
     else:

@@ -104,9 +104,8 @@ def _narrowed(options: Options, budgets: list[Budget]) -> tuple[Options, np.ndar
     fits = [choice for choice in uniform if all(each.spent(choice) <= each.most for each in budgets)]
     if not fits:
         return options, uniform[0]
-    return replace(options, allowed=options.allowed & (bits >= bits[fits[-1]][:, None] - _BITS_BELOW)), fits[
-        -1
-    ]
+    tried = fits[-1]
+    return replace(options, allowed=options.allowed & (bits >= bits[tried][:, None] - _BITS_BELOW)), tried
 
 
 def _collected(engine: Engine, request: Request, expected: Imatrix) -> Imatrix:

@@ -113,12 +113,9 @@ def _model_of(engine: Engine, format: Format) -> BoundModel:
     decoder = read_decoder(
         requantised(file, tensors, file.metadata, file.value_types), engine.context, engine.kv
     )
-    kernels, packed, streamed = (
-        kernels_like(engine.model, decoder, ()),
-        defaultdict[tuple[Shape, Format], list[Linear]](list),
-        0,
-    )
-    layers = {}
+    kernels = kernels_like(engine.model, decoder, ())
+    packed = defaultdict[tuple[Shape, Format], list[Linear]](list)
+    layers, streamed = {}, 0
     for site, tensor in decoder.matrices.items():
         copies = packed[tensor.shape, tensor.format]
         if streamed < _MOST_STREAMED_BYTES or not copies:
