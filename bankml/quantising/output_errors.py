@@ -3,6 +3,7 @@
 That costs a hundredth of a trial, and KL divergence grows in proportion to it.
 """
 
+from collections import defaultdict
 from functools import cached_property
 
 import numpy as np
@@ -13,7 +14,7 @@ from bankml.gguf.importance import Imatrix
 from bankml.hub.requantising import Original
 from bankml.matmul.linear import Linear
 from bankml.model.graph import MATMUL
-from bankml.quantising.activations import OUTPUT, watched
+from bankml.quantising.activations import watched
 
 _ROWS, _TOKENS = 64, 128
 
@@ -39,18 +40,10 @@ class OutputErrors:
 
     @cached_property
     def _inputs(self) -> dict[str, np.ndarray]:
-        names = {node: tensor.name for node, tensor in self._engine.model.decoder.matrices_by_node.items()}
-        stride, parts = (
-            max(1, self._ids.size // _TOKENS),
-            {name: list[np.ndarray]() for name in names.values()},
-        )
+        matrices, stride = self._engine.model.decoder.matrices_by_node, max(1, self._ids.size // _TOKENS)
+        parts = defaultdict(list)
         for ids in self._ids:
-            for batch in watched(self._engine, ids.tolist()):
-                for node, run in batch:
-                    if node.op == MATMUL and node.input is not None:
-                        parts[names[node.name]].append(
-                            node.input[:: -stride * (len(node.input) // len(ids) or 1)].copy()
-                        )
-                    if node.name != OUTPUT:
-                        run()
+            for _, node in watched(self._engine, ids.tolist()):
+                if node.op == MATMUL and (x := node.input) is not None:
+                    parts[matrices[node.name].name].append(x[:: -stride * (len(x) // len(ids) or 1)].copy())
         return {name: np.concatenate(arrays) for name, arrays in parts.items()}
