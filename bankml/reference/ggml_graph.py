@@ -10,7 +10,7 @@ import numpy as np
 from bankml.errors import BankmlError
 from bankml.reference.ggml_types import Stack, can_multiply, checked_activations, checked_matrix
 from bankml.reference.library import MAX_THREADS, load
-from bankml.reference.placement import Placed, Products, allocate, new_context, owner
+from bankml.reference.placement import Placed, Products
 from bankml.reference.threadpools import computing, threadpool
 from bankml_kernels.runtime.memory import aligned_zeros
 
@@ -65,22 +65,16 @@ class Graph:
         if not inputs or len(inputs) != len(indices):
             raise BankmlError(f"{len(indices)} matrices need as many inputs, not {len(inputs)}")
         values = [checked_activations(x, weights.shapes[i][1]) for x, i in zip(inputs, indices, strict=True)]
-        ggml = load()
-        self._weights, owned = weights, owner(self)
+        self._weights, self._products = weights, Products(load(), len(inputs))
         self._shapes = [(len(x), weights.shapes[i][0]) for x, i in zip(values, indices, strict=True)]
-        size = (1 + Products.TENSORS_EACH) * len(inputs)
-        context = new_context(ggml, owned, size, graph_size=size)
-        distinct, products = dict(zip(map(id, inputs), values, strict=True)), Products(ggml, context)
+        distinct = dict(zip(map(id, inputs), values, strict=True))
         self._nodes = [
-            products.node(weights.tensors[i], distinct[id(given)], weights.stacks[i])
+            self._products.node(weights.tensors[i], distinct[id(given)], weights.stacks[i])
             for i, given in zip(indices, inputs, strict=True)
         ]
-        self._graph = ggml.new_graph_custom(context, size, False)
-        for node in self._nodes:
-            ggml.build_forward_expand(self._graph, node)
-        allocate(ggml, owned, context, ggml.backend_cpu_buffer_type())
-        products.fill()
-        self._plan = cache(partial(Computation, self._graph))
+        self._products.allocate()
+        graph = self._products.graph(self._nodes, Products.TENSORS_EACH * len(inputs))
+        self._plan = cache(partial(Computation, graph))
 
     def run(self, threads: int) -> None:
         self._plan(threads).run()
@@ -104,7 +98,5 @@ class Graph:
 
     def output(self, node: int) -> np.ndarray:
         """A copy of a node's latest result, float32 (tokens, rows)."""
-        out = np.empty(self._shapes[node], np.float32)
         with computing:
-            load().backend_tensor_get(self._nodes[node], out.ctypes.data, 0, out.nbytes)
-        return out
+            return self._products.read(self._nodes[node], self._shapes[node])

@@ -12,9 +12,9 @@ import numpy as np
 
 from bankml.errors import BankmlError
 from bankml.reference.ggml_graph import Computation
-from bankml.reference.ggml_types import Matrix, checked_matrix
+from bankml.reference.ggml_types import checked_matrix
 from bankml.reference.library import Tensor, function, load
-from bankml.reference.placement import allocate, new_context, owner
+from bankml.reference.placement import Context
 from bankml_kernels.ops import Rope
 from bankml_kernels.ops.gates import OAI_LIMIT, OAI_SLOPE
 from bankml_kernels.ops.online_softmax import Sight, full_sight
@@ -23,7 +23,6 @@ from bankml_kernels.ops.routing import LEAST_TOTAL
 _P = c_void_p
 # The arguments that follow the context. Each function returns a tensor.
 _NODES: dict[str, tuple[Any, ...]] = {
-    "new_tensor": (c_int, c_int, _P),
     "permute": (_P, c_int, c_int, c_int, c_int),
     "get_rows": (_P, _P),
     "rms_norm": (_P, c_float),
@@ -40,7 +39,6 @@ _NODES: dict[str, tuple[Any, ...]] = {
     "gated_delta_net": (*[_P] * 6, c_int64),
     "flash_attn_ext": (_P, _P, _P, _P, c_float, c_float, c_float),
 }
-_TYPE_IDS = {"float32": 0, "float16": 1, "int32": 26}
 _ROPE_MODES = {"adjacent": 0, "halves": 2}
 _MOST_TENSORS = 16
 _IS_HADAMARD = 1  # ggml_op_hint
@@ -52,46 +50,25 @@ def _node_function(name: str) -> Any:
     return function(f"ggml_{name}", _P, _P, *_NODES[name])
 
 
-class OpGraph:
+class OpGraph(Context):
     """A small graph, which can be run again and again for timing."""
 
     def __init__(self) -> None:
-        self._owned = owner(self)
-        self._context = new_context(load(), self._owned, _MOST_TENSORS, graph_size=_MOST_TENSORS)
-        self._inputs: list[tuple[int, np.ndarray]] = []
+        super().__init__(load(), _MOST_TENSORS)
 
     def node(self, name: str, *arguments: Any) -> int:
-        tensor: int = _node_function(name)(self._context, *arguments)
-        return tensor
-
-    def input(self, values: np.ndarray, dtype: str = "float32") -> int:
-        lengths = (c_int64 * values.ndim)(*reversed(values.shape))
-        tensor = self.node("new_tensor", _TYPE_IDS[dtype], values.ndim, lengths)
-        self._inputs.append((tensor, np.ascontiguousarray(values, dtype)))
-        return tensor
-
-    def matrix(self, matrix: Matrix) -> int:
-        tensor = self.node("new_tensor", matrix.type.type_id, 2, (c_int64 * 2)(matrix.cols, matrix.rows))
-        self._inputs.append((tensor, matrix.blocks))
+        tensor: int = _node_function(name)(self.address, *arguments)
         return tensor
 
     def finish(self, result: int, shape: tuple[int, ...], threads: int) -> "OpGraph":
-        ggml = load()
         self._result, self._shape = result, shape
-        self._graph = ggml.new_graph_custom(self._context, _MOST_TENSORS, False)
-        ggml.build_forward_expand(self._graph, result)
-        allocate(ggml, self._owned, self._context, ggml.backend_cpu_buffer_type())
-        while self._inputs:
-            tensor, values = self._inputs.pop()
-            ggml.backend_tensor_set(tensor, values.ctypes.data, 0, values.nbytes)
-        self.run = Computation(self._graph, threads).run
+        self.allocate()
+        self.run = Computation(self.graph([result], _MOST_TENSORS), threads).run
         return self
 
     def evaluate(self) -> np.ndarray:
         self.run()
-        out = np.empty(self._shape, np.float32)
-        load().backend_tensor_get(self._result, out.ctypes.data, 0, out.nbytes)
-        return out
+        return self.read(self._result, self._shape)
 
 
 class OpPass(Computation):
@@ -101,13 +78,11 @@ class OpPass(Computation):
     """
 
     def __init__(self, graphs: Sequence[OpGraph], repeats: int, threads: int) -> None:
-        ggml, size = load(), _MOST_TENSORS * len(graphs) * repeats
-        self._graphs = graphs  # they own the tensors
-        whole = ggml.new_graph_custom(new_context(load(), owner(self), 0, graph_size=size), size, False)
-        shared = Tensor.from_address(graphs[0]._result).data
-        for graph in graphs:
-            Tensor.from_address(graph._result).data = shared
-            ggml.build_forward_expand(whole, graph._result)
+        ggml, results = load(), [graph._result for graph in graphs]
+        self._graphs, self._context = graphs, Context(ggml, 0)  # they own the tensors, and it the whole graph
+        for result in results:
+            Tensor.from_address(result).data = Tensor.from_address(results[0]).data
+        whole = self._context.graph(results, _MOST_TENSORS * len(graphs) * repeats)
         nodes = [ggml.graph_node(whole, place) for place in range(ggml.graph_n_nodes(whole))]
         for node in nodes * (repeats - 1):
             ggml.graph_add_node(whole, node)

@@ -9,7 +9,8 @@ import numpy as np
 from bankml.errors import BankmlError
 from bankml.reference.library import GgmlType, load
 
-F32, I32 = 0, 26
+TYPE_IDS = {"float32": 0, "float16": 1, "int32": 26}
+F32 = TYPE_IDS["float32"]
 
 
 class Stack(NamedTuple):

@@ -14,7 +14,7 @@ from bankml.reference.foreign.facts import Facts
 from bankml.reference.foreign.loading import Libraries
 from bankml.reference.ggml_types import F32, Matrix, Stack
 from bankml.reference.library import Tensor, backend_function
-from bankml.reference.placement import Placed, Products, allocate, new_context, owner
+from bankml.reference.placement import Context, Placed, Products
 from bankml.timing import Contender, take_turn, workers_apart
 
 _REFRESHED_BYTES = 256 << 20
@@ -33,16 +33,14 @@ class _Graph:
     """With its own weights, back ends and work buffers."""
 
     def __init__(self, matmuls: "Matmuls", products: Sequence[Product]) -> None:
-        ggml, owned, accelerators = matmuls.ggml, owner(self), matmuls.libraries.accelerators
-        self._ggml, self.products = ggml, products
+        ggml, accelerators = matmuls.ggml, matmuls.libraries.accelerators
+        self.products, self._context = products, Products(ggml, len(products))
         self.weights = Placed(
             ggml, [matmuls.matrix(each.blocks, each.format, each.stack) for each in products]
         )
-        context = new_context(ggml, owned, Products.TENSORS_EACH * len(products))
-        made, pairs = Products(ggml, context), zip(self.weights.tensors, products, strict=True)
-        self._nodes = [made.node(weight, each.x, each.stack) for weight, each in pairs]
-        allocate(ggml, owned, context, ggml.backend_cpu_buffer_type()).fill(0xFF)  # NaN, until it is written
-        made.fill()
+        pairs = zip(self.weights.tensors, products, strict=True)
+        self._nodes = [self._context.node(weight, each.x, each.stack) for weight, each in pairs]
+        self._context.allocate(nan=True)
 
         def accelerator(node: int, home: int) -> str | None:
             """llama.cpp's scheduler offers a node to these before the CPU."""
@@ -58,24 +56,21 @@ class _Graph:
         self.is_accelerated = any(takers)
         backends = {taker: matmuls.backend(taker) for taker in set(takers)}
         for backend in backends.values():
-            owned.callback(ggml.backend_free, backend)
+            self._context.owned.callback(ggml.backend_free, backend)
         self._splits = []
         for taker, own in groupby(zip(takers, self._nodes, strict=True), lambda pair: pair[0]):
-            size = 4 * len(nodes := [node for _, node in own])
-            graph = ggml.new_graph_custom(new_context(ggml, owned, 0, size), size, False)
-            for node in nodes:
-                ggml.build_forward_expand(graph, node)
+            nodes = [node for _, node in own]
+            graph = self._context.graph(nodes, Products.TENSORS_EACH * len(nodes))
             self._splits.append((backends[taker], graph))
 
     def run(self, _threads: int = 0) -> None:
         for backend, graph in self._splits:
-            if status := self._ggml.backend_graph_compute(backend, graph):
+            if status := self._context.ggml.backend_graph_compute(backend, graph):
                 raise BankmlError(f"it could not compute the graph (status {status})")
 
     def output(self, node: int) -> np.ndarray:
-        out = np.empty((len(self.products[node].x), len(self.products[node].blocks)), np.float32)
-        self._ggml.backend_tensor_get(self._nodes[node], out.ctypes.data, 0, out.nbytes)
-        return out
+        product = self.products[node]
+        return self._context.read(self._nodes[node], (len(product.x), len(product.blocks)))
 
 
 class Matmuls:
@@ -165,7 +160,7 @@ class Matmuls:
         return self._slices[place].output(node)
 
     def _require_known_tensors(self) -> None:
-        context = new_context(self.ggml, owner(self), 1)
-        tensor = Tensor.from_address(self.ggml.new_tensor_2d(context, F32, 3, 5))
+        context = Context(self.ggml, 1)
+        tensor = Tensor.from_address(context.input(np.zeros((5, 3))))
         if (tensor.type, tensor.buffer, *tensor.lengths) != (F32, None, 3, 5, 1, 1):
             raise BankmlError("its ggml_tensor is laid out in a way that bankml does not know")
