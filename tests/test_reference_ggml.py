@@ -122,4 +122,4 @@ def test_a_missing_ggml_gives_the_install_command(monkeypatch):
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
     assert not library.available()
     with pytest.raises(BankmlError, match=r"pip install .llama-cpp-python==0\.3\.38"):
-        library.open_library("ggml-base")
+        library.function("ggml_version", None)

@@ -1,17 +1,15 @@
 """ggml's own arithmetic on NumPy arrays: the oracle for bits. Formats are names, such as "Q4_0"."""
 
-import ctypes
-from ctypes import c_int, c_int64, c_size_t, c_void_p
+from ctypes import c_int, c_size_t, c_void_p
 
 import numpy as np
 
 from bankml.errors import BankmlError
 from bankml.reference.ggml_graph import Graph, Weights
 from bankml.reference.ggml_types import F32, checked_activations, checked_matrix, type_named
-from bankml.reference.library import load, open_library
+from bankml.reference.library import function, load
 
-_FROM_FLOAT = ctypes.CFUNCTYPE(None, c_void_p, c_void_p, c_int64)
-_VEC_DOT = ctypes.CFUNCTYPE(None, c_int, c_void_p, c_size_t, c_void_p, c_size_t, c_void_p, c_size_t, c_int)
+_VEC_DOT = None, c_int, c_void_p, c_size_t, c_void_p, c_size_t, c_void_p, c_size_t, c_int
 
 
 def activation_format(format: str) -> str:
@@ -29,7 +27,7 @@ def quantise_activations(x: np.ndarray, format: str = "Q8_0") -> np.ndarray:
         raise BankmlError(f"activations of shape {shape} are not whole blocks of {kind.block_weights}")
     values = checked_activations(x, shape[-1])
     blocks = np.zeros((*shape[:-1], shape[-1] // kind.block_weights * kind.block_bytes), np.uint8)
-    from_float = _FROM_FLOAT(load().get_type_traits_cpu(kind.type_id).contents.from_float)
+    from_float = load().get_type_traits_cpu(kind.type_id).contents.from_float
     from_float(values.ctypes.data, blocks.ctypes.data, values.size)
     return blocks
 
@@ -59,8 +57,8 @@ def generic_dot(blocks: np.ndarray, format: str, x: np.ndarray) -> np.ndarray:
     matrix = checked_matrix(blocks, format)
     pair = f"{matrix.type.name}_{activation_format(format)}".lower().replace("_k", "_K")
     try:
-        dot = _VEC_DOT((name := f"ggml_vec_dot_{pair}_generic", open_library("ggml-cpu")))
-    except AttributeError as error:
+        dot = function(name := f"ggml_vec_dot_{pair}_generic", *_VEC_DOT)
+    except BankmlError as error:
         raise BankmlError(f"ggml has no portable dot product of {format} ({name})") from error
     quantised = quantise_activations(checked_activations(x, matrix.cols), activation_format(format))
     out = np.empty((len(quantised), matrix.rows), np.float32)

@@ -16,7 +16,9 @@ from bankml.errors import BankmlError
 from bankml.reference.loading import INSTALL_COMMAND, PINNED_VERSION, build
 
 MAX_THREADS = 512  # GGML_MAX_N_THREADS
-_LOG_LEVEL_WARN, _LOG_LEVEL_ERROR = 3, 4
+_LOG_LEVEL_WARN, LOG_LEVEL_ERROR = 3, 4
+LogCallback = ctypes.CFUNCTYPE(None, c_int, c_char_p, c_void_p)
+_CONVERT_ROW = ctypes.CFUNCTYPE(None, c_void_p, c_void_p, c_int64)
 NO_DEVICES = (c_void_p * 1)()  # a list that ends at once
 
 # LLVM's name for an instruction set, and the flag that a ggml built to use it reports.
@@ -60,12 +62,12 @@ class TypeTraits(ctypes.Structure):
         ("interleave", c_int64),
         ("block_bytes", c_size_t),
         ("is_quantised", c_bool),
-        ("to_float", ctypes.CFUNCTYPE(None, c_void_p, c_void_p, c_int64)),
+        ("to_float", _CONVERT_ROW),
     )
 
 
 class CpuTypeTraits(ctypes.Structure):
-    _fields_ = (("from_float", c_void_p), ("vec_dot", c_void_p), ("vec_dot_type", c_int))
+    _fields_ = (("from_float", _CONVERT_ROW), ("vec_dot", c_void_p), ("vec_dot_type", c_int))
 
 
 class Plan(ctypes.Structure):
@@ -177,16 +179,11 @@ def available() -> bool:
     return importlib.util.find_spec("llama_cpp") is not None
 
 
-@ctypes.CFUNCTYPE(None, c_int, c_char_p, c_void_p)
+@LogCallback
 def _log_problems(level: int, text: bytes, _: int) -> None:
     # By default ggml prints a line for every tensor that it repacks.
-    if level in (_LOG_LEVEL_WARN, _LOG_LEVEL_ERROR):
+    if level in (_LOG_LEVEL_WARN, LOG_LEVEL_ERROR):
         sys.stderr.write(text.decode(errors="replace"))
-
-
-def open_library(name: str) -> ctypes.CDLL:
-    """One of the shared libraries that run, such as "ggml-cpu"."""
-    return ctypes.CDLL(str(build().files[name]))
 
 
 def function(name: str, *signature: Any) -> Any:

@@ -29,7 +29,6 @@ from bankml.reference.threadpools import computing, threadpool
 from bankml.text.checks import checked_count, checked_id, checked_ids, checked_text, is_integer
 from bankml.text.sampling_settings import Sampling
 
-_LOG_LEVEL_ERROR = 4
 _PARTIAL_ONLY = 1  # of a sequence's state, what cannot be rewound
 _ROPES_WITH_AXES = 8, 40  # M-RoPE, plain and interleaved
 _ANY_SEED = 2**32 - 1
@@ -37,9 +36,9 @@ _CANDIDATE = np.dtype([("id", np.int32), ("logit", np.float32), ("p", np.float32
 recent_errors: deque[str] = deque(maxlen=4)
 
 
-@ctypes.CFUNCTYPE(None, ctypes.c_int, ctypes.c_char_p, ctypes.c_void_p)
+@library.LogCallback
 def _keep_errors(level: int, text: bytes, _: int) -> None:
-    if level == _LOG_LEVEL_ERROR:
+    if level == library.LOG_LEVEL_ERROR:
         recent_errors.append(text.decode(errors="replace").strip())
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from bankml.gate.raw_gguf import INT32, UINT16, key, raw_gguf
-from bankml.reference.library import open_library
+from bankml.reference.library import function
 
 
 def write_shards(folder, groups, keys=(), declared=None):
@@ -24,20 +24,16 @@ def write_shards(folder, groups, keys=(), declared=None):
     return paths
 
 
-def _ggml(name, result, *arguments):
-    return ctypes.CFUNCTYPE(result, *arguments)((name, open_library("ggml-base")))
-
-
 def ggml_block(type_id):
     """(weights, bytes) of a block."""
     return tuple(
-        _ggml(name, ctypes.c_int64, ctypes.c_int)(type_id) for name in ("ggml_blck_size", "ggml_type_size")
+        function(name, ctypes.c_int64, ctypes.c_int)(type_id) for name in ("ggml_blck_size", "ggml_type_size")
     )
 
 
 def ggml_quantise(values, format):
     pointer, count = ctypes.c_void_p, ctypes.c_int64
-    quantise = _ggml(
+    quantise = function(
         "ggml_quantize_chunk", count, ctypes.c_int, pointer, pointer, count, count, count, pointer
     )
     values = np.ascontiguousarray(values, np.float32)

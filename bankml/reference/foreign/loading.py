@@ -15,6 +15,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from bankml.errors import BankmlError
+from bankml.reference import library
 from bankml.reference.foreign.facts import Facts, WeightType
 from bankml.reference.library import FUNCTIONS, HeaderParameters, backend_function, build_flags
 from bankml.reference.loading import file_of, sha256_of
@@ -23,8 +24,8 @@ BASE = "libggml-base.so"
 _ACCELERATORS = "BLAS", "ZenDNN"
 _TYPE_IDS = 1024  # forks number their types into the hundreds
 _WHOLE_BLOCKS = 2**12 * 3**2 * 5 * 7  # a row that any block divides
-_LOG_LEVEL_ERROR = 4
 _LINE_BYTES = 64
+_SILENT = library.LogCallback(lambda *_: None)
 _P = c_void_p
 # These need structures that differ between releases, or exist only in some.
 _NOT_ASKED = "version", "cpu_init", "graph_plan", "graph_compute", "graph_add_node", "backend_cpu_reg"
@@ -52,9 +53,9 @@ class Opaque(ctypes.Structure):
     _fields_ = (("words", ctypes.c_uint64 * 256),)
 
 
-@ctypes.CFUNCTYPE(None, c_int, c_char_p, c_void_p)
+@library.LogCallback
 def log_errors(level: int, text: bytes, _: int) -> None:
-    if level == _LOG_LEVEL_ERROR:
+    if level == library.LOG_LEVEL_ERROR:
         os.write(2, text)
 
 
@@ -175,6 +176,3 @@ class Libraries:
         if context:
             self.function("gguf_free", None, _P)(context)
         return bool(context)
-
-
-_SILENT = type(log_errors)(lambda *_: None)
