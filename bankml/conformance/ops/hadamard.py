@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
+import scipy
 
 from bankml.conformance.ops.calls import (
     TOLERANCE,
@@ -33,7 +34,7 @@ class Hadamard(OpCall):
 
     def expected(self) -> Expected:
         terms = (self.x.astype(np.float64) * self.signs).reshape(-1, self.block) / math.sqrt(self.block)
-        out = terms @ ggml_ops.hadamard_signs(self.block)
+        out = terms @ scipy.linalg.hadamard(self.block, np.int8)
         bound = TOLERANCE * np.abs(terms).sum(axis=1).repeat(self.block)
         return [(out.reshape(self.x.shape), bound.reshape(self.x.shape))]
 

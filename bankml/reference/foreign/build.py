@@ -2,11 +2,11 @@
 
 import os
 import signal
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from itertools import cycle
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 from bankml.errors import BankmlError
 from bankml.reference.foreign.facts import Facts
@@ -49,7 +49,7 @@ def library_folder(given: Folder, name: str) -> Path:
     raise BankmlError(f"{name}: {top} has no {BASE}. Build with -DBUILD_SHARED_LIBS=ON, and give build/bin")
 
 
-class Build:
+class Build(AbstractContextManager["Build"]):
     """Its process is stopped whenever it has no request, so its workers cannot spin through another's turn.
 
     After a crash or a hang, the next request starts another.
@@ -97,9 +97,6 @@ class Build:
             self._worker.close()
         self._worker = None
 
-    def __enter__(self) -> Self:
-        return self
-
     def __exit__(self, *_: object) -> None:
         self.close()
 
@@ -116,8 +113,11 @@ class Build:
     def _exchange(self, request: str, arguments: tuple[Any, ...], seconds: float) -> Any:
         worker = self._worker
         assert worker
-        with _running(worker):
+        worker.process.send_signal(signal.SIGCONT)
+        try:
             answer = worker.exchange((request, arguments), seconds)
+        finally:
+            worker.process.send_signal(signal.SIGSTOP)
         if worker.lost:
             self._hangs += worker.hung
             self.close()
@@ -126,12 +126,3 @@ class Build:
         if refusal is not None:
             raise BuildFailedError(self, refusal)
         return result
-
-
-@contextmanager
-def _running(worker: Worker) -> Iterator[None]:
-    worker.process.send_signal(signal.SIGCONT)
-    try:
-        yield
-    finally:
-        worker.process.send_signal(signal.SIGSTOP)
