@@ -21,8 +21,7 @@ from bankml.conformance.ops.calls import (
 )
 from bankml.conformance.ops.spec import WHOLE_BATCH, NamedCall, OpSpec, normal
 from bankml.conformance.result import Shape
-from bankml.reference import ggml_ops
-from bankml.reference.ggml_ops import OpGraph
+from bankml.reference.ggml_ops import OpGraph, attention_graph, seen_cells
 from bankml_kernels import ops
 from bankml_kernels.ops import OpKernel
 from bankml_kernels.ops.cache import append, ring_cells
@@ -72,7 +71,7 @@ class Attention(OpCall):
     def expected(self) -> Expected:
         (tokens, heads, head_size), (cells, kv_heads, _) = self.q.shape, self.k.shape
         out, bound = np.empty(self.q.shape), np.empty(self.q.shape)
-        seen, group = ggml_ops.seen_cells(tokens, cells, self._window), heads // kv_heads
+        seen, group = seen_cells(tokens, cells, self._window), heads // kv_heads
         sinks = (self.sight or full_sight(heads)).sinks.astype(np.float64)[:, None, None]
         for kv_head in range(kv_heads):
             k, v = (x[:, kv_head].astype(np.float16).astype(np.float64) for x in (self.k, self.v))
@@ -92,7 +91,7 @@ class Attention(OpCall):
 
     def ggml_graph(self, threads: int) -> OpGraph:
         k, v = self.k[-self._cells :], self.v[-self._cells :]
-        return ggml_ops.attention_graph(self.q, k, v, threads, self.sight)
+        return attention_graph(self.q, k, v, threads, self.sight)
 
     @property
     def products(self) -> int:
@@ -104,7 +103,7 @@ class Attention(OpCall):
 
     @property
     def units(self) -> int:
-        return self.q.shape[1] * int(ggml_ops.seen_cells(len(self.q), len(self.k), self._window).sum())
+        return self.q.shape[1] * int(seen_cells(len(self.q), len(self.k), self._window).sum())
 
     @property
     def _window(self) -> int:

@@ -16,8 +16,7 @@ from bankml.conformance.ops.calls import (
     unwritten,
 )
 from bankml.conformance.ops.spec import WHOLE_BATCH, NamedCall, OpSpec, normal
-from bankml.reference import ggml_ops
-from bankml.reference.ggml_ops import OpGraph
+from bankml.reference.ggml_ops import OpGraph, gated_delta_graph
 from bankml_kernels.ops import OpKernel
 from bankml_kernels.ops.gated_delta import gated_delta_steps
 
@@ -66,7 +65,7 @@ class GatedDelta(OpCall):
 
     def ggml_graph(self, threads: int) -> OpGraph:
         q, k, v = self.parts()
-        return ggml_ops.gated_delta_graph(q, k, v, self.decay, self.beta, self.state, threads)
+        return gated_delta_graph(q, k, v, self.decay, self.beta, self.state, threads)
 
     @property
     def products(self) -> int:

@@ -17,8 +17,7 @@ from bankml.conformance.ops.calls import (
     unwritten,
 )
 from bankml.conformance.ops.spec import WIDTHS, NamedCall, OpSpec, batches, normal
-from bankml.reference import ggml_ops
-from bankml.reference.ggml_ops import OpGraph
+from bankml.reference.ggml_ops import OpGraph, gate_graph
 from bankml_kernels import ops
 from bankml_kernels.ops import OpKernel
 from bankml_kernels.ops.gates import GELU_CUBIC, GELU_SLOPE, OAI_LIMIT, OAI_SLOPE
@@ -57,7 +56,7 @@ class Gate(OpCall):
         return [(share * factor, (TOLERANCE * share + 4 * ROUNDING) * terms)]
 
     def ggml_graph(self, threads: int) -> OpGraph:
-        return ggml_ops.gate_graph(self.op, self.gate, self.up, threads)
+        return gate_graph(self.op, self.gate, self.up, threads)
 
 
 def _gate(op: str, rng: np.random.Generator, tokens: int, width: int) -> Gate:

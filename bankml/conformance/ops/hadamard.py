@@ -16,8 +16,7 @@ from bankml.conformance.ops.calls import (
     unwritten,
 )
 from bankml.conformance.ops.spec import NamedCall, OpSpec, batches, normal
-from bankml.reference import ggml_ops
-from bankml.reference.ggml_ops import OpGraph
+from bankml.reference.ggml_ops import OpGraph, hadamard_graph
 from bankml_kernels.ops import OpKernel
 from bankml_kernels.ops.hadamard import hadamard_steps
 
@@ -39,7 +38,7 @@ class Hadamard(OpCall):
         return [(out.reshape(self.x.shape), bound.reshape(self.x.shape))]
 
     def ggml_graph(self, threads: int) -> OpGraph:
-        return ggml_ops.hadamard_graph(self.x, self.signs, self.block, threads)
+        return hadamard_graph(self.x, self.signs, self.block, threads)
 
 
 def _hadamard(rng: np.random.Generator, tokens: int, width: int, block: int) -> Hadamard:

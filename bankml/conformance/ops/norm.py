@@ -15,8 +15,7 @@ from bankml.conformance.ops.calls import (
     unwritten,
 )
 from bankml.conformance.ops.spec import WIDTHS, NamedCall, OpSpec, batches, normal
-from bankml.reference import ggml_ops
-from bankml.reference.ggml_ops import OpGraph
+from bankml.reference.ggml_ops import OpGraph, norm_graph
 from bankml_kernels import ops
 from bankml_kernels.ops import OpKernel
 
@@ -41,7 +40,7 @@ class Norm(OpCall):
         return [(out, (TOLERANCE + ROUNDING * x.shape[1] / 2) * np.abs(out))]
 
     def ggml_graph(self, threads: int) -> OpGraph:
-        return ggml_ops.norm_graph(self.x, self.weight, self.epsilon, threads)
+        return norm_graph(self.x, self.weight, self.epsilon, threads)
 
 
 def _norm(rng: np.random.Generator, rows: int, width: int) -> Norm:

@@ -13,8 +13,7 @@ from bankml.conformance.ops.calls import (
     Place,
 )
 from bankml.conformance.ops.spec import NamedCall, OpSpec, batches, normal
-from bankml.reference import ggml_ops
-from bankml.reference.ggml_ops import OpGraph
+from bankml.reference.ggml_ops import OpGraph, rope_graph
 from bankml_kernels import ops
 from bankml_kernels.ops import OpKernel, Rope
 from bankml_kernels.runtime.program import Program
@@ -45,7 +44,7 @@ class Rotation(OpCall):
         return [(out, bound)]
 
     def ggml_graph(self, threads: int) -> OpGraph:
-        return ggml_ops.rope_graph(self.x, self.position, self.rope, threads)
+        return rope_graph(self.x, self.position, self.rope, threads)
 
 
 def _rotation(

@@ -21,8 +21,7 @@ from bankml.conformance.ops.calls import (
 )
 from bankml.conformance.ops.spec import NamedCall, OpSpec, batches, normal
 from bankml.conformance.result import wrong_outputs
-from bankml.reference import ggml_ops
-from bankml.reference.ggml_ops import OpGraph
+from bankml.reference.ggml_ops import OpGraph, routing_graph
 from bankml_kernels.ops import OpKernel
 from bankml_kernels.ops.routing import LEAST_TOTAL, MAX_EXPERTS, routing_steps
 
@@ -88,7 +87,7 @@ class Routing(OpCall):
         return None
 
     def ggml_graph(self, threads: int) -> OpGraph:
-        return ggml_ops.routing_graph(self.logits, self.bias, self.is_sigmoid, self.used, threads)
+        return routing_graph(self.logits, self.bias, self.is_sigmoid, self.used, threads)
 
     @property
     def products(self) -> int:

@@ -15,8 +15,7 @@ from bankml.conformance.ops.calls import (
     unwritten,
 )
 from bankml.conformance.ops.spec import WIDTHS, NamedCall, OpSpec, batches, normal
-from bankml.reference import ggml_ops
-from bankml.reference.ggml_ops import OpGraph
+from bankml.reference.ggml_ops import OpGraph, softcap_graph
 from bankml_kernels.ops import OpKernel
 from bankml_kernels.ops.gates import softcap_steps
 
@@ -38,7 +37,7 @@ class Softcap(OpCall):
         return [(out, TOLERANCE * np.abs(out) + 8 * ROUNDING * self.cap)]
 
     def ggml_graph(self, threads: int) -> OpGraph:
-        return ggml_ops.softcap_graph(self.x, self.cap, threads)
+        return softcap_graph(self.x, self.cap, threads)
 
 
 def _softcap(rng: np.random.Generator, tokens: int, width: int) -> Softcap:

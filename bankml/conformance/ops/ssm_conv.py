@@ -15,8 +15,7 @@ from bankml.conformance.ops.calls import (
     unwritten,
 )
 from bankml.conformance.ops.spec import NamedCall, OpSpec, batches, normal
-from bankml.reference import ggml_ops
-from bankml.reference.ggml_ops import OpGraph
+from bankml.reference.ggml_ops import OpGraph, convolution_graph
 from bankml_kernels.ops import OpKernel
 from bankml_kernels.ops.ssm_conv import ssm_conv_steps
 
@@ -43,7 +42,7 @@ class SsmConv(OpCall):
         ]
 
     def ggml_graph(self, threads: int) -> OpGraph:
-        return ggml_ops.convolution_graph(np.vstack([self.history, self.x]), self.taps, threads, silu=True)
+        return convolution_graph(np.vstack([self.history, self.x]), self.taps, threads, silu=True)
 
 
 def _ssm_conv(rng: np.random.Generator, tokens: int, channels: int, taps: int) -> SsmConv:
