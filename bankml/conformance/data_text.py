@@ -14,12 +14,9 @@ from numba.core.types import containers
 from numba.core.types.misc import CPointer
 from numba.core.typing import Signature
 
-from bankml.conformance.function_text import (
-    UnwritableError,
-)
 from bankml.conformance.literals import PLAIN, array_text, dtype_text, enclosed
 from bankml.conformance.origins import is_users
-from bankml.conformance.refusals import refusal_of
+from bankml.conformance.refusals import RefusedError, refusal_of
 from bankml_kernels.simd import Vec
 
 _BRACKETS: dict[type, tuple[str, str]] = {tuple: ("(", ")"), list: ("[", "]"), set: ("{", "}")}
@@ -75,21 +72,21 @@ def data_text(writer: Writer, value: Any) -> str:
         return writer.call(kind, value.func, *value.args, **value.keywords)
     if kind is _lru_cache_wrapper:
         return f"{writer.call(lru_cache, **value.cache_parameters())}({writer.expression(value.__wrapped__)})"
-    raise UnwritableError(refusal_of(value) or f"an instance of {kind.__name__}, {_NO_CLASSES}")
+    raise RefusedError(refusal_of(value) or f"an instance of {kind.__name__}, {_NO_CLASSES}")
 
 
 def _class(writer: Writer, kind: Any) -> str:
     if any(
         isinstance(held, FunctionType | property) and _is_written_out(held) for held in vars(kind).values()
     ):
-        raise UnwritableError(f"the class {kind.__name__}, which has methods, {_NO_CLASSES}")
+        raise RefusedError(f"the class {kind.__name__}, which has methods, {_NO_CLASSES}")
     if isinstance(kind, EnumType) and len(kind.__bases__) == 1:
         members = {name: member.value for name, member in kind.__members__.items()}  # type: ignore[var-annotated]
         return writer.call(kind.__bases__[0], kind.__name__, members)
     if kind.__bases__ == (tuple,) and hasattr(kind, "_fields"):
         options = {"defaults": [*kind._field_defaults.values()]} if kind._field_defaults else {}
         return writer.call(namedtuple, kind.__name__, [*kind._fields], **options)
-    raise UnwritableError(refusal_of(kind) or f"the class {kind.__name__}, {_NO_CLASSES}")
+    raise RefusedError(refusal_of(kind) or f"the class {kind.__name__}, {_NO_CLASSES}")
 
 
 def _numba_type(writer: Writer, kind: Any) -> str:
@@ -107,7 +104,7 @@ def _numba_type(writer: Writer, kind: Any) -> str:
         return writer.call(f"{module}.Tuple", [*kind])
     if type(kind) is CPointer:
         return writer.call(f"{module}.CPointer", kind.dtype)
-    raise UnwritableError(f"the Numba type {kind}, which cannot be written")
+    raise RefusedError(f"the Numba type {kind}, which cannot be written")
 
 
 def _is_written_out(method: FunctionType | property) -> bool:

@@ -14,21 +14,17 @@ from pathlib import Path
 from types import CodeType, FunctionType
 
 from bankml.conformance.bytecode import code_digest
-from bankml.errors import BankmlError
+from bankml.conformance.refusals import RefusedError
 
 POSTPONED_ANNOTATIONS = __future__.annotations.compiler_flag
 _Function = ast.FunctionDef | ast.Lambda
-
-
-class UnwritableError(BankmlError):
-    """Says what a value is. Whoever knows the value's name adds that."""
 
 
 def text_of(function: FunctionType, name: str) -> str:
     """Under this name, and without decorators. Only text that compiles to the function's code is taken."""
     code = function.__code__
     if not (sources := _sources(function)):
-        raise UnwritableError(
+        raise RefusedError(
             "a function whose text Python has not kept, as under exec, %%time or at a plain prompt. "
             "Define it in a file or an ordinary cell"
         )
@@ -37,11 +33,11 @@ def text_of(function: FunctionType, name: str) -> str:
         for node in sorted(namesakes, key=lambda node: abs(node.lineno - code.co_firstlineno)):
             assigned = {n for each in ast.walk(node) if isinstance(each, ast.Nonlocal) for n in each.names}
             if assigned & {*code.co_freevars}:
-                raise UnwritableError("a function that assigns to a variable of its factory")
+                raise RefusedError("a function that assigns to a variable of its factory")
             text = _as_def(source, node, name)
             if code_digest(code) in map(code_digest, _compiled(text, code.co_flags & POSTPONED_ANNOTATIONS)):
                 return text
-    raise UnwritableError(f"a function whose text in {code.co_filename} is not what is running. Run it again")
+    raise RefusedError(f"a function whose text in {code.co_filename} is not what is running. Run it again")
 
 
 def header_of(text: str) -> ast.FunctionDef:

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from bankml.conformance.function_text import UnwritableError
+from bankml.conformance.refusals import RefusedError
 
 PLAIN = bool, int, float, complex, str, bytes, range, slice, type(None), type(...)
 MAX_ARRAY_BYTES = 8 << 20
@@ -44,18 +44,18 @@ def enclosed(opening: str, items: Iterable[str], closing: str) -> str:
 def dtype_text(dtype: np.dtype, numpy: str) -> str:
     """What `np.dtype` takes. `numpy` is the name that NumPy is imported under."""
     if dtype.hasobject:
-        raise UnwritableError("an array of Python objects")
+        raise RefusedError("an array of Python objects")
     if dtype.kind in "biufc" and dtype.isnative and hasattr(np, dtype.name):
         return f"{numpy}.{dtype.name}"
     if dtype.isbuiltin == 2:
-        raise UnwritableError(f"of {dtype}, which is not one of NumPy's own types. Keep its bits as integers")
+        raise RefusedError(f"of {dtype}, which is not one of NumPy's own types. Keep its bits as integers")
     return repr(dtype).replace("dtype", f"{numpy}.dtype", 1)
 
 
 def array_text(value: np.ndarray | np.generic, numpy: str) -> str:
     array, dtype = np.asarray(value), dtype_text(value.dtype, numpy)
     if array.nbytes > MAX_ARRAY_BYTES:
-        raise UnwritableError(
+        raise RefusedError(
             f"an array of {array.nbytes:,} bytes, and the most is {MAX_ARRAY_BYTES >> 20} MiB"
         )
     if _survives_listing(array):

@@ -11,8 +11,7 @@ import keyword
 import re
 import sys
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from functools import partial
 from types import FunctionType, ModuleType
 from typing import Any
@@ -22,20 +21,13 @@ from numba.core import types
 
 from bankml.conformance.data_text import data_text, is_data
 from bankml.conformance.definitions import definition_of
-from bankml.conformance.function_text import (
-    POSTPONED_ANNOTATIONS,
-    UnwritableError,
-    header_of,
-    indented,
-    replaced,
-    text_of,
-)
+from bankml.conformance.function_text import POSTPONED_ANNOTATIONS, header_of, indented, replaced, text_of
 from bankml.conformance.library_names import call_that_made, home_of, rung_with
 from bankml.conformance.literals import PLAIN, enclosed, plain
 from bankml.conformance.numba_decorators import Decorator, choosers_of, decorators_of
 from bankml.conformance.origins import is_users
 from bankml.conformance.references import Reach, cell_values, global_values, names_in
-from bankml.conformance.refusals import refusal_of, refuse_imports
+from bankml.conformance.refusals import RefusedError, refusal_of, refuse_imports, using
 from bankml.errors import BankmlError
 from bankml.gguf.formats import DeclaredName
 from bankml.matmul.catalogue import resolve_kernel
@@ -80,7 +72,7 @@ class ModuleWriter:
         """`function` may be its own text."""
         words = [*map(self.expression, arguments)]
         for name, value in options.items():
-            with _using(name):
+            with using(name):
                 words.append(f"{name}={self.expression(value, name)}")
         return enclosed(
             f"{function if isinstance(function, str) else self.expression(function)}(", words, ")"
@@ -104,10 +96,10 @@ class ModuleWriter:
     def decorated(self, name: str, function: Any, decorator: str) -> None:
         """Gives `name` to what the decorator makes of the function, which is the user's as a rule."""
         if self.will_define(function):
-            with _using(function.__name__):
+            with using(function.__name__):
                 self._def(name, function, function, [decorator])
         else:
-            with _using(getattr(function, "__name__", "its function")):
+            with using(getattr(function, "__name__", "its function")):
                 self.assign(name, f"{decorator}({self.expression(function, 'matvec')})")
 
     def will_define(self, function: Any) -> bool:
@@ -153,7 +145,7 @@ class ModuleWriter:
             return
         self.assign(name, self.call(ModuleType, module.__name__))
         for attribute in self._reach.attributes.get(module, ()):
-            with _using(f"{name}.{attribute}"):
+            with using(f"{name}.{attribute}"):
                 self.assign(f"{name}.{attribute}", self.expression(vars(module)[attribute], attribute))
 
     def _import_submodules(self, package: ModuleType, attributes: Sequence[str]) -> None:
@@ -161,7 +153,7 @@ class ModuleWriter:
         root = package.__name__.partition(".")[0]
         for module in filter(None, (sys.modules.get(f"{package.__name__}.{name}") for name in attributes)):
             if not self._bind(root, sys.modules[root]):
-                raise UnwritableError(f"{module.__name__}, though {root} is the name of something else")
+                raise RefusedError(f"{module.__name__}, though {root} is the name of something else")
             self._imports.add(f"import {module.__name__}")
             self._import_submodules(module, attributes)
 
@@ -192,7 +184,7 @@ class ModuleWriter:
             self._from["__future__"].add("annotations")
         text, clashing = text_of(function, name), {}
         for each, held in used.items():
-            with _using(each, function):
+            with using(each, function.__name__):
                 if not self._bind(each, held):
                     clashing[each] = self.expression(held, each)
                 if isinstance(held, ModuleType) and not is_users(held):
@@ -201,7 +193,7 @@ class ModuleWriter:
         inner = next((each for each in clashing if used[each] is value), name)
         clashing.pop(inner, None)
         text = self._with_header(text if inner == name else text_of(function, inner), function)
-        with _using("a decorator", function):
+        with using("a decorator", function.__name__):
             decorators = [*decorators, *map(self._decorator, decorators_of(value))]
         text = "".join(f"@{decorator}\n" for decorator in decorators) + text
         if not clashing and inner == name:
@@ -220,7 +212,7 @@ class ModuleWriter:
             (n, named.get(a.arg)) for a, n in zip(given.kwonlyargs, given.kw_defaults, strict=True) if n
         ]
         for node, default in defaults:
-            with _using("a default", function):
+            with using("a default", function.__name__):
                 changes[node] = self.expression(default)
         annotations = (each.annotation for each in ast.walk(given) if isinstance(each, ast.arg))
         for annotation in filter(None, [*annotations, header.returns]):
@@ -242,7 +234,7 @@ class ModuleWriter:
 
     def _spelled(self, value: Any) -> str:
         if id(value) in self._open:
-            raise UnwritableError(f"a {type(value).__name__} that holds itself")
+            raise RefusedError(f"a {type(value).__name__} that holds itself")
         self._open.add(id(value))
         borrowed = self._borrowed(value) if type(value) is partial else None
         text = borrowed or (data_text(self, value) if is_data(value) else self._from_library(value))
@@ -270,7 +262,7 @@ class ModuleWriter:
                 type(value), **{f.name: held for f, held in fields.items() if held is not f.default}
             )
         what = f"a {type(value).__name__} that no import gives"
-        raise UnwritableError(refusal_of(value) or f"{what}, and that cannot be written as text")
+        raise RefusedError(refusal_of(value) or f"{what}, and that cannot be written as text")
 
     def _borrowed(self, value: Any) -> str | None:
         found = rung_with(value, self._format) if self._format else None
@@ -280,16 +272,6 @@ class ModuleWriter:
 def identifier(wish: str) -> str:
     name = re.sub(r"\W+", "_", wish, flags=re.ASCII).rstrip("_") if not wish.isidentifier() else wish
     return name if name.isidentifier() and not keyword.iskeyword(name) else f"kernel_{name}".rstrip("_")
-
-
-@contextmanager
-def _using(name: str, user: FunctionType | None = None) -> Iterator[None]:
-    try:
-        yield
-    except UnwritableError as error:
-        if user is None:
-            raise UnwritableError(f"{name}: {error}") from None
-        raise BankmlError(f"{user.__name__} uses {name}: {error}") from None
 
 
 def _is_defined_by_user(value: Any) -> bool:

@@ -9,7 +9,7 @@ from numba.core.extending import _overload_default_jit_options  # type: ignore[a
 from numba.extending import intrinsic, overload, register_jitable
 
 from bankml.conformance.definitions import Overload, definition_of, overloads_of
-from bankml.conformance.function_text import UnwritableError
+from bankml.conformance.refusals import RefusedError
 
 _DEFAULTS = {
     "boundscheck": None,
@@ -61,7 +61,7 @@ def choosers_of(function: FunctionType) -> list[tuple[Any, Decorator]]:
 
 def _overloads(function: FunctionType) -> list[Overload]:
     if (overloads := overloads_of(function)) is None:
-        raise UnwritableError("a function that is typed by hand. Use numba.extending.overload or intrinsic")
+        raise RefusedError("a function that is typed by hand. Use numba.extending.overload or intrinsic")
     return overloads
 
 

@@ -1,6 +1,8 @@
 """What a kernel may not refer to, because after an edit the old code would go on running."""
 
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib.util import find_spec
 from types import FunctionType, ModuleType
 from typing import Any
@@ -17,6 +19,21 @@ from bankml.reference.loading import library_at
 
 # What each library and extension was when a kernel first used it. A process cannot load either again.
 _first_met: dict[Any, Any] = {}
+
+
+class RefusedError(BankmlError):
+    """Says what a value is that cannot be copied or saved. Whoever knows the value's name adds that."""
+
+
+@contextmanager
+def using(name: str, user: str | None = None) -> Iterator[None]:
+    """Names the value in a refusal. With the name of the function that uses it, the message is complete."""
+    try:
+        yield
+    except RefusedError as error:
+        if user is None:
+            raise RefusedError(f"{name}: {error}") from None
+        raise BankmlError(f"{user} uses {name}: {error}") from None
 
 
 def refusal_of(value: Any) -> str | None:

@@ -21,15 +21,11 @@ from numba.extending import intrinsic, is_jitted, overload, register_jitable, ty
 from bankml.conformance.definitions import Definition, Overload, definition_of, overloads_of
 from bankml.conformance.origins import KERNELS, is_followed, is_shipped, is_users, package_of
 from bankml.conformance.references import Names, cell_values, class_values, global_values
-from bankml.conformance.refusals import refusal_of, refuse_edited, refuse_imports
+from bankml.conformance.refusals import RefusedError, refusal_of, refuse_edited, refuse_imports, using
 from bankml.errors import BankmlError
 from bankml_kernels.runtime.jit import _OPTIONS as SHIPPED_OPTIONS
 
 _serials = itertools.count()
-
-
-class _RefusedError(BankmlError):
-    """Says what a value is. Whoever knows the value's name adds that."""
 
 
 @dataclass
@@ -61,29 +57,23 @@ class Copier:
             options.pop(name, None)
         return self._finished(self._function(function, njit(**options), function, "entry"))
 
-    def copy(self, value: Any, referrer: FunctionType | None = None) -> Any:
-        return self._finished(self._named("the kernel", {f"{value!r:.60}": value}, referrer).popitem()[1])
+    def copy(self, value: Any) -> Any:
+        with using(f"{value!r:.60}", "the kernel"):
+            return self._finished(self._copy(value, None))
 
     def _finished(self, twin: Any) -> Any:
         """These steps need every function to have been met, and to have its globals."""
         for module, name, referrer in self._names.new_attributes():
-            named = self._named(
-                referrer.__name__, {f"{module.__name__}.{name}": vars(module)[name]}, referrer
-            )
-            vars(self._copy(module, referrer))[name] = named.popitem()[1]
+            held = self._used_by(referrer, f"{module.__name__}.{name}", vars(module)[name])
+            vars(self._copy(module, referrer))[name] = held
         refuse_edited(self._names.extensions())
         while self._declared:
             _compile_signatures(*self._declared.pop(0))
         return twin
 
-    def _named(self, user: str, values: dict[str, Any], referrer: FunctionType | None) -> dict[str, Any]:
-        copies = {}
-        for name, value in values.items():
-            try:
-                copies[name] = self._copy(value, referrer)
-            except _RefusedError as refusal:
-                raise BankmlError(f"{user} uses {name}: {refusal}") from None
-        return copies
+    def _used_by(self, referrer: FunctionType, name: str, value: Any) -> Any:
+        with using(name, referrer.__name__):
+            return self._copy(value, referrer)
 
     def _copy(self, value: Any, referrer: FunctionType | None) -> Any:
         if isinstance(value, FunctionType | ModuleType) and referrer and not is_followed(value, referrer):
@@ -103,7 +93,7 @@ class Copier:
         if isinstance(value, ModuleType):
             return self._module(value, referrer) if referrer else value
         if not (referrer and package_of(referrer) == KERNELS) and (refusal := refusal_of(value)):
-            raise _RefusedError(refusal)
+            raise RefusedError(refusal)
         return self._data(value, partial(self._copy, referrer=referrer))
 
     def _data(self, value: Any, copy: Callable[[Any], Any]) -> Any:
@@ -190,19 +180,17 @@ class Copier:
         if is_users(function):
             refuse_imports(function)
         self._names.add_function(function)
-        name, cells = function.__name__, tuple(CellType() for _ in function.__closure__ or ())
+        cells = tuple(CellType() for _ in function.__closure__ or ())
         scope = {"__name__": function.__globals__.get("__name__", ""), "__builtins__": __builtins__}
-        twin = FunctionType(_distinct(function.__code__), scope, name, closure=cells)
+        twin = FunctionType(_distinct(function.__code__), scope, function.__name__, closure=cells)
         twin.__annotations__ = function.__annotations__  # `overload` compares them
-        defaults = {"a default": (function.__defaults__, function.__kwdefaults__)}
-        twin.__defaults__, twin.__kwdefaults__ = self._named(name, defaults, function)["a default"]
+        defaults = function.__defaults__, function.__kwdefaults__
+        twin.__defaults__, twin.__kwdefaults__ = self._used_by(function, "a default", defaults)
         # Kept before its references are followed, as they may lead back to it.
         decorated = self._keep(original, decorate(twin), role)
-        scope.update(self._named(name, global_values(function), function))
-        for cell, value in zip(
-            cells, self._named(name, cell_values(function), function).values(), strict=True
-        ):
-            cell.cell_contents = value
+        scope |= {name: self._used_by(function, name, held) for name, held in global_values(function).items()}
+        for cell, (name, held) in zip(cells, cell_values(function).items(), strict=True):
+            cell.cell_contents = self._used_by(function, name, held)
         return decorated
 
 
