@@ -15,7 +15,7 @@ from bankml.conformance.check import narrowest_row, shaped_case
 from bankml.conformance.child import Child, in_child
 from bankml.conformance.op_check import SHARING, SHARING_COUNTS, divided, groups_of
 from bankml.conformance.ops.spec import NamedCall
-from bankml.conformance.references import is_shipped
+from bankml.conformance.origins import is_shipped
 from bankml.conformance.result import kind_of
 from bankml.conformance.snapshot import Copier
 from bankml.matmul.conformance_cases import Case, cases

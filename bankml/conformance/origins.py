@@ -9,6 +9,7 @@ from typing import Any
 
 from numba.core import types
 from numba.core.typing import cffi_utils
+from numba.extending import is_jitted
 
 from bankml_kernels.simd import unrolled
 
@@ -26,10 +27,10 @@ def package_of(value: FunctionType | ModuleType | type) -> str:
     return str(name).partition(".")[0]
 
 
-def is_shipped(function: Any) -> bool:
+def is_shipped(value: Any) -> bool:
     """Whether it is one of bankml's compiled functions, with nothing of a user's in its closure."""
-    plain = getattr(function, "py_func", function)
-    return hasattr(plain, "content_digest") and package_of(plain) == KERNELS
+    plain = value.py_func if is_jitted(value) else value
+    return type(plain) is FunctionType and hasattr(plain, "content_digest") and package_of(plain) == KERNELS
 
 
 def is_users(value: Any) -> bool:

@@ -3,18 +3,15 @@
 import dataclasses
 import dis
 import hashlib
-from collections import deque
 from collections.abc import Iterator, Mapping, MutableSequence
 from enum import Enum, EnumType
 from functools import cached_property, lru_cache, partial
-from itertools import chain
 from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numba.core import types
 from numba.core.typing import Signature
-from numba.extending import is_jitted
 
 from bankml.conformance.bytecode import code_digest
 from bankml.conformance.definitions import Extension, definition_of, extensions_named, overloads_of
@@ -32,27 +29,12 @@ from bankml.reference.loading import library_at
 _METHODS = FunctionType | staticmethod | classmethod | property | cached_property
 
 
-class Reach(NamedTuple):
-    """What is known only once all of a value has been followed."""
-
-    attributes: dict[ModuleType, list[str]]  # that may be in use
-    shared: set[int]  # the ids of the functions and containers that are met more than once
-    extensions: list[Extension]
-
-
 def digest(value: Any, extensions: bool = True) -> str:
     """Of the code and constants that `value` reaches. Comments and line numbers do not count."""
-    walk = _Walk()
-    parts = [*walk.parts(value, None), *walk.attributes()]
-    for extension in walk.names.extensions() if extensions else ():
-        parts += *walk.parts(extension.function, None), *walk.attributes()
-    return hashlib.sha256(repr(parts).encode()).hexdigest()
-
-
-def reach_of(value: Any) -> Reach:
-    walk = _Walk()
-    deque(chain(walk.parts(value, None), walk.attributes()), maxlen=0)
-    return Reach(walk.used_attributes, walk.shared, walk.names.extensions())
+    reach = Reach(value)
+    for extension in reach.names.extensions() if extensions else ():
+        reach.follow(extension.function)
+    return hashlib.sha256(repr(reach.parts).encode()).hexdigest()
 
 
 def global_values(function: FunctionType) -> dict[str, Any]:
@@ -117,24 +99,29 @@ class Names:
         return extensions_named({*self._attributes, *self._called}) if self._called else []
 
 
-class _Walk:
-    def __init__(self) -> None:
+class Reach:
+    """Follows all that a value refers to, and describes it in `parts`."""
+
+    def __init__(self, value: Any) -> None:
+        self.parts: list[Any] = []
         self.names = Names()
-        self.used_attributes: dict[ModuleType, list[str]] = {}
-        self.shared: set[int] = set()
+        self.attributes: dict[ModuleType, list[str]] = {}  # that may be in use
+        self.shared: set[int] = set()  # the ids of the functions and containers that are met more than once
         self._seen: dict[int, tuple[int, Any]] = {}  # holds each value, so that its id is not used again
+        self.follow(value)
 
-    def attributes(self) -> Iterator[Any]:
+    def follow(self, value: Any) -> None:
+        self.parts += self._parts(value, None)
         for module, name, referrer in self.names.new_attributes():
-            self.used_attributes.setdefault(module, []).append(name)
-            yield self._seen[id(module)][0], name
-            yield from self.parts(vars(module)[name], referrer)
+            self.attributes.setdefault(module, []).append(name)
+            self.parts.append((self._seen[id(module)][0], name))
+            self.parts += self._parts(vars(module)[name], referrer)
 
-    def parts(self, value: Any, referrer: FunctionType | None) -> Iterator[Any]:
+    def _parts(self, value: Any, referrer: FunctionType | None) -> Iterator[Any]:
         if isinstance(value, FunctionType | ModuleType) and referrer and not is_followed(value, referrer):
             yield package_of(value), value.__name__
             yield from self._each([vars(value).get("__wrapped__")], referrer)
-        elif (isinstance(value, FunctionType) or is_jitted(value)) and is_shipped(value):
+        elif is_shipped(value):
             yield getattr(value, "py_func", value).content_digest
         elif id(value) in self._seen:
             self.shared.add(id(value))
@@ -155,7 +142,7 @@ class _Walk:
     def _each(self, values: list[Any], referrer: FunctionType | None) -> Iterator[Any]:
         yield len(values)
         for value in values:
-            yield from self.parts(value, referrer)
+            yield from self._parts(value, referrer)
 
 
 def _members(value: Any) -> list[Any] | None:

@@ -15,7 +15,7 @@ from bankml.conformance.draft import Draft, Version, as_draft, record_of
 from bankml.conformance.kernel_files import MAX_FILE_BYTES, run_as_module
 from bankml.conformance.literals import PLAIN
 from bankml.conformance.module_writer import ModuleWriter
-from bankml.conformance.references import digest, reach_of
+from bankml.conformance.references import Reach, digest
 from bankml.conformance.result import DIGEST_LENGTH, kind_of
 from bankml.errors import BankmlError, KernelFaultError
 from bankml.outputs import Kind, Output, text_in
@@ -88,8 +88,8 @@ def save(kernel: Draft | Version, path: str | os.PathLike[str]) -> Path:
 
 def _written(kernel: Any) -> tuple[str, ModuleWriter]:
     record, is_matmul = record_of(kernel), isinstance(kernel, Kernel)
-    reach = reach_of(record)
-    for extension in reach.extensions:
+    reach = Reach(record)
+    for extension in reach.names.extensions():
         raise BankmlError(
             f"{extension.function.__name__} gives Numba its `{extension.name}` for the whole process, which "
             "a module cannot carry. Make it a function that the kernel calls, and restart Python"

@@ -78,11 +78,7 @@ class Copier:
     def _copy(self, value: Any, referrer: FunctionType | None) -> Any:
         if isinstance(value, FunctionType | ModuleType) and referrer and not is_followed(value, referrer):
             return value
-        if (
-            (isinstance(value, FunctionType) or is_jitted(value))
-            and is_shipped(value)
-            and not self.shipped_too
-        ):
+        if is_shipped(value) and not self.shipped_too:
             return value
         if (id(value), None) in self._copies:
             return self._copies[id(value), None][1]
