@@ -3,7 +3,7 @@
 import gc
 import sys
 from collections.abc import Iterator
-from functools import _lru_cache_wrapper
+from functools import _lru_cache_wrapper, partial
 from types import ModuleType
 from typing import Any
 
@@ -35,7 +35,7 @@ def home_of(value: Any) -> tuple[str, str] | None:
     return None
 
 
-def call_that_made(value: Any) -> tuple[Any, tuple[Any, ...], dict[str, Any]] | None:
+def call_that_made(value: Any) -> partial[Any] | None:
     """For what a cached factory of bankml's returned, as `biased(8, 32)`: the factory and its arguments."""
     for factory in _cached_factories():
         # A cache has no other way to show its keys.
@@ -45,11 +45,8 @@ def call_that_made(value: Any) -> tuple[Any, tuple[Any, ...], dict[str, Any]] | 
             ):
                 words = key if isinstance(key, tuple) else (key,)
                 mark = next((at for at, word in enumerate(words) if type(word) is object), len(words))
-                return (
-                    factory,
-                    words[:mark],
-                    dict(zip(words[mark + 1 :: 2], words[mark + 2 :: 2], strict=True)),
-                )
+                options = dict(zip(words[mark + 1 :: 2], words[mark + 2 :: 2], strict=True))
+                return partial(factory, *words[:mark], **options)
     return None
 
 

@@ -24,7 +24,7 @@ from bankml.conformance.definitions import definition_of
 from bankml.conformance.function_text import POSTPONED_ANNOTATIONS, header_of, indented, replaced, text_of
 from bankml.conformance.library_names import call_that_made, home_of, rung_with
 from bankml.conformance.literals import PLAIN, enclosed, plain
-from bankml.conformance.numba_decorators import Decorator, choosers_of, decorators_of
+from bankml.conformance.numba_decorators import choosers_of, decorators_of
 from bankml.conformance.origins import is_users
 from bankml.conformance.references import Reach, cell_values, global_values, names_in
 from bankml.conformance.refusals import RefusedError, refusal_of, refuse_imports, using
@@ -168,10 +168,10 @@ class ModuleWriter:
             self.values[own := self.unused(chooser.__name__)] = chooser
             self._def(own, chooser, chooser, [self._decorator(decorator)])
 
-    def _decorator(self, decorator: Decorator) -> str:
-        if decorator.arguments or decorator.options:
-            return self.call(decorator.function, *decorator.arguments, **decorator.options)
-        return self.expression(decorator.function)
+    def _decorator(self, decorator: partial[Any]) -> str:
+        if decorator.args or decorator.keywords:
+            return self.call(decorator.func, *decorator.args, **decorator.keywords)
+        return self.expression(decorator.func)
 
     def _def(self, name: str, function: FunctionType, value: Any, decorators: list[str]) -> None:
         """`value` is the function as other code sees it, inside any Numba decorator."""
@@ -253,7 +253,7 @@ class ModuleWriter:
         made, borrowed = call_that_made(value), self._borrowed(value)
         # Of bankml's factories, only those for activations are public.
         if made and (isinstance(value, Activations) or not borrowed):
-            return self.call(made[0], *made[1], **made[2])
+            return self.call(made.func, *made.args, **made.keywords)
         if borrowed:
             return borrowed
         if dataclasses.is_dataclass(value) and not hasattr(value, "sha256"):

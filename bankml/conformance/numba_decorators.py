@@ -1,7 +1,8 @@
 """The Numba decorators that would make a helper again, with only the options that were given."""
 
+from functools import partial
 from types import FunctionType
-from typing import Any, NamedTuple
+from typing import Any
 
 import numba
 from numba.core.compiler import Compiler
@@ -24,18 +25,10 @@ _DEFAULTS = {
 }
 
 
-class Decorator(NamedTuple):
-    function: Any
-    arguments: tuple[Any, ...]
-    options: dict[str, Any]
-
-
-def decorators_of(value: Any) -> list[Decorator]:
+def decorators_of(value: Any) -> list[partial[Any]]:
     if not (definition := definition_of(value)):
         jitable = [each for each in _overloads(value) if not each.chooser]
-        return [
-            Decorator(register_jitable, (), _jit_options(each) | _given(each.options)) for each in jitable
-        ]
+        return [partial(register_jitable, **_jit_options(each) | _given(each.options)) for each in jitable]
     options, signatures = _given(definition.options), [*definition.signatures]
     arguments: list[Any] = [signatures] if signatures else []
     if definition.decorator == "guvectorize":
@@ -44,15 +37,15 @@ def decorators_of(value: Any) -> list[Decorator]:
     elif definition.decorator == "cfunc":
         arguments = signatures
     function = intrinsic if definition.decorator == "intrinsic" else getattr(numba, definition.decorator)
-    return [Decorator(function, (*arguments,), options)]
+    return [partial(function, *arguments, **options)]
 
 
-def choosers_of(function: FunctionType) -> list[tuple[Any, Decorator]]:
+def choosers_of(function: FunctionType) -> list[tuple[Any, partial[Any]]]:
     """Each function that is under `@overload(function)`, with that decorator."""
     return [
         (
             each.chooser,
-            Decorator(overload, (function,), _given({"jit_options": _jit_options(each)} | each.options)),
+            partial(overload, function, **_given({"jit_options": _jit_options(each)} | each.options)),
         )
         for each in _overloads(function)
         if each.chooser
