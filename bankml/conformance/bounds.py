@@ -5,13 +5,13 @@ functions compiled with `boundscheck`, which are never written to the on-disk ca
 """
 
 import ctypes
-import linecache
 from collections.abc import Callable
 from typing import Any, NoReturn
 
 from llvmlite import ir
 from numba.core import cgutils, errors
 
+from bankml.conformance.child import on_line
 from bankml_kernels.simd import access
 
 _I64 = ir.IntType(64)
@@ -30,7 +30,8 @@ def install(fault: Callable[[str], NoReturn]) -> None:
 
     def require(builder: ir.IRBuilder, index: ir.Value, count: int, length: ir.Value, problem: str) -> None:
         """That `count` elements from `index` on lie within `length`."""
-        sites.append((problem, _place()))
+        statement = errors.loc_info["loc"]  # type: ignore[attr-defined]  # which Numba is now compiling
+        sites.append((problem, on_line(statement.filename, statement.line)))
         before = builder.icmp_signed("<", index, _I64(0))
         beyond = builder.icmp_signed(">", index, builder.sub(length, _I64(count)))
         with cgutils.if_unlikely(builder, builder.or_(before, beyond)):
@@ -65,10 +66,3 @@ def install(fault: Callable[[str], NoReturn]) -> None:
         return unchecked_pointer(context, builder, kind, array, index, to)
 
     cgutils.do_boundscheck, access._pointer = check_index, pointer
-
-
-def _place() -> str:
-    """Of the statement that Numba is turning into machine code."""
-    location = errors.loc_info["loc"]  # type: ignore[attr-defined]
-    text = linecache.getline(location.filename, location.line).strip()
-    return f"on line {location.line}" + f": {text}" * bool(text)

@@ -100,6 +100,11 @@ def in_child(subject: str, work: Callable[[Child], Result]) -> Result:
     raise KernelFaultError(subject, f"{stage}: {problem}" + f"\nIt printed: {last_words}" * bool(last_words))
 
 
+def on_line(filename: str, number: int) -> str:
+    text = linecache.getline(filename, number).strip()
+    return f"on line {number}" + f": {text}" * bool(text)
+
+
 def _fork() -> int:
     try:
         return os.fork()
@@ -127,8 +132,7 @@ def _users_line(error: BaseException) -> str:
     """Of a kernel in plain Python. A compiled one leaves no frame."""
     for frame, number in reversed(list(traceback.walk_tb(error.__traceback__))):
         if frame.f_globals.get("__name__", "").partition(".")[0] not in _NOT_USERS:
-            text = linecache.getline(frame.f_code.co_filename, number).strip()
-            return f", on line {number}" + f": {text}" * bool(text)
+            return f", {on_line(frame.f_code.co_filename, number)}"
     return ""
 
 

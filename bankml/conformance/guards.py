@@ -22,6 +22,7 @@ from bankml.matmul.conformance_cases import Case, cases
 from bankml.matmul.linear import Linear, compile_steps, multiply_step
 from bankml_kernels.matmul.kernel import Kernel
 from bankml_kernels.ops import OpKernel
+from bankml_kernels.runtime.memory import frozen
 
 _FENCE_BYTES = 16 << 20  # of address space only, so that a stride's worth of overshoot still lands in it
 _VOCABULARY_ROWS, _PROMPT_TOKENS = 1 << 18, 513
@@ -83,12 +84,10 @@ def _try_cases(kernel: Kernel, tried: Iterable[Case], child: Child) -> None:
 
 def _try_case(kernel: Kernel, case: Case, at_end: bool, child: Child) -> None:
     child.stage(f"packing {case.name}")
-    blocks = _fenced(case.blocks, at_end)
-    blocks.flags.writeable = False  # as a model's are
+    blocks = frozen(_fenced(case.blocks, at_end))  # as a model's are
     with child.time_limit():
         layer = Linear(blocks, kernel.format, kernel, 1)
-    layer.weights = _fenced(layer.weights, at_end)
-    layer.weights.flags.writeable = False
+    layer.weights = frozen(_fenced(layer.weights, at_end))
     prepared = kernel.activations.allocate(*case.x.shape)
     prepared = prepared._make(_fenced(array, at_end) for array in prepared)
     out = _fenced(np.zeros((len(case.x), layer.padded_rows), np.float32), at_end)
