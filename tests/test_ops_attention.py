@@ -2,9 +2,9 @@ import numba
 import numpy as np
 import pytest
 
+from bankml.conformance.ops.attention import Attention
 from bankml.errors import BankmlError
-from bankml.gate import op_calls as run
-from bankml.gate.op_calls import attention_inputs
+from bankml.gate.op_calls import attention_inputs, result_of
 from bankml.reference.ggml_ops import attention_graph
 from bankml_kernels import ops
 from bankml_kernels.ops import key_at, value_at
@@ -17,13 +17,17 @@ EXACT = exact_rung("attention")
 SMOL = 9, 3, 64
 
 
+def attention(kernel, q, k, v, threads=2):
+    return result_of(Attention(q, k, v, must_append=True), kernel, threads)
+
+
 def assert_close(kernel, inputs, threads=2):
     expected = attention_in_float64(*inputs)
-    np.testing.assert_allclose(run.attention(kernel, *inputs, threads), expected, 0, 2e-5, equal_nan=False)
+    np.testing.assert_allclose(attention(kernel, *inputs, threads), expected, 0, 2e-5, equal_nan=False)
 
 
 def assert_is_ggml(inputs, threads):
-    assert_same_bits(run.attention(EXACT, *inputs, threads), attention_graph(*inputs, threads).evaluate())
+    assert_same_bits(attention(EXACT, *inputs, threads), attention_graph(*inputs, threads).evaluate())
 
 
 @pytest.mark.parametrize("kernel", RUNGS, ids=repr)
@@ -54,14 +58,14 @@ def test_other_head_sizes_and_groups(shape):
 def test_scores_that_would_overflow_a_plain_softmax(kernel):
     q, k, v = attention_inputs(1, 300, *SMOL)
     q = np.float32(64) * np.round(q)
-    np.testing.assert_allclose(run.attention(kernel, q, k, v), attention_in_float64(q, k, v), 0, 1e-3)
+    np.testing.assert_allclose(attention(kernel, q, k, v), attention_in_float64(q, k, v), 0, 1e-3)
 
 
 @pytest.mark.parametrize("tokens", [1, 3, 100])
 def test_the_thread_count_changes_no_bit_of_the_fast_kernel(tokens):
     inputs = attention_inputs(tokens, 900, *SMOL)
     for threads in 2, 5:
-        assert_same_bits(run.attention(FAST[0], *inputs, threads), run.attention(FAST[0], *inputs, 1))
+        assert_same_bits(attention(FAST[0], *inputs, threads), attention(FAST[0], *inputs, 1))
 
 
 @pytest.mark.parametrize(
@@ -108,7 +112,7 @@ def test_one_program_serves_every_position_and_a_rewind(kernel):
             for buffer, source in zip(buffers, (q, k, v), strict=True):
                 buffer[:] = source[position]
             program.run(2)
-        assert_same_bits(out, run.attention(kernel, q[-1:], k, v))
+        assert_same_bits(out, attention(kernel, q[-1:], k, v))
 
 
 @pytest.mark.parametrize("outside", [-1, 128, 2**62])

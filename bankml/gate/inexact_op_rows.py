@@ -14,7 +14,7 @@ from bankml.conformance.ops.routing import Routing
 from bankml.conformance.ops.spec import NamedCall
 from bankml.gate.bits import relative_errors
 from bankml.gate.checks import INEXACT_OPS, Check, Outcome, Setup, tally, tally_of_check
-from bankml.gate.op_calls import normal, result_of
+from bankml.gate.op_calls import beside_ggml, normal
 from bankml.gate.records import Tally
 
 _TOKENS, _DEPTH, _LEAST = (1, 7, 67), 700, 100
@@ -40,11 +40,9 @@ def _op(op: str, setup: Setup) -> Iterator[Tally]:
 
     def against_ggml() -> Iterator[Outcome]:
         for name, call in _calls(op):
-            graph = call.ggml_graph(setup.threads)
-            assert graph
             with np.errstate(all="ignore"):  # for a kernel in NumPy
-                ours = result_of(call, kernel, setup.threads)
-            yield name, relative_errors(ours, graph.evaluate()) < _LOOSER.get(op, _CLOSE)
+                ours, theirs = beside_ggml(call, kernel, setup.threads)
+            yield name, relative_errors(ours, theirs) < _LOOSER.get(op, _CLOSE)
 
     yield tally_of_check(f"{kernel.name} against float64", conformance.check(kernel))
     yield tally(f"{kernel.name} against ggml", against_ggml())

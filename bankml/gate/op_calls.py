@@ -2,9 +2,7 @@
 
 import numpy as np
 
-from bankml.conformance.ops.attention import SPARE_CELLS, rewound_cache
 from bankml.conformance.ops.calls import OpCall, Place
-from bankml_kernels import ops
 from bankml_kernels.ops import OpKernel
 from bankml_kernels.runtime.program import Program
 
@@ -19,19 +17,15 @@ def result_of(call: OpCall, kernel: OpKernel, threads: int = 2, place: Place = n
     return bound.outputs[0]
 
 
+def beside_ggml(call: OpCall, kernel: OpKernel, threads: int) -> tuple[np.ndarray, np.ndarray]:
+    graph = call.ggml_graph(threads)
+    assert graph
+    return result_of(call, kernel, threads), graph.evaluate()
+
+
 def attention_inputs(
     tokens: int, cells: int, heads: int, kv_heads: int, head_size: int, scale: float = 1.5
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Queries for the last `tokens` cells, and keys and values for all of them."""
     kv_shape = cells, kv_heads, head_size
     return normal(cells, tokens, heads, head_size, scale=scale), normal(1, *kv_shape), normal(2, *kv_shape)
-
-
-def attention(kernel: OpKernel, q: np.ndarray, k: np.ndarray, v: np.ndarray, threads: int = 2) -> np.ndarray:
-    """The cache lacks the cells of `q`'s own tokens, so that writing those is checked too."""
-    past = len(k) - len(q)
-    cache = rewound_cache(k[:past], v[:past], len(k) + SPARE_CELLS)
-    out = np.full_like(q, np.nan)
-    steps = ops.attention_steps(kernel, q, k[past:], v[past:], cache, np.array([past]), out, threads, {})
-    Program(steps).run(threads)
-    return out

@@ -7,15 +7,14 @@ from typing import Any
 
 import numpy as np
 
+from bankml.conformance.ops.attention import Attention
 from bankml.conformance.ops.gates import Gate
 from bankml.conformance.ops.norm import Norm
 from bankml.conformance.ops.rope import Rotation
-from bankml.gate import op_calls
 from bankml.gate.bits import same_bits, same_rows
 from bankml.gate.checks import Check, Outcome, Setup, tally
-from bankml.gate.op_calls import attention_inputs, normal
+from bankml.gate.op_calls import attention_inputs, beside_ggml, normal
 from bankml.gate.records import Tally
-from bankml.reference import ggml_ops
 from bankml_kernels.ops import Rope
 
 _ROWS = 100
@@ -35,17 +34,13 @@ _EDGES = 0, 1e-45, 1e-38, 87.3, 87.7, 88.4, 88.8, 103.9, 133, 134, 1e7, 1e10, 3e
 SWIGLU_VALUES = np.array([*np.linspace(-120, 120, 24_600), *_EDGES, *np.negative(_EDGES)], np.float32)
 
 
-def _both(call: Norm | Rotation | Gate, kernel: Any, setup: Setup) -> tuple[np.ndarray, np.ndarray]:
-    return op_calls.result_of(call, kernel, setup.threads), call.ggml_graph(setup.threads).evaluate()
-
-
 def _norm(setup: Setup) -> Iterator[Tally]:
     kernel: Any = setup.kernel("norm")
 
     def compare(width: int) -> Outcome:
         sizes = np.array([0, *np.geomspace(1e-25, 1e15, _ROWS - 1)], np.float32)
         call = Norm(normal(0, _ROWS, width) * sizes[:, None], normal(1, width), 1e-6)
-        return f"width {width}", same_rows(*_both(call, kernel, setup))
+        return f"width {width}", same_rows(*beside_ggml(call, kernel, setup.threads))
 
     yield tally(kernel.name, map(compare, (100, 128, 576, 4096)))
 
@@ -55,7 +50,7 @@ def _rope(setup: Setup) -> Iterator[Tally]:
 
     def compare(rope: Rope, position: int) -> Outcome:
         call = Rotation(normal(position, _ROWS // 4, 4, rope.dims), rope, position)
-        return f"from position {position}", same_rows(*_both(call, kernel, setup))
+        return f"from position {position}", same_rows(*beside_ggml(call, kernel, setup.threads))
 
     for name, rope in _ROPES.items():
         yield tally(f"{kernel.name}, {name}", (compare(rope, position) for position in FAR_POSITIONS))
@@ -66,7 +61,7 @@ def _swiglu(setup: Setup) -> Iterator[Tally]:
     # ggml rounds a row's last, partial vector differently, so one width has such an end.
     for width in 1536, 100:
         gate = np.resize(SWIGLU_VALUES, (-(-len(SWIGLU_VALUES) // width), width))
-        same = same_bits(*_both(Gate(gate, normal(0, *gate.shape)), kernel, setup))
+        same = same_bits(*beside_ggml(Gate(gate, normal(0, *gate.shape)), kernel, setup.threads))
         yield tally(f"{kernel.name}, rows of {width}", [("the values", same.ravel()[: len(SWIGLU_VALUES)])])
 
 
@@ -78,9 +73,8 @@ def _attention(
 
     def compare(heads: tuple[int, int, int], threads: int) -> Iterator[Outcome]:
         for (tokens, cells), scale in product(sizes, _QUERY_SCALES):
-            arguments = *attention_inputs(tokens, cells, *heads, scale), threads
-            theirs = ggml_ops.attention_graph(*arguments).evaluate()
-            yield f"{tokens} of {cells} cells", same_rows(op_calls.attention(kernel, *arguments), theirs)
+            call = Attention(*attention_inputs(tokens, cells, *heads, scale), must_append=True)
+            yield f"{tokens} of {cells} cells", same_rows(*beside_ggml(call, kernel, threads))
 
     for heads, threads in product(_HEADS, thread_counts or [setup.threads]):
         yield tally(f"{kernel.name}, heads of {heads[2]}, threads {threads}", compare(heads, threads))

@@ -28,7 +28,7 @@ from bankml_kernels.ops.cache import append, ring_cells
 from bankml_kernels.ops.online_softmax import NO_WINDOW, Sight, full_sight
 
 MAX_CELLS = 1 << 17
-SPARE_CELLS = 70  # more than a tile
+_SPARE_CELLS = 70  # more than a tile
 # Tokens and the cells that the last of them sees: around the ends of tiles, and of each form's range.
 _ATTENTION_BATCHES = (
     (1, 1),
@@ -53,12 +53,14 @@ class Attention(OpCall):
     v: np.ndarray
     sight: Sight | None = None  # for sliding attention
     dropped: int = 0
+    must_append: bool = False  # the cache lacks the cells of `q`'s tokens, so writing those is checked too
     axes = "token", "head", "dimension"
 
     def bind(self, kernel: OpKernel, place: Place, threads: int) -> BoundCall:
         past = len(self.k) - len(self.q)
-        capacity = min(self.dropped + len(self.k) + SPARE_CELLS, ring_cells(self._window, len(self.q)))
-        cache = ops.KVCache(*map(place, rewound_cache(self.k, self.v, capacity, self.dropped)))
+        capacity = min(self.dropped + len(self.k) + _SPARE_CELLS, ring_cells(self._window, len(self.q)))
+        held = slice(past if self.must_append else None)
+        cache = ops.KVCache(*map(place, _rewound_cache(self.k[held], self.v[held], capacity, self.dropped)))
         q, k, v, out = map(place, (self.q, self.k[past:], self.v[past:], unwritten(self.q)))
         position, sight = place(np.array([self.dropped + past])), self.sight
         kept = {"the cache's keys": cache.keys, "the cache's values": cache.values}
@@ -115,7 +117,7 @@ class Attention(OpCall):
         return min(len(self.k), self._window + len(self.q) - 1)
 
 
-def rewound_cache(k: np.ndarray, v: np.ndarray, capacity: int, position: int = 0) -> ops.KVCache:
+def _rewound_cache(k: np.ndarray, v: np.ndarray, capacity: int, position: int) -> ops.KVCache:
     """The cells past the end hold NaN, as those of a cache that was rewound may hold anything."""
     cache = ops.kv_cache(k.shape[1], k.shape[2], capacity)
     for array in cache:
