@@ -148,6 +148,10 @@ def llama_beside(engine: Engine, cells: int, **options: Any) -> LlamaCpp:
     return LlamaCpp(engine.file.path, engine.threads, context, **options)
 
 
+def random_ids(engine: Engine, count: int, seed: int = 0) -> list[int]:
+    return np.random.default_rng(seed).integers(0, engine.model.decoder.vocabulary_size, count).tolist()
+
+
 def formats_of(file: ModelFile) -> tuple[str, ...]:
     matrices = (t for t in file.tensors.values() if not is_kept_as_floats(t.name, t.shape))
     return tuple(sorted({tensor.format.name for tensor in matrices}))

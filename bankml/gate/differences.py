@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -58,12 +59,7 @@ def _tracer(
         yield lambda ids: {node.name: values for node, values in session.trace(ids)}
         return
     with traced_llama(engine, tokens) as llama:
-
-        def trace(ids: list[int]) -> dict[str, np.ndarray]:
-            llama.feed(ids)
-            return llama_tensors(llama)
-
-        yield trace
+        yield partial(llama_tensors, llama)
 
 
 def _difference(batch: int, node: Node, ours: np.ndarray, theirs: np.ndarray, position: int) -> Difference:

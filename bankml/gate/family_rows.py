@@ -8,7 +8,7 @@ import numpy as np
 from bankml.bench.logits import SHIFT, SPREAD_FACTOR
 from bankml.engine import Engine, Session
 from bankml.gate.bits import relative_errors
-from bankml.gate.checks import FAMILY_SOURCES, Check, Outcome, Setup, each_engine, llama_beside
+from bankml.gate.checks import FAMILY_SOURCES, Check, Outcome, Setup, each_engine, llama_beside, random_ids
 from bankml.gate.generation_rows import story_ids
 from bankml.gate.records import Tally
 from bankml.reference.llama import LlamaCpp
@@ -42,7 +42,7 @@ def _spread(engine: Engine, ids: list[int]) -> Iterator[Outcome]:
 
 
 def _at_f32(engine: Engine) -> Iterator[Outcome]:
-    ids = np.random.default_rng(0).integers(0, engine.model.decoder.vocabulary_size, _TOKENS).tolist()
+    ids = random_ids(engine, _TOKENS)
     with llama_beside(engine, _TOKENS) as llama:
         errors = relative_errors(_logits(engine.session(), ids, _FEEDS), _logits(llama, ids, _FEEDS))
     # Where two experts nearly tie, each side may rightly choose another, which also moves the next tokens.

@@ -19,13 +19,9 @@ _COLOURS = LinearSegmentedColormap.from_list("ulps", colormaps["YlOrRd"](np.lins
 
 def largest_errors(differences: Sequence[Difference]) -> pd.DataFrame:
     """The embedding is filed under the first layer, and what follows the blocks under the last."""
-    cells: dict[str, dict[int, float]] = {}
-    for difference in differences:
-        step, layer = _cell(difference, differences)
-        row = cells.setdefault(step, {})
-        row[layer] = max(row.get(layer, 0.0), difference.ulps)
-    frame = pd.DataFrame(cells).T.sort_index(axis="columns")
-    return frame.rename_axis(index="step", columns="layer")
+    rows = [(*_cell(difference, differences), difference.ulps) for difference in differences]
+    cells = pd.DataFrame(rows, columns=["step", "layer", "ulps"])
+    return cells.pivot_table("ulps", "step", "layer", "max").reindex(cells["step"].unique())
 
 
 def heat_map(differences: Sequence[Difference], first: Difference | None, subject: str) -> Plot:

@@ -2,11 +2,9 @@
 
 from collections.abc import Iterator
 
-import numpy as np
-
 from bankml.engine import Engine
 from bankml.gate.bits import same_rows
-from bankml.gate.checks import Check, Outcome, each_engine
+from bankml.gate.checks import Check, Outcome, each_engine, random_ids
 from bankml.gate.differences import differences
 from bankml.gate.op_rows import FAR_POSITIONS
 from bankml.gate.traces import llama_tensors, traced_llama
@@ -16,13 +14,9 @@ _TOKENS, _QKV_TOKENS = 28, 3
 _PROMPT_LENGTHS = 513, 575, 576, 1100, 2060
 
 
-def _ids(engine: Engine, count: int, seed: int = 0) -> list[int]:
-    return np.random.default_rng(seed).integers(0, engine.model.decoder.vocabulary_size, count).tolist()
-
-
 def _whole_model(engine: Engine) -> Iterator[Outcome]:
     # Only a batch's last token gets through the last layer, so the tokens are also fed one by one.
-    ids = _ids(engine, _TOKENS)
+    ids = random_ids(engine, _TOKENS)
     for difference in differences(engine, None, [*([token] for token in ids), ids]):
         yield f"{difference.tensor} at position {difference.position}", not difference.differing
 
@@ -32,10 +26,9 @@ def _qkv(engine: Engine) -> Iterator[Outcome]:
     head_size = engine.model.decoder.config.head_size
     with traced_llama(engine, _QKV_TOKENS) as llama:
         for position in FAR_POSITIONS:
-            ids = _ids(engine, _QKV_TOKENS, position)
+            ids = random_ids(engine, _QKV_TOKENS, position)
             llama.reset(position)
-            llama.feed(ids)
-            theirs = llama_tensors(llama)
+            theirs = llama_tensors(llama, ids)
             for node, values in engine.session().pass_of(_QKV_TOKENS).trace(ids, position):
                 if node.name.endswith((".attn_v", ".rope_q", ".rope_k")):
                     heads = (x.reshape(-1, head_size) for x in (values, theirs[node.name]))
@@ -47,10 +40,9 @@ def _qkv(engine: Engine) -> Iterator[Outcome]:
 def _batches(engine: Engine) -> Iterator[Outcome]:
     with traced_llama(engine, max(_PROMPT_LENGTHS)) as llama:
         for length in _PROMPT_LENGTHS:
-            ids = _ids(engine, length)
+            ids = random_ids(engine, length)
             llama.reset()
-            llama.feed(ids)
-            theirs = llama_tensors(llama)
+            theirs = llama_tensors(llama, ids)
             for node, ours in engine.session().trace(ids):
                 if node.op == "attention" or node.name == "output":
                     name, expected = f"{node.name} after {length} tokens", theirs[node.name]

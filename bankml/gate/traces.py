@@ -36,8 +36,9 @@ def traced_llama(engine: Engine, context: int) -> LlamaCpp:
     return llama_beside(engine, context, capture=_CAPTURED)
 
 
-def llama_tensors(llama: LlamaCpp) -> dict[str, np.ndarray]:
-    """Those of the last batch that it was fed, each flat."""
+def llama_tensors(llama: LlamaCpp, ids: list[int]) -> dict[str, np.ndarray]:
+    """Feeds `ids`, and gives those of the last batch, each flat."""
+    llama.feed(ids)
     tensors, layer = {}, ""
     for node in llama.nodes:
         if name := _our_name(node) or _unnamed_in_lfm2(node, layer):

@@ -45,15 +45,11 @@ def _one_type(format: Format, setup: Setup) -> Tally:
         return Tally(subject, 0, _CASES, f"stopped by {type(error).__name__}: {error}")
 
 
-def _every_type(setup: Setup) -> Iterator[Tally]:
-    return (_one_type(format, setup) for format in _TYPES)
-
-
 CHECKS = (
     Check(
         "every type",
         "each type dequantises to ggml's bits, and its fast kernel has ggml's products but for rounding",
         _CASES * len(_TYPES),
-        _every_type,
+        lambda setup: (_one_type(format, setup) for format in _TYPES),
     ),
 )
