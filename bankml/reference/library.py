@@ -3,7 +3,9 @@
 import ctypes
 import importlib.metadata
 import importlib.util
+import os
 import sys
+from collections.abc import Callable
 from contextlib import suppress
 from ctypes import POINTER, c_bool, c_char_p, c_int, c_int64, c_size_t, c_uint32, c_void_p
 from dataclasses import dataclass
@@ -16,8 +18,8 @@ from bankml.errors import BankmlError
 from bankml.reference.loading import INSTALL_COMMAND, PINNED_VERSION, build
 
 MAX_THREADS = 512  # GGML_MAX_N_THREADS
-_LOG_LEVEL_WARN, LOG_LEVEL_ERROR = 3, 4
-LogCallback = ctypes.CFUNCTYPE(None, c_int, c_char_p, c_void_p)
+_LOG_LEVEL_WARN, _LOG_LEVEL_ERROR = 3, 4
+_LogCallback = ctypes.CFUNCTYPE(None, c_int, c_char_p, c_void_p)
 _CONVERT_ROW = ctypes.CFUNCTYPE(None, c_void_p, c_void_p, c_int64)
 NO_DEVICES = (c_void_p * 1)()  # a list that ends at once
 
@@ -93,7 +95,7 @@ class ThreadpoolParams(ctypes.Structure):
     )
 
 
-class HeaderParameters(ctypes.Structure):
+class _HeaderParameters(ctypes.Structure):
     """gguf_init_params."""
 
     _fields_ = (("no_alloc", c_bool), ("context", c_void_p))
@@ -179,11 +181,15 @@ def available() -> bool:
     return importlib.util.find_spec("llama_cpp") is not None
 
 
-@LogCallback
-def _log_problems(level: int, text: bytes, _: int) -> None:
-    # By default ggml prints a line for every tensor that it repacks.
-    if level in (_LOG_LEVEL_WARN, LOG_LEVEL_ERROR):
-        sys.stderr.write(text.decode(errors="replace"))
+def log_to(write: Callable[[bytes], object], levels: tuple[int, ...] = (_LOG_LEVEL_ERROR,)) -> Any:
+    """A ggml_log_callback, which must be kept alive for as long as it is set."""
+    return _LogCallback(lambda level, text, _: level in levels and write(text))
+
+
+# By default ggml prints a line for every tensor that it repacks.
+_log_problems = log_to(
+    lambda text: sys.stderr.write(text.decode(errors="replace")), (_LOG_LEVEL_WARN, _LOG_LEVEL_ERROR)
+)
 
 
 def function(name: str, *signature: Any) -> Any:
@@ -203,6 +209,14 @@ def load() -> SimpleNamespace:
     ggml.log_set(_log_problems, None)
     ggml.cpu_init()
     return ggml
+
+
+def accepts_header(find: Callable[..., Any], path: str | os.PathLike[str]) -> bool:
+    """Whether a build's GGUF reader does. `find` is that build's `function`."""
+    read = find("gguf_init_from_file", _P, c_char_p, _HeaderParameters)
+    if context := read(os.fsencode(path), _HeaderParameters(True, None)):
+        find("gguf_free", None, _P)(context)
+    return bool(context)
 
 
 def backend_function(ggml: SimpleNamespace, name: str, *signature: Any, of: int | None = None) -> Any:

@@ -34,12 +34,7 @@ _ROPES_WITH_AXES = 8, 40  # M-RoPE, plain and interleaved
 _ANY_SEED = 2**32 - 1
 _CANDIDATE = np.dtype([("id", np.int32), ("logit", np.float32), ("p", np.float32)])
 recent_errors: deque[str] = deque(maxlen=4)
-
-
-@library.LogCallback
-def _keep_errors(level: int, text: bytes, _: int) -> None:
-    if level == library.LOG_LEVEL_ERROR:
-        recent_errors.append(text.decode(errors="replace").strip())
+_keep_errors = library.log_to(lambda text: recent_errors.append(text.decode(errors="replace").strip()))
 
 
 @cache
@@ -60,10 +55,7 @@ def failure(action: str) -> BankmlError:
 def reads_header(path: str | os.PathLike[str]) -> bool:
     """Whether the first stage of llama.cpp's loader accepts the file. It does not look at tensor data."""
     llama_api()  # or ggml would print why not
-    read = library.function("gguf_init_from_file", ctypes.c_void_p, ctypes.c_char_p, library.HeaderParameters)
-    if context := read(os.fsencode(path), library.HeaderParameters(True, None)):
-        library.function("gguf_free", None, ctypes.c_void_p)(context)
-    return bool(context)
+    return library.accepts_header(library.function, path)
 
 
 class _Native:

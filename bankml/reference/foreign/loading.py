@@ -15,9 +15,8 @@ from types import SimpleNamespace
 from typing import Any
 
 from bankml.errors import BankmlError
-from bankml.reference import library
 from bankml.reference.foreign.facts import Facts, WeightType
-from bankml.reference.library import FUNCTIONS, HeaderParameters, backend_function, build_flags
+from bankml.reference.library import FUNCTIONS, accepts_header, backend_function, build_flags, log_to
 from bankml.reference.loading import file_of, sha256_of
 
 BASE = "libggml-base.so"
@@ -25,7 +24,6 @@ _ACCELERATORS = "BLAS", "ZenDNN"
 _TYPE_IDS = 1024  # forks number their types into the hundreds
 _WHOLE_BLOCKS = 2**12 * 3**2 * 5 * 7  # a row that any block divides
 _LINE_BYTES = 64
-_SILENT = library.LogCallback(lambda *_: None)
 _P = c_void_p
 # These need structures that differ between releases, or exist only in some.
 _NOT_ASKED = "version", "cpu_init", "graph_plan", "graph_compute", "graph_add_node", "backend_cpu_reg"
@@ -42,6 +40,8 @@ _FUNCTIONS |= {
     "backend_free": (None, _P),
     "is_contiguous": (c_bool, _P),
 }
+_SILENT = log_to(lambda text: None)
+log_errors = log_to(lambda text: os.write(2, text))
 
 
 class Opaque(ctypes.Structure):
@@ -51,12 +51,6 @@ class Opaque(ctypes.Structure):
     """
 
     _fields_ = (("words", ctypes.c_uint64 * 256),)
-
-
-@library.LogCallback
-def log_errors(level: int, text: bytes, _: int) -> None:
-    if level == library.LOG_LEVEL_ERROR:
-        os.write(2, text)
 
 
 class Libraries:
@@ -170,9 +164,6 @@ class Libraries:
         with os.fdopen(os.memfd_create("gguf"), "wb", 0) as file:
             file.write(header.ljust(256, b"\0"))
             self.ggml.log_set(_SILENT, None)
-            read = self.function("gguf_init_from_file", _P, c_char_p, HeaderParameters)
-            context = read(f"/proc/self/fd/{file.fileno()}".encode(), HeaderParameters(True, None))
+            is_read = accepts_header(self.function, f"/proc/self/fd/{file.fileno()}")
             self.ggml.log_set(log_errors, None)
-        if context:
-            self.function("gguf_free", None, _P)(context)
-        return bool(context)
+        return is_read
