@@ -27,8 +27,7 @@ _LAST_FEEDS, _LONGEST_WINDOW = (24, *[1] * 8), 1024
 
 
 def _logits(side: Session | LlamaCpp, ids: list[int], feeds: Sequence[int]) -> np.ndarray:
-    ends = np.cumsum(feeds).tolist()
-    return np.vstack([side.feed(ids[end - n : end], every=True) for n, end in zip(feeds, ends, strict=True)])
+    return np.vstack([side.feed(part, every=True) for part in np.split(np.array(ids), np.cumsum(feeds)[:-1])])
 
 
 def _spread(engine: Engine, ids: list[int]) -> Iterator[Outcome]:

@@ -3,7 +3,6 @@
 import tempfile
 from collections.abc import Iterator
 from importlib.util import find_spec
-from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -85,7 +84,7 @@ def _checkpoint(setup: Setup) -> Iterator[Tally]:
         session, chunkings = load(path, swaps, setup.threads, _TOKENS).session(), []
         for cuts in (), *_CUTS:
             session.reset()
-            parts = [session.feed(_IDS[a:b], every=True) for a, b in pairwise([0, *cuts, _TOKENS])]
+            parts = [session.feed(part, every=True) for part in np.split(np.array(_IDS), cuts)]
             chunkings.append((f"in {len(parts)} chunks", np.vstack(parts)))
     for name, theirs in references.items():
         yield tally(
