@@ -55,9 +55,7 @@ def dtype_text(dtype: np.dtype, numpy: str) -> str:
 def array_text(value: np.ndarray | np.generic, numpy: str) -> str:
     array, dtype = np.asarray(value), dtype_text(value.dtype, numpy)
     if array.nbytes > MAX_ARRAY_BYTES:
-        raise RefusedError(
-            f"an array of {array.nbytes:,} bytes, and the most is {MAX_ARRAY_BYTES >> 20} MiB"
-        )
+        raise RefusedError(f"an array of {array.nbytes:,} bytes, and the most is {MAX_ARRAY_BYTES >> 20} MiB")
     if _survives_listing(array):
         if isinstance(value, np.generic):
             return f"{dtype}({_listed(value)})"
