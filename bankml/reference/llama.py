@@ -29,18 +29,12 @@ from bankml.reference.threadpools import computing, threadpool
 from bankml.text.checks import checked_count, checked_id, checked_ids, checked_text, is_integer
 from bankml.text.sampling_settings import Sampling
 
-_LOG_LEVEL_ERROR = 4
 _PARTIAL_ONLY = 1  # of a sequence's state, what cannot be rewound
 _ROPES_WITH_AXES = 8, 40  # M-RoPE, plain and interleaved
 _ANY_SEED = 2**32 - 1
 _CANDIDATE = np.dtype([("id", np.int32), ("logit", np.float32), ("p", np.float32)])
 recent_errors: deque[str] = deque(maxlen=4)
-
-
-@ctypes.CFUNCTYPE(None, ctypes.c_int, ctypes.c_char_p, ctypes.c_void_p)
-def _keep_errors(level: int, text: bytes, _: int) -> None:
-    if level == _LOG_LEVEL_ERROR:
-        recent_errors.append(text.decode(errors="replace").strip())
+_keep_errors = library.log_to(lambda text: recent_errors.append(text.decode(errors="replace").strip()))
 
 
 @cache
@@ -61,10 +55,7 @@ def failure(action: str) -> BankmlError:
 def reads_header(path: str | os.PathLike[str]) -> bool:
     """Whether the first stage of llama.cpp's loader accepts the file. It does not look at tensor data."""
     llama_api()  # or ggml would print why not
-    read = library.function("gguf_init_from_file", ctypes.c_void_p, ctypes.c_char_p, library.HeaderParameters)
-    if context := read(os.fsencode(path), library.HeaderParameters(True, None)):
-        library.function("gguf_free", None, ctypes.c_void_p)(context)
-    return bool(context)
+    return library.accepts_header(library.function, path)
 
 
 class _Native:

@@ -21,15 +21,14 @@ from bankml.conformance.ops.calls import (
 )
 from bankml.conformance.ops.spec import WHOLE_BATCH, NamedCall, OpSpec, normal
 from bankml.conformance.result import Shape
-from bankml.reference import ggml_ops
-from bankml.reference.ggml_ops import OpGraph
+from bankml.reference.ggml_ops import OpGraph, attention_graph, seen_cells
 from bankml_kernels import ops
 from bankml_kernels.ops import OpKernel
 from bankml_kernels.ops.cache import append, ring_cells
 from bankml_kernels.ops.online_softmax import NO_WINDOW, Sight, full_sight
 
 MAX_CELLS = 1 << 17
-SPARE_CELLS = 70  # more than a tile
+_SPARE_CELLS = 70  # more than a tile
 # Tokens and the cells that the last of them sees: around the ends of tiles, and of each form's range.
 _ATTENTION_BATCHES = (
     (1, 1),
@@ -54,12 +53,14 @@ class Attention(OpCall):
     v: np.ndarray
     sight: Sight | None = None  # for sliding attention
     dropped: int = 0
+    must_append: bool = False  # the cache lacks the cells of `q`'s tokens, so writing those is checked too
     axes = "token", "head", "dimension"
 
     def bind(self, kernel: OpKernel, place: Place, threads: int) -> BoundCall:
         past = len(self.k) - len(self.q)
-        capacity = min(self.dropped + len(self.k) + SPARE_CELLS, ring_cells(self._window, len(self.q)))
-        cache = ops.KVCache(*map(place, rewound_cache(self.k, self.v, capacity, self.dropped)))
+        capacity = min(self.dropped + len(self.k) + _SPARE_CELLS, ring_cells(self._window, len(self.q)))
+        held = slice(past if self.must_append else None)
+        cache = ops.KVCache(*map(place, _rewound_cache(self.k[held], self.v[held], capacity, self.dropped)))
         q, k, v, out = map(place, (self.q, self.k[past:], self.v[past:], unwritten(self.q)))
         position, sight = place(np.array([self.dropped + past])), self.sight
         kept = {"the cache's keys": cache.keys, "the cache's values": cache.values}
@@ -72,7 +73,7 @@ class Attention(OpCall):
     def expected(self) -> Expected:
         (tokens, heads, head_size), (cells, kv_heads, _) = self.q.shape, self.k.shape
         out, bound = np.empty(self.q.shape), np.empty(self.q.shape)
-        seen, group = ggml_ops.seen_cells(tokens, cells, self._window), heads // kv_heads
+        seen, group = seen_cells(tokens, cells, self._window), heads // kv_heads
         sinks = (self.sight or full_sight(heads)).sinks.astype(np.float64)[:, None, None]
         for kv_head in range(kv_heads):
             k, v = (x[:, kv_head].astype(np.float16).astype(np.float64) for x in (self.k, self.v))
@@ -92,7 +93,7 @@ class Attention(OpCall):
 
     def ggml_graph(self, threads: int) -> OpGraph:
         k, v = self.k[-self._cells :], self.v[-self._cells :]
-        return ggml_ops.attention_graph(self.q, k, v, threads, self.sight)
+        return attention_graph(self.q, k, v, threads, self.sight)
 
     @property
     def products(self) -> int:
@@ -104,7 +105,7 @@ class Attention(OpCall):
 
     @property
     def units(self) -> int:
-        return self.q.shape[1] * int(ggml_ops.seen_cells(len(self.q), len(self.k), self._window).sum())
+        return self.q.shape[1] * int(seen_cells(len(self.q), len(self.k), self._window).sum())
 
     @property
     def _window(self) -> int:
@@ -116,7 +117,7 @@ class Attention(OpCall):
         return min(len(self.k), self._window + len(self.q) - 1)
 
 
-def rewound_cache(k: np.ndarray, v: np.ndarray, capacity: int, position: int = 0) -> ops.KVCache:
+def _rewound_cache(k: np.ndarray, v: np.ndarray, capacity: int, position: int) -> ops.KVCache:
     """The cells past the end hold NaN, as those of a cache that was rewound may hold anything."""
     cache = ops.kv_cache(k.shape[1], k.shape[2], capacity)
     for array in cache:

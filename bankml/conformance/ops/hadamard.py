@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
+import scipy
 
 from bankml.conformance.ops.calls import (
     TOLERANCE,
@@ -15,8 +16,7 @@ from bankml.conformance.ops.calls import (
     unwritten,
 )
 from bankml.conformance.ops.spec import NamedCall, OpSpec, batches, normal
-from bankml.reference import ggml_ops
-from bankml.reference.ggml_ops import OpGraph
+from bankml.reference.ggml_ops import OpGraph, hadamard_graph
 from bankml_kernels.ops import OpKernel
 from bankml_kernels.ops.hadamard import hadamard_steps
 
@@ -33,12 +33,12 @@ class Hadamard(OpCall):
 
     def expected(self) -> Expected:
         terms = (self.x.astype(np.float64) * self.signs).reshape(-1, self.block) / math.sqrt(self.block)
-        out = terms @ ggml_ops.hadamard_signs(self.block)
+        out = terms @ scipy.linalg.hadamard(self.block, np.int8)
         bound = TOLERANCE * np.abs(terms).sum(axis=1).repeat(self.block)
         return [(out.reshape(self.x.shape), bound.reshape(self.x.shape))]
 
     def ggml_graph(self, threads: int) -> OpGraph:
-        return ggml_ops.hadamard_graph(self.x, self.signs, self.block, threads)
+        return hadamard_graph(self.x, self.signs, self.block, threads)
 
 
 def _hadamard(rng: np.random.Generator, tokens: int, width: int, block: int) -> Hadamard:
