@@ -24,13 +24,21 @@ def file_or_inside(path: str | os.PathLike[str], name: str) -> Path:
     return path / name if path.is_dir() else path
 
 
+@contextmanager
+def trying_to(action: str) -> Iterator[None]:
+    """Turns an OSError into "cannot ACTION", with its cause."""
+    try:
+        yield
+    except OSError as error:
+        raise BankmlError(f"cannot {action}: {error.strerror or error}") from error
+
+
 def read_text(path: Path, most_bytes: int) -> str:
     try:
-        if path.stat().st_size > most_bytes:
-            raise BankmlError(f"{path} is larger than the limit of {most_bytes // 2**20} MiB")
-        return path.read_text("utf-8-sig")
-    except OSError as error:
-        raise BankmlError(f"cannot read {path}: {error.strerror}") from error
+        with trying_to(f"read {path}"):
+            if path.stat().st_size > most_bytes:
+                raise BankmlError(f"{path} is larger than the limit of {most_bytes // 2**20} MiB")
+            return path.read_text("utf-8-sig")
     except UnicodeError as error:
         raise BankmlError(f"cannot read {path}: it is not UTF-8 text") from error
 
@@ -44,7 +52,7 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
     """
     target = Path(os.path.realpath(path))
     partial = target.with_name(f".{uuid.uuid4().hex}.partial")
-    try:
+    with trying_to(f"write {path}"):
         target.parent.mkdir(parents=True, exist_ok=True)
         if (replacing := os.path.lexists(target)) and not target.is_file():
             raise BankmlError(f"cannot write {path}: it is not a plain file")
@@ -60,8 +68,6 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
             partial.replace(target)
         finally:
             partial.unlink(missing_ok=True)
-    except OSError as error:
-        raise BankmlError(f"cannot write {path}: {error.strerror or error}") from error
 
 
 def _copy_access(old: Path, new: Path) -> None:

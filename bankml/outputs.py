@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from bankml.errors import BankmlError
-from bankml.files import atomic_write
+from bankml.files import atomic_write, trying_to
 
 _MAX_TEXT_BYTES = 256 << 20
 _MAX_LINKS = 40  # as Linux follows
@@ -49,15 +49,13 @@ def check(outputs: Iterable[Output], inputs: Inputs = (), removing: bool = False
     written: dict[object, Path] = {}
     for output in outputs:
         path, identity = output.path, _identity(output.path)
-        try:
+        with trying_to(f"write to {path}"):
             if identity in read:
                 objection: str | None = f"it is the input {read[identity]}"
             elif identity in written:
                 objection = f"it is also the output {written[identity]}"
             else:
                 objection = _objection(output, removing)
-        except OSError as error:
-            raise BankmlError(f"cannot write to {path}: {error.strerror or error}") from error
         if objection:
             raise BankmlError(f"cannot {'remove' if removing else 'write'} {path}: {objection}")
         written[identity] = path
@@ -77,10 +75,8 @@ def remove(outputs: Iterable[Output]) -> None:
     """In order. Of a link, only the link goes."""
     check(outputs := list(outputs), removing=True)
     for output in outputs:
-        try:
+        with trying_to(f"remove {output.path}"):
             output.path.unlink(missing_ok=True)
-        except OSError as error:
-            raise BankmlError(f"cannot remove {output.path}: {error.strerror}") from error
 
 
 def same_file(a: Path, b: Path) -> bool:

@@ -12,6 +12,7 @@ from typing import Any
 from bankml.bench.ab import records as ab
 from bankml.bench.records import MAX_RUN_BYTES, RunRecord, parse_record, to_json
 from bankml.errors import BankmlError
+from bankml.files import trying_to
 from bankml.history.llama_bench import LlamaBench, parse_tests, split_runs, without_loading_notes
 from bankml.report.ab.wording import subject as ab_subject
 from bankml.report.document import printable
@@ -52,18 +53,16 @@ AnyDocument = Document | AbDocument
 
 def read_documents(path: Path) -> list[AnyDocument]:
     """The runs in a run.json, an ab.json, their folder, or llama-bench's output as `json` or `jsonl`."""
-    try:
+    with trying_to(f"read {path}"):
         if path.is_dir():
             files = [file for name in _RECORD_FILES if (file := path / name).exists()] or [path / "run.json"]
             return [document for file in files for document in _read_file(file)]
-    except OSError as error:
-        raise BankmlError(f"cannot read {path}: {error.strerror}") from error
     return _read_file(path)
 
 
 def _read_file(path: Path) -> list[AnyDocument]:
     try:
-        with path.open("rb") as file:
+        with trying_to(f"read {path}"), path.open("rb") as file:
             data = file.read(MAX_RUN_BYTES + 1)
         if len(data) > MAX_RUN_BYTES:
             raise BankmlError(f"{path} is over {MAX_RUN_BYTES // 2**20} MiB, too large to be a run")
@@ -75,8 +74,6 @@ def _read_file(path: Path) -> list[AnyDocument]:
         if not objects:
             raise BankmlError(f"{path} holds no runs")
         return [_llama_bench_document(run) for run in split_runs(objects, str(path))]
-    except OSError as error:
-        raise BankmlError(f"cannot read {path}: {error.strerror}") from error
     except UnicodeError as error:
         raise BankmlError(f"{path} is not UTF-8 or UTF-16 text") from error
     except (ValueError, RecursionError) as error:

@@ -10,7 +10,7 @@ from pathlib import Path
 from stat import S_ISREG
 
 from bankml.errors import BankmlError
-from bankml.files import atomic_write
+from bankml.files import atomic_write, trying_to
 
 MAX_FILES, MAX_BYTES, MAX_DEPTH = 256, 768 << 20, 8
 WRITING, WITHHELD = ".writing", ".withheld"  # empty files, which say so by being there
@@ -19,15 +19,13 @@ WRITING, WITHHELD = ".writing", ".withheld"  # empty files, which say so by bein
 @contextmanager
 def locked(folder: Path) -> Iterator[int]:
     """The lock is on the folder itself, so reading needs no right to write. It yields the descriptor."""
-    try:
+    with trying_to(f"use the persona in {folder}"):
         descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX)
             yield descriptor
         finally:
             os.close(descriptor)
-    except OSError as error:
-        raise BankmlError(f"cannot use the persona in {folder}: {error.strerror}") from error
 
 
 def check_name(name: str) -> None:
@@ -79,7 +77,7 @@ def write_new(folder: Path, files: Mapping[str, bytes], withheld: bool = False) 
     """The whole folder appears at once, readable by its owner alone."""
     for name in files:
         check_name(name)
-    try:
+    with trying_to(f"write {folder}"):
         if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
             raise BankmlError(f"{folder} already exists and is not empty; choose another folder")
         if folder.exists() and folder.samefile("."):
@@ -93,5 +91,3 @@ def write_new(folder: Path, files: Mapping[str, bytes], withheld: bool = False) 
             draft.replace(folder)
         finally:
             shutil.rmtree(draft, ignore_errors=True)
-    except OSError as error:
-        raise BankmlError(f"cannot write {folder}: {error.strerror}") from error
