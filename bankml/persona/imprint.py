@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from bankml.engine import Engine
+from bankml.engine.conversation import messages_of
 from bankml.errors import BankmlError
 from bankml.persona.persona import Described, Persona, card_from
 from bankml.persona.tables import cells_of, records_in
@@ -100,7 +101,7 @@ def probe(
 
     def answer(engine: Engine, inquiry: str) -> str:
         engine.reset()  # a cached prompt would be batched differently, and could tip a close choice
-        messages = [{"role": "system", "content": card.system_prompt}, {"role": "user", "content": inquiry}]
+        messages = messages_of(card.system_prompt, inquiry)
         return engine.chat(messages, repeat_last_n=engine.context, **_PROBING).text.strip()
 
     old, new = ([answer(engine, inquiry) for inquiry in asked] for engine in (before, after))

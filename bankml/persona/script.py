@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from bankml import outputs
+from bankml.engine.conversation import messages_of
 from bankml.errors import BankmlError
 from bankml.outputs import Kind, Output, text_in
 from bankml.persona.card import Card
@@ -59,14 +60,7 @@ def author(
         in_a_file = isinstance(persona, str | os.PathLike) and not Path(persona).expanduser().is_dir()
         exchanges = () if in_a_file or isinstance(persona, Mapping) else opened(persona).history
     pairs = [*_pairs(exchanges), *((f"{_VOICE}{card.name}.", said) for said in card.voice if voice)]
-    roles = "system", "user", "assistant"
-    rows = (
-        [
-            {"role": role, "content": text}
-            for role, text in zip(roles, (card.system_prompt, *pair), strict=True)
-        ]
-        for pair in pairs
-    )
+    rows = (messages_of(card.system_prompt, *pair) for pair in pairs)
     jsonl = "".join(json.dumps({"messages": row}, ensure_ascii=False) + "\n" for row in rows).encode()
     if out is not None:
         kind = Kind("training script", lambda path: _is_script(path, card))

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from bankml.engine import Engine, Reply
+from bankml.engine.conversation import messages_of
 from bankml.errors import BankmlError
 from bankml.text.checks import checked_text, is_integer
 from bankml.text.turns import Message
@@ -30,17 +31,13 @@ class Window:
     def prompt(self, engine: Engine, text: str, options: Mapping[str, Any]) -> list[Message]:
         if options.get("tools"):
             raise BankmlError("a persona's history holds plain exchanges, so its chats take no tools")
-        opening = [{"role": "system", "content": self._persona.card.system_prompt}]
+        system = self._persona.card.system_prompt
         recent = self._persona._exchanges(slice(self._first, None))
         end = self._first + len(recent)
 
         def messages() -> list[Message]:
-            turns = [
-                {"role": role, "content": content}
-                for each in recent
-                for role, content in (("user", each.user), ("assistant", each.assistant))
-            ]
-            return [*opening, *turns, {"role": "user", "content": checked_text(text)}]
+            earlier = (said for each in recent for said in (each.user, each.assistant))
+            return messages_of(system, *earlier, checked_text(text))
 
         def fits(share: float) -> bool:
             return (

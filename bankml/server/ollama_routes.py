@@ -13,6 +13,7 @@ from fastapi import APIRouter, Request, Response
 from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import JSONResponse
 
+from bankml.engine.conversation import messages_of
 from bankml.errors import BankmlError
 from bankml.gguf import ModelFile, open_model
 from bankml.server.answering import Ending, Piece
@@ -117,8 +118,7 @@ async def generate(request: Request) -> Response:
             raise fields.refusal("raw", "leaves no place for 'system' or 'context'")
         ask = replace(ask, prompts=(prompt,) if prompt else ())
     elif prompt:
-        opening = [{"role": "system", "content": system}] if system else []
-        ask = replace(ask, messages=[*opening, {"role": "user", "content": prompt}], earlier_ids=earlier)
+        ask = replace(ask, messages=messages_of(system, prompt), earlier_ids=earlier)
 
     def said(piece: Piece, ending: Ending | None) -> Json:
         context = ending.prompt + ending.reply.tokens if ending and ending.reply and not raw else None
