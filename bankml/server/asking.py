@@ -57,11 +57,9 @@ class Prompt:
 
 def prompts_of(engine: Engine, ask: Ask) -> Iterator[Prompt]:
     context = min(engine.context, ask.context or engine.context)
-    makers = [partial(_completion, engine, ask, each) for each in ask.prompts] or [
-        partial(_chat, engine, ask)
-    ]
-    for make in makers:
-        if (tokens := len((prompt := make()).ids)) >= context:
+    completions = (_completion(engine, ask, each) for each in ask.prompts)
+    for prompt in completions if ask.prompts else [_chat(engine, ask)]:
+        if (tokens := len(prompt.ids)) >= context:
             message = f"the prompt has {tokens:,} tokens, and the context is {context:,}; nothing is cut"
             field = "prompt" if ask.prompts else "messages"
             raise RefusalError(400, message, "context_length_exceeded", field)

@@ -3,7 +3,7 @@
 import re
 import secrets
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from fastapi.responses import JSONResponse
 from starlette.datastructures import Headers
@@ -18,16 +18,12 @@ _HOST = re.compile(r"(?:\[([0-9a-f:.]+)\]|([^:]+))(?::[0-9]*)?")
 _OPEN_PATHS = "/", "/health"
 
 
-@dataclass(frozen=True)
 class Rules:
-    api_key: str | None = field(repr=False)
-    hosts: frozenset[str] | None  # None takes any, where the key is the guard
-    origins: frozenset[str]
-
-    @classmethod
-    def of(cls, api_key: str | None, hosts: Sequence[str] | None, origins: Sequence[str]) -> "Rules":
-        allowed = None if hosts is None else frozenset(host.lower() for host in (*_LOOPBACK_HOSTS, *hosts))
-        return cls(api_key, allowed, frozenset(origin.lower().rstrip("/") for origin in origins))
+    def __init__(self, api_key: str | None, hosts: Sequence[str] | None, origins: Sequence[str]) -> None:
+        """If `hosts` is None, any is taken, and the key is the guard."""
+        self.api_key = api_key
+        self.hosts = None if hosts is None else {host.lower() for host in (*_LOOPBACK_HOSTS, *hosts)}
+        self.origins = {origin.lower().rstrip("/") for origin in origins}
 
     def check(self, method: str, path: str, headers: Headers) -> None:
         host, origin = _HOST.fullmatch(headers.get("host", "").lower()), headers.get("origin")

@@ -22,7 +22,7 @@ from bankml.text.messages import MAX_NESTING, plain_data
 
 MAX_BODY_BYTES = 8 * 2**20
 MAX_BODY_SECONDS = 60
-Events = AsyncIterator[Piece | Ending]
+Events = AsyncIterator[tuple[Piece, Ending | None]]  # each reply ends with an empty piece and its Ending
 _watchers: set[asyncio.Task[None]] = set()  # the loop itself holds tasks only weakly
 
 
@@ -78,7 +78,7 @@ async def begin(request: Request, ask: Ask) -> Events:
 
     async def events(event: Any) -> Events:
         while event is not None:
-            yield event
+            yield (event, None) if isinstance(event, Piece) else (Piece(), event)
             event = await take()
 
     job = Job(partial(answer, registry, ask), send)
@@ -91,11 +91,10 @@ async def begin(request: Request, ask: Ask) -> Events:
 async def gathered(events: Events) -> list[tuple[Piece, Ending]]:
     """Each reply, whole."""
     replies, whole = [], Piece()
-    async for event in events:
-        if isinstance(event, Piece):
-            whole.add(event)
-        else:
-            replies.append((whole, event))
+    async for piece, ending in events:
+        whole.add(piece)
+        if ending:
+            replies.append((whole, ending))
             whole = Piece()
     return replies
 

@@ -3,7 +3,7 @@
 import math
 import re
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from datetime import UTC, datetime
@@ -18,7 +18,7 @@ from bankml.errors import BankmlError
 from bankml.gguf import ModelFile, open_model
 from bankml.server.answering import Ending, Piece
 from bankml.server.asking import Ask
-from bankml.server.exchange import Events, begin, gathered, read_fields, streamed
+from bankml.server.exchange import begin, gathered, read_fields, streamed
 from bankml.server.fields import Fields, Json, Off
 from bankml.server.registry import Served, changed
 from bankml.text.file_sampling import file_sampling
@@ -171,13 +171,9 @@ async def _respond(
         head |= without_empty({"logprobs": piece.scores}) | {"done": ending is not None}
         return head | (_closing(ask, ending, time.perf_counter() - started) | unused if ending else {})
 
-    async def chunks(events: Events) -> AsyncIterator[Json]:
-        async for event in events:
-            if event != Piece():
-                yield body(event, None) if isinstance(event, Piece) else body(Piece(), event)
-
     if streaming:
-        return streamed(request, chunks(events), "{}\n".format, "application/x-ndjson")
+        chunks = (body(piece, ending) async for piece, ending in events if ending or piece != Piece())
+        return streamed(request, chunks, "{}\n".format, "application/x-ndjson")
     return JSONResponse(body(*(await gathered(events))[0]))
 
 

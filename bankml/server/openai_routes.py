@@ -12,7 +12,7 @@ from fastapi.responses import JSONResponse
 
 from bankml.server.answering import Ending, Piece
 from bankml.server.asking import Ask, Completion
-from bankml.server.exchange import Events, begin, gathered, read_fields, streamed
+from bankml.server.exchange import begin, gathered, read_fields, streamed
 from bankml.server.fields import Fields, Json, Off
 from bankml.server.registry import Served
 from bankml.text.messages import without_empty
@@ -90,7 +90,7 @@ async def chat(request: Request) -> Response:
         scores = {"content": piece.scores, "refusal": None}
         return {"delta" if streaming else "message": message, "logprobs": _if_asked(ask, scores)}
 
-    return await _respond(request, fields, ask, "chatcmpl", "chat.completion", ".chunk", choice_of)
+    return await _respond(request, fields, ask, choice_of)
 
 
 @router.post("/completions")
@@ -114,7 +114,7 @@ async def complete(request: Request) -> Response:
         current = next(columns, current) if ending else current
         return {"text": piece.content, "logprobs": _if_asked(ask, scores)}
 
-    return await _respond(request, fields, ask, "cmpl", "text_completion", "", choice_of)
+    return await _respond(request, fields, ask, choice_of)
 
 
 def _ask(request: Request, fields: Fields, default_tokens: int | None, rivals: int | None) -> Ask:
@@ -193,22 +193,18 @@ def _spelt(score: Json) -> str:
 
 
 async def _respond(
-    request: Request,
-    fields: Fields,
-    ask: Ask,
-    id_prefix: str,
-    kind: str,
-    streamed_suffix: str,
-    choice_of: Callable[[Piece, Ending | None, bool], Json],
+    request: Request, fields: Fields, ask: Ask, choice_of: Callable[[Piece, Ending | None, bool], Json]
 ) -> Response:
     streaming = fields.take("stream", bool)
     stream_options = Fields(fields.take("stream_options", dict, default={}), "stream_options.")
     with_usage = stream_options.take("include_usage", bool)
     unused = without_empty({"ignored_fields": fields.rest(_OFF) + stream_options.rest({})})
     events = await begin(request, ask)
+    chat_kind = "chat.completion.chunk" if streaming else "chat.completion"
+    id_prefix, kind = ("chatcmpl", chat_kind) if ask.messages else ("cmpl", "text_completion")
     head = {
         "id": f"{id_prefix}-{secrets.token_hex(12)}",
-        "object": kind + (streamed_suffix if streaming else ""),
+        "object": kind,
         "created": int(time.time()),
         "model": ask.model.name,
         "system_fingerprint": ask.model.sha256[:12],
@@ -218,25 +214,19 @@ async def _respond(
         reason = ending and ending.reply and ("tool_calls" if ending.calls else ending.reply.finish_reason)
         return {"index": index, **choice_of(piece, ending, bool(streaming)), "finish_reason": reason}
 
-    async def chunks(events: Events) -> AsyncIterator[Json]:
+    async def chunks() -> AsyncIterator[Json]:
         start, endings = head | ({"usage": None} if with_usage else {}), list[Ending]()
-        async for event in events:
-            if isinstance(event, Piece):
-                yield start | {"choices": [choice(len(endings), event, None)]}
-            else:
-                yield (
-                    start
-                    | {"choices": [choice(len(endings), Piece(), event)], "receipt": event.receipt}
-                    | unused
-                )
-                endings.append(event)
+        async for piece, ending in events:
+            chunk = start | {"choices": [choice(len(endings), piece, ending)]}
+            if ending:
+                chunk |= {"receipt": ending.receipt} | unused
+                endings.append(ending)
+            yield chunk
         if with_usage:
             yield head | {"choices": [], "usage": _usage(endings, ask.copies)}
 
     if streaming:
-        return streamed(
-            request, chunks(events), "data: {}\n\n".format, "text/event-stream", "data: [DONE]\n\n"
-        )
+        return streamed(request, chunks(), "data: {}\n\n".format, "text/event-stream", "data: [DONE]\n\n")
     replies = await gathered(events)
     endings = [ending for _, ending in replies]
     choices = [

@@ -83,25 +83,22 @@ class Registry:
         )
         raise RefusalError(404, message, "model_not_found", "model")
 
-    def ready(self, served: Served) -> Loaded:
+    def ready(self, served: Served) -> None:
         """The old model is let go only once the new one has loaded."""
-        old = self.loaded if self.loaded and self.loaded.served == served else None
-        if old and not old.file.has_changed():
-            return old
-        if old:
+        if self.loaded and self.loaded.served == served:
+            if not self.loaded.file.has_changed():
+                return
             self.unload()
         file = self._verified(served)
         try:
-            is_given = self._given and served == self._first
-            engine = self._given if is_given else load(served.path, **self._loading)
+            given = self._given if served == self._first else None
+            engine = given or load(served.path, **self._loading)
         except (BankmlError, MemoryError) as error:
             cause = str(error).replace(str(served.path), served.name)
             raise RefusalError(500, f"{served.name!r} failed to load: {cause}", "load_failed") from error
-        assert engine is not None
         engine.file.trust_sha256(file)
         self.unload()
         self.loaded = Loaded(served, engine, file)
-        return self.loaded
 
     def keep_for(self, seconds: float) -> None:
         self.expires = time.time() + seconds

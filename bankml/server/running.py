@@ -103,7 +103,7 @@ def serve(
             [names] if isinstance(names, str) else names for names in (allow_hosts, allow_origins)
         )
         is_local = ipaddress.ip_address(address).is_loopback
-        rules = Rules.of(api_key and api_key.strip(), [host, *hosts] if is_local or hosts else None, origins)
+        rules = Rules(api_key and api_key.strip(), [host, *hosts] if is_local or hosts else None, origins)
         registry = Registry(
             model, name, {"kernels": kernels, "threads": threads, "context": context, "kv": kv}
         )
