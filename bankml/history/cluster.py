@@ -77,7 +77,8 @@ class _Dispatcher:
             raise BankmlError("the scheduler has gone; run the same command to resume") from error
         self._meet(workers)
         for host, job in list(self.jobs.items()):
-            yield from self._collect(host, job, job.worker in workers)
+            if outcome := self._collect(host, job, job.worker in workers):
+                yield job.cell, host, job.setup, outcome
         for worker, name in self.hosts.items():
             if name and name not in self.jobs and (cell := self.work.take(name)):
                 setup = self.setups[worker][cell.model]
@@ -120,7 +121,8 @@ class _Dispatcher:
             self.hosts[worker] = None
             self.tell(f"leaving out {worker} on {host}: {setup.text}")
 
-    def _collect(self, host: str, job: _Job, alive: bool) -> Iterator[Finished]:
+    def _collect(self, host: str, job: _Job, alive: bool) -> Outcome | None:
+        """None while the job runs, and if its cell is put back."""
         from distributed import KilledWorker
 
         try:
@@ -130,23 +132,18 @@ class _Dispatcher:
         except Exception as error:  # whatever the worker raised
             outcome = Outcome("failed", repr(error))
         if outcome is None and alive:
-            return
+            return None
         del self.jobs[host]  # Dask forgets a task once its future is dropped
         if outcome is None:
             self.tell(f"{host} lost {job.worker} during {job.cell}")
             if not self.work.retry(job.cell, host):
-                yield (
-                    job.cell,
-                    host,
-                    job.setup,
-                    Outcome("failed", f"its worker was lost {MAX_ATTEMPTS} times"),
-                )
+                return Outcome("failed", f"its worker was lost {MAX_ATTEMPTS} times")
         elif outcome.status == "refused":
             self.tell(f"leaving out {job.worker} on {host}: {outcome.text}")
             self.hosts[job.worker] = None
             self.work.put_back(job.cell, host)
-        else:
-            yield job.cell, host, job.setup, outcome
+            return None
+        return outcome
 
 
 def _result(future: "Future") -> Any:

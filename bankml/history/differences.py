@@ -5,9 +5,10 @@ from collections.abc import Iterator, Sequence
 from bankml.bench.records import RunRecord
 from bankml.history.documents import Document
 from bankml.history.facts import NOT_RECORDED, TOPICS, Facts, facts, of_one_contender
+from bankml.history.views import listed
 from bankml.report.wording import span
 
-_FEW = 3
+_FEW = 3  # of what one side lacks, as the other side's text lists it all
 _FREQUENCY_GAP = 1.05  # a reading wanders by less than this
 
 
@@ -53,16 +54,11 @@ def _difference(sides: Sequence[Sequence[Facts]], topic: str, name: str, expecte
             return value
         if len(lists) == 1:
             return "present"
-        own = sorted(value - shared)
-        return f"with {' '.join(own)}" if own else f"without {_first_few(frozenset.union(*lists) - value)}"
+        own, lacking = sorted(value - shared), sorted(frozenset.union(*lists) - value)
+        return f"with {' '.join(own)}" if own else f"without {listed(lacking, _FEW, ' ')}"
 
     texts = (" or ".join(map(shown, side)) or "not stated" for side in (in_a, in_b))
     return "{} is {} in A, and {} in B".format(name, *texts)
-
-
-def _first_few(names: frozenset[str]) -> str:
-    """The other side's text lists them all."""
-    return " ".join(sorted(names)[:_FEW]) + f" and {len(names) - _FEW} more" * (len(names) > _FEW)
 
 
 def _frequencies(a: Sequence[Document], b: Sequence[Document]) -> Iterator[str]:

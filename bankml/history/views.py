@@ -142,9 +142,9 @@ def check_result(limit: float, failures: Sequence[str], undecided: Sequence[str]
     return Notice(f"Passed {title}.", noisy if undecided else "No row's interval reaches under it.")
 
 
-def listed(things: Collection[object], most: int = _SHOWN_CASES) -> str:
-    more = f"; and {len(things) - most} more" * (len(things) > most)
-    return "; ".join(map(str, list(things)[:most])) + more
+def listed(things: Collection[object], most: int = _SHOWN_CASES, separator: str = "; ") -> str:
+    more = f"{separator}and {len(things) - most} more" * (len(things) > most)
+    return separator.join(map(str, list(things)[:most])) + more
 
 
 def comparison_json(
