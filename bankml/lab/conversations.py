@@ -11,6 +11,7 @@ def conversation_of(system: str | None, persona: Any) -> Conversation:
         return InMemory(system)
     if system:
         raise BankmlError("a persona has its own system prompt, so give one or the other")
-    from bankml.persona.persona import window_of  # an extra
+    from bankml.persona.persona import opened  # an extra
+    from bankml.persona.window import Window
 
-    return window_of(persona)
+    return Window(opened(persona))

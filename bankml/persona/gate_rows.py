@@ -4,7 +4,7 @@ import hashlib
 import json
 import sys
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, astuple
 from importlib.resources import files
@@ -63,25 +63,23 @@ def persona_token(setup: Setup) -> Iterator[Tally]:
 
 def train_script(_: Setup) -> Iterator[Tally]:
     scripts = (author(card, pairs, voice=voice) for card, pairs, voice in training_cases.script_cases())
-    ours = [training_cases.digest(script.jsonl.decode(), *astuple(script)[1:]) for script in scripts]
-    yield tally("seeded scripts", _matches("scripts", ours))
+    answers = ((script.jsonl.decode(), *astuple(script)[1:]) for script in scripts)
+    yield tally("seeded scripts", _matches("scripts", answers))
 
 
 def train_imprint(_: Setup) -> Iterator[Tally]:
     reports = (
         score({"voice": voice}, old, new, asked) for asked, old, new, voice in training_cases.imprint_cases()
     )
-    yield tally(
-        "seeded reports", _matches("reports", [training_cases.digest(asdict(each)) for each in reports])
-    )
+    yield tally("seeded reports", _matches("reports", ([asdict(report)] for report in reports)))
 
 
-def _matches(kind: str, ours: Sequence[str]) -> Iterator[Outcome]:
+def _matches(kind: str, answers: Iterable[Sequence[Any]]) -> Iterator[Outcome]:
     stored = json.loads((files(__package__) / "expected.json").read_text())
     # Python's own sum became more precise, which moves mindXtrain's last digit and ours alike.
     later = stored.get(f"{kind}_from_python_3.12", {}) if sys.version_info >= (3, 12) else {}
-    for seed, (found, expected) in enumerate(zip(ours, " ".join(stored[kind]).split(), strict=True)):
-        yield f"seed {seed}", found == later.get(str(seed), expected)
+    for seed, (answer, expected) in enumerate(zip(answers, " ".join(stored[kind]).split(), strict=True)):
+        yield f"seed {seed}", training_cases.digest(*answer) == later.get(str(seed), expected)
 
 
 @contextmanager
@@ -231,5 +229,4 @@ def _minting(persona: Persona, rpc: str) -> Iterator[Outcome]:
 
 
 def row_named(name: str) -> Callable[[Setup], Iterator[Tally]]:
-    rows = persona_history, persona_postgres, persona_token, train_script, train_imprint
-    return next(row for row in rows if row.__name__ == name)
+    return globals()[name]

@@ -191,7 +191,3 @@ def opened(persona: Any) -> Persona:
     if not isinstance(persona, Persona | str | os.PathLike):
         raise BankmlError(f"expected a Persona or its folder, not {type(persona).__name__}")
     return persona if isinstance(persona, Persona) else Persona(persona)
-
-
-def window_of(persona: Any) -> Window:
-    return Window(opened(persona))
