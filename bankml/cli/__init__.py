@@ -1,5 +1,6 @@
 """The `bankml` command. Each subcommand is a module with `add_arguments(parser)` and `run(arguments)`.
 
+`run` returns the exit status, or None for success.
 One with actions gives each its own `run` instead, through `common.add_action`.
 One that starts another program also has `split_arguments(words)`, which sets that program's options aside.
 """

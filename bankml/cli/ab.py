@@ -12,7 +12,7 @@ from typing import Any
 from bankml import outputs
 from bankml.bench.ab.records import ModelCheck
 from bankml.bench.options import check_limit
-from bankml.cli.common import options_named, say
+from bankml.cli.common import options_named, warn
 from bankml.cli.compare import EXIT_REGRESSION
 from bankml.cli.runs import add_store_argument, store_measured
 from bankml.reference.foreign.build import ANSWER_SECONDS
@@ -76,11 +76,9 @@ def run(arguments: argparse.Namespace) -> int:
     print(f"Wrote {written} to paste, with ab.html, speedups.csv and ab.json beside it.", file=notes)
     if not arguments.no_store:
         store_measured(result.record, arguments.store, folder, notes)
-    sys.stdout.flush()
-    for line in unresolved or ():
-        say(f"Too noisy to rule out {limit:g}x: {line}", file=sys.stderr)
-    for line in regressions or ():
-        say(f"Regression: {line}", file=sys.stderr)
+    if unresolved:
+        warn(f"Too noisy to rule out {limit:g}x:", unresolved)
+    warn("Regression:", regressions or ())
     return EXIT_REGRESSION if regressions else int(bool(result.faults))
 
 

@@ -1,7 +1,8 @@
 """What several commands need, and is quick to import."""
 
 import argparse
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterable
 from typing import Any, TextIO
 
 from bankml.report.document import printable
@@ -24,3 +25,9 @@ def options_named(arguments: argparse.Namespace, *names: str) -> dict[str, Any]:
 def say(*lines: str, file: TextIO | None = None, flush: bool = False) -> None:
     """For lines that hold names from a file or a user, which must not steer the terminal."""
     print(*map(printable, lines), sep="\n", file=file, flush=flush)
+
+
+def warn(title: str, lines: Iterable[str]) -> None:
+    sys.stdout.flush()  # so that they come after the result
+    for line in lines:
+        say(f"{title} {line}", file=sys.stderr)

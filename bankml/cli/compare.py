@@ -2,8 +2,8 @@
 
 import argparse
 import os
-import sys
 
+from bankml.cli.common import warn
 from bankml.cli.runs import add_store_argument
 from bankml.history.comparison import compare
 from bankml.history.views import comparison_json, comparison_page
@@ -37,7 +37,7 @@ def run(arguments: argparse.Namespace) -> int:
     failures = [] if limit is None else result.regressions(limit)
     if arguments.format == "csv":
         print(to_csv(result.table).decode(), end="")
-        _tell("Warning.", result.warnings)
+        warn("Warning.", result.warnings)
     elif arguments.format == "json":
         print(
             comparison_json(result.table, result._about, result.warnings, None if limit is None else failures)
@@ -47,18 +47,12 @@ def run(arguments: argparse.Namespace) -> int:
     else:
         print(to_text(result._blocks(limit)))
     if failures:
-        _tell("Regression, on invalid figures:" if result._in_doubt else "Regression:", failures)
+        warn("Regression, on invalid figures:" if result._in_doubt else "Regression:", failures)
         return EXIT_REGRESSION
     if limit is not None:
-        _tell(f"Passed, but too noisy to rule out a ratio under {limit:g}:", result._undecided(limit))
+        warn(f"Passed, but too noisy to rule out a ratio under {limit:g}:", result._undecided(limit))
     return 0
 
 
 def _references(text: str) -> list[str]:
     return [text] if os.path.exists(text) else [part for part in text.split(",") if part]  # noqa: PTH110
-
-
-def _tell(title: str, lines: list[str] | tuple[str, ...]) -> None:
-    sys.stdout.flush()
-    for line in lines:
-        print(title, line, file=sys.stderr)

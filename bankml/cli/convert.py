@@ -33,7 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--errors", action="store_true", help="list every tensor's quantisation error")
 
 
-def run(arguments: argparse.Namespace) -> int:
+def run(arguments: argparse.Namespace) -> None:
     progress, imatrix = sys.stderr.isatty(), imatrix_of(arguments.imatrix)
     check_place(arguments.source, arguments.out.expanduser(), arguments.imatrix, arguments.recipe)
     options = {"imatrix": imatrix, "recipe": arguments.recipe, "progress": progress}
@@ -52,4 +52,3 @@ def run(arguments: argparse.Namespace) -> int:
             f"checked {len(errors)} tensors against the source; the largest error is "
             f"{worst.relative_rms:.2%} RMS, in {worst.tensor!r}"
         )
-    return 0

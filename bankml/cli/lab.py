@@ -46,7 +46,7 @@ def _takes_value(option: str) -> bool:
     return option.lstrip("-") not in {*LabApp.flags, *server_flags, "help-all", "version"}
 
 
-def run(arguments: argparse.Namespace) -> int:
+def run(arguments: argparse.Namespace) -> None:
     if arguments.copy_only and arguments.passed_on:
         raise BankmlError(
             f"{arguments.passed_on[0]} would be for JupyterLab, which --copy-only does not start"
@@ -64,4 +64,3 @@ def run(arguments: argparse.Namespace) -> int:
         sys.stdout.flush()
         # This Python's JupyterLab, so that its notebooks find this bankml.
         os.execv(sys.executable, [sys.executable, "-m", "jupyterlab", str(folder.absolute()), *options])
-    return 0

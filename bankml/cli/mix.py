@@ -37,7 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--plot", type=Path, metavar="FILE.png", help="draw KL divergence against size and speed")
 
 
-def run(arguments: argparse.Namespace) -> int:
+def run(arguments: argparse.Namespace) -> None:
     out, plot = arguments.out.expanduser(), arguments.plot and arguments.plot.expanduser()
     if plot and plot.suffix.lower() != ".png":
         raise BankmlError("--plot needs a file name that ends in .png")
@@ -58,4 +58,3 @@ def run(arguments: argparse.Namespace) -> int:
     if plot:
         outputs.write({Output(plot, PLOT): result.plot().png()})
     print(f"wrote {', '.join(str(each.path) for each in written)}")
-    return 0

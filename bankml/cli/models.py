@@ -71,7 +71,6 @@ def _remove_one(name: str) -> None:
         print(f"Kept {str(path)!r}, which the model's record does not name.")
 
 
-def _catalogue(_: argparse.Namespace) -> int:
+def _catalogue(_: argparse.Namespace) -> None:
     for name, listed in CATALOGUE.items():
         print(f"{name:22} {listed.source:44} {'run' if listed.has_been_run else 'not run'} by this project")
-    return 0

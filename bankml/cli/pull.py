@@ -14,7 +14,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--revision", help="a branch, tag or commit on Hugging Face (default: main)")
 
 
-def run(arguments: argparse.Namespace) -> int:
+def run(arguments: argparse.Namespace) -> None:
     model = pull(arguments.source, arguments.name, sha256=arguments.sha256, revision=arguments.revision)
     print(f"{model.name}: {model.nbytes / 1e6:,.1f} MB, sha256 {model.sha256}")
-    return 0

@@ -32,7 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--plot", type=Path, metavar="FILE.png", help="draw speed against quality")
 
 
-def run(arguments: argparse.Namespace) -> int:
+def run(arguments: argparse.Namespace) -> None:
     paths = [arguments.path] if arguments.path else PATHS
     plot = arguments.plot and arguments.plot.expanduser()
     if not (arguments.candidates or arguments.kernels or arguments.kv):
@@ -52,4 +52,3 @@ def run(arguments: argparse.Namespace) -> int:
     print(result)
     if plot:
         outputs.write({Output(plot, PLOT): result.plot().png()})
-    return 0

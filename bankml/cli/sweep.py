@@ -49,7 +49,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_store_argument(parser)
 
 
-def run(arguments: argparse.Namespace) -> int:
+def run(arguments: argparse.Namespace) -> None:
     if not 0 <= arguments.wait < math.inf:
         raise BankmlError(f"--wait is a number of seconds, not {arguments.wait}")
     cells = grid(arguments.models, arguments.kernels, arguments.threads, arguments.depths, arguments.quick)
@@ -66,4 +66,3 @@ def run(arguments: argparse.Namespace) -> int:
         outputs.write(dict.fromkeys(written, to_csv(table)))
     if failures:
         raise BankmlError(f"{failures} of the cells failed; run the same command to try those again")
-    return 0
