@@ -61,6 +61,9 @@ class Store:
         *summary, document = rows[0]
         return Summary(*summary), document
 
+    def __repr__(self) -> str:
+        return f"<Store {self.name}>"
+
 
 def is_id(text: str) -> bool:
     return bool(re.fullmatch(rf"[0-9a-fA-F]{{{MIN_ID_DIGITS},64}}", text))
