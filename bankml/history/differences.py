@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from bankml.bench.records import RunRecord
-from bankml.history.documents import Document
+from bankml.history.documents import Document, run_records
 from bankml.history.facts import NOT_RECORDED, TOPICS, Facts, facts, of_one_contender
 from bankml.history.views import listed
 from bankml.report.wording import span
@@ -15,7 +15,7 @@ _FREQUENCY_GAP = 1.05  # a reading wanders by less than this
 def differences(a: Sequence[Document], b: Sequence[Document]) -> Iterator[str]:
     sides = [[facts(document) for document in side] for side in (a, b)]
     # Each build of llama-bench has its own fields. Between bankml's runs, a missing fact may hide a change.
-    ours = [document.content for document in (*a, *b) if isinstance(document.content, RunRecord)]
+    ours = run_records([*a, *b])
     all_ours, optional = len(ours) == len(a) + len(b), set().union(*map(of_one_contender, ours))
     for topic, verb in TOPICS.items():
         names = dict.fromkeys(name for side in sides for run in side for name in run[topic])
@@ -63,13 +63,7 @@ def _difference(sides: Sequence[Sequence[Facts]], topic: str, name: str, expecte
 
 def _frequencies(a: Sequence[Document], b: Sequence[Document]) -> Iterator[str]:
     in_a, in_b = (
-        [
-            race.conditions.frequency_mhz
-            for document in side
-            if isinstance(document.content, RunRecord)
-            for race in document.content.races
-            if race.conditions.frequency_mhz
-        ]
+        [mhz for run in run_records(side) for race in run.races if (mhz := race.conditions.frequency_mhz)]
         for side in (a, b)
     )
     if in_a and in_b and max(min(in_a) / max(in_b), min(in_b) / max(in_a)) > _FREQUENCY_GAP:

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
@@ -49,6 +49,11 @@ class AbDocument(_Stored):
 
 
 AnyDocument = Document | AbDocument
+
+
+def run_records(documents: Iterable[Document]) -> list[RunRecord]:
+    """Of those that bankml measured."""
+    return [document.content for document in documents if isinstance(document.content, RunRecord)]
 
 
 def read_documents(path: Path) -> list[AnyDocument]:

@@ -9,7 +9,7 @@ import numpy as np
 from bankml.bench import records
 from bankml.bench.records import FLOOR, GGML, OURS, PEER, Entry, Race, RunRecord
 from bankml.bench.validity import wrong_contenders
-from bankml.history.documents import LLAMA_BENCH, Document
+from bankml.history.documents import LLAMA_BENCH, Document, run_records
 from bankml.history.llama_bench import LlamaBench
 from bankml.report import rates
 from bankml.report.wording import counted
@@ -63,8 +63,7 @@ def series_of(document: Document) -> list[Series]:
 
 def wrong_in(documents: Iterable[Document]) -> dict[str, str]:
     """By label, why each contender that is known to be wrong in any of these runs is so."""
-    runs = [document.content for document in documents if isinstance(document.content, RunRecord)]
-    return {label: reason for record in runs for label, reason in wrong_contenders(record).items()}
+    return {label: why for run in run_records(documents) for label, why in wrong_contenders(run).items()}
 
 
 def _race_series(record: RunRecord, race: Race) -> Iterator[Series]:
