@@ -9,14 +9,14 @@ from numba.core.errors import NumbaError
 
 from bankml.errors import BankmlError
 from bankml.matmul.catalogue import resolve_kernel
-from bankml.matmul.linear import MULTIPLY, PREPARE, Linear, Workspace, matmul_step, matvec_step
+from bankml.matmul.linear import PREPARE, Linear, Workspace, matmul_step, matvec_step, padded_steps
 from bankml.matmul.offload import SharedKernel
 from bankml_kernels.matmul.kernel import Kernel
-from bankml_kernels.matmul.repack import drop_padding
 from bankml_kernels.ops.dispatch import Routes, gather_step
+from bankml_kernels.ops.record import require_floats
 from bankml_kernels.runtime.groups import grouped_step
-from bankml_kernels.runtime.memory import aligned_zeros
-from bankml_kernels.runtime.program import Split, Step
+from bankml_kernels.runtime.memory import reused
+from bankml_kernels.runtime.program import Step
 
 
 class ExpertLinear(Linear):
@@ -57,17 +57,11 @@ def expert_steps(
     slots, steps, ready = len(routes.tokens), list[Step](), dict[Any, Any]()
 
     def buffer(activations: Any, rows: int, job: str) -> Any:
-        if (key := (activations, rows, x.shape[1], job)) not in workspace:
-            workspace[key] = activations.allocate(rows, x.shape[1])
-        return workspace[key]
+        return reused(workspace, (activations, job), activations.allocate, rows, x.shape[1])
 
     for layer, out in zip(layers, outs, strict=True):
-        for array, shape in (
-            (x, (len(routes.chosen) if fans_out else slots, layer.cols)),
-            (out, (slots, layer.expert_rows)),
-        ):
-            if array.shape != shape or array.dtype != np.float32 or not array.flags.c_contiguous:
-                raise ValueError(f"{layer} needs contiguous float32 {shape}, not {array.shape}")
+        require_floats(f"the input of {layer}", x, len(routes.chosen) if fans_out else slots, layer.cols)
+        require_floats(f"the output of {layer}", out, slots, layer.expert_rows)
         if (activations := layer.kernel.activations) not in ready:
             ready[activations] = own = buffer(activations, len(x), "prepared")
             steps.append(activations.step(x, own, (PREPARE, layer)))
@@ -75,17 +69,15 @@ def expert_steps(
                 ready[activations] = buffer(activations, slots, "gathered")
                 pairs = zip(own, ready[activations], strict=True)
                 steps += [gather_step(source, routes, target, (PREPARE, layer)) for source, target in pairs]
-        if (width := layer.rows // layer.count) == layer.expert_rows:
-            steps.append(_multiply(layer, ready[activations], out, routes))
-            continue
-        if (key := ("padded", slots, width)) not in workspace:
-            workspace[key] = aligned_zeros((slots, width), np.float32)
-        steps.append(_multiply(layer, ready[activations], workspace[key], routes))
-        steps.append(Step(drop_padding, (Split(workspace[key]), Split(out)), label=(MULTIPLY, layer)))
+        multiply_into, width = partial(_multiply, layer, ready[activations], routes), layer.rows // layer.count
+        if width == layer.expert_rows:
+            steps.append(multiply_into(out))
+        else:
+            steps += padded_steps(layer, multiply_into, width, out, workspace)
     return steps
 
 
-def _multiply(layer: ExpertLinear, prepared: Any, out: np.ndarray, routes: Routes) -> Step:
+def _multiply(layer: ExpertLinear, prepared: Any, routes: Routes, out: np.ndarray) -> Step:
     tiles = len(layer.weights) // layer.count
 
     def step(form: Any, expert: int, first: int, count: int) -> Step:

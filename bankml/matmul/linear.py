@@ -2,8 +2,9 @@
 
 import copy
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -19,7 +20,8 @@ from bankml_kernels.activations import Activations
 from bankml_kernels.matmul.kernel import Kernel
 from bankml_kernels.matmul.repack import drop_padding
 from bankml_kernels.matmul.schedule import each_token
-from bankml_kernels.runtime.memory import aligned_zeros
+from bankml_kernels.ops.record import require_floats
+from bankml_kernels.runtime.memory import aligned_zeros, reused
 from bankml_kernels.runtime.program import Program, Split, Step
 
 # A thread takes at least this many bytes of weights, so that taking them costs little beside using them.
@@ -140,17 +142,15 @@ def projection_steps(
     tokens, steps, ready = len(x), list[Step](), set()
 
     def prepared(activations: Activations, layer: Linear) -> Any:
-        if (key := (activations, *x.shape)) not in workspace:
-            workspace[key] = activations.allocate(*x.shape)
+        buffer = reused(workspace, activations, activations.allocate, *x.shape)
         if activations not in ready:
             ready.add(activations)
-            steps.append(activations.step(x, workspace[key], (PREPARE, layer)))
-        return workspace[key]
+            steps.append(activations.step(x, buffer, (PREPARE, layer)))
+        return buffer
 
     for place, (layer, out) in enumerate(zip(layers, outs, strict=True)):
-        for array, width in (x, layer.cols), (out, layer.rows):
-            if array.shape != (tokens, width) or array.dtype != np.float32 or not array.flags.c_contiguous:
-                raise ValueError(f"{layer} needs contiguous float32 {(tokens, width)}, not {array.shape}")
+        require_floats(f"the input of {layer}", x, tokens, layer.cols)
+        require_floats(f"the output of {layer}", out, tokens, layer.rows)
         if (offload := layer.offload) and (tokens == 1 or offload.takes_prompts):
             launch, collect = offload.calls(prepared(offload.activations, layer), out[:, offload.first_row :])
             steps.append(Step(launch, (), label=(MULTIPLY, layer)))
@@ -163,12 +163,17 @@ def projection_steps(
         if layer.padded_rows == layer.rows:
             is_free = steps[-1].streamed is not None and all(out is not other for other in outs[:place])
             steps.append(replace(multiply_step(layer, ours, out), beside=is_free))
-            continue
-        if (padded := ("padded", tokens, layer.padded_rows)) not in workspace:
-            workspace[padded] = aligned_zeros(padded[1:], np.float32)
-        steps.append(multiply_step(layer, ours, workspace[padded]))
-        steps.append(Step(drop_padding, (Split(workspace[padded]), Split(out)), label=(MULTIPLY, layer)))
+        else:
+            steps += padded_steps(layer, partial(multiply_step, layer, ours), layer.padded_rows, out, workspace)
     return steps
+
+
+def padded_steps(
+    layer: Linear, multiply_into: Callable[[np.ndarray], Step], rows: int, out: np.ndarray, workspace: Workspace
+) -> list[Step]:
+    """For a product that has more `rows` than `out` has room for, as its last tile is padded."""
+    padded = reused(workspace, "padded", aligned_zeros, (len(out), rows), np.float32)
+    return [multiply_into(padded), Step(drop_padding, (Split(padded), Split(out)), label=(MULTIPLY, layer))]
 
 
 def multiply_step(layer: Linear, prepared: Any, out: np.ndarray) -> Step:

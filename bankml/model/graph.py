@@ -21,7 +21,7 @@ from bankml_kernels.ops.hadamard import hadamard_steps
 from bankml_kernels.ops.online_softmax import Sight
 from bankml_kernels.ops.quantised_cache import AnyCache
 from bankml_kernels.ops.routing import routing_steps
-from bankml_kernels.runtime.memory import aligned_zeros
+from bankml_kernels.runtime.memory import aligned_zeros, reused
 from bankml_kernels.runtime.program import Step
 
 MATMUL, ADD, SCALE, COPY = "matmul", "add", "scale", "copy"
@@ -245,7 +245,5 @@ class Graph:
 
     def _buffer(self, name: str, shape: tuple[int, ...]) -> np.ndarray:
         """Every block uses the same one for the same job."""
-        key = name.removesuffix(".weight").rpartition(".")[2], shape
-        if key not in self._workspace:
-            self._workspace[key] = aligned_zeros(shape, np.float32)
-        return self._workspace[key]
+        job = name.removesuffix(".weight").rpartition(".")[2]
+        return reused(self._workspace, job, aligned_zeros, shape, np.float32)

@@ -25,12 +25,11 @@ from bankml_kernels.simd import (
     sum_lanes,
     unrolled,
 )
+from bankml_kernels.simd.shapes import f16x1, f32x1, f32x32, i32x32, i8x32
 
 _VALUES_A_GRAIN = 2048
 OVERFLOWS_HALF = np.float32(65520)
 _OVERFLOWS_FACTOR = np.float32(127 * 2.0**-128)
-f32x32, i32x32, i8x32 = Vec("f32", SPAN), Vec("i32", SPAN), Vec("i8", SPAN)
-f32x1, f16x1 = Vec("f32", 1), Vec("f16", 1)
 
 
 @dataclass(frozen=True)
@@ -51,8 +50,9 @@ class Activations:
     scheme: str = "Q8_0"
 
     def allocate(self, tokens: int, cols: int) -> Any:
-        spans = cols // self.span
-        return self.record(*(aligned_zeros((tokens, spans * count), dtype) for dtype, count in self.fields))
+        """A field of no length has one number for a token."""
+        lengths = ((dtype, cols // self.span * count if count else 1) for dtype, count in self.fields)
+        return self.record(*(aligned_zeros((tokens, length), dtype) for dtype, length in lengths))
 
     def step(self, x: np.ndarray, prepared: Any, label: Any = None) -> Step:
         """Fills what `allocate` gave from contiguous float32 (tokens, cols)."""

@@ -1,17 +1,24 @@
 """What the IQ1 to IQ3 types share."""
 
+from typing import Any
+
 import numpy as np
 from gguf import quants
 
-from bankml_kernels.formats.record import SIGN
+from bankml_kernels.formats.record import SIGN, SUPERBLOCK, Coded, Field, bits_at, packed
 from bankml_kernels.runtime.jit import inline
 
 
-def grid_of(name: str) -> np.ndarray:
-    """(entries, 4 or 8): the place of each of ggml's values among the few that the grid uses."""
+def grid_record(name: str, type_id: int, block_bytes: int, **terms: Any) -> Coded:
+    """A superblock that starts with an f16, on ggml's grid of that name. `terms` are the record's others.
+
+    Its grid is (entries, 4 or 8): the place of each of ggml's values among the few that the grid uses.
+    """
     kind = getattr(quants, name)
     kind.init_grid()
-    return np.searchsorted(kind.grid_map, kind.grid.reshape(kind.grid_shape)).astype(np.uint8)
+    grid = np.searchsorted(kind.grid_map, kind.grid.reshape(kind.grid_shape)).astype(np.uint8)
+    usual = {"levels": with_signs(kind.grid_map), "d": packed(0, 16, SUPERBLOCK), "activations": "Q8_K"}
+    return Coded(name, type_id, SUPERBLOCK, block_bytes, grid=grid, **usual | terms)
 
 
 def with_signs(plus: tuple[int, ...], minus: tuple[int, ...] | None = None) -> tuple[int, ...]:
@@ -28,3 +35,18 @@ def even_sign(seven: int, i: int) -> int:
     odd = seven ^ seven >> 4
     odd ^= odd >> 2
     return (odd ^ odd >> 1) & 1
+
+
+def signs_and_scales(at: int, apart: int) -> tuple[Field, Field]:
+    """For each 32 weights, a word of four times seven signs and a scale. Words are `apart` bytes apart."""
+    scales_at = at + 3
+
+    @inline
+    def sign(block: np.ndarray, i: int) -> int:
+        return even_sign(bits_at(block, at + apart * (i // 32), 7 * (i // 8 % 4), 7), i)
+
+    @inline
+    def scale(block: np.ndarray, group: int) -> int:
+        return block[scales_at + apart * group] >> 4
+
+    return Field(1, 1, sign), Field(4, 32, scale, step=2, offset=1)

@@ -5,8 +5,8 @@ The grid is ternary, and the sign moves its values an eighth up or down.
 
 import numpy as np
 
-from bankml_kernels.formats.grids import grid_of, with_signs
-from bankml_kernels.formats.record import Coded, Field, bits_at, packed
+from bankml_kernels.formats.grids import grid_record, with_signs
+from bankml_kernels.formats.record import Field, bits_at
 from bankml_kernels.runtime.jit import inline
 
 
@@ -25,17 +25,13 @@ def _sign(block: np.ndarray, group: int) -> int:
     return block[35 + 2 * group] >> 7
 
 
-IQ1_S = Coded(
+IQ1_S = grid_record(
     "IQ1_S",
     19,
-    256,
     50,
     levels=with_signs((-7, 1, 9), (-9, -1, 7)),
-    grid=grid_of("IQ1_S"),
     codes=Field(11, 8, _code),
     signs=Field(1, 32, _sign),
     scales=Field(3, 32, _scale, step=2, offset=1),
-    d=packed(0, 16, 256),
     d_unit=0.125,
-    activations="Q8_K",
 )

@@ -1,10 +1,9 @@
 """IQ2_XS: an f16, a nine-bit grid code and seven signs for each 8 weights, and a scale for each 16."""
 
 import numpy as np
-from gguf import quants
 
-from bankml_kernels.formats.grids import even_sign, grid_of, with_signs
-from bankml_kernels.formats.record import Coded, Field, bits_at, packed
+from bankml_kernels.formats.grids import even_sign, grid_record
+from bankml_kernels.formats.record import Field, bits_at, packed
 from bankml_kernels.runtime.jit import inline
 
 
@@ -18,17 +17,12 @@ def _sign(block: np.ndarray, i: int) -> int:
     return even_sign(block[3 + 2 * (i // 8)] >> 1, i)
 
 
-IQ2_XS = Coded(
+IQ2_XS = grid_record(
     "IQ2_XS",
     17,
-    256,
     74,
-    levels=with_signs(quants.IQ2_XS.grid_map),
-    grid=grid_of("IQ2_XS"),
     codes=Field(9, 8, _code),
     signs=Field(1, 1, _sign),
     scales=packed(66, 4, 16, step=2, offset=1),
-    d=packed(0, 16, 256),
     d_unit=0.125,
-    activations="Q8_K",
 )

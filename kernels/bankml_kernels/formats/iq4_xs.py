@@ -3,13 +3,8 @@
 import numpy as np
 
 from bankml_kernels.formats.iq4_nl import IQ4_NL
-from bankml_kernels.formats.record import Coded, Field, nibble, packed
+from bankml_kernels.formats.record import Coded, Field, nibble, nibbles, packed
 from bankml_kernels.runtime.jit import inline
-
-
-@inline
-def _code(block: np.ndarray, i: int) -> int:
-    return nibble(block, 8, i)
 
 
 @inline
@@ -23,7 +18,7 @@ IQ4_XS = Coded(
     256,
     136,
     levels=IQ4_NL.levels,
-    codes=Field(4, 1, _code),
+    codes=nibbles(8),
     scales=Field(6, 32, _scale, offset=-32),
     d=packed(0, 16, 256),
     activations="Q8_K",

@@ -2,13 +2,8 @@
 
 import numpy as np
 
-from bankml_kernels.formats.record import Coded, Field, nibble, packed, unsigned
+from bankml_kernels.formats.record import Coded, Field, nibbles, packed, unsigned
 from bankml_kernels.runtime.jit import inline
-
-
-@inline
-def _code(block: np.ndarray, i: int) -> int:
-    return nibble(block, 4, i)
 
 
 @inline
@@ -22,7 +17,7 @@ Q4_1 = Coded(
     32,
     20,
     levels=unsigned(4),
-    codes=Field(4, 1, _code),
+    codes=nibbles(4),
     d=packed(0, 16, 32),
     dmin=Field(16, 32, _negated_offset),
     activations="Q8_1",

@@ -6,9 +6,15 @@ from bankml_kernels.formats.record import Coded, Field, centred, nibble, packed
 from bankml_kernels.runtime.jit import inline
 
 
-@inline
-def _code(block: np.ndarray, i: int) -> int:
-    return nibble(block, 6, i) | (block[2 + i // 8] >> i % 8 & 1) << 4
+def five_bits(at: int) -> Field:
+    """Four bytes of fifth bits from byte `at`, and then the nibbles."""
+    nibbles_at = at + 4
+
+    @inline
+    def read(block: np.ndarray, i: int) -> int:
+        return nibble(block, nibbles_at, i) | (block[at + i // 8] >> i % 8 & 1) << 4
+
+    return Field(5, 1, read)
 
 
-Q5_0 = Coded("Q5_0", 6, 32, 22, levels=centred(5), codes=Field(5, 1, _code), d=packed(0, 16, 32))
+Q5_0 = Coded("Q5_0", 6, 32, 22, levels=centred(5), codes=five_bits(2), d=packed(0, 16, 32))

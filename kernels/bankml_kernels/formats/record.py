@@ -149,6 +149,16 @@ def nibble(block: np.ndarray, at: int, i: int, run: int = 32) -> int:
     return block[at + half * (i // run) + i % half] >> 4 * (i // half % 2) & 15
 
 
+def nibbles(at: int, run: int = 32) -> Field:
+    """A `nibble` for each weight."""
+
+    @inline
+    def read(block: np.ndarray, i: int) -> int:
+        return nibble(block, at, i, run)
+
+    return Field(4, 1, read)
+
+
 @inline
 def bit_pair(block: np.ndarray, at: int, i: int) -> int:
     """Each 128 numbers from byte `at` take 32 bytes: the first 32 their lowest two bits, and so on."""

@@ -26,11 +26,12 @@ from bankml_kernels.simd import (
     unrolled,
     vectors,
 )
+from bankml_kernels.simd.shapes import u8x2, u8x4
 
 SCHEME, ROWS = "BF16", AVX512BF16.rows
 _PAIR_BYTES = 4 * ROWS
 _STREAMS, _TOGETHER, _LANES = 4, 8, 16
-_FLOATS, _WORDS, _u8x2, _u8x4 = Vec("f32", ROWS), Vec("u32", ROWS), Vec("u8", 2), Vec("u8", 4)
+_FLOATS, _WORDS = Vec("f32", ROWS), Vec("u32", ROWS)
 _prefetch_pair = prefetcher(_PAIR_BYTES)
 
 
@@ -69,9 +70,9 @@ def _fill(blocks: np.ndarray, tiles: np.ndarray) -> None:
     for tile in range(len(tiles)):
         for at in range(0, whole, 4):
             for row in unrolled(ROWS):
-                store(tiles, (tile, ROWS * at + 4 * row), load(_u8x4, blocks, (tile * ROWS + row, at)))
+                store(tiles, (tile, ROWS * at + 4 * row), load(u8x4, blocks, (tile * ROWS + row, at)))
         for row in range(ROWS * (whole < blocks.shape[1])):
-            store(tiles, (tile, ROWS * whole + 4 * row), load(_u8x2, blocks, (tile * ROWS + row, whole)))
+            store(tiles, (tile, ROWS * whole + 4 * row), load(u8x2, blocks, (tile * ROWS + row, whole)))
 
 
 @jit

@@ -26,9 +26,9 @@ from bankml_kernels.simd import (
     vectors,
 )
 from bankml_kernels.simd.registers import gather
+from bankml_kernels.simd.shapes import i16x32, i16x64, u16x32, u16x64
 
 _A_PERMUTE, _MOST_PERMUTED = 64, 1024  # entries. A longer grid is faster by scalar loads.
-_i16x32, _u16x32, _i16x64, _u16x64 = Vec("i16", 32), Vec("u16", 32), Vec("i16", 64), Vec("u16", 64)
 
 
 class GridLookup(NamedTuple):
@@ -70,19 +70,19 @@ def _permuted(grid: np.ndarray, shift: int, mask: int) -> GridLookup:
 
     @inline
     def look_up(codes: Vector) -> Vector:
-        found = vectors(_i16x32, parts)
+        found = vectors(i16x32, parts)
         for part in unrolled(parts):
-            found[part] = lookup_words(load(_i16x64, table, _A_PERMUTE * part), codes)
+            found[part] = lookup_words(load(i16x64, table, _A_PERMUTE * part), codes)
         for level in unrolled(levels):
             for part in unrolled(parts // 2):
                 if part < parts >> level + 1:
-                    chooser = bitcast(_i16x32, codes << 9 - level)
+                    chooser = bitcast(i16x32, codes << 9 - level)
                     found[part] = select(chooser, found[2 * part + 1], found[2 * part])
-        return bitcast(_u16x32, found[0])
+        return bitcast(u16x32, found[0])
 
     @inline
     def keep(places: Vectors, pair: int, codes: Vector) -> None:
-        front, back = halves(bitcast(_u16x64, codes))
+        front, back = halves(bitcast(u16x64, codes))
         folded = concat(look_up(front), look_up(back))
         first, second = interleave(folded & mask, folded >> shift & mask)
         places[2 * pair], places[2 * pair + 1] = bitcast(words, first), bitcast(words, second)

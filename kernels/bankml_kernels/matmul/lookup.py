@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bankml_kernels.activations import Activations, i8x32, quantise_span
+from bankml_kernels.activations import Activations, quantise_span
 from bankml_kernels.blocks import SCALE_BYTES, SPAN
 from bankml_kernels.formats.record import Coded
 from bankml_kernels.matmul.kernel import Kernel
@@ -39,13 +39,13 @@ from bankml_kernels.simd import (
     unrolled,
     vectors,
 )
+from bankml_kernels.simd.shapes import i16x16, i16x32, i8x16, i8x32
 
 TABLE_BYTES = 32  # 16 low bytes, then 16 high ones
 # Sums reach the floats in the top half of a 32-bit lane. The scale undoes that, exactly.
 TOP_HALF = np.float32(2.0**-16)
 _STRIP_TILES, _TOKENS_TOGETHER = 8, 16  # of a prompt
 
-i8x16, i16x16, i16x32 = Vec("i8", 16), Vec("i16", 16), Vec("i16", SPAN)
 
 
 class Tables(NamedTuple):

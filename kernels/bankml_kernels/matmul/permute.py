@@ -39,6 +39,7 @@ from bankml_kernels.simd import (
     vectors,
 )
 from bankml_kernels.simd.records import row_of
+from bankml_kernels.simd.shapes import f16x32, f32x32, i16x32, i16x64, i32x16, i8x64, u16x32, u32x16, u8x64
 
 ROWS, LANES, SPANS = 64, 32, Q1_0.spans  # a tile is two registers wide
 BLOCK_BYTES = ROWS * Q1_0.block_bytes
@@ -48,9 +49,6 @@ _SPAN_BYTES = BLOCK_BYTES // SPANS
 _PAIRS_AT, _LAST_AT, _BASE = 24, 30, 32
 _STRIP_TILES, _TOKENS_A_PASS = 4, 32
 
-i8x64, u8x64 = Vec("i8", 64), Vec("u8", 64)
-i16x32, u16x32, i16x64 = Vec("i16", 32), Vec("u16", 32), Vec("i16", 64)
-i32x16, u32x16, f16x32, f32x32 = Vec("i32", 16), Vec("u32", 16), Vec("f16", 32), Vec("f32", 32)
 
 # For each entry of a table, twice its index's bits 3 and 4.
 _DOUBLED_BITS = (2 * (np.arange(LANES)[:, None] >> np.array([3, 4]) & 1)).astype(np.uint8).ravel()

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bankml_kernels.activations import Activations, Quantised, f32x32, quantise_span
+from bankml_kernels.activations import Activations, Quantised, quantise_span
 from bankml_kernels.blocks import SCALE_BYTES, SPAN, read_scale
 from bankml_kernels.formats.q1_0 import Q1_0
 from bankml_kernels.matmul.interleaved import GROUPS, interleaved
@@ -42,16 +42,10 @@ from bankml_kernels.simd import (
     store,
     unrolled,
 )
+from bankml_kernels.simd.shapes import f16x32, f32x16, f32x32, i16x16, i8x32, u32x16
 
 BLOCK_BYTES, SPANS = Q1_0.block_bytes, Q1_0.spans
 ROWS = 32  # in a tile of either ordered kernel
-i8x32, i16x16, u32x16, f16x32, f32x16 = (
-    Vec("i8", 32),
-    Vec("i16", 16),
-    Vec("u32", 16),
-    Vec("f16", 32),
-    Vec("f32", 16),
-)
 
 
 @jit

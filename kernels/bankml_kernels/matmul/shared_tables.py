@@ -32,26 +32,13 @@ from bankml_kernels.simd import (
     unrolled,
     vectors,
 )
+from bankml_kernels.simd.shapes import f16x32, f32x16, f32x32, i16x16, i32x16, i32x8, u16x16, u32x32, u8x32, u8x4
 
 TOKENS, ROWS, SPANS = 16, 32, Q1_0.spans
 _NIBBLES, _BLOCK_BYTES = Q1_0.block_weights // 4, ROWS * Q1_0.block_bytes
 _ENTRIES, _INDEX_ROWS = 16 * _NIBBLES, 2 * SPANS
 _STRIP_ROWS = 1024  # share a block's tables, which fill half of the level-1 cache
 
-i16x16, u8x4, u8x32, u16x16, i32x8 = (
-    Vec("i16", 16),
-    Vec("u8", 4),
-    Vec("u8", 32),
-    Vec("u16", 16),
-    Vec("i32", 8),
-)
-f32x16, f32x32, f16x32, i32x16, u32x32 = (
-    Vec("f32", 16),
-    Vec("f32", 32),
-    Vec("f16", 32),
-    Vec("i32", 16),
-    Vec("u32", 32),
-)
 _ENTRY = Vec("u64", 4)  # an address can scale an index by 8, and no more
 _prefetch_block = prefetcher(_BLOCK_BYTES)
 

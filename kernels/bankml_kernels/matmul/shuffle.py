@@ -14,9 +14,9 @@ from bankml_kernels.matmul.repack import packer
 from bankml_kernels.runtime.jit import jit
 from bankml_kernels.runtime.memory import frozen
 from bankml_kernels.simd import Vec, convert, load, scratch, splat, store, unrolled
+from bankml_kernels.simd.shapes import u8x4
 
 _MOST_WORDS = 512  # of a block and its recoded codes
-_u8x4 = Vec("u8", 4)
 
 
 @cache
@@ -106,7 +106,7 @@ def _shuffler(rows: int) -> Callable[..., None]:
                 for word in range((nbytes + 3) // 4):
                     at = nbytes * block + min(4 * word, nbytes - 4)
                     for row in unrolled(rows):
-                        store(columns, (word, row), load(_u8x4, blocks, (rows * tile + row, at)))
+                        store(columns, (word, row), load(u8x4, blocks, (rows * tile + row, at)))
                 move = 0
                 for target in range(len(targets)):
                     value, size = splat(words, targets[target, 2]), targets[target, 1]

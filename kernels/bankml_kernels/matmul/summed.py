@@ -5,15 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bankml_kernels.activations import (
-    OVERFLOWS_HALF,
-    Activations,
-    f32x32,
-    i8x32,
-    i32x32,
-    quantise_span,
-    to_half,
-)
+from bankml_kernels.activations import OVERFLOWS_HALF, Activations, quantise_span, to_half
 from bankml_kernels.blocks import SPAN
 from bankml_kernels.formats.record import SUPERBLOCK
 from bankml_kernels.runtime.jit import inline, jit
@@ -33,11 +25,11 @@ from bankml_kernels.simd import (
     sum_lanes,
     unrolled,
 )
+from bankml_kernels.simd.shapes import f32x16, f32x32, i16x16, i32x32, i32x8, i8x32
 
 # Adding it rounds to a whole number, ties to even, and leaves that number in the float's low bits.
 _ROUNDER = np.float32(3 << 22)
 
-f32x16, i16x16, i32x8 = Vec("f32", 16), Vec("i16", 16), Vec("i32", 8)
 
 
 class Summed(NamedTuple):

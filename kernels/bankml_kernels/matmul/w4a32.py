@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from bankml_kernels.activations import Activations, f32x32, i8x32, i32x32
+from bankml_kernels.activations import Activations
 from bankml_kernels.blocks import SCALE_BYTES, SPAN, read_scale
 from bankml_kernels.formats.q4_0 import Q4_0
 from bankml_kernels.matmul.interleaved import interleaved
@@ -18,7 +18,6 @@ from bankml_kernels.matmul.repack import packer, word_filler
 from bankml_kernels.matmul.schedule import MEMORY_HEAVY, WIDE
 from bankml_kernels.runtime.cpu import AVX2, AVX512, AVX512BW, AVXVNNI, DOTPROD, I8MM, InstructionSet
 from bankml_kernels.runtime.jit import inline, jit
-from bankml_kernels.runtime.memory import aligned_zeros
 from bankml_kernels.runtime.program import Split, Step
 from bankml_kernels.simd import (
     Vec,
@@ -35,13 +34,13 @@ from bankml_kernels.simd import (
     sum_lanes,
 )
 from bankml_kernels.simd.records import row_of
+from bankml_kernels.simd.shapes import f32x1, f32x32, i32x16, i32x32, i8x32, u8x16
 
 NAME, SCHEME, BLOCK_BYTES, ZERO = "w4a32", "QA8DX", Q4_0.block_bytes, Q4_0.zero
 _LOWEST, _HIGHEST = np.float32(-128), np.float32(127)
 _NARROWEST_RANGE = np.float32(1e-30)  # below about this, 255 over the range is infinite
 _JUST_UNDER_HALF = np.nextafter(np.float32(0.5), np.float32(0))
 _SUM_BYTES = 4
-_u8x16, _i32x16, _f32x1 = Vec("u8", 16), Vec("i32", 16), Vec("f32", 1)
 
 
 class Asymmetric(NamedTuple):
@@ -55,11 +54,7 @@ class Asymmetric(NamedTuple):
 
 @dataclass(frozen=True)
 class TokenActivations(Activations):
-    """`prepare` sees whole tokens, as (tokens, values). A field of no length has one number for a token."""
-
-    def allocate(self, tokens: int, cols: int) -> Any:
-        lengths = ((dtype, cols // self.span * count or 1) for dtype, count in self.fields)
-        return self.record(*(aligned_zeros((tokens, length), dtype) for dtype, length in lengths))
+    """`prepare` sees whole tokens, as (tokens, values)."""
 
     def step(self, x: np.ndarray, prepared: Any, label: Any = None) -> Step:
         return Step(self.prepare, (Split(x), self.record(*map(Split, prepared))), label=label)
@@ -118,9 +113,9 @@ def _write_row_sums(blocks: np.ndarray, tiles: np.ndarray) -> None:
     for row in range(len(blocks)):
         total = 0.0
         for at in range(0, blocks.shape[1], BLOCK_BYTES):
-            codes = convert(_i32x16, load(_u8x16, blocks, (row, at + SCALE_BYTES)))
+            codes = convert(i32x16, load(u8x16, blocks, (row, at + SCALE_BYTES)))
             total += (sum_lanes((codes & 15) + (codes >> 4)) - ZERO * SPAN) * read_scale(blocks, row, at)
-        store(tiles, (row // rows, rows * blocks.shape[1] + _SUM_BYTES * (row % rows)), splat(_f32x1, total))
+        store(tiles, (row // rows, rows * blocks.shape[1] + _SUM_BYTES * (row % rows)), splat(f32x1, total))
 
 
 def _tuned(isa: InstructionSet) -> Kernel:

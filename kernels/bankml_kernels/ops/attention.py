@@ -21,7 +21,7 @@ from bankml_kernels.ops.quantised_cache import (
 )
 from bankml_kernels.ops.record import OpKernel, grain_of, require_floats, require_position
 from bankml_kernels.runtime.jit import inline, jit
-from bankml_kernels.runtime.memory import aligned_zeros
+from bankml_kernels.runtime.memory import aligned_zeros, reused
 from bankml_kernels.runtime.program import Split, Step
 
 
@@ -59,11 +59,10 @@ def attention_steps(
         arguments = k, v, cache, checked, Split(np.arange(kv_heads))
         steps.append(Step(writer, arguments, grain_of(4 * tokens * head_size)))
     if kernel.plan and isinstance(cache, QuantisedCache):
-        if (key := ("rotated queries", *q.shape)) not in workspace:
-            workspace[key] = aligned_zeros(q.shape, np.float32)
+        rotated = reused(workspace, "rotated queries", aligned_zeros, q.shape, np.float32)
         keys, values = rotation_sizes(head_size)
-        attend = kernel.plan(workspace[key], cache, checked, out, threads, workspace, *seeing)
-        return [*steps, _rotating(q, workspace[key], keys), *attend, _rotating(out, out, values)]
+        attend = kernel.plan(rotated, cache, checked, out, threads, workspace, *seeing)
+        return [*steps, _rotating(q, rotated, keys), *attend, _rotating(out, out, values)]
     if kernel.plan:
         return [*steps, *kernel.plan(q, cache, checked, out, threads, workspace, *seeing)]
     token, head = np.divmod(np.arange(tokens * heads), heads)

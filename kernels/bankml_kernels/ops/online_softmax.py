@@ -16,7 +16,7 @@ from bankml_kernels.ops.cache import FLOATS, HALVES, STRIP, TILE, KVCache, strip
 from bankml_kernels.ops.quantised_cache import AnyCache
 from bankml_kernels.ops.record import grain_of
 from bankml_kernels.runtime.jit import inline, jit
-from bankml_kernels.runtime.memory import CACHE_LINE, aligned_zeros
+from bankml_kernels.runtime.memory import CACHE_LINE, aligned_zeros, reused
 from bankml_kernels.runtime.program import Split, Step
 from bankml_kernels.simd import (
     Vec,
@@ -86,9 +86,7 @@ class Schedule:
         tokens, heads, head_size = q.shape
         items = np.arange(spans * blocks_of(q, cache))
         shape = tokens * heads * (spans > 1), spans, STRIP * (strips_of(head_size) + 1)
-        if (key := ("attention spans", *shape)) not in workspace:
-            workspace[key] = aligned_zeros(shape, np.float32)
-        partial = workspace[key]
+        partial = reused(workspace, "attention spans", aligned_zeros, shape, np.float32)
         attend = Step(self.attend, (q, cache, position, sight, Split(items), partial, out))
         merged = Split(partial), position, sight.window, tokens, Split(out.reshape(-1, head_size))
         return [attend, Step(self.merge, merged, grain_of(4 * head_size))] if spans > 1 else [attend]

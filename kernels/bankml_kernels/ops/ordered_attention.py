@@ -40,10 +40,10 @@ from bankml_kernels.simd import (
     load_repeated,
     prefetch,
     scratch,
-    splat,
     store,
     sum_lanes,
     unrolled,
+    vectors,
 )
 
 TILED_FROM_TOKENS = 64
@@ -83,17 +83,14 @@ def _dot(lanes: int, head_size: int) -> Callable[..., Vector]:
 
     @inline
     def lane_sum(query: np.ndarray, keys: np.ndarray, lane: int, upcoming: np.ndarray) -> Vector:
-        sums = scratch(FLOATS, _ACCUMULATORS)
-        for i in unrolled(_ACCUMULATORS):
-            store(sums, (i, 0), splat(FLOATS, 0))
+        sums = vectors(FLOATS, _ACCUMULATORS)
         for i in unrolled(registers):
-            dim, slot = i * lanes + lane, (i % _ACCUMULATORS if i < in_turn else 0, 0)
+            dim, slot = i * lanes + lane, i % _ACCUMULATORS if i < in_turn else 0
             key = convert(FLOATS, load(HALVES, keys, dim * STRIP))
-            store(sums, slot, fma(key, load_repeated(FLOATS, query, dim, 4), load(FLOATS, sums, slot)))
+            sums[slot] = fma(key, load_repeated(FLOATS, query, dim, 4), sums[slot])
             if i % 2 == 0:
                 prefetch(upcoming, (lane * registers + i) * STRIP)
-        front = load(FLOATS, sums, (0, 0)) + load(FLOATS, sums, (1, 0))
-        return front + (load(FLOATS, sums, (2, 0)) + load(FLOATS, sums, (3, 0)))
+        return (sums[0] + sums[1]) + (sums[2] + sums[3])
 
     @inline
     def dot(query: np.ndarray, keys: np.ndarray, upcoming: np.ndarray) -> Vector:

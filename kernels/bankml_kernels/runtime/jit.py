@@ -44,10 +44,8 @@ def jit(function: Function) -> Function:
 
 def inline(function: Function) -> Function:
     """A helper that is compiled into its callers, so it may take and return vectors."""
-    if (digest := _name_by_content(function)) and digest in _helpers:
+    if (digest := _name_by_content(function)) and _helpers.setdefault(digest, function) is not function:
         return _helpers[digest]
-    if digest:
-        _helpers[digest] = function
     return register_jitable(forceinline=True, **_OPTIONS)(function)
 
 

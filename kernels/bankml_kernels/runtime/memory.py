@@ -5,6 +5,8 @@ import math
 import mmap
 import threading
 import weakref
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -26,6 +28,13 @@ def aligned_zeros(shape: int | tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
     """Starts on a cache line, so that no vector load straddles two."""
     raw = np.zeros(_nbytes(shape, dtype) + CACHE_LINE, np.uint8)
     return np.ndarray(shape, dtype, raw, -raw.ctypes.data % CACHE_LINE)
+
+
+def reused(workspace: dict[Any, Any], job: Any, make: Callable[..., Any], *arguments: Any) -> Any:
+    """`make(*arguments)`, once for each job: steps that run one after another may share a buffer."""
+    if (key := (job, *arguments)) not in workspace:
+        workspace[key] = make(*arguments)
+    return workspace[key]
 
 
 def huge_empty(shape: int | tuple[int, ...], dtype: DTypeLike = np.uint8) -> np.ndarray:

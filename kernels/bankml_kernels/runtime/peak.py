@@ -49,19 +49,15 @@ class Product:
         return each * self.sums * PRODUCTS_PER_SUM
 
 
-def _product(instruction: str, bits: int, sums: int, *features: str) -> Product:
-    return Product(instruction, bits, sums, frozenset(features))
-
-
 # The likeliest to be fastest comes first. Some cores slow their clock for 512 bits, and gain nothing by them.
 PRODUCTS = (
-    _product("vpdpbusd", 512, 16, "avx512vnni"),
-    _product("vpdpbusd", 256, 12, "avx512vnni", "avx512vl"),
-    _product("vpdpbusd", 256, 12, "avxvnni"),
-    _product("vpmaddubsw", 512, 6, "avx512bw"),
-    _product("vpmaddubsw", 256, 6, "avx2"),
-    _product("smmla", 128, 24, "i8mm"),
-    _product("sdot", 128, 24, "dotprod"),
+    Product("vpdpbusd", 512, 16, frozenset({"avx512vnni"})),
+    Product("vpdpbusd", 256, 12, frozenset({"avx512vnni", "avx512vl"})),
+    Product("vpdpbusd", 256, 12, frozenset({"avxvnni"})),
+    Product("vpmaddubsw", 512, 6, frozenset({"avx512bw"})),
+    Product("vpmaddubsw", 256, 6, frozenset({"avx2"})),
+    Product("smmla", 128, 24, frozenset({"i8mm"})),
+    Product("sdot", 128, 24, frozenset({"dotprod"})),
 )
 
 

@@ -92,6 +92,24 @@ def emit_prefetch(builder: ir.IRBuilder, address: ir.Value) -> None:
     call(builder, "llvm.prefetch.p0", ir.VoidType(), [address, *map(ir.IntType(32), flags)])
 
 
+def on_stack(builder: ir.IRBuilder, vec: Vec, count: int) -> ir.Value:
+    """The address of room for so many vectors, on a cache line."""
+    with builder.goto_entry_block():
+        memory = builder.alloca(ir.ArrayType(vec.llvm, count))
+        memory.align = 64
+    return builder.bitcast(memory, vec.llvm.as_pointer())
+
+
+def array_at(
+    context: Any, builder: ir.IRBuilder, kind: Any, address: ir.Value, shape: Any, strides: Any, itemsize: Any
+) -> ir.Value:
+    """An array that does not own its memory."""
+    view = context.make_array(kind)(context, builder)
+    data = builder.bitcast(address, view.data.type)
+    context.populate_array(view, data=data, shape=shape, strides=strides, itemsize=itemsize, meminfo=None)
+    return view._getvalue()
+
+
 @intrinsic(prefer_literal=True)
 def scratch(_: Any, vec_type: Any, count: Any) -> Typed:
     """scratch(vec, count): an uninitialised (count, lanes) array on the stack, for `load` and `store`.
@@ -103,18 +121,8 @@ def scratch(_: Any, vec_type: Any, count: Any) -> Typed:
     kind, rows, itemsize = types.Array(vec.scalar, 2, "C"), count.literal_value, vec.bits // 8
 
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
-        with builder.goto_entry_block():
-            memory = builder.alloca(ir.ArrayType(vec.llvm, rows))
-            memory.align = 64
-        view = context.make_array(kind)(context, builder)
-        context.populate_array(
-            view,
-            data=builder.bitcast(memory, view.data.type),
-            shape=[cgutils.intp_t(rows), cgutils.intp_t(vec.lanes)],
-            strides=[cgutils.intp_t(vec.lanes * itemsize), cgutils.intp_t(itemsize)],
-            itemsize=itemsize,
-            meminfo=None,
-        )
-        return view._getvalue()
+        shape = [cgutils.intp_t(rows), cgutils.intp_t(vec.lanes)]
+        strides = [cgutils.intp_t(vec.lanes * itemsize), cgutils.intp_t(itemsize)]
+        return array_at(context, builder, kind, on_stack(builder, vec, rows), shape, strides, itemsize)
 
     return kind(vec_type, count), emit

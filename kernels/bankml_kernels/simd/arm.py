@@ -4,16 +4,19 @@ They are emitted as assembly. LLVM learns of these extensions only from a CPU's 
 the process on a core that is newer than it is.
 """
 
+from functools import partial
 from typing import Any
 
 from llvmlite import binding, ir
 from numba.extending import intrinsic
 
 from bankml_kernels.runtime.cpu import target_features
-from bankml_kernels.simd.vector import Typed, join, pick, require, same_vec
+from bankml_kernels.simd.vector import Typed, Vec, pick, piecewise, require, same_vec
 from bankml_kernels.simd.x86 import spelled_out_quads
 
 _LANES = 4  # of 32 bits in a register
+_SUMS, _BYTES = Vec("i32", _LANES).llvm, Vec("i8", 4 * _LANES).llvm
+_INSTRUCTION = ir.FunctionType(_SUMS, [_SUMS, _BYTES, _BYTES])
 
 
 def _accumulate(
@@ -27,16 +30,9 @@ def _accumulate(
 
     def native(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
         binding.initialize_native_asmparser()
-        text, results = f".arch_extension {feature}\n{instruction} $0.4s, $2.16b, $3.16b", []
-        for index in range(registers):
-            sizes = (value.type.count // registers for value in values)
-            parts = [
-                pick(builder, range(size * index, size * (index + 1)), value)
-                for size, value in zip(sizes, values, strict=True)
-            ]
-            kind = ir.FunctionType(parts[0].type, [part.type for part in parts])
-            results.append(builder.asm(kind, text, "=w,0,w,w", parts, side_effect=False))
-        return join(builder, results)
+        text = f".arch_extension {feature}\n{instruction} $0.4s, $2.16b, $3.16b"
+        one = partial(builder.asm, _INSTRUCTION, text, "=w,0,w,w", side_effect=False)
+        return piecewise(builder, registers, values, one)
 
     def spelled_out(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
         total, *quads = (builder.bitcast(value, vec.llvm) for value in values)

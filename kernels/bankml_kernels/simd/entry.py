@@ -15,6 +15,7 @@ from numba import types
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import cpu_target
 
+from bankml_kernels.simd.access import array_at
 from bankml_kernels.simd.threads import ENTRY_TYPE
 
 _I64 = ir.IntType(64)
@@ -73,8 +74,6 @@ def _unpack(
         end = builder.select(builder.icmp_signed("<", end, shape[axis]), end, shape[axis])
         address = builder.add(address, builder.mul(start, strides[axis]))
         shape[axis] = builder.sub(end, start)
-    view = context.make_array(kind)(context, builder)
-    itemsize = context.get_abi_sizeof(context.get_data_type(kind.dtype))
-    data = builder.inttoptr(address, view.data.type)
-    context.populate_array(view, data=data, shape=shape, strides=strides, itemsize=itemsize, meminfo=None)
-    return view._getvalue()
+    element = context.get_data_type(kind.dtype)
+    data = builder.inttoptr(address, element.as_pointer())
+    return array_at(context, builder, kind, data, shape, strides, context.get_abi_sizeof(element))

@@ -13,6 +13,7 @@ from bankml_kernels.simd.vector import (
     Vec,
     call,
     call_overloaded,
+    cut,
     join,
     named_vec,
     pick,
@@ -83,13 +84,11 @@ def halves(_: Any, value: Any) -> Typed:
     """halves(v): the two that `concat` would join."""
     vec = same_vec(value)
     require(vec.lanes % 2 == 0, f"{vec} has no halves")
-    lanes = vec.lanes // 2
 
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
-        parts = [pick(builder, range(start, start + lanes), values[0]) for start in (0, lanes)]
-        return context.make_tuple(builder, signature.return_type, parts)
+        return context.make_tuple(builder, signature.return_type, [*cut(builder, values[0], 2)])
 
-    return types.UniTuple(Vec(vec.element, lanes), 2)(vec), emit
+    return types.UniTuple(Vec(vec.element, vec.lanes // 2), 2)(vec), emit
 
 
 @intrinsic
@@ -161,10 +160,8 @@ def _fold(value: Any, combine: Callable[..., ir.Value]) -> Typed:
     require(vec.lanes.bit_count() == 1, f"{vec} cannot be folded in halves")
 
     def emit(builder: ir.IRBuilder, a: ir.Value) -> ir.Value:
-        while (lanes := a.type.count // 2) > 0:
-            a = combine(
-                builder, vec, pick(builder, range(lanes), a), pick(builder, range(lanes, 2 * lanes), a)
-            )
+        while a.type.count > 1:
+            a = combine(builder, vec, *cut(builder, a, 2))
         return builder.extract_element(a, ir.IntType(32)(0))
 
     return vec.scalar(vec), _simply(emit)

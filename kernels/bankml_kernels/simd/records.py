@@ -7,6 +7,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+from bankml_kernels.simd.access import array_at
 from bankml_kernels.simd.vector import Typed, require
 
 
@@ -24,16 +25,8 @@ def _row(context: Any, builder: ir.IRBuilder, kind: Any, value: ir.Value, index:
         return context.make_tuple(builder, _row_type(kind), rows)
     whole = context.make_array(kind)(context, builder, value)
     offset = builder.mul(index, builder.extract_value(whole.strides, 0))
-    row = context.make_array(_row_type(kind))(context, builder)
-    context.populate_array(
-        row,
-        data=cgutils.pointer_add(builder, whole.data, offset),
-        shape=[builder.extract_value(whole.shape, 1)],
-        strides=[whole.itemsize],
-        itemsize=whole.itemsize,
-        meminfo=None,
-    )
-    return row._getvalue()
+    start, length = cgutils.pointer_add(builder, whole.data, offset), builder.extract_value(whole.shape, 1)
+    return array_at(context, builder, _row_type(kind), start, [length], [whole.itemsize], whole.itemsize)
 
 
 @intrinsic

@@ -8,6 +8,7 @@ from numba import types
 from numba.core.typing.templates import AbstractTemplate, infer_global
 from numba.extending import intrinsic, lower_builtin, models, register_model
 
+from bankml_kernels.simd.access import on_stack
 from bankml_kernels.simd.vector import Typed, Vec, named_vec, require
 
 _I16, _I32, _I64 = ir.IntType(16), ir.IntType(32), ir.IntType(64)
@@ -33,14 +34,10 @@ def vectors(_: Any, vec_type: Any, count: Any) -> Typed:
     """
     vec = named_vec(vec_type)
     require(isinstance(count, types.IntegerLiteral), "vectors needs a constant count")
-    whole = ir.ArrayType(vec.llvm, count.literal_value)
 
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
-        with builder.goto_entry_block():
-            memory = builder.alloca(whole)
-            memory.align = 64
-        first = builder.bitcast(memory, vec.llvm.as_pointer())
-        for index in range(whole.count):
+        first = on_stack(builder, vec, count.literal_value)
+        for index in range(count.literal_value):
             builder.store(vec.llvm(None), builder.gep(first, [_I64(index)]), align=_alignment(vec))
         return first
 

@@ -1,6 +1,6 @@
 """The vector type, and the few pieces of LLVM IR that every verb is built from."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from llvmlite import ir
@@ -89,6 +89,18 @@ def join(builder: ir.IRBuilder, parts: Sequence[ir.Value]) -> ir.Value:
         return parts[0]
     front, back = join(builder, parts[: len(parts) // 2]), join(builder, parts[len(parts) // 2 :])
     return pick(builder, range(2 * front.type.count), front, back)
+
+
+def cut(builder: ir.IRBuilder, value: ir.Value, count: int) -> Iterator[ir.Value]:
+    """The `count` parts that `join` would join."""
+    lanes = value.type.count // count
+    return (pick(builder, range(lanes * part, lanes * (part + 1)), value) for part in range(count))
+
+
+def piecewise(builder: ir.IRBuilder, count: int, values: Any, emit: Callable[..., ir.Value]) -> ir.Value:
+    """For vectors of `count` registers. `emit` gets a register of each of `values` at a time."""
+    registers = zip(*(cut(builder, value, count) for value in values), strict=True)
+    return join(builder, [emit(operands) for operands in registers])
 
 
 def repeat_scalar(context: Any, builder: ir.IRBuilder, vec: Vec, value: ir.Value, source: Any) -> ir.Value:

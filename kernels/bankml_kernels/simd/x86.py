@@ -6,6 +6,7 @@ also runs, slowly, on AVX2, which is how its logic is tested there. With no form
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from llvmlite import ir
@@ -13,7 +14,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from bankml_kernels.runtime.cpu import target_features
-from bankml_kernels.simd.vector import Typed, Vec, call, call_overloaded, join, pick, require, same_vec
+from bankml_kernels.simd.vector import Typed, Vec, call, call_overloaded, cut, pick, piecewise, require, same_vec
 
 # For each verb: register bits, the features needed, and LLVM's name. Widest first.
 _FORMS = {
@@ -42,13 +43,8 @@ def _native(verb: str, result: Vec, *operands: Vec) -> Callable[..., ir.Value] |
 def _in_pieces(name: str, result: Vec, pieces: int) -> Callable[..., ir.Value]:
     returned = Vec(result.element, result.lanes // pieces).llvm
 
-    def piece(builder: ir.IRBuilder, value: ir.Value, index: int) -> ir.Value:
-        lanes = value.type.count // pieces
-        return pick(builder, range(index * lanes, (index + 1) * lanes), value)
-
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
-        parts = [call(builder, name, returned, [piece(builder, v, i) for v in values]) for i in range(pieces)]
-        return join(builder, parts)
+        return piecewise(builder, pieces, values, partial(call, builder, name, returned))
 
     return emit
 
@@ -62,11 +58,8 @@ def _on_arm(emit: Callable[..., ir.Value], result: Vec, *operands: Vec) -> Typed
 
 def _tbl(builder: ir.IRBuilder, table: ir.Value, indices: ir.Value) -> ir.Value:
     indices = builder.and_(indices, indices.type(0x8F - 256))  # x86 ignores the other bits
-    registers = (range(start, start + 16) for start in range(0, table.type.count, 16))
-    pairs = ([pick(builder, lanes, value) for value in (table, indices)] for lanes in registers)
-    return join(
-        builder, [call(builder, "llvm.aarch64.neon.tbl1.v16i8", pair[0].type, pair) for pair in pairs]
-    )
+    tbl = partial(call, builder, "llvm.aarch64.neon.tbl1.v16i8", Vec("u8", 16).llvm)
+    return piecewise(builder, table.type.count // 16, (table, indices), tbl)
 
 
 def _word_pairs(builder: ir.IRBuilder, a: ir.Value, b: ir.Value) -> ir.Value:
@@ -175,6 +168,14 @@ def spelled_out_quads(sums: Vec, left: Vec, right: Vec) -> Callable[..., ir.Valu
     return emit
 
 
+def _lane_by_lane(builder: ir.IRBuilder, table: ir.Value, indices: ir.Value) -> ir.Value:
+    result, last = ir.VectorType(table.type.element, indices.type.count)(None), table.type.count - 1
+    for lane in map(ir.IntType(32), range(indices.type.count)):
+        entry = builder.and_(builder.extract_element(indices, lane), indices.type.element(last))
+        result = builder.insert_element(result, builder.extract_element(table, entry), lane)
+    return result
+
+
 @intrinsic
 def lookup_floats(_: Any, table: Any, indices: Any) -> Typed:
     """lookup_floats(f32x16, u32x16): the low four bits of a lane pick an entry (vpermps; AVX-512)."""
@@ -183,11 +184,7 @@ def lookup_floats(_: Any, table: Any, indices: Any) -> Typed:
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
         if "avx512f" in target_features():
             return call(builder, "llvm.x86.avx512.permvar.sf.512", table.llvm, values)
-        result, word = table.llvm(None), ir.IntType(32)
-        for lane in map(word, range(16)):
-            entry = builder.and_(builder.extract_element(values[1], lane), word(15))
-            result = builder.insert_element(result, builder.extract_element(values[0], entry), lane)
-        return result
+        return _lane_by_lane(builder, *values)
 
     return table(table, indices), emit
 
@@ -199,12 +196,8 @@ def _word_gatherer(module: ir.Module, table: Vec) -> ir.Function:
     if function.is_declaration:
         function.linkage = "internal"
         function.attributes.add("noinline")
-        builder, (entries, indices) = ir.IRBuilder(function.append_basic_block()), function.args
-        result = words(None)
-        for lane in map(ir.IntType(32), range(32)):
-            entry = builder.and_(builder.extract_element(indices, lane), words.element(table.lanes - 1))
-            result = builder.insert_element(result, builder.extract_element(entries, entry), lane)
-        builder.ret(result)
+        builder = ir.IRBuilder(function.append_basic_block())
+        builder.ret(_lane_by_lane(builder, *function.args))
     return function
 
 
@@ -220,7 +213,7 @@ def lookup_words(_: Any, table: Any, indices: Any) -> Typed:
             return builder.call(_word_gatherer(builder.module, table), values)
         if table == words:
             return call(builder, "llvm.x86.avx512.permvar.hi.512", words.llvm, values)
-        low, high = (pick(builder, range(start, start + 32), values[0]) for start in (0, 32))
+        low, high = cut(builder, values[0], 2)
         return call(builder, "llvm.x86.avx512.vpermi2var.hi.512", words.llvm, [low, values[1], high])
 
     return words(table, indices), emit
@@ -237,14 +230,10 @@ def pin(_: Any, value: Any) -> Typed:
     register = 512 if "avx512f" in target_features() and size % 512 == 0 else 256
     if "avx2" not in target_features() or size % register or size.bit_count() != 1:
         return vec(vec), lambda context, builder, signature, values: values[0]
-    lanes = register // vec.bits
-    piece = Vec(vec.element, lanes).llvm
+    piece = Vec(vec.element, register // vec.bits).llvm
 
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
-        parts = (
-            pick(builder, range(start, start + lanes), values[0]) for start in range(0, vec.lanes, lanes)
-        )
-        identity = ir.FunctionType(piece, [piece])
-        return join(builder, [builder.asm(identity, "", "=v,0", [part], side_effect=True) for part in parts])
+        identity = partial(builder.asm, ir.FunctionType(piece, [piece]), "", "=v,0", side_effect=True)
+        return piecewise(builder, size // register, values, identity)
 
     return vec(vec), emit
