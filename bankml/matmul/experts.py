@@ -9,11 +9,10 @@ from numba.core.errors import NumbaError
 
 from bankml.errors import BankmlError
 from bankml.matmul.catalogue import resolve_kernel
-from bankml.matmul.linear import PREPARE, Linear, Workspace, matmul_step, matvec_step, padded_steps
+from bankml.matmul.linear import PREPARE, Linear, Workspace, matmul_step, matvec_step, padded_steps, require_shape
 from bankml.matmul.offload import SharedKernel
 from bankml_kernels.matmul.kernel import Kernel
 from bankml_kernels.ops.dispatch import Routes, gather_step
-from bankml_kernels.ops.record import require_floats
 from bankml_kernels.runtime.groups import grouped_step
 from bankml_kernels.runtime.memory import reused
 from bankml_kernels.runtime.program import Step
@@ -60,8 +59,8 @@ def expert_steps(
         return reused(workspace, (activations, job), activations.allocate, rows, x.shape[1])
 
     for layer, out in zip(layers, outs, strict=True):
-        require_floats(f"the input of {layer}", x, len(routes.chosen) if fans_out else slots, layer.cols)
-        require_floats(f"the output of {layer}", out, slots, layer.expert_rows)
+        require_shape(layer, x, len(routes.chosen) if fans_out else slots, layer.cols)
+        require_shape(layer, out, slots, layer.expert_rows)
         if (activations := layer.kernel.activations) not in ready:
             ready[activations] = own = buffer(activations, len(x), "prepared")
             steps.append(activations.step(x, own, (PREPARE, layer)))

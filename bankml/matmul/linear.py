@@ -20,8 +20,7 @@ from bankml_kernels.activations import Activations
 from bankml_kernels.matmul.kernel import Kernel
 from bankml_kernels.matmul.repack import drop_padding
 from bankml_kernels.matmul.schedule import each_token
-from bankml_kernels.ops.record import require_floats
-from bankml_kernels.runtime.memory import aligned_zeros, reused
+from bankml_kernels.runtime.memory import aligned_zeros, frozen, reused
 from bankml_kernels.runtime.program import Program, Split, Step
 
 # A thread takes at least this many bytes of weights, so that taking them costs little beside using them.
@@ -149,8 +148,8 @@ def projection_steps(
         return buffer
 
     for place, (layer, out) in enumerate(zip(layers, outs, strict=True)):
-        require_floats(f"the input of {layer}", x, tokens, layer.cols)
-        require_floats(f"the output of {layer}", out, tokens, layer.rows)
+        require_shape(layer, x, tokens, layer.cols)
+        require_shape(layer, out, tokens, layer.rows)
         if (offload := layer.offload) and (tokens == 1 or offload.takes_prompts):
             launch, collect = offload.calls(prepared(offload.activations, layer), out[:, offload.first_row :])
             steps.append(Step(launch, (), label=(MULTIPLY, layer)))
@@ -166,6 +165,11 @@ def projection_steps(
         else:
             steps += padded_steps(layer, partial(multiply_step, layer, ours), layer.padded_rows, out, workspace)
     return steps
+
+
+def require_shape(layer: Linear, array: np.ndarray, *shape: int) -> None:
+    if array.shape != shape or array.dtype != np.float32 or not array.flags.c_contiguous:
+        raise ValueError(f"{layer} needs contiguous float32 {shape}, not {array.shape}")
 
 
 def padded_steps(
@@ -221,6 +225,4 @@ def _packed(kernel: Kernel, blocks: np.ndarray) -> np.ndarray:
             f"kernel {kernel.name!r} must pack {len(blocks)} rows as a contiguous array of {tiles} tiles "
             f"of {kernel.tile_rows} rows, not as {np.shape(weights)}"
         )
-    weights = weights.view()
-    weights.flags.writeable = False
-    return weights
+    return frozen(weights)

@@ -2,13 +2,11 @@
 
 import numpy as np
 
-from bankml_kernels.ops.record import grain_of
+from bankml_kernels.ops.record import FLOATS, LANES, grain_of
 from bankml_kernels.runtime.jit import jit
 from bankml_kernels.runtime.program import Split, Step
 from bankml_kernels.simd import Vec, load, store
 
-_LANES = 16
-_FLOATS = Vec("f32", _LANES)
 
 
 def scale_step(x: np.ndarray, scale: np.float32, out: np.ndarray) -> Step:
@@ -24,10 +22,10 @@ def regroup_step(x: np.ndarray, heads: tuple[int, int], out: np.ndarray) -> Step
 
 @jit
 def _scale(x: np.ndarray, scale: np.ndarray, out: np.ndarray) -> None:
-    whole = x.shape[1] - x.shape[1] % _LANES
+    whole = x.shape[1] - x.shape[1] % LANES
     for token in range(len(x)):
-        for i in range(0, whole, _LANES):
-            store(out, (token, i), load(_FLOATS, x, (token, i)) * scale[0])
+        for i in range(0, whole, LANES):
+            store(out, (token, i), load(FLOATS, x, (token, i)) * scale[0])
         for i in range(whole, x.shape[1]):
             out[token, i] = x[token, i] * scale[0]
 

@@ -38,11 +38,8 @@ def check_record(record: Record) -> None:
 
 
 def _check_fields(record: Coded) -> None:
-    # A block for each bit, with that bit alone set, and then one of zeros.
-    size = 8 * record.block_bytes
-    probes = np.packbits(np.eye(size + 1, size, dtype=bool), axis=1, bitorder="little")
     fields = {name: field for name, field in vars(record).items() if isinstance(field, Field) and field.bits}
-    used = {name: _bits_read(record, name, field, probes) for name, field in fields.items()}
+    used = {name: _bits_read(record, name, field) for name, field in fields.items()}
     for one, other in combinations(used, 2):
         if (shared := used[one] & used[other]).any():
             byte, bit = divmod(int(shared.argmax()), 8)
@@ -52,7 +49,7 @@ def _check_fields(record: Coded) -> None:
         raise ValueError(f"{record.bits}-bit codes need {1 << record.bits} {kind}, not {len(choices)}")
 
 
-def _bits_read(record: Coded, name: str, field: Field, probes: np.ndarray) -> np.ndarray:
+def _bits_read(record: Coded, name: str, field: Field) -> np.ndarray:
     """bool (bits a block): those that the field depends on."""
     weights = record.block_weights
     if field.span < 1 or weights % field.span:
@@ -60,7 +57,7 @@ def _bits_read(record: Coded, name: str, field: Field, probes: np.ndarray) -> np
     count = record.count(field)
     sizes = f"with a span of {field.span}, `{name}` is {count} x {field.bits} bits"
     try:
-        values = record.values(field, probes)
+        values = record.probed(field)
     except IndexError:
         raise ValueError(
             f"{sizes}, and reads past the block's {record.block_bytes} bytes. Check `block_bytes`, where "

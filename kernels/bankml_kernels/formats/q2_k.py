@@ -2,13 +2,8 @@
 
 import numpy as np
 
-from bankml_kernels.formats.record import Coded, Field, bit_pair, packed, unsigned
+from bankml_kernels.formats.record import Coded, Field, packed, strided, unsigned
 from bankml_kernels.runtime.jit import inline
-
-
-@inline
-def _code(block: np.ndarray, i: int) -> int:
-    return bit_pair(block, 16, i)
 
 
 @inline
@@ -27,7 +22,7 @@ Q2_K = Coded(
     256,
     84,
     levels=unsigned(2),
-    codes=Field(2, 1, _code),
+    codes=strided(16, 2, stride=32),
     scales=Field(4, 16, _scale),
     mins=Field(4, 16, _min),
     d=packed(80, 16, 256),

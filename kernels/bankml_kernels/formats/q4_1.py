@@ -1,15 +1,6 @@
 """Q4_1: f16 d, an f16 that is added to every weight, and 32 nibbles."""
 
-import numpy as np
-
-from bankml_kernels.formats.record import Coded, Field, nibbles, packed, unsigned
-from bankml_kernels.runtime.jit import inline
-
-
-@inline
-def _negated_offset(block: np.ndarray, _: int) -> int:
-    return (block[2] | block[3] << 8) ^ 0x8000
-
+from bankml_kernels.formats.record import Coded, packed, sign_flipped, strided, unsigned
 
 Q4_1 = Coded(
     "Q4_1",
@@ -17,8 +8,8 @@ Q4_1 = Coded(
     32,
     20,
     levels=unsigned(4),
-    codes=nibbles(4),
+    codes=strided(4, 4, stride=16),
     d=packed(0, 16, 32),
-    dmin=Field(16, 32, _negated_offset),
+    dmin=sign_flipped(packed(2, 16, 32)),  # it is added, and a dmin is subtracted
     activations="Q8_1",
 )

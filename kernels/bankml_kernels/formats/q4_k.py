@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from bankml_kernels.formats.record import Coded, Field, nibbles, packed, unsigned
+from bankml_kernels.formats.record import Coded, Field, packed, strided, unsigned
 from bankml_kernels.runtime.jit import inline
 
 
@@ -22,7 +22,7 @@ Q4_K = Coded(
     256,
     144,
     levels=unsigned(4),
-    codes=nibbles(16, 64),
+    codes=strided(16, 4, stride=32),
     scales=_six_bits(0),
     mins=_six_bits(1),
     d=packed(0, 16, 256),

@@ -1,20 +1,6 @@
 """Q6_K: 256 nibbles, 256 top bit pairs, a signed byte of scale for each 16 weights, and an f16."""
 
-import numpy as np
-
-from bankml_kernels.formats.record import Coded, Field, bit_pair, centred, nibble, packed
-from bankml_kernels.runtime.jit import inline
-
-
-@inline
-def _code(block: np.ndarray, i: int) -> int:
-    return nibble(block, 0, i, 128) | bit_pair(block, 128, i) << 4
-
-
-@inline
-def _scale(block: np.ndarray, group: int) -> int:
-    return block[192 + group] ^ 0x80
-
+from bankml_kernels.formats.record import Coded, centred, joined, packed, sign_flipped, strided
 
 Q6_K = Coded(
     "Q6_K",
@@ -22,8 +8,8 @@ Q6_K = Coded(
     256,
     210,
     levels=centred(6),
-    codes=Field(6, 1, _code),
-    scales=Field(8, 16, _scale, offset=-128),
+    codes=joined(strided(0, 4, stride=64), strided(128, 2, stride=32)),
+    scales=sign_flipped(packed(192, 8, 16, offset=-128)),
     d=packed(208, 16, 256),
     activations="Q8_K",
 )

@@ -56,6 +56,42 @@ def packed(at: int, bits: int, span: int = 1, step: int = 1, offset: int = 0) ->
     return Field(bits, span, read, step, offset)
 
 
+def strided(at: int, bits: int, span: int = 1, *, stride: int) -> Field:
+    """As ggml's `qs`: `stride` numbers take the low bits of so many bytes, the next the bits above, and so on.
+
+    The runs of `stride` bytes lie end to end from byte `at`.
+    """
+    in_byte, in_run, mask = 8 // bits, 8 // bits * stride, (1 << bits) - 1
+
+    @inline
+    def read(block: np.ndarray, i: int) -> int:
+        return block[at + stride * (i // in_run) + i % stride] >> bits * (i // stride % in_byte) & mask
+
+    return Field(bits, span, read)
+
+
+def joined(low: Field, high: Field, offset: int = 0) -> Field:
+    """Numbers whose low and high bits are stored apart, as in ggml's `ql` and `qh`."""
+    read_low, read_high, shift = low.read, high.read, low.bits
+
+    @inline
+    def read(block: np.ndarray, index: int) -> int:
+        return read_low(block, index) | read_high(block, index) << shift
+
+    return Field(low.bits + high.bits, low.span, read, offset=offset)
+
+
+def sign_flipped(field: Field) -> Field:
+    """With the top bit inverted. That negates a float, and makes a signed integer count from its lowest."""
+    read_stored, top = field.read, 1 << field.bits - 1
+
+    @inline
+    def read(block: np.ndarray, index: int) -> int:
+        return read_stored(block, index) ^ top
+
+    return field._replace(read=read)
+
+
 @dataclass(frozen=True, eq=False)
 class Record:
     name: str
@@ -123,14 +159,17 @@ class Coded(Record):
             values[index] = field.read(by_byte, index)
         return values.T
 
+    def probed(self, field: Field) -> np.ndarray:
+        """The `values` of a block for each bit, with that bit alone set, and then of a block of zeros."""
+        size = 8 * self.block_bytes
+        return self.values(field, np.packbits(np.eye(size + 1, size, dtype=bool), axis=1, bitorder="little"))
+
     def bit_map(self, field: Field) -> tuple[np.ndarray, np.ndarray]:
         """A field's bits are exclusive ors of a block's, unless it is base 3.
 
         Gives bool (count, bits, bits a block) for which those are, and (count, bits) for a block of zeros.
         """
-        size = 8 * self.block_bytes
-        probes = np.packbits(np.eye(size + 1, size, dtype=bool), axis=1, bitorder="little")
-        bits = self.values(field, probes).T[:, None] >> np.arange(field.bits, dtype=np.uint16)[:, None] & 1
+        bits = self.probed(field).T[:, None] >> np.arange(field.bits, dtype=np.uint16)[:, None] & 1
         return bits[..., :-1] != bits[..., -1:], bits[..., -1] != 0
 
 
@@ -142,24 +181,3 @@ def unsigned(bits: int) -> tuple[int, ...]:
     return tuple(range(1 << bits))
 
 
-@inline
-def nibble(block: np.ndarray, at: int, i: int, run: int = 32) -> int:
-    """Of each `run` numbers from byte `at`, the first half are low nibbles, and the second half high ones."""
-    half = run // 2
-    return block[at + half * (i // run) + i % half] >> 4 * (i // half % 2) & 15
-
-
-def nibbles(at: int, run: int = 32) -> Field:
-    """A `nibble` for each weight."""
-
-    @inline
-    def read(block: np.ndarray, i: int) -> int:
-        return nibble(block, at, i, run)
-
-    return Field(4, 1, read)
-
-
-@inline
-def bit_pair(block: np.ndarray, at: int, i: int) -> int:
-    """Each 128 numbers from byte `at` take 32 bytes: the first 32 their lowest two bits, and so on."""
-    return block[at + 32 * (i // 128) + i % 32] >> 2 * (i // 32 % 4) & 3

@@ -106,7 +106,7 @@ def _quad_reader(quads: Quads, rows: int) -> Callable[..., Vector]:
     first, period_bytes = quads.at, length * quads.bits // 2
 
     @inline
-    def read(weights: np.ndarray, at: int, quad: int) -> Vector:
+    def read(weights: np.ndarray, at: int, quad: int, _: Any = None) -> Vector:
         value, start = splat(words, 0), at + rows * (first + quad // length * period_bytes)
         for i in unrolled(most):
             piece = pieces[quad % length, i]
@@ -191,13 +191,7 @@ def _code_reader(planes: Planes, rows: int, grid: GridLookup | None) -> Callable
         return _grid_reader(planes, rows, grid.entry)
     if planes.format.is_base_3:
         return _trit_reader(planes, rows)
-    read_quad = _quad_reader(planes.codes, rows)
-
-    @inline
-    def read(weights: np.ndarray, at: int, quad: int, _: Any) -> Vector:
-        return read_quad(weights, at, quad)
-
-    return read
+    return _quad_reader(planes.codes, rows)
 
 
 def _operand_reader(planes: Planes, rows: int, sums: Sums, grid: GridLookup | None) -> Callable[..., Vector]:

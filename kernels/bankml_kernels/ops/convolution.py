@@ -8,14 +8,12 @@ import numpy as np
 
 from bankml_kernels.matmul.kernel import GGML_ORDER
 from bankml_kernels.ops.elementwise import by_columns, grain_of_columns
-from bankml_kernels.ops.record import OpKernel, require_floats
+from bankml_kernels.ops.record import FLOATS, LANES, OpKernel, require_floats
 from bankml_kernels.runtime.jit import jit
 from bankml_kernels.runtime.program import Step
 from bankml_kernels.simd import Vec, fma, load, store
 
 TAPS = 3
-_LANES = 16
-_FLOATS = Vec("f32", _LANES)
 _CURRENT_FIRST = "the current token first"
 
 
@@ -53,18 +51,18 @@ def _rungs(history_first: bool) -> tuple[OpKernel, OpKernel]:
     def vectors(
         b: np.ndarray, c: np.ndarray, x: np.ndarray, taps: np.ndarray, history: np.ndarray, out: np.ndarray
     ) -> None:
-        whole = out.shape[1] - out.shape[1] % _LANES
+        whole = out.shape[1] - out.shape[1] % LANES
         for token in range(len(out)):
-            for i in range(0, whole, _LANES):
-                older, old = load(_FLOATS, history, (0, i)), load(_FLOATS, history, (1, i))
-                new = load(_FLOATS, b, (token, i)) * load(_FLOATS, x, (token, i))
-                first, middle = load(_FLOATS, taps, (0, i)), load(_FLOATS, taps, (1, i))
-                last = load(_FLOATS, taps, (2, i))
+            for i in range(0, whole, LANES):
+                older, old = load(FLOATS, history, (0, i)), load(FLOATS, history, (1, i))
+                new = load(FLOATS, b, (token, i)) * load(FLOATS, x, (token, i))
+                first, middle = load(FLOATS, taps, (0, i)), load(FLOATS, taps, (1, i))
+                last = load(FLOATS, taps, (2, i))
                 if history_first:  # ggml's sum starts at zero, which turns a negative zero positive
                     total = fma(new, last, fma(old, middle, older * first + 0))
                 else:
                     total = fma(older, first, fma(old, middle, new * last))
-                store(out, (token, i), load(_FLOATS, c, (token, i)) * total)
+                store(out, (token, i), load(FLOATS, c, (token, i)) * total)
                 store(history, (0, i), old)
                 store(history, (1, i), new)
         reference(

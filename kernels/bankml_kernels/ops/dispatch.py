@@ -9,14 +9,14 @@ from typing import NamedTuple
 import numpy as np
 
 from bankml_kernels.ops.elementwise import by_columns, grain_of_columns
-from bankml_kernels.ops.record import grain_of
+from bankml_kernels.ops.record import FLOATS, LANES, grain_of
 from bankml_kernels.runtime.groups import COUNT, FIRST, KEY
 from bankml_kernels.runtime.jit import jit
+from bankml_kernels.runtime.memory import CACHE_LINE
 from bankml_kernels.runtime.program import Split, Step
 from bankml_kernels.simd import Vec, fma, load, splat, store, sum_lanes
 
-_LANES, _LINE = 16, 64
-_FLOATS, _BYTES = Vec("f32", _LANES), Vec("u8", _LINE)
+_BYTES = Vec("u8", CACHE_LINE)
 
 
 class Routes(NamedTuple):
@@ -98,9 +98,9 @@ def _group(routes: Routes, counts: np.ndarray) -> None:
 
 @jit
 def _gather(x: np.ndarray, tokens: np.ndarray, out: np.ndarray) -> None:
-    whole = x.shape[1] - x.shape[1] % _LINE
+    whole = x.shape[1] - x.shape[1] % CACHE_LINE
     for slot, token in enumerate(tokens):
-        for i in range(0, whole, _LINE):
+        for i in range(0, whole, CACHE_LINE):
             store(out, (slot, i), load(_BYTES, x, (token, i)))
         for i in range(whole, x.shape[1]):
             out[slot, i] = x[token, i]
@@ -116,13 +116,13 @@ def _adjust(x: np.ndarray, experts: np.ndarray, scales: np.ndarray, biases: np.n
 
 @jit
 def _mix(results: np.ndarray, slots: np.ndarray, weights: np.ndarray, out: np.ndarray) -> None:
-    whole, used = out.shape[1] - out.shape[1] % _LANES, slots.shape[1]
+    whole, used = out.shape[1] - out.shape[1] % LANES, slots.shape[1]
     for token in range(len(out)):
-        for i in range(0, whole, _LANES):
-            sums = splat(_FLOATS, 0)
+        for i in range(0, whole, LANES):
+            sums = splat(FLOATS, 0)
             for rank in range(used):
-                result = load(_FLOATS, results, (slots[token, rank], i))
-                sums = fma(result, splat(_FLOATS, weights[token, rank]), sums)
+                result = load(FLOATS, results, (slots[token, rank], i))
+                sums = fma(result, splat(FLOATS, weights[token, rank]), sums)
             store(out, (token, i), sums)
         for i in range(whole, out.shape[1]):
             out[token, i] = 0
@@ -132,11 +132,11 @@ def _mix(results: np.ndarray, slots: np.ndarray, weights: np.ndarray, out: np.nd
 
 @jit
 def _add_shared(shared: np.ndarray, x: np.ndarray, gate: np.ndarray, out: np.ndarray) -> None:
-    whole = len(gate) - len(gate) % _LANES
+    whole = len(gate) - len(gate) % LANES
     for token in range(len(out)):
-        sums = splat(_FLOATS, 0)
-        for i in range(0, whole, _LANES):
-            sums = fma(load(_FLOATS, x, (token, i)), load(_FLOATS, gate, i), sums)
+        sums = splat(FLOATS, 0)
+        for i in range(0, whole, LANES):
+            sums = fma(load(FLOATS, x, (token, i)), load(FLOATS, gate, i), sums)
         logit = sum_lanes(sums)
         for i in range(whole, len(gate)):
             logit += x[token, i] * gate[i]

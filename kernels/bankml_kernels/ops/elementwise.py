@@ -6,7 +6,7 @@ import numpy as np
 
 from bankml_kernels.matmul.kernel import GGML_ORDER, X86_ORDER
 from bankml_kernels.ops.exponential import ggml_exp
-from bankml_kernels.ops.record import GATES, WIDTHS, OpKernel, grain_of, require_floats
+from bankml_kernels.ops.record import FLOATS, LANES, GATES, WIDTHS, OpKernel, grain_of, require_floats
 from bankml_kernels.runtime.cpu import NEON, InstructionSet
 from bankml_kernels.runtime.jit import jit
 from bankml_kernels.runtime.program import Split, Step
@@ -15,8 +15,6 @@ from bankml_kernels.simd import Vec, load, store
 # Whole vectors of any width, so that only a row's last slice has a ragged end.
 _COLUMNS = 64
 _FEWEST_ROWS = 16
-_LANES = 16
-_FLOATS = Vec("f32", _LANES)
 
 
 def gate_steps(kernel: OpKernel, gate: np.ndarray, up: np.ndarray, out: np.ndarray) -> list[Step]:
@@ -55,10 +53,10 @@ def grain_of_columns(values_a_column: int) -> int:
 @jit
 def _add(x: np.ndarray, y: np.ndarray) -> None:
     tokens, width = x.shape
-    whole = width - width % _LANES
+    whole = width - width % LANES
     for token in range(tokens):
-        for i in range(0, whole, _LANES):
-            store(x, (token, i), load(_FLOATS, x, (token, i)) + load(_FLOATS, y, (token, i)))
+        for i in range(0, whole, LANES):
+            store(x, (token, i), load(FLOATS, x, (token, i)) + load(FLOATS, y, (token, i)))
         for i in range(whole, width):
             x[token, i] += y[token, i]
 

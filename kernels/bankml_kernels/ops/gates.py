@@ -8,15 +8,14 @@ import numpy as np
 
 from bankml_kernels.ops.elementwise import divided
 from bankml_kernels.ops.exponential import sigmoid
-from bankml_kernels.ops.record import OpKernel, require_floats
+from bankml_kernels.ops.record import FLOATS, LANES, OpKernel, require_floats
 from bankml_kernels.runtime.jit import inline, jit
 from bankml_kernels.runtime.program import Step
 from bankml_kernels.simd import Vec, Vector, load, maximum, splat, store
+from bankml_kernels.simd.shapes import f32x1
 
 GELU_SLOPE, GELU_CUBIC = 2 * math.sqrt(2 / math.pi), 0.044715  # of its tanh form, written as a sigmoid
 OAI_SLOPE, OAI_LIMIT = 1.702, 7.0
-_LANES = 16
-_FLOATS, _FLOAT = Vec("f32", _LANES), Vec("f32", 1)
 
 Formula = Callable[[Vector, Vector], Vector]
 
@@ -91,33 +90,33 @@ def _formulas(lanes: int) -> dict[str, Formula]:
 
 
 def _gate_in_vectors(op: str) -> Callable[..., None]:
-    many, one = _formulas(_LANES)[op], _formulas(1)[op]
+    many, one = _formulas(LANES)[op], _formulas(1)[op]
 
     @jit
     def vectors(gate: np.ndarray, up: np.ndarray, out: np.ndarray) -> None:
         tokens, width = gate.shape
-        whole = width - width % _LANES
+        whole = width - width % LANES
         for token in range(tokens):
-            for i in range(0, whole, _LANES):
-                store(out, (token, i), many(load(_FLOATS, gate, (token, i)), load(_FLOATS, up, (token, i))))
+            for i in range(0, whole, LANES):
+                store(out, (token, i), many(load(FLOATS, gate, (token, i)), load(FLOATS, up, (token, i))))
             for i in range(whole, width):
-                store(out, (token, i), one(load(_FLOAT, gate, (token, i)), load(_FLOAT, up, (token, i))))
+                store(out, (token, i), one(load(f32x1, gate, (token, i)), load(f32x1, up, (token, i))))
 
     return vectors
 
 
 def _cap_in_vectors() -> Callable[..., None]:
-    many, one = _formulas(_LANES)["softcap"], _formulas(1)["softcap"]
+    many, one = _formulas(LANES)["softcap"], _formulas(1)["softcap"]
 
     @jit
     def vectors(x: np.ndarray, cap: np.float32, out: np.ndarray) -> None:
         tokens, width = x.shape
-        whole = width - width % _LANES
+        whole = width - width % LANES
         for token in range(tokens):
-            for i in range(0, whole, _LANES):
-                store(out, (token, i), many(load(_FLOATS, x, (token, i)), splat(_FLOATS, cap)))
+            for i in range(0, whole, LANES):
+                store(out, (token, i), many(load(FLOATS, x, (token, i)), splat(FLOATS, cap)))
             for i in range(whole, width):
-                store(out, (token, i), one(load(_FLOAT, x, (token, i)), splat(_FLOAT, cap)))
+                store(out, (token, i), one(load(f32x1, x, (token, i)), splat(f32x1, cap)))
 
     return vectors
 

@@ -5,14 +5,13 @@ import math
 import numpy as np
 
 from bankml_kernels.matmul.kernel import GGML_ORDER, X86_ORDER
-from bankml_kernels.ops.record import OpKernel, grain_of, require_floats
+from bankml_kernels.ops.record import FLOATS, LANES, OpKernel, grain_of, require_floats
 from bankml_kernels.runtime.cpu import AVX2, NEON
 from bankml_kernels.runtime.jit import inline, jit
 from bankml_kernels.runtime.program import Split, Step
 from bankml_kernels.simd import Vec, convert, load, splat, store, sum_lanes
 
-_LANES = 16
-_FLOATS, _DOUBLES = Vec("f32", _LANES), Vec("f64", _LANES)
+_DOUBLES = Vec("f64", LANES)
 
 
 def norm_steps(
@@ -55,8 +54,8 @@ def _mean_square(x: np.ndarray, whole: int) -> np.float32:
     nearly always do, the slow chain of additions is not needed.
     """
     sums = splat(_DOUBLES, 0)
-    for i in range(0, whole, _LANES):
-        values = load(_FLOATS, x, i)
+    for i in range(0, whole, LANES):
+        values = load(FLOATS, x, i)
         sums += convert(_DOUBLES, values * values)
     total = _add_squares(sum_lanes(sums), x, whole)
     slack = total * len(x) * 2.0**-51
@@ -68,11 +67,11 @@ def _mean_square(x: np.ndarray, whole: int) -> np.float32:
 @jit
 def bracketed(x: np.ndarray, weight: np.ndarray, epsilon: np.float32, out: np.ndarray) -> None:
     rows, width = x.shape
-    whole = width - width % _LANES
+    whole = width - width % LANES
     for row in range(rows):
         scale = np.float32(1) / np.sqrt(_mean_square(x[row], whole) + epsilon)
-        for i in range(0, whole, _LANES):
-            store(out, (row, i), load(_FLOATS, x, (row, i)) * scale * load(_FLOATS, weight, i))
+        for i in range(0, whole, LANES):
+            store(out, (row, i), load(FLOATS, x, (row, i)) * scale * load(FLOATS, weight, i))
         for i in range(whole, width):
             out[row, i] = x[row, i] * scale * weight[i]
 

@@ -10,6 +10,7 @@ import numpy as np
 from bankml_kernels.ops.cache import FLOATS, HALVES, STRIP, TILE
 from bankml_kernels.ops.quantised_cache import BLOCK, CODES, INTS, code_bytes
 from bankml_kernels.runtime.jit import inline
+from bankml_kernels.runtime.memory import CACHE_LINE
 from bankml_kernels.simd import (
     Vec,
     Vector,
@@ -23,8 +24,6 @@ from bankml_kernels.simd import (
     unrolled,
     vectors,
 )
-
-_LINE_BYTES = 64
 
 
 def _term_reader(bits: int) -> Callable[..., Vector]:
@@ -46,7 +45,7 @@ def scores_product(bits: int, rows: int, strips: int, head_size: int) -> Callabl
     def add_scores(
         a: np.ndarray, b: np.ndarray, c: np.ndarray, start: int, end: int, columns: int, upcoming: np.ndarray
     ) -> None:
-        for at in range(scales, len(upcoming), _LINE_BYTES):
+        for at in range(scales, len(upcoming), CACHE_LINE):
             prefetch(upcoming, at)
         for column in range(0, columns, strips * STRIP):
             for block in range(head_size // BLOCK):
@@ -79,7 +78,7 @@ def values_product(bits: int, rows: int, strips: int, head_size: int) -> Callabl
         a: np.ndarray, b: np.ndarray, c: np.ndarray, start: int, end: int, columns: int, upcoming: np.ndarray
     ) -> None:
         weights = scratch(cells, weight_rows)
-        for at in range(scales, len(upcoming), _LINE_BYTES):
+        for at in range(scales, len(upcoming), CACHE_LINE):
             prefetch(upcoming, at)
         for column in range(0, columns, strips * STRIP):
             if column % BLOCK == 0:

@@ -8,6 +8,7 @@ import numpy as np
 
 from bankml_kernels.runtime.cpu import AVX2, InstructionSet, target_features
 from bankml_kernels.runtime.program import Step
+from bankml_kernels.simd import Vec
 
 GATES = "swiglu", "geglu", "swiglu_oai", "sigmoid_gate"  # each makes one array of a gate and another
 ATTENTIONS = "attention", "sliding_attention"
@@ -27,6 +28,10 @@ OPS = (
 
 # ggml's float ops take their 16-lane path wherever there is AVX-512F, with or without VNNI.
 WIDTHS = AVX2, InstructionSet("avx512", 16, AVX2.features | {"avx512f"})
+
+# The vector of a kernel that is the same on every CPU. It takes as many registers as it needs.
+LANES = 16
+FLOATS = Vec("f32", LANES)
 
 # Handing a thread fewer values than this costs more than it saves.
 GRAIN_VALUES = 2048

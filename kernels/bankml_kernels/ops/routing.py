@@ -5,16 +5,15 @@ import math
 import numpy as np
 
 from bankml_kernels.ops.exponential import sigmoid, softmax_exp
-from bankml_kernels.ops.record import OpKernel, grain_of, require_floats
+from bankml_kernels.ops.record import FLOATS, LANES, OpKernel, grain_of, require_floats
 from bankml_kernels.runtime.jit import inline, jit
 from bankml_kernels.runtime.program import Split, Step
 from bankml_kernels.simd import Vec, load, max_lanes, maximum, scratch, splat, store, sum_lanes
 
 MAX_EXPERTS = 1024
 LEAST_TOTAL = 2.0**-14  # llama.cpp divides the chosen experts' scores by no less
-_LANES = 16
-_FLOATS, _ROW = Vec("f32", _LANES), Vec("f32", MAX_EXPERTS)
-_exp, _sigmoid = softmax_exp(_LANES), sigmoid(_LANES)
+_ROW = Vec("f32", MAX_EXPERTS)
+_exp, _sigmoid = softmax_exp(LANES), sigmoid(LANES)
 
 
 def routing_steps(
@@ -72,14 +71,14 @@ def reference(
 @inline
 def _score(logits: np.ndarray, is_sigmoid: bool, scores: np.ndarray) -> np.float32:
     """Returns what the scores are still to be multiplied by."""
-    padded, tops, sums = len(logits) + -len(logits) % _LANES, splat(_FLOATS, -np.inf), splat(_FLOATS, 0)
+    padded, tops, sums = len(logits) + -len(logits) % LANES, splat(FLOATS, -np.inf), splat(FLOATS, 0)
     for i in range(padded):
         scores[i] = logits[i] if i < len(logits) else -np.inf
-    for i in range(0, padded, _LANES):
-        tops = maximum(load(_FLOATS, scores, i), tops)
+    for i in range(0, padded, LANES):
+        tops = maximum(load(FLOATS, scores, i), tops)
     top = max_lanes(tops)
-    for i in range(0, padded, _LANES):
-        x = load(_FLOATS, scores, i)
+    for i in range(0, padded, LANES):
+        x = load(FLOATS, scores, i)
         x = _sigmoid(x) if is_sigmoid else _exp(x - top)
         store(scores, i, x)
         sums += x

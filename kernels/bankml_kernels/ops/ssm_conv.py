@@ -6,14 +6,12 @@ import numpy as np
 
 from bankml_kernels.ops.elementwise import by_columns, grain_of_columns
 from bankml_kernels.ops.exponential import sigmoid
-from bankml_kernels.ops.record import OpKernel, require_floats
+from bankml_kernels.ops.record import FLOATS, LANES, OpKernel, require_floats
 from bankml_kernels.runtime.jit import inline, jit
 from bankml_kernels.runtime.program import Step
 from bankml_kernels.simd import Vec, fma, load, splat, store
 
-_LANES = 16
-_FLOATS = Vec("f32", _LANES)
-_sigmoid = sigmoid(_LANES)
+_sigmoid = sigmoid(LANES)
 
 
 def ssm_conv_steps(
@@ -53,20 +51,20 @@ def reference(x: np.ndarray, taps: np.ndarray, history: np.ndarray, out: np.ndar
 
 @jit
 def vectors(x: np.ndarray, taps: np.ndarray, history: np.ndarray, out: np.ndarray) -> None:
-    whole, past = x.shape[1] - x.shape[1] % _LANES, len(history)
+    whole, past = x.shape[1] - x.shape[1] % LANES, len(history)
     for token in range(len(x)):
         earlier = max(0, past - token)
-        for i in range(0, whole, _LANES):
-            total = splat(_FLOATS, 0)
+        for i in range(0, whole, LANES):
+            total = splat(FLOATS, 0)
             for tap in range(earlier):
-                total = fma(load(_FLOATS, history, (token + tap, i)), load(_FLOATS, taps, (tap, i)), total)
+                total = fma(load(FLOATS, history, (token + tap, i)), load(FLOATS, taps, (tap, i)), total)
             for tap in range(earlier, past + 1):
-                total = fma(load(_FLOATS, x, (token + tap - past, i)), load(_FLOATS, taps, (tap, i)), total)
+                total = fma(load(FLOATS, x, (token + tap - past, i)), load(FLOATS, taps, (tap, i)), total)
             store(out, (token, i), total * _sigmoid(total))
     for age in range(past):
-        for i in range(0, whole, _LANES):
+        for i in range(0, whole, LANES):
             at = len(x) + age
-            kept = load(_FLOATS, x, (at - past, i)) if at >= past else load(_FLOATS, history, (at, i))
+            kept = load(FLOATS, x, (at - past, i)) if at >= past else load(FLOATS, history, (at, i))
             store(history, (age, i), kept)
     reference(x[:, whole:], taps[:, whole:], history[:, whole:], out[:, whole:])
 

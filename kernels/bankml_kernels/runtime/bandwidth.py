@@ -8,7 +8,7 @@ from collections.abc import Callable
 import numpy as np
 
 from bankml_kernels.runtime.jit import jit
-from bankml_kernels.runtime.memory import CACHE_LINE
+from bankml_kernels.runtime.memory import CACHE_LINE, frozen
 from bankml_kernels.runtime.program import Split, Step
 from bankml_kernels.simd import Vec, load, prefetch, splat, sum_lanes, unrolled
 
@@ -50,7 +50,5 @@ def read_step(pattern: str, data: np.ndarray) -> Step:
     """Reads every whole cache line of a contiguous uint8 array."""
     if data.dtype != np.uint8 or not data.flags.c_contiguous:
         raise ValueError("the floor reads contiguous uint8 arrays")
-    flat = data.reshape(-1)
-    flat.flags.writeable = False
-    lines = Split(flat, unit=_ITEM_BYTES)
+    lines = Split(frozen(data).reshape(-1), unit=_ITEM_BYTES)
     return Step(READ_PATTERNS[pattern], (lines, Split(np.zeros(lines.items, np.uint64))))

@@ -110,11 +110,8 @@ class _Bfloat(ir.Type):
     def _to_string(self) -> str:
         return "bfloat"
 
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Bfloat)
 
-    def __hash__(self) -> int:
-        return hash(_Bfloat)
+_BFLOAT = _Bfloat()  # the only one, as types are compared
 
 
 @intrinsic
@@ -129,7 +126,7 @@ def dot_bf16_pairs(_: Any, total: Any, a: Any, b: Any) -> Typed:
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
         total, *words = values
         if native:
-            brains = [builder.bitcast(word, ir.VectorType(_Bfloat(), 2 * vec.lanes)) for word in words]
+            brains = [builder.bitcast(word, ir.VectorType(_BFLOAT, 2 * vec.lanes)) for word in words]
             return native(context, builder, signature, [total, *brains])
         for method, operand in (builder.and_, -65536), (builder.shl, 16):
             factors = [builder.bitcast(method(word, pairs.llvm(operand)), vec.llvm) for word in words]
