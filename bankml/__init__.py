@@ -17,7 +17,7 @@ _HOMES = {
     "op": "bankml.conformance.decorators",
     "define_format": "bankml.conformance.user_formats",
     "race": "bankml.lab.racing",
-    "ladder": "bankml.model.choice",
+    "ladder": "bankml.matmul.catalogue",
     "Linear": "bankml.matmul.linear",
     "quality": "bankml.report.quality",
     "Quality": "bankml.report.quality",

@@ -24,7 +24,7 @@ from bankml.reference.library import BuildInfo
 from bankml.version import __version__
 from bankml.workers import worker_seconds
 from bankml_kernels.runtime.cpu import target_features
-from bankml_kernels.runtime.jit import source_sha256
+from bankml_kernels.runtime.sources import source_sha256
 
 STREAM_FACTOR = 4  # weights count as streamed once they are this many times the last-level cache
 ASSUMED_LAST_LEVEL_BYTES, ASSUMED_LEVEL_2_BYTES = 64 * 2**20, 512 * 2**10

@@ -62,7 +62,7 @@ class Outcome:
 
 def code_version() -> str:
     from bankml.bench.machine import bankml_sha256
-    from bankml_kernels.runtime.jit import source_sha256
+    from bankml_kernels.runtime.sources import source_sha256
 
     return f"bankml {__version__} ({bankml_sha256()[:12]}) with kernels {source_sha256()[:12]}"
 

@@ -20,7 +20,7 @@ from bankml.errors import BankmlError
 from bankml.gguf import ModelFile
 from bankml.lab.candidates import Candidate, require_memory
 from bankml.lab.op_standings import OpStandings
-from bankml.model.choice import ladder as runnable_rungs
+from bankml.matmul.catalogue import ladder as runnable_rungs
 from bankml.text.checks import checked_count
 
 DEFAULT_DEPTH, MAX_DEPTH = 1024, MAX_CELLS - PREFILL_TOKENS

@@ -11,9 +11,8 @@ from bankml.conformance.references import digest
 from bankml.engine import Engine
 from bankml.errors import BankmlError
 from bankml.lab.background import Background
-from bankml.matmul.catalogue import opt_in_rungs
+from bankml.matmul.catalogue import ladder, opt_in_rungs
 from bankml.model.binding import users_kernels
-from bankml.model.choice import ladder
 from bankml_kernels.matmul.kernel import Kernel
 from bankml_kernels.ops import OpKernel
 

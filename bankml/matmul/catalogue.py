@@ -1,5 +1,7 @@
 """Which kernels there are, and which of them a name means on this CPU."""
 
+from typing import Any
+
 from bankml import hooks
 from bankml.errors import BankmlError
 from bankml.gguf.formats import AFTER_REDEFINING, format_named, record_of
@@ -11,6 +13,7 @@ from bankml_kernels.formats.record import Coded, Plain
 from bankml_kernels.matmul import w4a32
 from bankml_kernels.matmul.kernel import Kernel
 from bankml_kernels.matmul.ladders import rungs_of, variants_of
+from bankml_kernels.ops import LADDERS
 
 
 def all_rungs(format: str) -> tuple[Kernel, ...]:
@@ -22,11 +25,13 @@ def all_rungs(format: str) -> tuple[Kernel, ...]:
     return rungs_of(record) if isinstance(record, Coded | Plain) else (generic_kernel(record.name),)
 
 
-def ladder(format: str, gpu: bool = False) -> tuple[Kernel, ...]:
-    """The kernels for a format that this CPU can run, from the plainest to the fastest.
+def ladder(format: str, gpu: bool = False) -> tuple[Any, ...]:
+    """The kernels for a format or an op that this CPU can run, from the plainest to the fastest.
 
     With `gpu`, those that use this machine's GPU follow, and then those on a software renderer.
     """
+    if isinstance(format, str) and format.lower() in LADDERS:
+        return tuple(filter(runs_here, LADDERS[format.lower()]))
     on_gpus = hooks.gpu_rungs(format_named(format).name) if gpu else ()
     return *filter(runs_here, all_rungs(format)), *on_gpus
 

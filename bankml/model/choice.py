@@ -14,7 +14,7 @@ from bankml.conformance.kernel_files import KernelFile, names_a_file
 from bankml.conformance.result import kind_of
 from bankml.errors import BankmlError, KernelFaultError
 from bankml.matmul import catalogue
-from bankml.matmul.rungs import SETS, pick_rung, runs_here
+from bankml.matmul.rungs import SETS, pick_rung
 from bankml_kernels.matmul.kernel import Kernel
 from bankml_kernels.ops import LADDERS, OpKernel
 
@@ -40,16 +40,6 @@ class Override:
 
     target: str
     choice: Choice
-
-
-def ladder(format: str, gpu: bool = False) -> tuple[Any, ...]:
-    """The kernels for a format or an op that this CPU can run, from the plainest to the fastest.
-
-    With `gpu`, those that use this machine's GPU follow, and then those on a software renderer.
-    """
-    if isinstance(format, str) and format.lower() in LADDERS:
-        return tuple(filter(runs_here, LADDERS[format.lower()]))
-    return catalogue.ladder(format, gpu)
 
 
 def overrides_of(request: Request | None, named: Mapping[str, Choice]) -> list[Override]:

@@ -15,7 +15,7 @@ from numba import njit, types
 from numba.extending import register_jitable
 
 from bankml_kernels.runtime.disk_cache import DiskCache
-from bankml_kernels.runtime.sources import PACKAGE, module_digest, texts_at_start
+from bankml_kernels.runtime.sources import PACKAGE, module_digest
 from bankml_kernels.simd.loops import LoopsAsWritten
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -25,12 +25,6 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 _OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True, "pipeline_class": LoopsAsWritten}
 # By digest. Kernels are made by closures that make many of the same helpers, and one of each is compiled.
 _helpers: dict[str, Any] = {}
-
-
-def source_sha256() -> str:
-    """Of every source file in this package."""
-    listing = b"".join(name.encode() + b"\0" + text for name, text in texts_at_start().items())
-    return hashlib.sha256(listing).hexdigest()
 
 
 def jit(function: Function) -> Function:

@@ -29,9 +29,10 @@ _STAMPS_AT_START = {module: _stamp(path) for module, path in _FILES.items()}
 _TEXTS = {module: path.read_bytes() for module, path in _FILES.items()}
 
 
-def texts_at_start() -> dict[str, bytes]:
-    """By each file's path within the package."""
-    return {path.relative_to(_ROOT).as_posix(): _TEXTS[module] for module, path in _FILES.items()}
+def source_sha256() -> str:
+    """Of every source file in this package, with its path there."""
+    texts = (path.relative_to(_ROOT).as_posix().encode() + b"\0" + _TEXTS[name] for name, path in _FILES.items())
+    return hashlib.sha256(b"".join(texts)).hexdigest()
 
 
 def unchanged() -> bool:
