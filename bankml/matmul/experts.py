@@ -9,7 +9,7 @@ from numba.core.errors import NumbaError
 
 from bankml.errors import BankmlError
 from bankml.matmul.catalogue import resolve_kernel
-from bankml.matmul.linear import PREPARE, Linear, Workspace, matmul_step, matvec_step, padded_steps, require_shape
+from bankml.matmul.linear import PREPARE, Linear, Workspace, matmul_step, matvec_step, padding, require_shape
 from bankml.matmul.offload import SharedKernel
 from bankml_kernels.matmul.kernel import Kernel
 from bankml_kernels.ops.dispatch import Routes, gather_step
@@ -68,15 +68,15 @@ def expert_steps(
                 ready[activations] = buffer(activations, slots, "gathered")
                 pairs = zip(own, ready[activations], strict=True)
                 steps += [gather_step(source, routes, target, (PREPARE, layer)) for source, target in pairs]
-        multiply_into, width = partial(_multiply, layer, ready[activations], routes), layer.rows // layer.count
-        if width == layer.expert_rows:
-            steps.append(multiply_into(out))
+        if (width := layer.rows // layer.count) == layer.expert_rows:
+            steps.append(_multiply(layer, ready[activations], out, routes))
         else:
-            steps += padded_steps(layer, multiply_into, width, out, workspace)
+            padded, unpad = padding(layer, width, out, workspace)
+            steps += _multiply(layer, ready[activations], padded, routes), unpad
     return steps
 
 
-def _multiply(layer: ExpertLinear, prepared: Any, routes: Routes, out: np.ndarray) -> Step:
+def _multiply(layer: ExpertLinear, prepared: Any, out: np.ndarray, routes: Routes) -> Step:
     tiles = len(layer.weights) // layer.count
 
     def step(form: Any, expert: int, first: int, count: int) -> Step:

@@ -2,9 +2,8 @@
 
 import copy
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -163,7 +162,8 @@ def projection_steps(
             is_free = steps[-1].streamed is not None and all(out is not other for other in outs[:place])
             steps.append(replace(multiply_step(layer, ours, out), beside=is_free))
         else:
-            steps += padded_steps(layer, partial(multiply_step, layer, ours), layer.padded_rows, out, workspace)
+            padded, unpad = padding(layer, layer.padded_rows, out, workspace)
+            steps += multiply_step(layer, ours, padded), unpad
     return steps
 
 
@@ -172,12 +172,10 @@ def require_shape(layer: Linear, array: np.ndarray, *shape: int) -> None:
         raise ValueError(f"{layer} needs contiguous float32 {shape}, not {array.shape}")
 
 
-def padded_steps(
-    layer: Linear, multiply_into: Callable[[np.ndarray], Step], rows: int, out: np.ndarray, workspace: Workspace
-) -> list[Step]:
-    """For a product that has more `rows` than `out` has room for, as its last tile is padded."""
+def padding(layer: Linear, rows: int, out: np.ndarray, workspace: Workspace) -> tuple[np.ndarray, Step]:
+    """Room for a product of `rows`, whose last tile is padded, and the step that copies it to `out`."""
     padded = reused(workspace, "padded", aligned_zeros, (len(out), rows), np.float32)
-    return [multiply_into(padded), Step(drop_padding, (Split(padded), Split(out)), label=(MULTIPLY, layer))]
+    return padded, Step(drop_padding, (Split(padded), Split(out)), label=(MULTIPLY, layer))
 
 
 def multiply_step(layer: Linear, prepared: Any, out: np.ndarray) -> Step:

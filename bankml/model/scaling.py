@@ -5,8 +5,7 @@ import numpy as np
 from bankml_kernels.ops.record import FLOATS, LANES, grain_of
 from bankml_kernels.runtime.jit import jit
 from bankml_kernels.runtime.program import Split, Step
-from bankml_kernels.simd import Vec, load, store
-
+from bankml_kernels.simd import load, store
 
 
 def scale_step(x: np.ndarray, scale: np.float32, out: np.ndarray) -> Step:

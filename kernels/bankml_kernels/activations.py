@@ -25,7 +25,7 @@ from bankml_kernels.simd import (
     sum_lanes,
     unrolled,
 )
-from bankml_kernels.simd.shapes import f16x1, f32x1, f32x32, i32x32, i8x32
+from bankml_kernels.simd.shapes import f16x1, f32x1, f32x32, i8x32, i32x32
 
 _VALUES_A_GRAIN = 2048
 OVERFLOWS_HALF = np.float32(65520)

@@ -3,13 +3,12 @@
 import numpy as np
 
 from bankml_kernels.runtime.jit import inline
-from bankml_kernels.simd import Vec, convert, load, sum_lanes
+from bankml_kernels.simd import convert, load, sum_lanes
 from bankml_kernels.simd.shapes import f16x1, f32x1
 
 SCALE_BYTES = 2
 # Activations are quantised 32 at a time, so that is the longest run of integer arithmetic.
 SPAN = 32
-
 
 
 @inline

@@ -1,7 +1,16 @@
 """IQ4_XS: an f16, a six-bit scale for each 32 weights, and 256 nibbles for IQ4_NL's levels."""
 
+import numpy as np
+
 from bankml_kernels.formats.iq4_nl import IQ4_NL
-from bankml_kernels.formats.record import Coded, joined, packed, strided
+from bankml_kernels.formats.record import Coded, Field, nibble, nibbles, packed
+from bankml_kernels.runtime.jit import inline
+
+
+@inline
+def _scale(block: np.ndarray, group: int) -> int:
+    return nibble(block, 4, group, 2) | (block[2 + group // 4] >> 2 * (group % 4) & 3) << 4
+
 
 IQ4_XS = Coded(
     "IQ4_XS",
@@ -9,8 +18,8 @@ IQ4_XS = Coded(
     256,
     136,
     levels=IQ4_NL.levels,
-    codes=strided(8, 4, stride=16),
-    scales=joined(strided(4, 4, 32, stride=1), strided(2, 2, 32, stride=1), offset=-32),
+    codes=nibbles(8),
+    scales=Field(6, 32, _scale, offset=-32),
     d=packed(0, 16, 256),
     activations="Q8_K",
 )

@@ -2,7 +2,7 @@
 
 from gguf import quants
 
-from bankml_kernels.formats.record import Coded, packed, strided
+from bankml_kernels.formats.record import Coded, nibbles, packed
 
 MXFP4 = Coded(
     "MXFP4",
@@ -10,7 +10,7 @@ MXFP4 = Coded(
     32,
     17,
     levels=quants.MXFP4.kvalues,
-    codes=strided(1, 4, stride=16),
+    codes=nibbles(1),
     d=packed(0, 8, 32),
     d_type="float8_e8m0fnu",
     d_unit=0.5,

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from bankml_kernels.formats.record import Coded, Field, packed, strided, unsigned
+from bankml_kernels.formats.record import Coded, Field, bit_pairs, packed, unsigned
 from bankml_kernels.runtime.jit import inline
 
 
@@ -22,7 +22,7 @@ Q2_K = Coded(
     256,
     84,
     levels=unsigned(2),
-    codes=strided(16, 2, stride=32),
+    codes=bit_pairs(16),
     scales=Field(4, 16, _scale),
     mins=Field(4, 16, _min),
     d=packed(80, 16, 256),

@@ -2,8 +2,13 @@
 
 import numpy as np
 
-from bankml_kernels.formats.record import Coded, Field, packed, strided, unsigned
+from bankml_kernels.formats.record import Coded, Field, nibble, packed, unsigned
 from bankml_kernels.runtime.jit import inline
+
+
+@inline
+def _code(block: np.ndarray, i: int) -> int:
+    return nibble(block, 16, i, 64)
 
 
 def _six_bits(is_min: int) -> Field:
@@ -22,7 +27,7 @@ Q4_K = Coded(
     256,
     144,
     levels=unsigned(4),
-    codes=strided(16, 4, stride=32),
+    codes=Field(4, 1, _code),
     scales=_six_bits(0),
     mins=_six_bits(1),
     d=packed(0, 16, 256),

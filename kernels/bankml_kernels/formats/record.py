@@ -56,20 +56,6 @@ def packed(at: int, bits: int, span: int = 1, step: int = 1, offset: int = 0) ->
     return Field(bits, span, read, step, offset)
 
 
-def strided(at: int, bits: int, span: int = 1, *, stride: int) -> Field:
-    """As ggml's `qs`: `stride` numbers take the low bits of so many bytes, the next the bits above, and so on.
-
-    The runs of `stride` bytes lie end to end from byte `at`.
-    """
-    in_byte, in_run, mask = 8 // bits, 8 // bits * stride, (1 << bits) - 1
-
-    @inline
-    def read(block: np.ndarray, i: int) -> int:
-        return block[at + stride * (i // in_run) + i % stride] >> bits * (i // stride % in_byte) & mask
-
-    return Field(bits, span, read)
-
-
 def joined(low: Field, high: Field, offset: int = 0) -> Field:
     """Numbers whose low and high bits are stored apart, as in ggml's `ql` and `qh`."""
     read_low, read_high, shift = low.read, high.read, low.bits
@@ -181,3 +167,34 @@ def unsigned(bits: int) -> tuple[int, ...]:
     return tuple(range(1 << bits))
 
 
+@inline
+def nibble(block: np.ndarray, at: int, i: int, run: int = 32) -> int:
+    """Of each `run` numbers from byte `at`, the first half are low nibbles, and the second half high ones."""
+    half = run // 2
+    return block[at + half * (i // run) + i % half] >> 4 * (i // half % 2) & 15
+
+
+def nibbles(at: int) -> Field:
+    """A `nibble` for each weight, in runs of 32."""
+
+    @inline
+    def read(block: np.ndarray, i: int) -> int:
+        return nibble(block, at, i)
+
+    return Field(4, 1, read)
+
+
+@inline
+def bit_pair(block: np.ndarray, at: int, i: int) -> int:
+    """Each 128 numbers from byte `at` take 32 bytes: the first 32 their lowest two bits, and so on."""
+    return block[at + 32 * (i // 128) + i % 32] >> 2 * (i // 32 % 4) & 3
+
+
+def bit_pairs(at: int) -> Field:
+    """A `bit_pair` for each weight."""
+
+    @inline
+    def read(block: np.ndarray, i: int) -> int:
+        return bit_pair(block, at, i)
+
+    return Field(2, 1, read)

@@ -39,13 +39,12 @@ from bankml_kernels.simd import (
     unrolled,
     vectors,
 )
-from bankml_kernels.simd.shapes import i16x16, i16x32, i8x16, i8x32
+from bankml_kernels.simd.shapes import i8x16, i8x32, i16x16, i16x32
 
 TABLE_BYTES = 32  # 16 low bytes, then 16 high ones
 # Sums reach the floats in the top half of a 32-bit lane. The scale undoes that, exactly.
 TOP_HALF = np.float32(2.0**-16)
 _STRIP_TILES, _TOKENS_TOGETHER = 8, 16  # of a prompt
-
 
 
 class Tables(NamedTuple):

@@ -20,7 +20,6 @@ from bankml_kernels.matmul.schedule import prefetcher
 from bankml_kernels.runtime.cpu import ANY_AVX512, LIKES_ONE_STREAM
 from bankml_kernels.runtime.jit import inline, jit
 from bankml_kernels.simd import (
-    Vec,
     Vector,
     Vectors,
     bitcast,
@@ -39,7 +38,7 @@ from bankml_kernels.simd import (
     vectors,
 )
 from bankml_kernels.simd.records import row_of
-from bankml_kernels.simd.shapes import f16x32, f32x32, i16x32, i16x64, i32x16, i8x64, u16x32, u32x16, u8x64
+from bankml_kernels.simd.shapes import f16x32, f32x32, i8x64, i16x32, i16x64, i32x16, u8x64, u16x32, u32x16
 
 ROWS, LANES, SPANS = 64, 32, Q1_0.spans  # a tile is two registers wide
 BLOCK_BYTES = ROWS * Q1_0.block_bytes

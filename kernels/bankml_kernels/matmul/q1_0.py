@@ -25,7 +25,6 @@ from bankml_kernels.matmul.shared_tables import with_shared_tables
 from bankml_kernels.runtime.cpu import ANY_AVX512, AVX2, AVX512, DOTPROD, I8MM
 from bankml_kernels.runtime.jit import inline, jit
 from bankml_kernels.simd import (
-    Vec,
     Vector,
     Vectors,
     bitcast,
@@ -42,7 +41,7 @@ from bankml_kernels.simd import (
     store,
     unrolled,
 )
-from bankml_kernels.simd.shapes import f16x32, f32x16, f32x32, i16x16, i8x32, u32x16
+from bankml_kernels.simd.shapes import f16x32, f32x16, f32x32, i8x32, i16x16, u32x16
 
 BLOCK_BYTES, SPANS = Q1_0.block_bytes, Q1_0.spans
 ROWS = 32  # in a tile of either ordered kernel

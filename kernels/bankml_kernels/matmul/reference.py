@@ -13,9 +13,8 @@ from bankml_kernels.formats.record import SUPERBLOCK, Coded
 from bankml_kernels.matmul.kernel import Kernel
 from bankml_kernels.matmul.summed import Q8_1, Q8_K
 from bankml_kernels.runtime.jit import jit
-from bankml_kernels.simd import Vec, scratch, splat, store
+from bankml_kernels.simd import scratch, splat, store
 from bankml_kernels.simd.shapes import f32x8, i32x8
-
 
 
 def reference(format: Coded) -> Kernel:

@@ -12,8 +12,7 @@ from bankml_kernels.formats.record import Coded
 from bankml_kernels.runtime.jit import inline, jit
 from bankml_kernels.runtime.memory import frozen, huge_empty
 from bankml_kernels.simd import Vec, Vector, interleave, load, scratch, splat, store, unrolled
-from bankml_kernels.simd.shapes import u8x16, u8x2, u8x4
-
+from bankml_kernels.simd.shapes import u8x2, u8x4, u8x16
 
 
 def packer(

@@ -32,7 +32,18 @@ from bankml_kernels.simd import (
     unrolled,
     vectors,
 )
-from bankml_kernels.simd.shapes import f16x32, f32x16, f32x32, i16x16, i32x16, i32x8, u16x16, u32x32, u8x32, u8x4
+from bankml_kernels.simd.shapes import (
+    f16x32,
+    f32x16,
+    f32x32,
+    i16x16,
+    i32x8,
+    i32x16,
+    u8x4,
+    u8x32,
+    u16x16,
+    u32x32,
+)
 
 TOKENS, ROWS, SPANS = 16, 32, Q1_0.spans
 _NIBBLES, _BLOCK_BYTES = Q1_0.block_weights // 4, ROWS * Q1_0.block_bytes

@@ -25,11 +25,10 @@ from bankml_kernels.simd import (
     sum_lanes,
     unrolled,
 )
-from bankml_kernels.simd.shapes import f32x16, f32x32, i16x16, i32x32, i32x8, i8x32
+from bankml_kernels.simd.shapes import f32x16, f32x32, i8x32, i16x16, i32x8, i32x32
 
 # Adding it rounds to a whole number, ties to even, and leaves that number in the float's low bits.
 _ROUNDER = np.float32(3 << 22)
-
 
 
 class Summed(NamedTuple):

@@ -34,7 +34,7 @@ from bankml_kernels.simd import (
     sum_lanes,
 )
 from bankml_kernels.simd.records import row_of
-from bankml_kernels.simd.shapes import f32x1, f32x32, i32x16, i32x32, i8x32, u8x16
+from bankml_kernels.simd.shapes import f32x1, f32x32, i8x32, i32x16, i32x32, u8x16
 
 NAME, SCHEME, BLOCK_BYTES, ZERO = "w4a32", "QA8DX", Q4_0.block_bytes, Q4_0.zero
 _LOWEST, _HIGHEST = np.float32(-128), np.float32(127)

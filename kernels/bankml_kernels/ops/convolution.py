@@ -11,7 +11,7 @@ from bankml_kernels.ops.elementwise import by_columns, grain_of_columns
 from bankml_kernels.ops.record import FLOATS, LANES, OpKernel, require_floats
 from bankml_kernels.runtime.jit import jit
 from bankml_kernels.runtime.program import Step
-from bankml_kernels.simd import Vec, fma, load, store
+from bankml_kernels.simd import fma, load, store
 
 TAPS = 3
 _CURRENT_FIRST = "the current token first"

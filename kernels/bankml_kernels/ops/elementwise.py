@@ -6,7 +6,7 @@ import numpy as np
 
 from bankml_kernels.matmul.kernel import GGML_ORDER, X86_ORDER
 from bankml_kernels.ops.exponential import ggml_exp
-from bankml_kernels.ops.record import FLOATS, LANES, GATES, WIDTHS, OpKernel, grain_of, require_floats
+from bankml_kernels.ops.record import FLOATS, GATES, LANES, WIDTHS, OpKernel, grain_of, require_floats
 from bankml_kernels.runtime.cpu import NEON, InstructionSet
 from bankml_kernels.runtime.jit import jit
 from bankml_kernels.runtime.program import Split, Step

@@ -9,7 +9,7 @@ from bankml_kernels.ops.exponential import sigmoid
 from bankml_kernels.ops.record import FLOATS, LANES, OpKernel, require_floats
 from bankml_kernels.runtime.jit import inline, jit
 from bankml_kernels.runtime.program import Step
-from bankml_kernels.simd import Vec, fma, load, splat, store
+from bankml_kernels.simd import fma, load, splat, store
 
 _sigmoid = sigmoid(LANES)
 

@@ -31,8 +31,8 @@ _TEXTS = {module: path.read_bytes() for module, path in _FILES.items()}
 
 def source_sha256() -> str:
     """Of every source file in this package, with its path there."""
-    texts = (path.relative_to(_ROOT).as_posix().encode() + b"\0" + _TEXTS[name] for name, path in _FILES.items())
-    return hashlib.sha256(b"".join(texts)).hexdigest()
+    texts = {path.relative_to(_ROOT).as_posix(): _TEXTS[module] for module, path in _FILES.items()}
+    return hashlib.sha256(b"".join(name.encode() + b"\0" + text for name, text in texts.items())).hexdigest()
 
 
 def unchanged() -> bool:

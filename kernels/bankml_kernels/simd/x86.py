@@ -14,7 +14,17 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from bankml_kernels.runtime.cpu import target_features
-from bankml_kernels.simd.vector import Typed, Vec, call, call_overloaded, cut, pick, piecewise, require, same_vec
+from bankml_kernels.simd.vector import (
+    Typed,
+    Vec,
+    call,
+    call_overloaded,
+    cut,
+    pick,
+    piecewise,
+    require,
+    same_vec,
+)
 
 # For each verb: register bits, the features needed, and LLVM's name. Widest first.
 _FORMS = {
