@@ -57,7 +57,7 @@ def packed(at: int, bits: int, span: int = 1, step: int = 1, offset: int = 0) ->
 
 
 def joined(low: Field, high: Field, offset: int = 0) -> Field:
-    """Numbers whose low and high bits are stored apart, as in ggml's `ql` and `qh`."""
+    """Numbers whose low and high bits are stored apart, as in ggml's `qs` and `qh`."""
     read_low, read_high, shift = low.read, high.read, low.bits
 
     @inline
