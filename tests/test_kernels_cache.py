@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 from collections import namedtuple
+from itertools import permutations
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +13,10 @@ import pytest
 
 import bankml_kernels
 from bankml.matmul.catalogue import all_rungs
+from bankml_kernels.formats.grids import signs_and_scales
+from bankml_kernels.formats.q5_0 import five_bits
+from bankml_kernels.formats.record import bit_pairs, joined, nibbles, packed, sign_flipped
+from bankml_kernels.formats.tq1_0 import trits
 from bankml_kernels.runtime.jit import jit
 
 # It prints the value that it computes, and whether it had to be compiled.
@@ -157,6 +162,18 @@ def test_a_closures_values_and_their_types_tell_kernels_apart(disk_cache):
     assert [times(factor)(np.float32(3)) for factor in (third, float(third))] == [1, 3 * float(third)]
     again = times(3)
     assert (again(np.float32(1)), sum(again.stats.cache_hits.values())) == (3, 1)
+
+
+def test_each_argument_of_a_fields_factory_tells_its_reader_apart():
+    low, high = packed(0, 4), packed(16, 4)
+    fields = [
+        *(make(at) for make in (nibbles, bit_pairs, five_bits) for at in (2, 4)),
+        *(joined(*parts) for parts in [(low, high), (high, low), (low._replace(bits=2), high)]),
+        *map(sign_flipped, [low, high, low._replace(bits=2)]),
+        *(trits(*runs) for runs in permutations([16, 8, 2])),
+        *(field for words in [(6, 8), (6, 4), (8, 6)] for field in signs_and_scales(*words)),
+    ]
+    assert len({field.read.content_digest for field in fields}) == len(fields)
 
 
 def test_records_with_one_name_and_other_fields_tell_kernels_apart(disk_cache):
