@@ -17,8 +17,9 @@ def grid_record(name: str, type_id: int, block_bytes: int, **terms: Any) -> Code
     kind = getattr(quants, name)
     kind.init_grid()
     grid = np.searchsorted(kind.grid_map, kind.grid.reshape(kind.grid_shape)).astype(np.uint8)
-    usual = {"levels": with_signs(kind.grid_map), "d": packed(0, 16, SUPERBLOCK), "activations": "Q8_K"}
-    return Coded(name, type_id, SUPERBLOCK, block_bytes, grid=grid, **usual | terms)
+    terms.setdefault("levels", with_signs(kind.grid_map))
+    d = packed(0, 16, SUPERBLOCK)
+    return Coded(name, type_id, SUPERBLOCK, block_bytes, grid=grid, d=d, activations="Q8_K", **terms)
 
 
 def with_signs(plus: tuple[int, ...], minus: tuple[int, ...] | None = None) -> tuple[int, ...]:
