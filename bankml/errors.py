@@ -1,3 +1,7 @@
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
 class BankmlError(Exception):
     """Base of every error that a user's input can cause."""
 
@@ -18,3 +22,13 @@ class UnknownArchitectureError(BankmlError):
 
     def __str__(self) -> str:
         return f"{self.args[0]}; `bankml bench` can still measure its matmuls"
+
+
+@contextmanager
+def errors_as(problem: str, *kinds: type[Exception]) -> Iterator[None]:
+    """Turns an error of these kinds into "PROBLEM: what it said"."""
+    try:
+        yield
+    except kinds as error:
+        cause = error.__cause__ if isinstance(error, BankmlError) else error
+        raise BankmlError(f"{problem}: {error}") from cause

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from pydantic import PositiveInt, TypeAdapter, ValidationError
 
-from bankml.errors import BankmlError
+from bankml.errors import BankmlError, errors_as
 from bankml.files import read_text
 
 Record = TypeVar("Record")
@@ -44,10 +44,8 @@ def dump_json(record: Any, **options: Any) -> bytes:
 
 
 def json_object(text: str, origin: str) -> dict[str, Any]:
-    try:
+    with errors_as(f"{origin} is not valid JSON", ValueError, RecursionError):
         value = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise BankmlError(f"{origin} is not valid JSON: {error}") from error
     if not isinstance(value, dict):
         raise BankmlError(f"{origin} must be a JSON object, not {type(value).__name__}")
     return value

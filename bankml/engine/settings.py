@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from bankml.errors import BankmlError
+from bankml.errors import BankmlError, errors_as
 from bankml.text.checks import checked_id, checked_text, is_integer
 from bankml.text.file_sampling import file_sampling
 from bankml.text.messages import without_empty
@@ -45,12 +45,10 @@ class Settings:
         if not self.logit_bias and not banned:
             return None
         bias = np.zeros(tokenizer.size, np.float32)
-        try:
+        with errors_as("logit_bias", BankmlError):
             for key, amount in self.logit_bias:
                 ids = tokenizer.encode(key) if isinstance(key, str) else [checked_id(key, tokenizer.size)]
                 np.add.at(bias, ids, amount)
-        except BankmlError as error:
-            raise BankmlError(f"logit_bias: {error}") from None
         bias[np.array(banned, np.intp)] = -np.inf
         return bias
 

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 import numpy as np
 from pydantic import Field
 
-from bankml.errors import BankmlError
+from bankml.errors import BankmlError, errors_as
 from bankml.gguf.declarations import ByFunctions, ByLevels, Declaration, sample_sums
 from bankml.gguf.formats import FIRST_DECLARED_TYPE, Declared, Format, by_functions, by_levels, definitions
 from bankml.gguf.quants import dequantise
@@ -49,10 +49,8 @@ def carried_formats(metadata: Mapping[str, Any]) -> dict[int, Format]:
         raise BankmlError(f"{FORMATS_KEY} must be text of at most {_MAX_CHARACTERS} characters")
     declarations = parse_versioned(_Carried, text, FORMATS_KEY, "list of formats", newest=1).formats
     for declaration in declarations:
-        try:
+        with errors_as(f"{FORMATS_KEY} declares {declaration.name!r:.40} wrongly", BankmlError):
             declaration.check()
-        except BankmlError as error:
-            raise BankmlError(f"{FORMATS_KEY} declares {declaration.name!r:.40} wrongly: {error}") from None
     if len({declaration.name for declaration in declarations}) < len(declarations):
         raise BankmlError(f"{FORMATS_KEY} declares one name twice")
     return dict(enumerate(map(_format_of, declarations), FIRST_DECLARED_TYPE))

@@ -13,6 +13,7 @@ import numpy as np
 
 from bankml import outputs
 from bankml.errors import BankmlError
+from bankml.files import trying_to
 from bankml.gguf.header import MAGIC
 from bankml.gguf.quants import Floats
 from bankml.gguf.reader import open_model
@@ -108,14 +109,12 @@ class Imatrix(Mapping[str, Floats]):
         if not isinstance(path, str | os.PathLike):
             raise BankmlError(f"an importance matrix comes from bankml.imatrix or a file, not {path!r:.60}")
         file = Path(path).expanduser()
-        try:
+        with trying_to(f"read {file}"):
             if file.stat().st_size > MAX_FILE_BYTES or not file.is_file():
                 raise BankmlError(f"{file} is not an importance matrix: that is a file of at most 2 GiB")
             with file.open("rb") as opened:
                 is_gguf = opened.read(len(MAGIC)) == MAGIC
             loaded = _read_gguf(file) if is_gguf else _read_dat(file)
-        except OSError as error:
-            raise BankmlError(f"cannot read {file}: {error.strerror}") from error
         for name, means in loaded.items():
             if not (np.isfinite(means).all() and (means >= 0).all()):
                 raise BankmlError(f"{file} is damaged: {name!r} has values that are negative or not finite")

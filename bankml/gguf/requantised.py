@@ -9,8 +9,7 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import IO, Any
 
-from bankml.errors import BankmlError
-from bankml.files import cache_folder
+from bankml.files import cache_folder, trying_to
 from bankml.gguf.authorship import marked
 from bankml.gguf.header import ValueType
 from bankml.gguf.quants import Bytes
@@ -52,13 +51,11 @@ class Requantised(ModelFile):
 
     @cached_property
     def _written(self) -> IO[bytes]:
-        try:
+        with trying_to(f"write the requantised model to {cache_folder()}"):
             cache_folder().mkdir(parents=True, exist_ok=True)
             file = tempfile.TemporaryFile(dir=cache_folder())  # noqa: SIM115
             file.writelines(gguf_pieces(self.metadata, self.pending(), self.value_types))
             file.flush()
-        except OSError as error:
-            raise BankmlError(f"cannot write the requantised model to {cache_folder()}: {error}") from error
         return file
 
 

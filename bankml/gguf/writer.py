@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from gguf.constants import GGUFValueType
 
-from bankml.errors import BankmlError
+from bankml.errors import BankmlError, errors_as
 from bankml.files import atomic_write
 from bankml.gguf.authorship import marked
 from bankml.gguf.carried import carrying
@@ -119,10 +119,8 @@ def _encode_header(
 ) -> bytes:
     parts = [MAGIC, struct.pack("<IQQ", _VERSION, len(tensors), len(metadata))]
     for key, value in metadata.items():
-        try:
+        with errors_as(f"cannot store {key!r}", OverflowError, UnicodeEncodeError):
             parts += [_encode_string(key), _encode_value(value, value_types.get(key) or _usual_type(value))]
-        except (OverflowError, UnicodeEncodeError) as error:
-            raise BankmlError(f"cannot store {key!r}: {error}") from error
     offset = 0
     for tensor in tensors:
         rank, type_id = len(tensor.shape), type_ids.get(tensor.format, tensor.format.type_id)

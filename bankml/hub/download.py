@@ -14,6 +14,7 @@ import requests
 from filelock import FileLock
 
 from bankml.errors import BankmlError
+from bankml.files import trying_to
 from bankml.gguf.guard import DownloadGuard
 from bankml.gguf.header import MalformedError
 from bankml.progress import Bar
@@ -51,12 +52,10 @@ def require_space(folder: Path, nbytes: int) -> None:
 def downloading_to(folder: Path) -> Iterator[Path]:
     """Processes take turns. An interrupted download finds its partial files in the folder that this gives."""
     unfinished = folder / UNFINISHED
-    try:
+    with trying_to(f"write in {folder}"):
         unfinished.mkdir(parents=True, exist_ok=True)
         with FileLock(unfinished / "lock"):
             yield unfinished
-    except OSError as error:
-        raise BankmlError(f"cannot write in {folder}: {error.strerror or error}") from error
 
 
 def download(remote: Remote, partial: Path, progress: bool) -> None:

@@ -10,7 +10,7 @@ from bankml.architectures import MODEL_TYPES, Architecture
 from bankml.architectures.config import Config, with_llama3_scaling, with_proportion, with_yarn
 from bankml.architectures.record import QKV
 from bankml.architectures.settings import Settings, flag, positive, require, section, size, without_nulls
-from bankml.errors import BankmlError
+from bankml.errors import BankmlError, errors_as
 from bankml.gguf.header import MAX_HEADER_BYTES
 from bankml.gguf.hyperparameters import MAX_LAYERS
 from bankml.parsing import json_object
@@ -40,10 +40,8 @@ def read_optional_json(path: Path) -> dict[str, Any]:
 
 def checkpoint_config(path: Path) -> Config:
     settings = read_json(path)
-    try:
+    with errors_as(str(path), BankmlError):
         return _config(settings)
-    except BankmlError as error:
-        raise BankmlError(f"{path}: {error}") from None
 
 
 def _config(settings: Settings) -> Config:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
-from bankml.errors import BankmlError
+from bankml.errors import errors_as
 from bankml.hub.hf_files import weight_files
 
 
@@ -65,8 +65,5 @@ def stored_tensors(folder: Path) -> Iterator[Stored]:
 def _opened(path: Path) -> Iterator[Any]:
     import ml_dtypes  # noqa: F401 - gives NumPy the bfloat16 that safetensors asks it for
 
-    try:
-        with safe_open(path, framework="numpy") as file:
-            yield file
-    except (SafetensorError, OSError) as error:
-        raise BankmlError(f"cannot read {path}: {error}") from error
+    with errors_as(f"cannot read {path}", SafetensorError, OSError), safe_open(path, "numpy") as file:
+        yield file

@@ -11,7 +11,7 @@ from sentencepiece import SentencePieceProcessor
 from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers
 
 from bankml.architectures import MODEL_TYPES
-from bankml.errors import BankmlError
+from bankml.errors import BankmlError, errors_as
 from bankml.hub.hf_config import read_json, read_text
 
 NEVER_MERGED = -1e9  # a SentencePiece score below every real one
@@ -113,10 +113,9 @@ def _assembled(vocab: Path, settings: dict[str, Any]) -> Tokenizer:
         )
     ids, lines = read_json(vocab), read_text(vocab.with_name("merges.txt")).split("\n")
     merges = [line.partition(" ")[::2] for line in lines if line and not line.startswith("#version")]
-    try:
+    # The library raises nothing narrower.
+    with errors_as(f"{vocab} and merges.txt are not a valid tokenizer", Exception):
         tokenizer = Tokenizer(models.BPE(ids, merges))
-    except Exception as error:  # the library raises nothing narrower
-        raise BankmlError(f"{vocab} and merges.txt are not a valid tokenizer: {error}") from error
     prefixed = settings.get("add_prefix_space") is True
     steps: list[Any] = [
         pre_tokenizers.ByteLevel(add_prefix_space=prefixed, use_regex=kind == "GPT2Tokenizer")
@@ -141,11 +140,9 @@ def added_token(text: str, special: bool, known: Token | None, score: float = NE
 
 
 def _from_json(path: Path, text: str) -> Vocabulary:
-    try:
+    with errors_as(f"{path} is not a valid tokenizer", Exception):  # the library raises nothing narrower
         tokenizer = Tokenizer.from_str(text)
         probe = tokenizer.encode("a")
-    except Exception as error:  # the library raises nothing narrower
-        raise BankmlError(f"{path} is not a valid tokenizer: {error}") from error
     # Written out again, every default is filled in and old spellings are gone.
     spec = json.loads(tokenizer.to_str())
     model = spec["model"]
@@ -265,10 +262,8 @@ def _prefixes_space(spec: dict[str, Any]) -> bool | None:
 
 
 def _from_sentencepiece(path: Path) -> Vocabulary:
-    try:
+    with errors_as(f"{path} is not a SentencePiece model", OSError, RuntimeError):
         pieces = SentencePieceProcessor(model_file=str(path))
-    except (OSError, RuntimeError) as error:
-        raise BankmlError(f"{path} is not a SentencePiece model: {error}") from error
     tests = {
         TokenType.UNKNOWN: pieces.is_unknown,
         TokenType.CONTROL: pieces.is_control,

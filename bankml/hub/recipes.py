@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Mapping
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from bankml.errors import BankmlError
+from bankml.errors import BankmlError, errors_as
 from bankml.files import read_text
 from bankml.gguf.formats import Format, model_format_named
 from bankml.gguf.mixtures import is_mixture
@@ -82,7 +82,5 @@ def _rule(word: str, place: str) -> Rule:
     pattern, _, name = word.partition("=")
     if not (pattern and name):
         raise BankmlError(f"{place} has {word!r:.80} where REGEX=TYPE belongs, such as ffn_down=Q5_K")
-    try:
+    with errors_as(f"{place} has {pattern!r:.80}, which is no regular expression", re.error):
         return pattern, re.compile(pattern, re.IGNORECASE).search, matrix_format(name)
-    except re.error as error:
-        raise BankmlError(f"{place} has {pattern!r:.80}, which is no regular expression: {error}") from None

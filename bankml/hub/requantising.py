@@ -11,7 +11,7 @@ import numpy as np
 
 from bankml import hooks
 from bankml.architectures.config import is_kept_as_floats
-from bankml.errors import BankmlError
+from bankml.errors import BankmlError, errors_as
 from bankml.gguf.authorship import STAMPS
 from bankml.gguf.formats import FILE_TYPES, QUANTISATION_VERSION, Format, file_type_of, format_named
 from bankml.gguf.header import ValueType
@@ -222,10 +222,8 @@ def _quantised_pieces(weight: Original, format: Format, importance: Floats | Non
     first = 0
     for values in weight.floats():
         _refuse_non_finite(values, weight.label)
-        try:
+        with errors_as(f"tensor {weight.label!r}", BankmlError):
             blocks = quantise_rows(weight, first, values, format, importance)
-        except BankmlError as error:
-            raise BankmlError(f"tensor {weight.label!r}: {error}") from error
         if not np.isfinite(dequantise(blocks, format)).all():
             largest = np.abs(values).max()
             raise BankmlError(f"tensor {weight.label!r} reaches {largest:g}, too large for {format.name}")

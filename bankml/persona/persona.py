@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from bankml.engine import Engine, Reply
-from bankml.errors import BankmlError
+from bankml.errors import BankmlError, errors_as
 from bankml.files import read_text
 from bankml.parsing import json_object, parse_json
 from bankml.persona import folder as disk
@@ -40,10 +40,8 @@ class Persona:
     @classmethod
     def create(cls, folder: str | os.PathLike[str], persona: Described, system: str = "") -> "Persona":
         """`persona` is a dict or a JSON file. `system` takes the place of the system prompt in it."""
-        try:
+        with errors_as("the persona cannot be written as JSON", TypeError, ValueError, RecursionError):
             text = json.dumps(described_by(persona), ensure_ascii=False, indent=2) + "\n"
-        except (TypeError, ValueError, RecursionError) as error:
-            raise BankmlError(f"the persona cannot be written as JSON: {error}") from error
         texts = {CARD: checked_text(text, "the persona"), SYSTEM: checked_text(system, "system")}
         files = {name: text.encode() for name, text in texts.items()} | {NOTES: b"", HISTORY: b""}
         disk.write_new(Path(folder).expanduser().resolve(), files | first_generation(files))

@@ -9,7 +9,7 @@ from typing import Any
 
 from pymerkle import InclusionProof, InmemoryTree, InvalidProof
 
-from bankml.errors import BankmlError
+from bankml.errors import errors_as
 from bankml.files import read_text
 from bankml.parsing import parse_json, parse_versioned
 from bankml.persona.records import Count, Digest, Exchange, canonical, digest_of
@@ -39,13 +39,9 @@ def verify_proof(proof: Mapping[str, Any] | str | os.PathLike[str], history_root
     given = parse_versioned(_Proof, text, "this", "proof", PROOF_VERSION)
     exchange = parse_json(Exchange, leaf := canonical(given.exchange), "this", "proof")
     path = [InmemoryTree("sha256").hash_buff(leaf), *map(bytes.fromhex, given.path)]
-    try:
+    with errors_as(f"the proof does not put exchange {exchange.number} under that root", InvalidProof):
         inclusion = InclusionProof(
             "sha256", True, given.exchanges, exchange.number + 1, list(given.rule), path
         )
         inclusion.verify(path[0], root)
-    except InvalidProof as error:
-        raise BankmlError(
-            f"the proof does not put exchange {exchange.number} under that root: {error}"
-        ) from error
     return exchange

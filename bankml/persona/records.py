@@ -12,7 +12,7 @@ import rfc8785
 from eth_hash.auto import keccak
 from pydantic import Field
 
-from bankml.errors import BankmlError
+from bankml.errors import BankmlError, errors_as
 from bankml.parsing import parse_versioned
 
 MANIFEST_VERSION = 2
@@ -88,10 +88,8 @@ def salted_files(digests: Mapping[str, str], salt: bytes) -> dict[str, str]:
 
 
 def canonical(record: Any) -> bytes:
-    try:
+    with errors_as("this cannot be written as canonical JSON", rfc8785.CanonicalizationError, RecursionError):
         return rfc8785.dumps(record if isinstance(record, dict) else asdict(record))
-    except (rfc8785.CanonicalizationError, RecursionError) as error:
-        raise BankmlError(f"this cannot be written as canonical JSON: {error}") from error
 
 
 def keccak256(content: bytes) -> str:

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from bankml.errors import BankmlError
+from bankml.errors import BankmlError, errors_as
 from bankml.files import read_text
 from bankml.text.checks import checked_text
 
@@ -53,10 +53,8 @@ def _objects(text: str, path: Path) -> Iterator[Record]:
     decoder, start, end, line = json.JSONDecoder(), 0, 0, 1
     while token := re.compile(r"\S").search(text, end):
         line, start = line + text.count("\n", start, token.start()), token.start()
-        try:
+        with errors_as(f"{path} is not JSON from line {line}", ValueError, RecursionError):
             value, end = decoder.raw_decode(text, start)
-        except (ValueError, RecursionError) as error:
-            raise BankmlError(f"{path} is not JSON from line {line}: {error}") from error
         if isinstance(value, list):
             yield from ((f"{path}, item {number}", item) for number, item in enumerate(value, 1))
         else:

@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from bankml.errors import BankmlError
+from bankml.errors import BankmlError, errors_as
 from bankml.text.checks import checked_text
 
 ROLES = ("system", "developer", "user", "assistant", "tool", "ipython", "function")
@@ -96,9 +96,7 @@ def _tool_call(call: Any, where: str) -> dict[str, Any]:
         raise BankmlError(f"{where} must name a function")
     arguments = function.get("arguments", {})
     if isinstance(arguments, str):  # OpenAI's form; templates expect the object
-        try:
+        with errors_as(f"the arguments of {where} are not valid JSON", ValueError, RecursionError):
             arguments = plain_data(json.loads(arguments or "{}"), f"the arguments of {where}")
-        except (ValueError, RecursionError) as error:
-            raise BankmlError(f"the arguments of {where} are not valid JSON: {error}") from None
     function["arguments"] = arguments
     return call
