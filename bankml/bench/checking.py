@@ -8,7 +8,6 @@ from bankml.conformance.result import Conformance, Shape, kind_of
 from bankml.errors import BankmlError
 from bankml.gguf import ModelFile
 from bankml.gguf.formats import AFTER_REDEFINING
-from bankml.model.binding import shapes_at
 from bankml.model.decoder import read_decoder
 from bankml_kernels.ops import LADDERS
 
@@ -29,7 +28,7 @@ def model_shapes(file: ModelFile, kind: str) -> list[Shape]:
         decoder = read_decoder(file)
         if not (sites := [site for site in decoder.sites if site.kind == kind]):
             raise BankmlError(f"{file.name!r} has no {kind}")
-        return shapes_at(decoder, sites)
+        return [site.checked_shape for site in sites]
     matmuls = token_workload(file)[0].matmuls
     if kind not in (formats := dict.fromkeys(matmul.format for matmul in matmuls)):
         if str(kind) in map(str, formats):

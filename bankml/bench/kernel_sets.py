@@ -19,7 +19,7 @@ from bankml.matmul.catalogue import ladder, resolve_kernel
 from bankml.matmul.generic import GENERIC
 from bankml.matmul.offload import SharedKernel
 from bankml.matmul.rungs import SETS, has_exact, pick_rung
-from bankml.model.binding import BoundModel, shapes_at, users_kernels
+from bankml.model.binding import BoundModel, users_kernels
 from bankml.model.choice import Override, overridden
 from bankml.model.decoder import Decoder, read_decoder
 from bankml_kernels.matmul.kernel import GGML_ORDER, Kernel
@@ -103,7 +103,7 @@ def meet_the_model(side: KernelSet, decoder: Decoder) -> None:
         sites = list(overridden(decoder.sites, [Override(side.own_op.op, side.own_op)]))
         if isinstance(side.own_op, Version):
             with suppress(KernelFaultError):  # its trials hold the fault
-                side.own_op.trials.meet(shapes_at(decoder, sites))
+                side.own_op.trials.meet([site.checked_shape for site in sites])
 
 
 def uses_gpu(side: KernelSet) -> bool:

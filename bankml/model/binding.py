@@ -1,6 +1,6 @@
 """A decoder with a kernel at every site and its weights packed for them, and the passes that run it."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from bankml.conformance.draft import AnyKernel, Version
-from bankml.conformance.result import Shape, named_with_code
+from bankml.conformance.result import named_with_code
 from bankml.errors import BankmlError
 from bankml.matmul.experts import ExpertLinear
 from bankml.matmul.linear import Linear, compile_steps
@@ -59,11 +59,6 @@ def users_kernels(kernels: Mapping[Site, AnyKernel]) -> dict[Any, list[Site]]:
     return sites
 
 
-def shapes_at(decoder: Decoder, sites: Iterable[Site]) -> list[Shape]:
-    """As the conformance check takes them."""
-    return [decoder.checked_shapes[site] for site in sites]
-
-
 def bind(
     decoder: Decoder,
     overrides: Sequence[Override],
@@ -79,7 +74,7 @@ def bind(
         kernels = apply_overrides(decoder.sites, planned or {}, overrides)
     _refuse_another_cache(decoder, kernels)
     for version, sites in users_kernels(kernels).items():
-        version.trials.meet(shapes_at(decoder, sites))
+        version.trials.meet([site.checked_shape for site in sites])
         version.trials.warn_if_wrong()
 
     def pack(site: Site) -> Linear:

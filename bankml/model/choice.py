@@ -1,7 +1,7 @@
 """Which kernel runs where: a set for the whole model, then overrides, of which the last that applies wins."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from types import FunctionType
 from typing import Any
@@ -28,6 +28,8 @@ class Site:
 
     name: str
     kind: str
+    shape: tuple[int, ...] = field(default=(), compare=False)  # as a plan has it
+    checked_shape: tuple[int, ...] = field(default=(), compare=False)  # as the conformance check takes it
 
     @property
     def is_matmul(self) -> bool:

@@ -19,7 +19,7 @@ from bankml.model.embeddings import Embeddings, PerLayerEmbeddings
 from bankml.model.graph import Graph, Norm, Projection
 from bankml.model.layers import Block
 from bankml.model.states import BATCH_TOKENS
-from bankml.model.tensors import Shape, Tensors
+from bankml.model.tensors import Tensors
 from bankml_kernels.ops.gates import softcap_steps
 from bankml_kernels.ops.quantised_cache import BLOCK as KV_BLOCK
 from bankml_kernels.ops.quantised_cache import KV_TYPES
@@ -40,8 +40,6 @@ class Decoder:
     output: Projection
     softcap: Site | None
     sites: tuple[Site, ...]
-    shapes: dict[Site, Shape]
-    checked_shapes: dict[Site, Shape]  # as the conformance check takes them
     matrices: dict[Site, Tensor]
     kv: str  # the type of its KV cache
     hold: Hold  # llama.cpp and the server open the file again by its path
@@ -138,9 +136,7 @@ def read_decoder(file: ModelFile, context: int | None = None, kv: str = "F16") -
         output_norm=output_norm,
         output=output,
         softcap=softcap,
-        sites=tuple(tensors.shapes),
-        shapes=tensors.shapes,
-        checked_shapes=tensors.checked_shapes,
+        sites=tuple(tensors.sites),
         matrices=tensors.matrices,
         kv=kv,
         hold=Hold(file.paths[0]),

@@ -17,7 +17,7 @@ from bankml.model.plan import Option, Plan, PlannedOp
 def plan_of(model: BoundModel, threads: Threads, context: int) -> Plan:
     decoder = model.decoder
     ops = (
-        PlannedOp(site.name, site.kind, decoder.shapes[site], kernel.name, not _is_shipped(site, kernel))
+        PlannedOp(site.name, site.kind, site.shape, kernel.name, not _is_shipped(site, kernel))
         for site, kernel in model.kernels.items()
     )
     return Plan(
@@ -27,7 +27,7 @@ def plan_of(model: BoundModel, threads: Threads, context: int) -> Plan:
 
 def planned_kernels(plan: Plan, decoder: Decoder, overrides: Sequence[Override]) -> dict[Site, str]:
     """The plan must be of a model of this shape, and `overrides` must stand in for any custom kernel."""
-    own = [(site.name, site.kind, decoder.shapes[site]) for site in decoder.sites]
+    own = [(site.name, site.kind, site.shape) for site in decoder.sites]
     for theirs, ours in zip_longest([(op.site, op.op, op.shape) for op in plan.ops], own):
         if theirs != ours:
             raise BankmlError(f"the plan is of another model: it has {theirs} where this one has {ours}")

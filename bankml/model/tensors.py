@@ -16,18 +16,16 @@ Shape = tuple[int, ...]
 
 
 class Tensors:
-    """It also notes each site, in the order asked for, with its shape in a plan and in a kernel's check."""
+    """It also notes each site, in the order asked for."""
 
     def __init__(self, file: ModelFile, config: Config) -> None:
         self.config, self.implied = config, weight_shapes(config)
         self.unused = dict(file.tensors)
-        self.shapes: dict[Site, Shape] = {}
-        self.checked_shapes: dict[Site, Shape] = {}
+        self.sites: list[Site] = []
         self.matrices: dict[Site, Tensor] = {}
 
     def site(self, name: str, kind: str, *shape: int, checked: Shape | None = None) -> Site:
-        site = Site(name, kind)
-        self.shapes[site], self.checked_shapes[site] = shape, checked or shape
+        self.sites.append(site := Site(name, kind, shape, checked or shape))
         return site
 
     def take(self, name: str, shape: Shape | None = None) -> Tensor:
