@@ -10,14 +10,7 @@ from bankml.architectures.keys import Keys
 from bankml.architectures.record import CHECKPOINT_NAMES, Architecture
 from bankml.architectures.settings import Settings, positive, require, section, size
 from bankml.architectures.storage import Storage, kind_of, one_more
-from bankml.architectures.windows import (
-    SIZE,
-    attention_of,
-    checkpoint_window,
-    read_window,
-    sliding_layers,
-    window_keys,
-)
+from bankml.architectures.windows import SIZE, attention_of, checkpoint_window, read_window, window_keys
 from bankml.errors import BankmlError
 from bankml_kernels.ops import Rope
 
@@ -56,8 +49,7 @@ def _read(keys: Keys, config: Config) -> Config:
     if not keys.count(SIZE, 0, least=0):
         return config
     rope = replace(config.rope, base=WINDOW_ROPE_BASE, frequency_scale=1.0)
-    layers = sliding_layers(keys, config.layers, _PERIOD)
-    return replace(config, window=read_window(keys, layers, rope, config.head_size))
+    return replace(config, window=read_window(keys, config.layers, _PERIOD, rope, config.head_size))
 
 
 def _own_keys(config: Config) -> dict[str, Any]:

@@ -23,7 +23,7 @@ from bankml.architectures.keys import Keys
 from bankml.architectures.record import Architecture
 from bankml.architectures.settings import Settings, flag, layers_of_type, present, require, section, size
 from bankml.architectures.storage import EXPERT
-from bankml.architectures.windows import Window, attention_of, read_window, sliding_layers, window_keys
+from bankml.architectures.windows import Window, attention_of, read_window, window_keys
 from bankml.errors import BankmlError
 
 _SHARED, _PER_LAYER = "attention.shared_kv_layers", "embedding_length_per_layer_input"
@@ -59,14 +59,14 @@ def _read(keys: Keys, config: Config) -> Config:
         raise keys.refusal(_VALUE, f"must equal the head size, {head_size}")
     if (dims := keys.count(_ROTATED, config.rope.dims)) not in range(4, head_size + 1, 2):
         raise keys.refusal(_ROTATED, f"must be even and from 4 to the head size, {head_size}")
-    sliding, own = sliding_layers(keys, config.layers, None), config.layers - shared
-    if shared and not _can_share(sliding, own):
-        raise keys.refusal(_SHARED, "must leave a layer with a window, and then one without, to be shared")
     rope = replace(config.rope, dims=dims, base=WINDOW_ROPE_BASE, frequency_scale=1.0, frequency_factors=None)
+    window, own = read_window(keys, config.layers, None, rope, head_size), config.layers - shared
+    if shared and not _can_share(window.layers, own):
+        raise keys.refusal(_SHARED, "must leave a layer with a window, and then one without, to be shared")
     return replace(
         config,
         feed_forward=tuple(keys.per_layer("feed_forward_length", config.layers)),
-        window=read_window(keys, sliding, rope, head_size),
+        window=window,
         experts=read_experts(keys, "geglu") if "blk.0.ffn_gate_inp.weight" in keys.tensors else None,
         softcap=keys.number(SOFTCAP, _USUAL_SOFTCAP),
         per_layer_width=keys.count(_PER_LAYER, least=0),
@@ -126,10 +126,6 @@ def _read_settings(settings: Settings, config: Config) -> Config:
     head_size, kv_heads = (settings["sliding_sizes"][key] for key in _SIZES)
     if head_size % 2 or head_size < 4:
         raise BankmlError(f"head_dim is {head_size}, but RoPE needs an even size from 4")
-    if config.heads % kv_heads:
-        raise BankmlError(
-            f"num_key_value_heads is {kv_heads}, which does not divide the {config.heads} heads"
-        )
     layers, sliding = range(config.layers), layers_of_type(settings, "sliding_attention", config.layers)
     shared = size(settings, "num_kv_shared_layers", 0, least=0)
     if shared and not _can_share(sliding, config.layers - shared):

@@ -10,13 +10,7 @@ from bankml.architectures.keys import Keys
 from bankml.architectures.record import CHECKPOINT_NAMES, QKV, Architecture
 from bankml.architectures.settings import Settings, present, require, section
 from bankml.architectures.storage import Storage, kind_of
-from bankml.architectures.windows import (
-    attention_of,
-    checkpoint_window,
-    read_window,
-    sliding_layers,
-    window_keys,
-)
+from bankml.architectures.windows import attention_of, checkpoint_window, read_window, window_keys
 
 _PERIOD = 2
 _PLACES = {"ffn_gate_exps": 0, "ffn_up_exps": 1}  # in a checkpoint, their rows alternate
@@ -28,7 +22,7 @@ def _block(config: Config, layer: int, plain: Block) -> Block:
 
 
 def _read(keys: Keys, config: Config) -> Config:
-    window = read_window(keys, sliding_layers(keys, config.layers, _PERIOD), config.rope, config.head_size)
+    window = read_window(keys, config.layers, _PERIOD, config.rope, config.head_size)
     return replace(config, window=window, experts=replace(read_experts(keys, "swiglu_oai"), biased=True))
 
 

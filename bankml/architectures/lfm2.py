@@ -1,9 +1,11 @@
 """LFM2 and LFM2.5, in most of whose blocks a short convolution stands for attention."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from bankml.architectures.blocks import SHORT_TAPS
+from bankml.architectures.config import Config
 from bankml.architectures.record import CHECKPOINT_NAMES, PRE_TOKENIZER_KEY, Architecture, Corrections, Shapes
 from bankml.architectures.settings import Settings, flag, layers_of_type, positive, present, require, size
 from bankml.errors import BankmlError
@@ -30,7 +32,8 @@ def _feed_forward(settings: Settings) -> int:
     return width + -width % size(settings, "block_multiple_of")
 
 
-def _convolution_layers(settings: Settings, layers: int) -> frozenset[int]:
+def _read_settings(settings: Settings, config: Config) -> Config:
+    layers = config.layers
     present(settings, "conv_L_cache")
     require(settings, {"conv_L_cache": SHORT_TAPS, "conv_bias": False})
     if "layer_types" not in settings and "full_attn_idxs" in settings:
@@ -42,7 +45,8 @@ def _convolution_layers(settings: Settings, layers: int) -> frozenset[int]:
         convolutions = layers_of_type(settings, "conv", layers)
     if len(convolutions) == layers:
         raise BankmlError("layer_types has no full_attention, and GGUF's LFM2 needs one")
-    return convolutions
+    kv_heads = (0 if layer in convolutions else count for layer, count in enumerate(config.layer_kv_heads))
+    return replace(config, kv_heads=tuple(kv_heads))
 
 
 def _ollama_corrections(metadata: Mapping[str, Any], shapes: Shapes) -> Corrections:
@@ -76,12 +80,13 @@ LFM2: Architecture = Architecture(
     partial_rope=True,
     head_norms=True,
     last_norm="token_embd_norm",
-    convolution_layers=_convolution_layers,
+    has_convolutions=True,
     fixed_keys={"shortconv.l_cache": SHORT_TAPS},
     refused_keys={"attention.sliding_window": "a window"},
     ollama_corrections=_ollama_corrections,
     checkpoint_names=_CHECKPOINT_NAMES,
     usual_settings=_usual_settings,
+    read_settings=_read_settings,
     pre_tokenizer_names={"llama-bpe": "lfm2"},
     pre_tokenizer="lfm2",
     adds_bos=True,

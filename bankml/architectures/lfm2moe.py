@@ -39,7 +39,7 @@ def _usual_settings(settings: Settings) -> Settings:
 def _read_settings(settings: Settings, config: Config) -> Config:
     experts = replace(checkpoint_experts(settings), is_sigmoid=True, choice_bias=True)
     dense = size(settings, "num_dense_layers", limit=config.layers, least=0)
-    return replace(config, experts=experts, dense_layers=dense)
+    return replace(LFM2.read_settings(settings, config), experts=experts, dense_layers=dense)
 
 
 _CHECKPOINT_NAMES = {

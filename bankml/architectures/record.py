@@ -54,13 +54,12 @@ class Architecture:
     partial_rope: bool = False  # may rotate only the start of each head
     head_norms: bool = False  # on Q and K, before RoPE
     biased: tuple[str, ...] = ()  # the projections that always have a bias
+    has_convolutions: bool = False  # in the layers that have no KV heads
     last_norm: str = "output_norm"
     scales_embeddings: bool = False  # by the square root of their width
     may_be_rotated: bool = False  # as Bonsai 2 is. llama.cpp allows that only where it has been tried.
     # From a layer's plain block, which the fields above describe, to its own.
     block: Callable[["Config", int, Block], Block] = lambda config, layer, plain: plain
-    # For a hybrid: which of a checkpoint's layers are convolutions. A header gives those no KV heads.
-    convolution_layers: Callable[[Settings, int], frozenset[int]] | None = None
 
     # The header. These keys follow the architecture's name and a dot.
     read_header: Callable[[Keys, "Config"], "Config"] = lambda keys, config: config  # adds to the usual sizes

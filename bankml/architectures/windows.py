@@ -25,17 +25,15 @@ def all_but_every(period: int, layers: int) -> frozenset[int]:
     return frozenset(layer for layer in range(layers) if not period or (layer + 1) % period)
 
 
-def sliding_layers(keys: Keys, layers: int, period: int | None) -> frozenset[int]:
+def read_window(keys: Keys, layers: int, period: int | None, rope: Rope, head_size: int) -> Window:
+    """`period` and `rope` hold unless the header gives another pattern, or another base."""
     if isinstance(keys.get(PATTERN), list):
-        return keys.flagged_layers(PATTERN, layers)
-    return all_but_every(keys.count(PATTERN, period, least=0), layers)
-
-
-def read_window(keys: Keys, layers: frozenset[int], rope: Rope, head_size: int) -> Window:
-    """`rope` is theirs, unless the header gives them another base."""
+        sliding = keys.flagged_layers(PATTERN, layers)
+    else:
+        sliding = all_but_every(keys.count(PATTERN, period, least=0), layers)
     if (base := keys.number(BASE, rope.base)) <= 1:
         raise keys.refusal(BASE, f"must be more than 1, not {base}")
-    return Window(keys.count(SIZE), layers, replace(rope, base=base), head_size)
+    return Window(keys.count(SIZE), sliding, replace(rope, base=base), head_size)
 
 
 def checkpoint_window(settings: Settings, layers: int, period: int, rope: Rope) -> Window:

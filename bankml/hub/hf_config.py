@@ -50,15 +50,14 @@ def _config(settings: Settings) -> Config:
     _refuse_other_arithmetic(settings)
     width, heads = size(settings, "hidden_size"), size(settings, "num_attention_heads")
     head_size = _head_size(settings, architecture, width, heads)
-    layers = size(settings, "num_hidden_layers", limit=MAX_LAYERS)
     rope, rope_scaling = _rope(settings, architecture, head_size)
     usual = Config(
         architecture=architecture,
-        layers=layers,
+        layers=size(settings, "num_hidden_layers", limit=MAX_LAYERS),
         width=width,
         feed_forward=size(settings, "intermediate_size"),
         heads=heads,
-        kv_heads=_kv_heads(settings, architecture, heads, layers),
+        kv_heads=size(settings, "num_key_value_heads"),
         head_size=head_size,
         vocabulary=size(settings, "vocab_size", limit=MAX_VOCABULARY),
         trained_context=size(settings, "max_position_embeddings"),
@@ -68,7 +67,11 @@ def _config(settings: Settings) -> Config:
         norm_epsilon=positive(settings, "rms_norm_eps"),
         biased=_biased(settings, architecture),
     )
-    return architecture.read_settings(settings, usual)
+    config = architecture.read_settings(settings, usual)
+    for kv_heads in filter(None, config.layer_kv_heads):
+        if heads % kv_heads:
+            raise BankmlError(f"num_key_value_heads is {kv_heads}, which does not divide the {heads} heads")
+    return config
 
 
 def _unwrapped(settings: Settings) -> Settings:
@@ -106,18 +109,6 @@ def _head_size(settings: Settings, architecture: Architecture, width: int, heads
     if not architecture.free_head_size and heads * head_size != width:
         raise BankmlError(f"head_dim is {head_size}, but GGUF needs hidden_size over the heads here")
     return head_size
-
-
-def _kv_heads(
-    settings: Settings, architecture: Architecture, heads: int, layers: int
-) -> int | tuple[int, ...]:
-    kv_heads = size(settings, "num_key_value_heads")
-    if heads % kv_heads:
-        raise BankmlError(f"num_key_value_heads is {kv_heads}, which does not divide the {heads} heads")
-    if not architecture.convolution_layers:
-        return kv_heads
-    convolutions = architecture.convolution_layers(settings, layers)
-    return tuple(0 if layer in convolutions else kv_heads for layer in range(layers))
 
 
 def _biased(settings: Settings, architecture: Architecture) -> tuple[str, ...]:

@@ -43,7 +43,7 @@ def read_config(file: ModelFile, context: int | None = None) -> Config:
     if (layers := keys.count("block_count") - drafts) < 1:
         raise keys.refusal("nextn_predict_layers", "leaves no layer to run")
     kv_heads = tuple(keys.per_layer("attention.head_count_kv", layers, heads))
-    if not architecture.convolution_layers and not all(kv_heads):
+    if not architecture.has_convolutions and not all(kv_heads):
         raise keys.refusal("attention.head_count_kv", "is zero for a layer, which only a hybrid allows")
     if any(count and heads % count for count in kv_heads):
         raise keys.refusal("attention.head_count_kv", f"must divide the {heads} heads")
