@@ -160,7 +160,7 @@ def test_one_long_word_takes_near_linear_time(unit):
         (byte_metadata(merges=["abcdefgh abcdefgh"]), "merges does not fit"),
         (byte_metadata(merges=["nonsense"]), "merges does not fit"),
         (byte_metadata(["a\udcff"]), "not valid UTF-8"),
-        (byte_metadata(bos_token_id="1"), "bos_token_id must be an integer"),
+        (byte_metadata(bos_token_id="1"), "bos_token_id must be of type int"),
         (byte_metadata(add_bos_token="no"), "add_bos_token must be"),
         (byte_metadata(model="llama"), "no tokenizer.ggml.scores"),
     ],

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from bankml.errors import BankmlError, errors_as
-from bankml.text.checks import checked_id, checked_text, is_integer
+from bankml.text.checks import checked_count, checked_id, checked_text, is_integer
 from bankml.text.file_sampling import file_sampling
 from bankml.text.messages import without_empty
 from bankml.text.sampling_settings import FLOAT32_MAX, RARE_SETTINGS, SETTING_NAMES, Sampling
@@ -33,9 +33,8 @@ class Settings:
 
     def __post_init__(self) -> None:
         for name in "max_tokens", "logprobs", "prompt_logprobs":
-            value = getattr(self, name)
-            if value is not None and not (is_integer(value) and value >= 0):
-                raise BankmlError(f"{name} must be an integer of at least 0, or None; not {value!r}")
+            if (value := getattr(self, name)) is not None:
+                checked_count(name, value, 0)
         if not isinstance(self.ignore_eos, bool):
             raise BankmlError(f"ignore_eos must be True or False, not {self.ignore_eos!r}")
 

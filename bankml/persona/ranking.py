@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass
 
-from bankml.errors import BankmlError
 from bankml.persona.records import Exchange
 from bankml.text.checks import checked_count, checked_text
 
@@ -28,8 +27,7 @@ class Hit:
 
 def ranked(query: str, history: Sequence[Exchange], notes: str, limit: int) -> list[Hit]:
     limit = checked_count("limit", limit, 1)
-    if len(checked_text(query, "the query")) > MAX_QUERY_LENGTH:
-        raise BankmlError(f"a query has at most {MAX_QUERY_LENGTH:,} characters")
+    checked_text(query, "the query", MAX_QUERY_LENGTH)
     paragraphs = filter(None, map(str.strip, re.split(r"\n\s*\n", notes)))
     documents: list[tuple[str, int, str]] = [
         *(("exchange", each.number, f"{each.user}\n{each.assistant}") for each in history),

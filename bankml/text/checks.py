@@ -15,11 +15,11 @@ def is_integer(value: Any) -> bool:
     return isinstance(value, int | np.integer) and not isinstance(value, bool)
 
 
-def checked_text(text: Any, what: str = "text") -> str:
+def checked_text(text: Any, what: str = "text", limit: int = MAX_TEXT_CHARACTERS) -> str:
     if not isinstance(text, str):
         raise BankmlError(f"{what} must be a str, not {type(text).__name__}")
-    if len(text) > MAX_TEXT_CHARACTERS:
-        raise BankmlError(f"{what} has {len(text):,} characters; the limit is {MAX_TEXT_CHARACTERS:,}")
+    if len(text) > limit:
+        raise BankmlError(f"{what} has {len(text):,} characters; the limit is {limit:,}")
     try:
         text.encode()
     except UnicodeEncodeError as error:

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from bankml.errors import BankmlError
-from bankml.text.checks import checked_id, checked_ids
+from bankml.text.checks import checked_count, checked_id, checked_ids
 from bankml.text.sampling_chain import Chain, Twister
 from bankml.text.sampling_loops import (
     MOST_BEST,
@@ -27,7 +27,7 @@ from bankml.text.sampling_loops import (
     top_p_end,
 )
 from bankml.text.sampling_penalties import penalised
-from bankml.text.sampling_settings import ANY_SEED, INT32_MAX, Sampling, check_range, is_usual
+from bankml.text.sampling_settings import ANY_SEED, INT32_MAX, Sampling, is_usual
 from bankml.text.ties import token_at_rank
 from bankml.text.tokenizer import Tokenizer
 
@@ -132,7 +132,7 @@ def log_probabilities(logits: Floats, token: int, top: int = 0) -> LogProbabilit
     """Natural logarithms under the model's own distribution, before any sampler stage."""
     logits = _as_logits(logits)
     token = checked_id(token, logits.size)
-    check_range("the number of alternatives", top, 0, INT32_MAX)
+    checked_count("the number of alternatives", top, 0, INT32_MAX)
     largest = _largest(logits)
     log_total = float(largest) + math.log(np.exp(logits - largest).sum(dtype=np.float64))
     best: list[int] = []

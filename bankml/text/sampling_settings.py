@@ -1,12 +1,11 @@
 """The sampler's settings, and what each may be."""
 
 from dataclasses import dataclass, fields
-from typing import Any
 
 import numpy as np
 
 from bankml.errors import BankmlError
-from bankml.text.checks import checked_text, is_integer
+from bankml.text.checks import checked_count, checked_text
 
 INT32_MAX = 2**31 - 1
 ANY_SEED = (None, -1, 2**32 - 1)  # the numbers are llama.cpp's way of asking for a random one
@@ -67,9 +66,13 @@ class Sampling:
 
     def __post_init__(self) -> None:
         for name, (low, high) in RANGES.items():
-            check_range(name, getattr(self, name), low, high)
+            value = getattr(self, name)
+            if isinstance(low, int):
+                checked_count(name, value, low, int(high))
+            elif isinstance(value, bool) or not isinstance(value, _NUMBER) or not low <= value <= high:
+                raise BankmlError(f"{name} must be a number from {low:.3g} to {high:.3g}, not {value!r}")
         if self.seed is not None:
-            check_range("seed", self.seed, -1, 2**32 - 1)
+            checked_count("seed", self.seed, -1, 2**32 - 1)
         for name, most in ("dry_sequence_breakers", MAX_BREAKERS), ("samplers", 2 * len(STAGES)):
             if not isinstance(texts := getattr(self, name), list | tuple) or len(texts) > most:
                 raise BankmlError(f"{name} must be a list of at most {most} strings")
@@ -87,11 +90,3 @@ def is_usual(sampling: Sampling) -> bool:
     switches = sampling.top_n_sigma, sampling.xtc_probability, sampling.dynatemp_range, sampling.mirostat
     is_off = max(switches) <= 0 and sampling.typical_p == 1 and not sampling.dry_multiplier
     return is_off and sampling.min_keep <= 1 and sampling.samplers == _USUAL_ORDER
-
-
-def check_range(name: str, value: Any, low: float, high: float) -> None:
-    if isinstance(low, int):
-        if not is_integer(value) or not low <= value <= high:
-            raise BankmlError(f"{name} must be an integer from {low} to {high}, not {value!r}")
-    elif isinstance(value, bool) or not isinstance(value, _NUMBER) or not low <= value <= high:
-        raise BankmlError(f"{name} must be a number from {low:.3g} to {high:.3g}, not {value!r}")

@@ -17,7 +17,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.visitor import NodeTransformer
 
 from bankml.errors import BankmlError
-from bankml.text.checks import MAX_TEXT_CHARACTERS
+from bankml.text.checks import MAX_TEXT_CHARACTERS, checked_text
 
 MAX_TEMPLATE_CHARACTERS = 250_000
 MAX_CPU_SECONDS = 5.0
@@ -27,10 +27,7 @@ _deadlines: ContextVar[tuple[float, float]] = ContextVar("deadlines")  # by the 
 
 
 def compile_template(source: str) -> jinja2.Template:
-    if len(source := source.removeprefix("\ufeff")) > MAX_TEMPLATE_CHARACTERS:
-        raise BankmlError(
-            f"the chat template has {len(source):,} characters; the limit is {MAX_TEMPLATE_CHARACTERS:,}"
-        )
+    source = checked_text(source.removeprefix("\ufeff"), "the chat template", MAX_TEMPLATE_CHARACTERS)
     sandbox = _Sandbox()
     try:
         return sandbox.from_string(_Metered().visit(sandbox.parse(source)).set_environment(sandbox))

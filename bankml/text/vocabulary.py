@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from bankml.errors import BankmlError
-from bankml.text.checks import is_integer
 
 # Values of tokenizer.ggml.token_type.
 NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)
@@ -49,7 +48,7 @@ def setting(metadata: Mapping[str, Any], key: str, default: Any) -> Any:
     """`tokenizer.ggml.<key>`, which must have the type of its default."""
     value = metadata.get(f"tokenizer.ggml.{key}", default)
     value = value.item() if isinstance(value, np.generic) else value
-    if not isinstance(value, type(default)):
+    if type(value) is not type(default):
         raise BankmlError(
             f"tokenizer.ggml.{key} must be of type {type(default).__name__}, not {type(value).__name__}"
         )
@@ -102,11 +101,8 @@ def read_vocabulary(metadata: Mapping[str, Any], default_bos: int, default_eos: 
 
 
 def _named_id(metadata: Mapping[str, Any], role: str, size: int, default: int = -1) -> int | None:
-    key = f"tokenizer.ggml.{role}_token_id"
-    stated = metadata.get(key, default)
-    if not is_integer(stated):
-        raise BankmlError(f"{key} must be an integer, not {type(stated).__name__}")
-    return next((int(token) for token in (stated, default) if 0 <= token < size), None)
+    stated = setting(metadata, f"{role}_token_id", default)
+    return next((token for token in (stated, default) if 0 <= token < size), None)
 
 
 def _mark_infill(metadata: Mapping[str, Any], ids: dict[str, int], types: list[int]) -> set[int | None]:
