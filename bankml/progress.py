@@ -11,6 +11,8 @@ from typing import Any
 
 import tqdm.std
 
+DELAY_SECONDS = 2  # for the bar of work that nobody asked to watch, and that is often quick
+
 Show = Callable[[str], None]  # takes the bar as text, and an empty text at its end
 _elsewhere: ContextVar[Show | None] = ContextVar("elsewhere", default=None)
 
@@ -34,6 +36,7 @@ class Bar(tqdm.std.tqdm):
     def __init__(self, *arguments: Any, **options: Any) -> None:
         if show := _elsewhere.get() or _cell_output():
             options |= {"file": _Line(show), "position": 0, "ascii": False}
+        options.setdefault("leave", False)
         super().__init__(*arguments, **options)
 
 

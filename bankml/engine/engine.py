@@ -22,12 +22,12 @@ from bankml.hub.sources import resolve_source
 from bankml.matmul.generic import GENERIC
 from bankml.matmul.threads import Threads, resolve_threads
 from bankml.matmul.tuned import winners
-from bankml.model.binding import PROGRESS_DELAY_SECONDS, BoundModel, Pass, bind
+from bankml.model.binding import BoundModel, Pass, bind
 from bankml.model.choice import Choice, Request, overrides_of, requested
 from bankml.model.decoder import Decoder, checked_kv, read_decoder
 from bankml.model.plan import Plan
 from bankml.model.planning import plan_of, planned_kernels
-from bankml.progress import Bar
+from bankml.progress import DELAY_SECONDS, Bar
 from bankml.text.chat import ChatTemplate, Messages
 from bankml.text.checks import checked_count, checked_ids, checked_text
 from bankml.text.length import refuse_far_too_long
@@ -136,7 +136,7 @@ class Engine:
         if slow := [kind for kind, names in self.kernel_names.items() if GENERIC in names]:
             logging.getLogger("bankml").warning("%s tensors run on the slow generic kernel", ", ".join(slow))
         # A kernel that does not compile should fail here, and not in the middle of a reply.
-        for tokens in Bar(_WARM_UP_TOKENS, "compiling kernels", leave=False, delay=PROGRESS_DELAY_SECONDS):
+        for tokens in Bar(_WARM_UP_TOKENS, "compiling kernels", delay=DELAY_SECONDS):
             Pass(model, model.decoder.new_states(tokens), tokens, 1, threads.for_tokens(tokens))
 
     @property

@@ -65,9 +65,7 @@ def write_gguf(
     header, total = next(pieces), sum(tensor.nbytes for tensor in tensors)
     with (
         atomic_write(path) as file,
-        Bar(
-            total=total, desc="Writing model", unit="B", unit_scale=True, leave=False, disable=not progress
-        ) as bar,
+        Bar(total=total, desc="Writing model", unit="B", unit_scale=True, disable=not progress) as bar,
     ):
         file.write(header)
         for piece in pieces:

@@ -63,7 +63,7 @@ def download(remote: Remote, partial: Path, progress: bool) -> None:
     partial.touch()
     if partial.stat().st_size and _digest(partial, remote) == remote.digest:
         return
-    with Bar(desc=remote.name, unit="B", unit_scale=True, leave=False, disable=not progress) as bar:
+    with Bar(desc=remote.name, unit="B", unit_scale=True, disable=not progress) as bar:
         while True:
             try:
                 resumed = _fetch(remote, partial, bar)

@@ -73,7 +73,7 @@ def pull(
             name=name,
             file=str(path) if resolved.local else path.name,
             sha256=file.sha256(),
-            nbytes=sum(shard.stat().st_size for shard in file.paths),
+            nbytes=file.nbytes,
             source=resolved.source,
             revision=resolved.revision,
             licence=resolved.licence or (own_licence if isinstance(own_licence, str) else None),

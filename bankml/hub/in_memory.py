@@ -12,10 +12,9 @@ from bankml.gguf.mixtures import RECIPE_KEY, target_named
 from bankml.gguf.requantised import Requantised, origin_of, requantised
 from bankml.hub.recipes import asked_formats, rules_of
 from bankml.hub.requantising import Original, Source
-from bankml.progress import Bar
+from bankml.progress import DELAY_SECONDS, Bar
 
 Formats = Mapping[str, str | Format] | str | os.PathLike[str] | Format
-_PROGRESS_DELAY_SECONDS = 2
 # Models that live side by side, such as a mix and its rivals, have many tensors in common.
 _alive = WeakValueDictionary[tuple[object, ...], Tensor]()
 
@@ -34,7 +33,7 @@ def with_formats(file: ModelFile, formats: Formats, imatrix: Imatrix | None) -> 
             metadata = metadata | {RECIPE_KEY: str(target).removesuffix("_MIX")}
     for note in layout.notes:
         logging.getLogger("bankml").warning("%s: %s", file.name, note)
-    bar = Bar(names, "quantising", unit="tensor", leave=False, delay=_PROGRESS_DELAY_SECONDS)
+    bar = Bar(names, "quantising", unit="tensor", delay=DELAY_SECONDS)
     tensors = {name: quantised(source.originals[name], layout.formats[name], imatrix) for name in bar}
     return requantised(file, tensors, metadata, layout.value_types)
 

@@ -30,7 +30,7 @@ def quantisation_errors(
     """Raises if a tensor of `out` is neither its source's values nor what quantising those gives."""
     written, errors = open_model(out).tensors, []
     originals = source_originals(source).values()
-    for weight in Bar(originals, "checking", unit="tensor", leave=False, disable=not progress):
+    for weight in Bar(originals, "checking", unit="tensor", disable=not progress):
         if weight.name not in written or ggml_shape(written[weight.name].shape) != ggml_shape(weight.shape):
             raise BankmlError(f"{out} has no tensor {weight.name!r} of shape {weight.shape}")
         errors.append(_compare(weight, written[weight.name], out, imatrix))

@@ -17,11 +17,9 @@ from bankml.matmul.linear import Linear, compile_steps
 from bankml.model.choice import Override, Site, apply_overrides, overridden
 from bankml.model.decoder import Decoder
 from bankml.model.graph import Graph, Node
-from bankml.progress import Bar
+from bankml.progress import DELAY_SECONDS, Bar
 from bankml_kernels.ops.record import ATTENTIONS
 from bankml_kernels.ops.rope import EXACT_MULTIPLE
-
-PROGRESS_DELAY_SECONDS = 2
 
 
 @dataclass(frozen=True, eq=False)
@@ -89,9 +87,7 @@ def bind(
     # A matrix is in memory twice while it is packed, so the largest go while little else is there.
     order = sorted(decoder.matrices, key=lambda site: -decoder.matrices[site].nbytes)
     with ThreadPoolExecutor(threads) as packers:
-        bar = Bar(
-            packers.map(pack, order), "packing weights", len(order), leave=False, delay=PROGRESS_DELAY_SECONDS
-        )
+        bar = Bar(packers.map(pack, order), "packing weights", len(order), delay=DELAY_SECONDS)
         packed = dict(zip(order, bar, strict=True))
     return BoundModel(decoder, kernels, {site: packed[site] for site in decoder.matrices})
 
