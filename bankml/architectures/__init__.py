@@ -1,36 +1,14 @@
 """One record for each architecture. Loading, converting and synthesising read it, and never test a name."""
 
-from bankml.architectures import (
-    gemma3,
-    gemma4,
-    gpt_oss,
-    lfm2,
-    lfm2moe,
-    llama,
-    qwen2,
-    qwen3,
-    qwen3moe,
-    qwen35,
-    qwen35moe,
-    smollm3,
-)
+import pkgutil
+from importlib import import_module
+
 from bankml.architectures.record import Architecture
 
-_REGISTRY = (
-    llama.LLAMA,
-    qwen2.QWEN2,
-    qwen3.QWEN3,
-    lfm2.LFM2,
-    smollm3.SMOLLM3,
-    qwen3moe.QWEN3MOE,
-    lfm2moe.LFM2MOE,
-    qwen35.QWEN35,
-    qwen35moe.QWEN35MOE,
-    gemma3.GEMMA3,
-    gemma4.GEMMA4,
-    gpt_oss.GPT_OSS,
-)
-ARCHITECTURES = {architecture.name: architecture for architecture in _REGISTRY}
-MODEL_TYPES = {name: each for each in _REGISTRY for name in each.model_types or (each.name,)}
+# A record is found by being in this folder.
+_MODULES = [import_module(f"{__name__}.{found.name}") for found in pkgutil.iter_modules(__path__)]
+_RECORDS = [each for module in _MODULES for each in vars(module).values() if isinstance(each, Architecture)]
+ARCHITECTURES = {architecture.name: architecture for architecture in _RECORDS}
+MODEL_TYPES = {name: each for each in _RECORDS for name in each.model_types or (each.name,)}
 
 __all__ = ["ARCHITECTURES", "MODEL_TYPES", "Architecture"]
