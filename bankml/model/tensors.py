@@ -1,6 +1,7 @@
 """Takes each tensor from a file once, checking its shape, since no kernel checks bounds."""
 
 from collections.abc import Sequence
+from copy import copy
 from dataclasses import replace
 
 import numpy as np
@@ -19,19 +20,28 @@ class Tensors:
     """It also notes each site, in the order asked for."""
 
     def __init__(self, file: ModelFile, config: Config) -> None:
-        self.config, self.implied = config, weight_shapes(config)
+        self.config, self.implied, self.prefix = config, weight_shapes(config), ""
         self.unused = dict(file.tensors)
         self.sites: list[Site] = []
         self.matrices: dict[Site, Tensor] = {}
 
+    def of_block(self, layer: int) -> "Tensors":
+        """Takes from the same file, by the names that follow "blk.N."."""
+        block = copy(self)
+        block.implied, block.prefix = self.config.blocks[layer].tensors(self.config.width), f"blk.{layer}."
+        return block
+
+    def has(self, name: str) -> bool:
+        return self.prefix + name in self.unused
+
     def site(self, name: str, kind: str, *shape: int, checked: Shape | None = None) -> Site:
-        self.sites.append(site := Site(name, kind, shape, checked or shape))
+        self.sites.append(site := Site(self.prefix + name, kind, shape, checked or shape))
         return site
 
     def take(self, name: str, shape: Shape | None = None) -> Tensor:
-        if name not in self.unused:
+        name, shape = self.prefix + name, shape or self.implied[name]
+        if (tensor := self.unused.pop(name, None)) is None:
             raise BankmlError(f"cannot run this model: the tensor {name!r} is missing")
-        tensor, shape = self.unused.pop(name), shape or self.implied[name]
         # GGUF does not tell a vector from a matrix of one row.
         if tensor.shape != shape and (len(shape) > 1 or tensor.shape != (1, *shape)):
             raise BankmlError(
@@ -45,7 +55,7 @@ class Tensors:
         return self.take(name, shape).values().reshape(shape or self.implied[name])
 
     def optional(self, name: str, *shape: int) -> np.ndarray | None:
-        return self.values(name, shape) if name in self.unused else None
+        return self.values(name, shape) if self.has(name) else None
 
     def norm(self, name: str, gain: float = 1.0) -> Norm:
         return self.norm_of(name, self.values(f"{name}.weight") * np.float32(gain))
@@ -75,12 +85,12 @@ class Tensors:
         self.matrices[site] = tensor
         return Projection(site, tensor, scale, bias, hadamard)
 
-    def inputs(self, block: str, whole: str, kinds: Sequence[str], shares: bool = False) -> Inputs:
+    def inputs(self, whole: str, kinds: Sequence[str], shares: bool = False) -> Inputs:
         """`whole` names them as one matrix. If they are apart and it `shares`, it names that op's site."""
-        shapes = {f"{block}.{kind}": self.implied[f"{block}.{kind}.weight"] for kind in kinds}
+        shapes = {kind: self.implied[f"{kind}.weight"] for kind in kinds}
         rows, first = {name: shape[-2] for name, shape in shapes.items()}, next(iter(shapes.values()))
-        whole, shape = f"{block}.{whole}", (*first[:-2], sum(rows.values()), first[-1])
-        if f"{whole}.weight" not in self.unused:
+        shape = *first[:-2], sum(rows.values()), first[-1]
+        if not self.has(f"{whole}.weight"):
             site = self.site(whole, "parallel_linear", *shape) if shares and len(kinds) > 1 else None
             projections: list[Projection] = []
             for name in rows:
@@ -88,10 +98,10 @@ class Tensors:
                 projections.append(self.projection(name, hadamard=earlier))
             return Separate(site, tuple(projections))
         fused = self.projection(whole, self.take(f"{whole}.weight", shape))
-        if fused.bias is None and any(f"{part}.bias" in self.unused for part in rows):
+        if fused.bias is None and any(self.has(f"{part}.bias") for part in rows):
             biases = [self.values(f"{part}.bias", own[:-1]) for part, own in shapes.items()]
             fused = replace(fused, bias=np.concatenate(biases, axis=-1))
-        return Fused(fused, rows)
+        return Fused(fused, {self.prefix + part: count for part, count in rows.items()})
 
     def signs(self, tensor: Tensor) -> tuple[int, np.ndarray]:
         """With the block, for the rows of a rotated tensor."""
@@ -107,6 +117,6 @@ class Tensors:
     def _hadamard(self, name: str, tensor: Tensor) -> Hadamard:
         (block, signs), rotation, delta = self.signs(tensor), self.config.rotation, self.config.delta
         site = self.site(f"{name}.hadamard", "hadamard", tensor.cols, block)
-        if rotation and rotation.grouped_values and delta and name.endswith(".ssm_out"):
+        if rotation and rotation.grouped_values and delta and name == "ssm_out":
             return Hadamard(site, block, signs, (delta.value_heads // delta.key_heads, delta.key_heads))
         return Hadamard(site, block, signs)
