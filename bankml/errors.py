@@ -1,5 +1,8 @@
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
+
+log = logging.getLogger("bankml")  # for what a user should know, and that stops nothing
 
 
 class BankmlError(Exception):

@@ -168,7 +168,7 @@ def test_memory_does_not_grow_with_the_tensor(checkpoint, out, monkeypatch):
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "rope_type 'dynamic'"),
         ({"rope_scaling": {"type": "yarn", "beta_fast": 16, **YARN}}, "beta_fast is 16"),
         ({"rope_scaling": {"type": "linear"}}, "factor is missing"),
-        ({"rope_scaling": "yarn"}, "JSON objects"),
+        ({"rope_scaling": "yarn"}, "a JSON object"),
         ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
         ({"num_hidden_layers": 3}, "lacks tensor 'model.layers.2.input_layernorm.weight' and 8 more"),
         ({"num_hidden_layers": 1}, "unexpected tensor 'model.layers.1."),

@@ -1,6 +1,5 @@
 """A loaded model: its text tools, its kernels, and the ways to run it."""
 
-import logging
 import os
 from collections import Counter
 from collections.abc import Iterable, Mapping
@@ -14,7 +13,7 @@ from bankml.engine.prompt_cache import PromptCache
 from bankml.engine.receipt import Provenance, plain_request
 from bankml.engine.session import Session
 from bankml.engine.settings import settings_of
-from bankml.errors import BankmlError
+from bankml.errors import BankmlError, log
 from bankml.gguf import ModelFile, open_model
 from bankml.gguf.importance import ImatrixChoice, imatrix_of
 from bankml.hub.in_memory import Formats, with_formats
@@ -134,7 +133,7 @@ class Engine:
         for kind, name in dict.fromkeys((site.kind, kernel.name) for site, kernel in model.kernels.items()):
             self.kernel_names.setdefault(kind, []).append(name)
         if slow := [kind for kind, names in self.kernel_names.items() if GENERIC in names]:
-            logging.getLogger("bankml").warning("%s tensors run on the slow generic kernel", ", ".join(slow))
+            log.warning("%s tensors run on the slow generic kernel", ", ".join(slow))
         # A kernel that does not compile should fail here, and not in the middle of a reply.
         for tokens in Bar(_WARM_UP_TOKENS, "compiling kernels", delay=DELAY_SECONDS):
             Pass(model, model.decoder.new_states(tokens), tokens, 1, threads.for_tokens(tokens))

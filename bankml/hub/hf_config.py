@@ -128,19 +128,17 @@ def _rope(settings: Settings, architecture: Architecture, head_size: int) -> tup
 
     transformers 4 writes `rope_scaling` and `rope_theta`; 5 gathers both in `rope_parameters`.
     """
-    sections = [settings.get(key, {}) for key in ("rope_parameters", "rope_scaling")]
-    if not all(isinstance(each, dict) for each in sections):
-        raise BankmlError("rope_parameters and rope_scaling must be JSON objects")
+    parameters, scaling = section(settings, "rope_parameters"), section(settings, "rope_scaling")
     # Model cards tell people to add `rope_scaling` for a long context, and transformers lets it win.
-    settings = settings | without_nulls(sections[1] or sections[0])
-    if any(isinstance(value, dict) for value in (sections[1] or sections[0]).values()):
+    settings = settings | (own := scaling if settings.get("rope_scaling") else parameters)
+    if any(isinstance(value, dict) for value in own.values()):
         raise BankmlError("rope_parameters differ by layer type, which is not supported")
     require(settings, _FIXED)
     kind = settings.get("rope_type", settings.get("type", "default"))
     if kind not in architecture.rope_types:
         raise BankmlError(f"rope_type {kind!r:.60} is not supported for {architecture.name}")
     dims = head_size if kind == "proportional" else _rotated_size(settings, architecture, head_size)
-    base = positive(settings, "rope_theta", sections[0].get("rope_theta", architecture.default_rope_base))
+    base = positive(settings, "rope_theta", parameters.get("rope_theta", architecture.default_rope_base))
     rope = Rope(dims, base, architecture.rope_pairing)
     if kind == "proportional":
         require(settings, {"factor": 1})

@@ -1,12 +1,11 @@
 """A checkpoint's vocabulary, special tokens and chat templates as GGUF's tokenizer keys."""
 
-import logging
 from pathlib import Path
 from typing import Any
 
 from gguf.constants import TokenType
 
-from bankml.errors import BankmlError
+from bankml.errors import BankmlError, log
 from bankml.hub.hf_config import read_optional_json, read_text
 from bankml.hub.hf_generation import end_ids, token_settings
 from bankml.hub.hf_tokenizer import Token, Vocabulary, added_token, read_vocabulary
@@ -51,7 +50,7 @@ def _all_tokens(folder: Path, vocabulary: Vocabulary, settings: dict[str, Any], 
     if vocabulary.keys["model"] == "llama":  # a text-only Gemma 3 lists an image token that it does not embed
         for index in [index for index, token in tokens.items() if index >= size and token.kind in _ADDED]:
             left_out = tokens.pop(index).text
-            logging.getLogger("bankml").warning("token %r has no embedding, and is left out", left_out)
+            log.warning("token %r has no embedding, and is left out", left_out)
     if (last := max(tokens, default=0)) >= size:
         raise BankmlError(f"{folder}: token {tokens[last].text!r} has id {last}, but vocab_size is {size}")
     score = vocabulary.padding_score

@@ -1,11 +1,10 @@
 """Quantises some of an open model's matrices again, without writing a file."""
 
-import logging
 import os
 from collections.abc import Mapping
 from weakref import WeakValueDictionary
 
-from bankml.errors import BankmlError
+from bankml.errors import BankmlError, log
 from bankml.gguf import Format, ModelFile, Tensor
 from bankml.gguf.importance import Imatrix
 from bankml.gguf.mixtures import RECIPE_KEY, target_named
@@ -32,7 +31,7 @@ def with_formats(file: ModelFile, formats: Formats, imatrix: Imatrix | None) -> 
         if layout.is_llama_cpps:  # it will have our mark, which says that a file is not llama-quantize's
             metadata = metadata | {RECIPE_KEY: str(target).removesuffix("_MIX")}
     for note in layout.notes:
-        logging.getLogger("bankml").warning("%s: %s", file.name, note)
+        log.warning("%s: %s", file.name, note)
     bar = Bar(names, "quantising", unit="tensor", delay=DELAY_SECONDS)
     tensors = {name: quantised(source.originals[name], layout.formats[name], imatrix) for name in bar}
     return requantised(file, tensors, metadata, layout.value_types)

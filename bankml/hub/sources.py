@@ -4,13 +4,12 @@ The converter and the hub's client are imported on first use: reading a GGUF fil
 """
 
 import hashlib
-import logging
 import os
 import re
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-from bankml.errors import BankmlError
+from bankml.errors import BankmlError, log
 from bankml.gguf.formats import Declared, format_named, is_model_format
 from bankml.gguf.guard import admit, inspect
 from bankml.gguf.mixtures import is_mixture, target_named
@@ -26,7 +25,6 @@ _ON_HUB = re.compile(
     r"(?:(?:https://)?(?:hf|huggingface)\.co/)?(?P<repository>\w[\w.-]{0,95}/\w[\w.-]{0,95})(?::(?P<tag>.+))?",
     re.ASCII,
 )
-_log = logging.getLogger("bankml")
 
 
 def resolve_source(source: str | os.PathLike[str], progress: bool = True) -> Path:
@@ -119,7 +117,7 @@ def _converted(source: str, format: str, family: str, stem: str, progress: bool)
 
         found, name = locate_source(source, progress)
         for note in convert(found, out, format, name, progress):
-            _log.warning("%s: %s", family.partition("@")[0], note)
+            log.warning("%s: %s", family.partition("@")[0], note)
 
     return _cached(_file_name(stem), make, outdated=f"{family}-*.gguf")
 

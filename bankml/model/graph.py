@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from bankml.architectures.config import Config
-from bankml.errors import BankmlError
+from bankml.errors import BankmlError, errors_as
 from bankml.gguf import Tensor
 from bankml.matmul.experts import expert_steps
 from bankml.matmul.linear import PREPARE, Workspace, projection_steps
@@ -164,10 +164,8 @@ class Graph:
 
     def project_each(self, site: Site, x: np.ndarray, *projections: Projection) -> list[np.ndarray]:
         """The site's kernel says which of them share a preparation of `x`."""
-        try:
+        with errors_as(site.name, TypeError, ValueError):
             groups = ops.sharing_groups(self._bound[site], len(projections))
-        except (TypeError, ValueError) as error:
-            raise BankmlError(f"{site.name}: {error}") from error
         return [out for group in groups for out in self.project(x, *(projections[at] for at in group))]
 
     def route(self, site: Site, logits: np.ndarray, bias: np.ndarray, is_sigmoid: bool, used: int) -> None:

@@ -4,14 +4,13 @@ A name holds the newest generation sent to it. If that came without its history,
 one that came with it: the backup.
 """
 
-import logging
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from sqlalchemy import Column, Connection, LargeBinary, MetaData, Table, Text, delete, func, insert, select
 
-from bankml.errors import BankmlError
+from bankml.errors import BankmlError, log
 from bankml.persona import folder as disk
 from bankml.persona.audit import Audit, card_in
 from bankml.persona.disclosure import public_manifests, stands_in_for
@@ -32,7 +31,6 @@ FILES = Table(
 )
 _LATER = ".later/"  # starts the names of a publish that lies beside a backup; no persona's file is hidden
 _IS_LATER = FILES.c.name.startswith(_LATER)
-_log = logging.getLogger("bankml")
 
 
 def publish(
@@ -65,14 +63,14 @@ def publish(
                 "Restore that one, or publish under another name"
             )
         if beside := not (with_history or drop_history) and _has_backup(connection, name):
-            _log.warning("%r keeps its backup, with the history; --drop-history deletes that", name)
+            log.warning("%r keeps its backup, with the history; --drop-history deletes that", name)
             if keccak256(heads.get(GENERATIONS, b"")) == audit.roots[-1]:
                 return audit.roots[-1]
         connection.execute(delete(FILES).where(own, *[_IS_LATER] * beside))
         rows = [{"persona": name, "name": _LATER * beside + f, "content": c} for f, c in sent.items()]
         connection.execute(insert(FILES), rows)
     if (root := keccak256(lines_of(sent[GENERATIONS])[-1])) != audit.roots[-1]:
-        _log.warning(
+        log.warning(
             "this folder's digests are not salted, so what was published has another root. "
             "For one root in both, run `bankml persona commit`, and publish again"
         )
@@ -98,7 +96,7 @@ def restore(
     files, audit = next(each for each, result in zip(held, results, strict=True) if result)
     disk.write_new(Path(folder).expanduser().resolve(), files, audit.may_withhold)
     if (newest := held[-1][1]) is not audit:
-        _log.warning(
+        log.warning(
             "this is the backup, of generation %d. Generation %d was published without history, at root %s",
             audit.manifests[-1].generation,
             newest.manifests[-1].generation,

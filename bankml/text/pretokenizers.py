@@ -1,9 +1,8 @@
 """How each value of `tokenizer.ggml.pre` cuts text into the words that byte-level BPE then merges."""
 
-import logging
 from dataclasses import dataclass
 
-from bankml.errors import BankmlError
+from bankml.errors import BankmlError, log
 
 # llama.cpp's character tables stop at Unicode 15.1, so to it these letters, digits and marks have no class.
 _SINCE_UNICODE_16 = (
@@ -109,7 +108,7 @@ PRE_TOKENIZERS = {name: family for names, family in _FAMILIES.items() for name i
 
 def pre_tokenizer_named(name: str) -> PreTokenizer:
     if not name:
-        logging.getLogger("bankml").warning(
+        log.warning(
             "the file does not name its pre-tokenizer (tokenizer.ggml.pre), so it gets llama.cpp's default, "
             "which may not be the one that it was trained with; a current converter names it"
         )
