@@ -1,6 +1,5 @@
 """A loaded model: its text tools, its kernels, and the ways to run it."""
 
-import logging
 import os
 from collections import Counter
 from collections.abc import Iterable, Mapping
@@ -14,7 +13,7 @@ from bankml.engine.prompt_cache import PromptCache
 from bankml.engine.receipt import Provenance, plain_request
 from bankml.engine.session import Session
 from bankml.engine.settings import settings_of
-from bankml.errors import BankmlError
+from bankml.errors import BankmlError, log
 from bankml.gguf import ModelFile, open_model
 from bankml.gguf.importance import ImatrixChoice, imatrix_of
 from bankml.hub.in_memory import Formats, with_formats
@@ -22,12 +21,12 @@ from bankml.hub.sources import resolve_source
 from bankml.matmul.generic import GENERIC
 from bankml.matmul.threads import Threads, resolve_threads
 from bankml.matmul.tuned import winners
-from bankml.model.binding import PROGRESS_DELAY_SECONDS, BoundModel, Pass, bind
+from bankml.model.binding import BoundModel, Pass, bind
 from bankml.model.choice import Choice, Request, overrides_of, requested
 from bankml.model.decoder import Decoder, checked_kv, read_decoder
 from bankml.model.plan import Plan
 from bankml.model.planning import plan_of, planned_kernels
-from bankml.progress import Bar
+from bankml.progress import DELAY_SECONDS, Bar
 from bankml.text.chat import ChatTemplate, Messages
 from bankml.text.checks import checked_count, checked_ids, checked_text
 from bankml.text.length import refuse_far_too_long
@@ -134,9 +133,9 @@ class Engine:
         for kind, name in dict.fromkeys((site.kind, kernel.name) for site, kernel in model.kernels.items()):
             self.kernel_names.setdefault(kind, []).append(name)
         if slow := [kind for kind, names in self.kernel_names.items() if GENERIC in names]:
-            logging.getLogger("bankml").warning("%s tensors run on the slow generic kernel", ", ".join(slow))
+            log.warning("%s tensors run on the slow generic kernel", ", ".join(slow))
         # A kernel that does not compile should fail here, and not in the middle of a reply.
-        for tokens in Bar(_WARM_UP_TOKENS, "compiling kernels", leave=False, delay=PROGRESS_DELAY_SECONDS):
+        for tokens in Bar(_WARM_UP_TOKENS, "compiling kernels", delay=DELAY_SECONDS):
             Pass(model, model.decoder.new_states(tokens), tokens, 1, threads.for_tokens(tokens))
 
     @property

@@ -10,7 +10,7 @@ from bankml.architectures import MODEL_TYPES, Architecture
 from bankml.architectures.config import Config, with_llama3_scaling, with_proportion, with_yarn
 from bankml.architectures.record import QKV
 from bankml.architectures.settings import Settings, flag, positive, require, section, size, without_nulls
-from bankml.errors import BankmlError
+from bankml.errors import BankmlError, errors_as
 from bankml.gguf.header import MAX_HEADER_BYTES
 from bankml.gguf.hyperparameters import MAX_LAYERS
 from bankml.parsing import json_object
@@ -40,10 +40,8 @@ def read_optional_json(path: Path) -> dict[str, Any]:
 
 def checkpoint_config(path: Path) -> Config:
     settings = read_json(path)
-    try:
+    with errors_as(str(path), BankmlError):
         return _config(settings)
-    except BankmlError as error:
-        raise BankmlError(f"{path}: {error}") from None
 
 
 def _config(settings: Settings) -> Config:
@@ -52,15 +50,14 @@ def _config(settings: Settings) -> Config:
     _refuse_other_arithmetic(settings)
     width, heads = size(settings, "hidden_size"), size(settings, "num_attention_heads")
     head_size = _head_size(settings, architecture, width, heads)
-    layers = size(settings, "num_hidden_layers", limit=MAX_LAYERS)
     rope, rope_scaling = _rope(settings, architecture, head_size)
     usual = Config(
         architecture=architecture,
-        layers=layers,
+        layers=size(settings, "num_hidden_layers", limit=MAX_LAYERS),
         width=width,
         feed_forward=size(settings, "intermediate_size"),
         heads=heads,
-        kv_heads=_kv_heads(settings, architecture, heads, layers),
+        kv_heads=size(settings, "num_key_value_heads"),
         head_size=head_size,
         vocabulary=size(settings, "vocab_size", limit=MAX_VOCABULARY),
         trained_context=size(settings, "max_position_embeddings"),
@@ -70,7 +67,11 @@ def _config(settings: Settings) -> Config:
         norm_epsilon=positive(settings, "rms_norm_eps"),
         biased=_biased(settings, architecture),
     )
-    return architecture.read_settings(settings, usual)
+    config = architecture.read_settings(settings, usual)
+    for kv_heads in filter(None, config.layer_kv_heads):
+        if heads % kv_heads:
+            raise BankmlError(f"num_key_value_heads is {kv_heads}, which does not divide the {heads} heads")
+    return config
 
 
 def _unwrapped(settings: Settings) -> Settings:
@@ -110,18 +111,6 @@ def _head_size(settings: Settings, architecture: Architecture, width: int, heads
     return head_size
 
 
-def _kv_heads(
-    settings: Settings, architecture: Architecture, heads: int, layers: int
-) -> int | tuple[int, ...]:
-    kv_heads = size(settings, "num_key_value_heads")
-    if heads % kv_heads:
-        raise BankmlError(f"num_key_value_heads is {kv_heads}, which does not divide the {heads} heads")
-    if not architecture.convolution_layers:
-        return kv_heads
-    convolutions = architecture.convolution_layers(settings, layers)
-    return tuple(0 if layer in convolutions else kv_heads for layer in range(layers))
-
-
 def _biased(settings: Settings, architecture: Architecture) -> tuple[str, ...]:
     if architecture.biased:  # transformers then reads neither setting
         return ()
@@ -139,19 +128,17 @@ def _rope(settings: Settings, architecture: Architecture, head_size: int) -> tup
 
     transformers 4 writes `rope_scaling` and `rope_theta`; 5 gathers both in `rope_parameters`.
     """
-    sections = [settings.get(key, {}) for key in ("rope_parameters", "rope_scaling")]
-    if not all(isinstance(each, dict) for each in sections):
-        raise BankmlError("rope_parameters and rope_scaling must be JSON objects")
+    parameters, scaling = section(settings, "rope_parameters"), section(settings, "rope_scaling")
     # Model cards tell people to add `rope_scaling` for a long context, and transformers lets it win.
-    settings = settings | without_nulls(sections[1] or sections[0])
-    if any(isinstance(value, dict) for value in (sections[1] or sections[0]).values()):
+    settings = settings | (own := scaling if settings.get("rope_scaling") else parameters)
+    if any(isinstance(value, dict) for value in own.values()):
         raise BankmlError("rope_parameters differ by layer type, which is not supported")
     require(settings, _FIXED)
     kind = settings.get("rope_type", settings.get("type", "default"))
     if kind not in architecture.rope_types:
         raise BankmlError(f"rope_type {kind!r:.60} is not supported for {architecture.name}")
     dims = head_size if kind == "proportional" else _rotated_size(settings, architecture, head_size)
-    base = positive(settings, "rope_theta", sections[0].get("rope_theta", architecture.default_rope_base))
+    base = positive(settings, "rope_theta", parameters.get("rope_theta", architecture.default_rope_base))
     rope = Rope(dims, base, architecture.rope_pairing)
     if kind == "proportional":
         require(settings, {"factor": 1})
