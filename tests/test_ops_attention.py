@@ -27,7 +27,7 @@ def assert_close(kernel, inputs, threads=2):
 
 
 def assert_is_ggml(inputs, threads):
-    assert_same_bits(attention(EXACT, *inputs, threads), attention_graph(*inputs, threads).evaluate())
+    assert_same_bits(attention(EXACT, *inputs, threads), attention_graph(*inputs).evaluate(threads))
 
 
 @pytest.mark.parametrize("kernel", RUNGS, ids=repr)
@@ -85,7 +85,7 @@ def test_exact_is_ggml_when_threads_split_the_cache(threads):
 
 def test_ggml_itself_depends_on_the_thread_count_only_when_it_splits():
     for cells, differs in (256, False), (257, True):
-        two, three = (attention_graph(*attention_inputs(1, cells, *SMOL), n).evaluate() for n in (2, 3))
+        two, three = (attention_graph(*attention_inputs(1, cells, *SMOL)).evaluate(n) for n in (2, 3))
         assert (two != three).any() == differs
 
 

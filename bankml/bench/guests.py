@@ -121,15 +121,6 @@ def refresh(builds: Sequence[Build], advance: Callable[[float], None], share: fl
         build.ask("refresh")
 
 
-def staged(
-    build: Build, slices: Sequence[Sequence[Product]], in_cache: bool = False
-) -> tuple[Contender, list[list[str]]]:
-    """A contender that multiplies these, and each product's path through ggml."""
-    paths = build.stage(slices)
-    side = build.contender(lambda place: build.ask("run_slice", place, in_cache), len(slices))
-    return replace(side, bytes_read=sum(each.blocks.nbytes for part in slices for each in part)), paths
-
-
 def layout_of(format: str) -> tuple[int, int]:
     known = format_named(format)
     return known.block_weights, known.block_bytes
@@ -160,7 +151,7 @@ def _contender(build: Build, slices: Sequence[Sequence[Job]], tokens: int) -> Co
         ]
         for part in slices
     ]
-    side, paths = staged(build, products)
+    side, paths = build.stage(products)
     nodes = [(place, node) for place, part in enumerate(slices) for node in range(len(part))]
     kernels = names_by_kind((products[place][node].format, paths[place][node]) for place, node in nodes)
     return replace(side, role=PEER, kernels=kernels, output=lambda at: build.ask("output", *nodes[at]))

@@ -10,8 +10,9 @@ from bankml.bench.contenders import wake_our_threads
 from bankml.bench.options import Options
 from bankml.bench.progress import Progress, on_threads
 from bankml.bench.races import entry_of, in_cache
-from bankml.bench.records import DECODE, FLOOR, GGML, PREFILL, Conditions, Entry, Machine, Section, Software
+from bankml.bench.records import DECODE, FLOOR, GGML, PREFILL, Entry, Machine, Section, Software
 from bankml.bench.refereeing import Between, run_refereed
+from bankml.bench.validity import Timed
 from bankml.conformance.ops import SPECS
 from bankml.conformance.ops.calls import OpCall
 from bankml.conformance.ops.rope import Rotation
@@ -50,14 +51,11 @@ class OpCase:
 
 
 @dataclass(frozen=True)
-class OpRace:
+class OpRace(Timed):
     section: Section
-    threads: int
     tokens: int
     calls: int  # in a pass
     nbytes: int  # that one call must read
-    entries: tuple[Entry, ...]
-    conditions: Conditions
     precision: float | None = None  # as in a Race
 
 
@@ -111,7 +109,7 @@ def run_op_race(
     samples, conditions = run_refereed(contenders, threads, pace, Between(advance))
     entries = tuple(map(entry_of, contenders, samples))
     return OpRace(
-        case.section, threads, case.tokens, case.calls, case.call.nbytes, entries, conditions, pace.precision
+        case.section, threads, entries, conditions, case.tokens, case.calls, case.call.nbytes, pace.precision
     )
 
 
@@ -147,7 +145,7 @@ def _ours(label: str, kernel: OpKernel, case: OpCase, threads: int) -> Contender
 
 
 def _ggml(op: str, case: OpCase, threads: int) -> Sequence[Contender]:
-    graphs = [case.call.ggml_graph(threads) for _ in range(case.copies)] if library.available() else []
+    graphs = [case.call.ggml_graph() for _ in range(case.copies)] if library.available() else []
     if not (made := [graph for graph in graphs if graph]):
         return []
     run, nbytes = OpPass(made, case.repeats, threads).run, case.calls * case.call.nbytes

@@ -4,7 +4,7 @@ import math
 import os
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from typing import Protocol
+from dataclasses import dataclass
 
 from bankml.bench.machine import OPENMP_VARIABLES, Usage
 from bankml.bench.records import (
@@ -27,21 +27,18 @@ MAX_MAJOR_FAULTS = 200  # a few come from libraries' code on its first use
 _TICK_SECONDS = 0.02  # the system counts each CPU's time in ticks, so a short race is allowed this much error
 
 
-class Timed(Protocol):
-    """A race of any kind."""
+@dataclass(frozen=True)
+class Timed:
+    """As much of any other kind of race as its validity depends on."""
 
-    @property
-    def section(self) -> str: ...
-    @property
-    def threads(self) -> int: ...
-    @property
-    def entries(self) -> Sequence[Entry]: ...
-    @property
-    def conditions(self) -> Conditions: ...
+    section: str
+    threads: int
+    entries: tuple[Entry, ...]
+    conditions: Conditions
 
 
 def invalid_reasons(
-    machine: Machine, software: Software, races: Sequence[Timed], gpu: Gpu | None = None
+    machine: Machine, software: Software, races: Sequence[Race | Timed], gpu: Gpu | None = None
 ) -> tuple[str, ...]:
     cpus = len(machine.affinity or ()) or machine.logical_cpus or 1
     reasons = [*_disturbances(races, cpus), *_disagreements(races)]
@@ -49,9 +46,8 @@ def invalid_reasons(
         reasons.insert(0, f"{gpu.name} is a software renderer, whose speed says nothing of a GPU's")
     if paged := [race.section for race in races if race.conditions.major_faults > MAX_MAJOR_FAULTS]:
         reasons.append(f"pages were read from disk during the timing of: {', '.join(dict.fromkeys(paged))}")
-    if (most := max(race.threads for race in races)) > cpus:
-        reasons.append(f"{most} threads shared {cpus} CPUs")
-    reasons += _over_quota(most, machine.cpu_quota or math.inf)
+    most = max(race.threads for race in races)
+    reasons += _too_few_cpus(most, cpus, machine.cpu_quota or math.inf)
     reasons += openmp_reasons(software, most) if software.ggml_flags is not None else ()
     return tuple(dict.fromkeys(reasons))
 
@@ -93,17 +89,18 @@ def request_disturbances(conditions: Conditions, threads: int, cpus: int) -> lis
         f"{who} took {used:.2f} of the {cpus} CPUs" for who, used in _takers(conditions, threads, cpus)
     ]
     reasons += ["pages were read from disk"] * (conditions.major_faults > MAX_MAJOR_FAULTS)
-    reasons += [f"{threads} threads shared {cpus} CPUs"] * (threads > cpus)
-    return reasons + _over_quota(threads, cpu_quota())
+    return reasons + _too_few_cpus(threads, cpus, cpu_quota())
 
 
 def is_disturbed(window: Conditions | Usage, threads: int) -> bool:
     return any(_takers(window, threads, len(os.sched_getaffinity(0))))
 
 
-def _over_quota(threads: int, quota: float) -> list[str]:
+def _too_few_cpus(threads: int, cpus: int, quota: float) -> list[str]:
     """Throttling stops a process for tens of milliseconds at a time, in whoever's turn it falls."""
-    return [f"a quota of {quota:.3g} CPUs is too small for a thread count of {threads}"] * (threads > quota)
+    shared = f"{threads} threads shared {cpus} CPUs"
+    throttled = f"a quota of {quota:.3g} CPUs is too small for a thread count of {threads}"
+    return [shared] * (threads > cpus) + [throttled] * (threads > quota)
 
 
 def _takers(conditions: Conditions | Usage, threads: int, cpus: int) -> Iterator[tuple[str, float]]:
@@ -116,7 +113,7 @@ def _takers(conditions: Conditions | Usage, threads: int, cpus: int) -> Iterator
             yield culprit, taken / conditions.seconds
 
 
-def _disturbances(races: Sequence[Timed], cpus: int) -> Iterator[str]:
+def _disturbances(races: Sequence[Race | Timed], cpus: int) -> Iterator[str]:
     taken = defaultdict(list)
     for race in races:
         for culprit, used in _takers(race.conditions, race.threads, cpus):
@@ -127,7 +124,7 @@ def _disturbances(races: Sequence[Timed], cpus: int) -> Iterator[str]:
         yield f"{culprit} took up to {worst:.2f} of the {cpus} CPUs during the timing of: {sections}"
 
 
-def _disagreements(races: Sequence[Timed]) -> Iterator[str]:
+def _disagreements(races: Sequence[Race | Timed]) -> Iterator[str]:
     for race in races:
         for entry in race.entries:
             if any(agreement.is_far(race.section) for agreement in entry.agreement):

@@ -4,6 +4,7 @@ import os
 from collections.abc import Collection
 from dataclasses import dataclass, field, fields, replace
 from functools import lru_cache, partial
+from inspect import signature
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,7 +13,6 @@ from numba.core.compiler_lock import global_compiler_lock
 from numba.extending import is_jitted
 
 from bankml.conformance.op_check import is_shipped_op
-from bankml.conformance.ops import SPECS
 from bankml.conformance.references import digest
 from bankml.conformance.result import Conformance, Shape, failed, kind_of, together
 from bankml.conformance.snapshot import Copier
@@ -25,7 +25,7 @@ from bankml.matmul.rungs import pick_rung
 from bankml.text.checks import is_integer
 from bankml_kernels.activations import Activations
 from bankml_kernels.matmul.kernel import Kernel, keep_layout
-from bankml_kernels.ops import OpKernel
+from bankml_kernels.ops import LADDERS, OpKernel
 from bankml_kernels.runtime.memory import huge_empty
 
 if TYPE_CHECKING:
@@ -238,7 +238,8 @@ def _require_name(kernel: AnyKernel) -> None:
 def _require_arguments(draft: Draft, function: Any, job: str) -> None:
     if draft.in_python and callable(function) and not is_jitted(function):
         return  # Python says itself what is wrong with a call
-    arguments = SPECS[job].arguments if job in SPECS else ("weights", "x", "out")
+    reference: Any = LADDERS[job][0].function if job in LADDERS else None
+    arguments = signature(reference).parameters if reference else ("weights", "x", "out")
     code = getattr(getattr(function, "py_func", function), "__code__", None)
     if code is None or code.co_argcount != len(arguments):
         raise BankmlError(

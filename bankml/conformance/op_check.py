@@ -60,7 +60,7 @@ def _check_call(kernel: OpKernel, name: str, call: OpCall) -> Conformance:
     verdicts = [call.judge(outputs) for outputs, _ in runs]
     whole, sliced = ([*changed, *own.problems] for (_, changed), own in zip(runs, verdicts, strict=True))
     problems = whole or [f"when threads divide it, {problem}" for problem in sliced]
-    if library.available() and (graph := call.ggml_graph(1)):
+    if library.available() and (graph := call.ggml_graph()):
         same_bits = runs[0][0][0].view(np.uint32) == graph.evaluate().view(np.uint32)
     # A shipped rung has the order of one of ggml's builds, which need not be this CPU's. The gate holds it.
     if kernel.order == GGML_ORDER and not is_shipped_op(kernel):

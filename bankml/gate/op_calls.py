@@ -18,9 +18,9 @@ def result_of(call: OpCall, kernel: OpKernel, threads: int = 2, place: Place = n
 
 
 def beside_ggml(call: OpCall, kernel: OpKernel, threads: int) -> tuple[np.ndarray, np.ndarray]:
-    graph = call.ggml_graph(threads)
+    graph = call.ggml_graph()
     assert graph
-    return result_of(call, kernel, threads), graph.evaluate()
+    return result_of(call, kernel, threads), graph.evaluate(threads)
 
 
 def attention_inputs(

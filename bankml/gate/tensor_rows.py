@@ -77,7 +77,7 @@ def _embedding(setup: Setup) -> Iterator[Tally]:
         decoder = decoder_of(file)
         table = decoder.token_embd
         ids = np.linspace(0, decoder.vocabulary_size - 1, _EMBEDDED_ROWS, dtype=int)
-        theirs = embedding_graph(table.blocks, table.format.name, ids, setup.threads).evaluate()
+        theirs = embedding_graph(table.blocks, table.format.name, ids).evaluate(setup.threads)
         ours = Embeddings(table)(ids.tolist())  # as stored, before any scale or rotation
         yield tally(title(file), [(table.name, same_rows(ours, theirs))])
 

@@ -52,7 +52,7 @@ def _node_function(name: str) -> Any:
 
 
 class OpGraph(Context):
-    """A small graph, which can be run again and again for timing."""
+    """A small graph, which can be evaluated once, or timed in an `OpPass`."""
 
     def __init__(self) -> None:
         super().__init__(load(), _MOST_TENSORS)
@@ -61,14 +61,13 @@ class OpGraph(Context):
         tensor: int = _node_function(name)(self.address, *arguments)
         return tensor
 
-    def finish(self, result: int, shape: tuple[int, ...], threads: int) -> "OpGraph":
+    def finish(self, result: int, shape: tuple[int, ...]) -> "OpGraph":
         self._result, self._shape = result, shape
         self.allocate()
-        self.run = Computation(self.graph([result], _MOST_TENSORS), threads).run
         return self
 
-    def evaluate(self) -> np.ndarray:
-        self.run()
+    def evaluate(self, threads: int = 1) -> np.ndarray:
+        Computation(self.graph([self._result], _MOST_TENSORS), threads).run()
         return self.read(self._result, self._shape)
 
 
@@ -96,24 +95,22 @@ def _require(fits: bool, wanted: str, *arrays: np.ndarray) -> None:
         raise BankmlError(f"expected {wanted}, not shapes {', '.join(str(array.shape) for array in arrays)}")
 
 
-def embedding_graph(blocks: np.ndarray, format: str, ids: np.ndarray, threads: int = 1) -> OpGraph:
+def embedding_graph(blocks: np.ndarray, format: str, ids: np.ndarray) -> OpGraph:
     matrix, graph = checked_matrix(blocks, format), OpGraph()
     _require(ids.ndim == 1 and all(0 <= row < matrix.rows for row in ids), "a list of the matrix's rows", ids)
     rows = graph.node("get_rows", graph.matrix(matrix), graph.input(ids, "int32"))
-    return graph.finish(rows, (len(ids), matrix.cols), threads)
+    return graph.finish(rows, (len(ids), matrix.cols))
 
 
-def norm_graph(x: np.ndarray, weight: np.ndarray, epsilon: float, threads: int = 1) -> OpGraph:
+def norm_graph(x: np.ndarray, weight: np.ndarray, epsilon: float) -> OpGraph:
     fits = x.ndim == 2 and weight.shape == x.shape[1:] and epsilon >= 0
     _require(fits, "(rows, width), (width,) and an epsilon from 0", x, weight)
     graph = OpGraph()
     normed = graph.node("rms_norm", graph.input(x), epsilon)
-    return graph.finish(graph.node("mul", normed, graph.input(weight)), x.shape, threads)
+    return graph.finish(graph.node("mul", normed, graph.input(weight)), x.shape)
 
 
-def convolution_graph(
-    products: np.ndarray, taps: np.ndarray, threads: int = 1, silu: bool = False
-) -> OpGraph:
+def convolution_graph(products: np.ndarray, taps: np.ndarray, silu: bool = False) -> OpGraph:
     """Without the gates. `products` (tokens, channels) begins with the history."""
     fits = (
         products.ndim == taps.ndim == 2 and products.shape[1] == taps.shape[1] and len(products) >= len(taps)
@@ -122,10 +119,10 @@ def convolution_graph(
     graph = OpGraph()
     result = graph.node("ssm_conv", graph.input(products.T), graph.input(taps.T))
     result = graph.node("silu", result) if silu else result
-    return graph.finish(result, (len(products) - len(taps) + 1, taps.shape[1]), threads)
+    return graph.finish(result, (len(products) - len(taps) + 1, taps.shape[1]))
 
 
-def rope_graph(x: np.ndarray, position: int, rope: Rope, threads: int = 1) -> OpGraph:
+def rope_graph(x: np.ndarray, position: int, rope: Rope) -> OpGraph:
     """`position` is that of the first token."""
     fits = x.ndim == 3 and x.shape[2] >= rope.dims and x.shape[2] % 2 == 0
     _require(fits, f"(tokens, heads, an even head size from {rope.dims})", x)
@@ -136,10 +133,10 @@ def rope_graph(x: np.ndarray, position: int, rope: Rope, threads: int = 1) -> Op
     tensors = graph.input(x), graph.input(position + np.arange(len(x)), "int32"), factors
     layout = rope.dims, _ROPE_MODES[rope.pairing], rope.original_context
     yarn = rope.frequency_scale, rope.ext_factor, rope.attn_factor, rope.beta_fast, rope.beta_slow
-    return graph.finish(graph.node("rope_ext", *tensors, *layout, rope.base, *yarn), x.shape, threads)
+    return graph.finish(graph.node("rope_ext", *tensors, *layout, rope.base, *yarn), x.shape)
 
 
-def gate_graph(op: str, gate: np.ndarray, up: np.ndarray, threads: int = 1) -> OpGraph:
+def gate_graph(op: str, gate: np.ndarray, up: np.ndarray) -> OpGraph:
     _require(gate.ndim == 2 and gate.shape == up.shape, "two of (tokens, width)", gate, up)
     graph = OpGraph()
     gates, ups = graph.input(gate), graph.input(up)
@@ -149,17 +146,17 @@ def gate_graph(op: str, gate: np.ndarray, up: np.ndarray, threads: int = 1) -> O
         result = graph.node(op, gates, ups, OAI_SLOPE, OAI_LIMIT)
     else:
         result = graph.node(f"{op}_split", gates, ups)
-    return graph.finish(result, gate.shape, threads)
+    return graph.finish(result, gate.shape)
 
 
-def softcap_graph(x: np.ndarray, cap: float, threads: int = 1) -> OpGraph:
+def softcap_graph(x: np.ndarray, cap: float) -> OpGraph:
     _require(x.ndim == 2, "(tokens, width)", x)
     graph = OpGraph()
     squashed = graph.node("tanh", graph.node("scale", graph.input(x), 1 / cap))
-    return graph.finish(graph.node("scale", squashed, cap), x.shape, threads)
+    return graph.finish(graph.node("scale", squashed, cap), x.shape)
 
 
-def hadamard_graph(x: np.ndarray, signs: np.ndarray, block: int, threads: int = 1) -> OpGraph:
+def hadamard_graph(x: np.ndarray, signs: np.ndarray, block: int) -> OpGraph:
     """The hint makes ggml use its fast transform, and not the matrix."""
     fits = x.ndim == 2 and signs.shape == x.shape[1:] and block.bit_count() == 1 and len(signs) % block == 0
     _require(fits, "(tokens, whole blocks of a power of two) and (width,)", x, signs)
@@ -168,12 +165,10 @@ def hadamard_graph(x: np.ndarray, signs: np.ndarray, block: int, threads: int = 
     matrix = graph.input(scipy.linalg.hadamard(block, np.int8) * np.float32(block**-0.5))
     result = graph.node("mul_mat", matrix, graph.node("reshape_2d", flipped, block, x.size // block))
     function("ggml_mul_mat_set_hint", None, _P, c_int)(result, _IS_HADAMARD)
-    return graph.finish(result, x.shape, threads)
+    return graph.finish(result, x.shape)
 
 
-def routing_graph(
-    logits: np.ndarray, bias: np.ndarray, is_sigmoid: bool, used: int, threads: int = 1
-) -> OpGraph:
+def routing_graph(logits: np.ndarray, bias: np.ndarray, is_sigmoid: bool, used: int) -> OpGraph:
     """Of the weights, best first. A bias of zeros is not added, as in a model that has none."""
     fits = logits.ndim == 2 and bias.shape == logits.shape[1:] and 0 < used <= len(bias)
     _require(fits, f"(tokens, at least {used} experts) and (experts,)", logits, bias)
@@ -184,17 +179,11 @@ def routing_graph(
     picked = graph.node("get_rows", graph.node("reshape_3d", scores, 1, experts, tokens), chosen)
     picked = graph.node("reshape_2d", picked, used, tokens)
     total = graph.node("clamp", graph.node("sum_rows", picked), LEAST_TOTAL, np.inf)
-    return graph.finish(graph.node("div", picked, total), (tokens, used), threads)
+    return graph.finish(graph.node("div", picked, total), (tokens, used))
 
 
 def gated_delta_graph(
-    q: np.ndarray,
-    k: np.ndarray,
-    v: np.ndarray,
-    decay: np.ndarray,
-    beta: np.ndarray,
-    state: np.ndarray,
-    threads: int = 1,
+    q: np.ndarray, k: np.ndarray, v: np.ndarray, decay: np.ndarray, beta: np.ndarray, state: np.ndarray
 ) -> OpGraph:
     """ggml scales the queries itself, takes the decay's logarithm, and keeps each state transposed."""
     alike = q.ndim == v.ndim == 3 and q.shape == k.shape and q.shape[::2] == v.shape[::2] and q.size > 0
@@ -205,7 +194,7 @@ def gated_delta_graph(
         gates = np.log(decay)[..., None], beta[..., None]
     graph = OpGraph()
     inputs = map(graph.input, (q * np.sqrt(v.shape[2]), k, v, *gates, state.swapaxes(1, 2)))
-    return graph.finish(graph.node("gated_delta_net", *inputs, 1), v.shape, threads)
+    return graph.finish(graph.node("gated_delta_net", *inputs, 1), v.shape)
 
 
 def seen_cells(tokens: int, cells: int, window: int) -> np.ndarray:
@@ -214,9 +203,7 @@ def seen_cells(tokens: int, cells: int, window: int) -> np.ndarray:
     return np.tri(tokens, cells, past, bool) & ~np.tri(tokens, cells, past - min(window, cells), bool)
 
 
-def attention_graph(
-    q: np.ndarray, k: np.ndarray, v: np.ndarray, threads: int = 1, sight: Sight | None = None
-) -> OpGraph:
+def attention_graph(q: np.ndarray, k: np.ndarray, v: np.ndarray, sight: Sight | None = None) -> OpGraph:
     """`k` and `v` are the whole context, (cells, kv_heads, head_size), and `q` belongs to its last tokens."""
     alike = q.ndim == k.ndim == 3 and k.shape == v.shape and q.shape[2] == k.shape[2] and k.size > 0
     fits = alike and len(q) <= len(k) and q.shape[1] % k.shape[1] == 0
@@ -232,4 +219,4 @@ def attention_graph(
     if np.isfinite(sinks).any():
         _require(sinks.shape == q.shape[1:2], "a sink for each head", q, sinks)
         function("ggml_flash_attn_ext_add_sinks", None, _P, _P)(result, graph.input(sinks))
-    return graph.finish(result, q.shape, threads)
+    return graph.finish(result, q.shape)

@@ -1,7 +1,7 @@
 """One type in two builds: its check, and a race for each batch size."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property, partial
 from math import lcm
 
@@ -10,28 +10,15 @@ import numpy as np
 from bankml.bench.ab import weights
 from bankml.bench.ab.records import Part, Race, TypeCheck
 from bankml.bench.ab.trials import Track, confirmed, trial_of
-from bankml.bench.ab.weights import Group
-from bankml.bench.guests import KEPT_FAILURES, refresh, staged
+from bankml.bench.ab.weights import Group, Workload
+from bankml.bench.guests import KEPT_FAILURES, refresh
 from bankml.bench.matmuls import between_streamed_turns
 from bankml.bench.refereeing import Between
-from bankml.bench.workload import Job
 from bankml.conformance.builds import Findings, check_builds, is_loose, pool_of
 from bankml.matmul.conformance_cases import Case
 from bankml.reference.foreign.build import Build
 from bankml.reference.foreign.matmuls import Product
 from bankml.timing import Pace
-
-
-@dataclass(frozen=True)
-class Workload:
-    """How much each race takes. Without `jobs`, it is common shapes."""
-
-    jobs: Sequence[Job]
-    batches: Sequence[int]
-    threads: int
-    nbytes: int
-    weights: int
-    in_cache: bool
 
 
 class TypeRaces:
@@ -76,7 +63,7 @@ class TypeRaces:
         def run(pace: Pace) -> Race:
             paths, sides = {}, []
             for build in self._builds:
-                side, own = staged(build, slices[build.name], in_cache)
+                side, own = build.stage(slices[build.name], in_cache)
                 paths[build.name] = tuple(each[0] for each in own)
                 sides.append(side)
             between = Between() if in_cache else between_streamed_turns(sides, track.floor, track.threads)
@@ -95,9 +82,8 @@ class TypeRaces:
         }
 
     def _parts(self, batch: int) -> list[Part]:
-        groups, load = weights.for_batch(self._groups[self._builds[-1].name], batch), self._workload
-        limits = load.threads, load.nbytes, load.weights
-        return list(weights.parts_of(groups, batch, *limits, may_repeat=not load.jobs)) if groups else []
+        groups = weights.for_batch(self._groups[self._builds[-1].name], batch)
+        return list(weights.parts_of(groups, batch, self._workload)) if groups else []
 
     def _slices(self, build: str, batch: int) -> list[list[Product]]:
         pairs = zip(weights.for_batch(self._groups[build], batch), self._parts(batch), strict=True)

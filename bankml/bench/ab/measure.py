@@ -5,13 +5,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
 from bankml.bench import baselines, machine
 from bankml.bench.ab.judging import wrong_builds
-from bankml.bench.ab.matmuls import TypeRaces, Workload
+from bankml.bench.ab.matmuls import TypeRaces
 from bankml.bench.ab.records import (
     AB,
     AB_VERSION,
@@ -26,13 +26,14 @@ from bankml.bench.ab.records import (
     TypeCheck,
 )
 from bankml.bench.ab.trials import Track, best_floor
+from bankml.bench.ab.weights import Workload
 from bankml.bench.ab.whole import FEWEST_TOKENS, PATHS, Lengths, WholeModel
 from bankml.bench.guests import layout_of
 from bankml.bench.measure import Source, file_of
 from bankml.bench.options import Options, checked_seconds, listed
 from bankml.bench.progress import Listener, Progress, following
-from bankml.bench.records import DECODE, Conditions, Entry, Machine
-from bankml.bench.validity import invalid_reasons, openmp_reasons
+from bankml.bench.records import DECODE, Machine
+from bankml.bench.validity import Timed, invalid_reasons, openmp_reasons
 from bankml.bench.workload import Job, formats_by_bytes, token_workload, total_bytes
 from bankml.errors import BankmlError
 from bankml.gguf import ModelFile
@@ -68,13 +69,6 @@ class Request:
     types: Sequence[str] | None
     batches: Sequence[int] | None
     timeout: float
-
-
-class _Timed(NamedTuple):
-    section: str
-    threads: int
-    conditions: Conditions
-    entries: Sequence[Entry] = ()
 
 
 def request_of(options: Options, threads: Any, types: Any, batches: Any, timeout: Any) -> Request:
@@ -114,7 +108,7 @@ def measure(
         run.check(with_whole=bool(file and not lacking))
         run.time()
     software = machine.describe_software(None)
-    timed = [_Timed(race.format, threads, trial.conditions) for race in run.races for trial in race.trials]
+    timed = [Timed(race.format, threads, (), trial.conditions) for race in run.races for trial in race.trials]
     reasons = (*invalid_reasons(host, software, timed), *openmp_reasons(software, threads)) if timed else ()
     return AbRecord(
         kind=AB,

@@ -20,6 +20,18 @@ _MOST_PRODUCTS = 2**32  # in one matmul, for each thread: about a tenth of a sec
 
 
 @dataclass(frozen=True)
+class Workload:
+    """How much each race takes. Without `jobs`, it is common shapes."""
+
+    jobs: Sequence[Job]
+    batches: Sequence[int]
+    threads: int
+    nbytes: int
+    weights: int
+    in_cache: bool
+
+
+@dataclass(frozen=True)
 class Group:
     """All the matrices of one kind and shape."""
 
@@ -53,15 +65,13 @@ def for_batch(groups: Sequence[Group], batch: int) -> list[Group]:
     return [group for group in groups if batch == 1 or group.kind != "output"]
 
 
-def parts_of(
-    groups: Sequence[Group], batch: int, threads: int, nbytes: int, weights: int, may_repeat: bool
-) -> Iterator[Part]:
-    """Enough of each group for `nbytes` or `weights` in all. A batch takes longer, and so takes fewer."""
+def parts_of(groups: Sequence[Group], batch: int, load: Workload) -> Iterator[Part]:
+    """Enough of each group for the bytes or weights of `load`. A batch takes longer, and so takes fewer."""
     held = [matrix.nbytes for group in groups for matrix in group.matrices]
     count = sum(len(group.matrices) * group.rows * group.cols for group in groups)
-    share = min(nbytes / sum(held) / batch, weights / count / batch, math.inf if may_repeat else 1)
+    share = min(load.nbytes / sum(held) / batch, load.weights / count / batch, 1 if load.jobs else math.inf)
     for group in groups:
-        most = max(1, _MOST_PRODUCTS * threads // batch // group.cols // WHOLE_TILES) * WHOLE_TILES
+        most = max(1, _MOST_PRODUCTS * load.threads // batch // group.cols // WHOLE_TILES) * WHOLE_TILES
         # What is left over decides whether ggml repacks a matrix.
         rows = min(group.rows, most + group.rows % WHOLE_TILES)
         matrices, every = math.ceil(share * len(group.matrices)), group.rows * len(group.matrices)

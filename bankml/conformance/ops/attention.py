@@ -91,9 +91,9 @@ class Attention(OpCall):
             bound[:, own] += NEGLIGIBLE * np.abs(v).max()  # beside a large sink, every weight is
         return [(out, bound)]
 
-    def ggml_graph(self, threads: int) -> OpGraph:
+    def ggml_graph(self) -> OpGraph:
         k, v = self.k[-self._cells :], self.v[-self._cells :]
-        return attention_graph(self.q, k, v, threads, self.sight)
+        return attention_graph(self.q, k, v, self.sight)
 
     @property
     def products(self) -> int:
@@ -165,7 +165,6 @@ def one_kv_head(shape: Shape) -> Shape:
 
 
 SPEC = OpSpec(
-    arguments=("q", "places", "cache", "position", "out"),
     # The deepest is past what 16 bits count.
     usual_shapes=((9, 3, 64, 1100), (4, 2, 128, 8200, 4200), (2, 2, 72, 66_000, 2100)),
     cases=_attention_cases,

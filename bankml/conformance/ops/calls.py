@@ -50,7 +50,7 @@ class OpCall(ABC):
     def expected(self) -> Expected: ...
 
     @abstractmethod
-    def ggml_graph(self, threads: int) -> OpGraph | None:
+    def ggml_graph(self) -> OpGraph | None:
         """Of the first output. None if no graph of ggml's does this op alone."""
 
     @property

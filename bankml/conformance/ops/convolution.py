@@ -43,7 +43,7 @@ class Convolution(OpCall):
             (history, TOLERANCE * np.abs(history)),
         ]
 
-    def ggml_graph(self, threads: int) -> None:
+    def ggml_graph(self) -> None:
         return None
 
 
@@ -60,7 +60,6 @@ def _convolution_cases(rng: np.random.Generator, width: int) -> Iterator[NamedCa
 
 
 SPEC = OpSpec(
-    arguments=("b", "c", "x", "taps", "history", "out"),
     usual_shapes=WIDTHS,
     cases=_convolution_cases,
     ordinary=_convolution,

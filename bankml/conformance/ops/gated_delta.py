@@ -63,9 +63,9 @@ class GatedDelta(OpCall):
             out[token], bound[token] = (q[token] @ state)[:, 0], np.linalg.norm(q[token], axis=2) * error
         return [(out, bound), (state, error[:, None])]
 
-    def ggml_graph(self, threads: int) -> OpGraph:
+    def ggml_graph(self) -> OpGraph:
         q, k, v = self.parts()
-        return gated_delta_graph(q, k, v, self.decay, self.beta, self.state, threads)
+        return gated_delta_graph(q, k, v, self.decay, self.beta, self.state)
 
     @property
     def products(self) -> int:
@@ -108,7 +108,6 @@ def _cases(rng: np.random.Generator, key_heads: int, heads: int, size: int) -> I
 
 
 SPEC = OpSpec(
-    arguments=("qkv", "decay", "beta", "heads", "state", "out"),
     usual_shapes=((2, 6, 16), (3, 3, 48), (2, 4, 128), (1, 1, 256)),
     cases=_cases,
     ordinary=_gated_delta,

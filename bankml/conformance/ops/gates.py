@@ -55,8 +55,8 @@ class Gate(OpCall):
         # A sigmoid that is made from tanh is only good to a rounding of 1.
         return [(share * factor, (TOLERANCE * share + 4 * ROUNDING) * terms)]
 
-    def ggml_graph(self, threads: int) -> OpGraph:
-        return gate_graph(self.op, self.gate, self.up, threads)
+    def ggml_graph(self) -> OpGraph:
+        return gate_graph(self.op, self.gate, self.up)
 
 
 def _gate(op: str, rng: np.random.Generator, tokens: int, width: int) -> Gate:
@@ -74,7 +74,6 @@ def _cases(op: str, rng: np.random.Generator, width: int) -> Iterator[NamedCall]
 
 SPECS = {
     op: OpSpec(
-        arguments=("gate", "up", "out"),
         usual_shapes=WIDTHS,
         cases=partial(_cases, op),
         ordinary=partial(_gate, op),

@@ -37,8 +37,8 @@ class Hadamard(OpCall):
         bound = TOLERANCE * np.abs(terms).sum(axis=1).repeat(self.block)
         return [(out.reshape(self.x.shape), bound.reshape(self.x.shape))]
 
-    def ggml_graph(self, threads: int) -> OpGraph:
-        return hadamard_graph(self.x, self.signs, self.block, threads)
+    def ggml_graph(self) -> OpGraph:
+        return hadamard_graph(self.x, self.signs, self.block)
 
 
 def _hadamard(rng: np.random.Generator, tokens: int, width: int, block: int) -> Hadamard:
@@ -54,7 +54,6 @@ def _cases(rng: np.random.Generator, width: int, block: int) -> Iterator[NamedCa
 
 
 SPEC = OpSpec(
-    arguments=("x", "signs", "block", "out"),
     # Blocks below, at and above a vector, and odd counts of them.
     usual_shapes=((3, 1), (28, 4), (48, 16), (32, 32), (640, 128), (17408, 1024)),
     cases=_cases,

@@ -39,8 +39,8 @@ class Norm(OpCall):
         # After one large square, a float32 sum may round every later one the same way.
         return [(out, (TOLERANCE + ROUNDING * x.shape[1] / 2) * np.abs(out))]
 
-    def ggml_graph(self, threads: int) -> OpGraph:
-        return norm_graph(self.x, self.weight, self.epsilon, threads)
+    def ggml_graph(self) -> OpGraph:
+        return norm_graph(self.x, self.weight, self.epsilon)
 
 
 def _norm(rng: np.random.Generator, rows: int, width: int) -> Norm:
@@ -60,7 +60,6 @@ def _norm_cases(rng: np.random.Generator, width: int) -> Iterator[NamedCall]:
 
 
 SPEC = OpSpec(
-    arguments=("x", "weight", "epsilon", "out"),
     usual_shapes=WIDTHS,
     cases=_norm_cases,
     ordinary=_norm,

@@ -43,8 +43,8 @@ class Rotation(OpCall):
         out[..., :dims], bound[..., :dims] = terms.sum(axis=0), TOLERANCE * np.abs(terms).sum(axis=0)
         return [(out, bound)]
 
-    def ggml_graph(self, threads: int) -> OpGraph:
-        return rope_graph(self.x, self.position, self.rope, threads)
+    def ggml_graph(self) -> OpGraph:
+        return rope_graph(self.x, self.position, self.rope)
 
 
 def _rotation(
@@ -73,7 +73,6 @@ def _rope_cases(rng: np.random.Generator, *shape: int) -> Iterator[NamedCall]:
 
 
 SPEC = OpSpec(
-    arguments=("x", "table", "apart"),
     usual_shapes=((9, 64, 64, 1), (2, 128, 128, 64), (3, 40, 40, 1), (1, 40, 40, 20), (5, 80, 32, 16)),
     cases=_rope_cases,
     ordinary=_rotation,

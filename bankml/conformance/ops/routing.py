@@ -86,8 +86,8 @@ class Routing(OpCall):
             least[tokens, experts] = -np.inf
         return None
 
-    def ggml_graph(self, threads: int) -> OpGraph:
-        return routing_graph(self.logits, self.bias, self.is_sigmoid, self.used, threads)
+    def ggml_graph(self) -> OpGraph:
+        return routing_graph(self.logits, self.bias, self.is_sigmoid, self.used)
 
     @property
     def products(self) -> int:
@@ -128,7 +128,6 @@ def _cases(rng: np.random.Generator, experts: int, used: int) -> Iterator[NamedC
 
 
 SPEC = OpSpec(
-    arguments=("logits", "bias", "is_sigmoid", "chosen", "weights"),
     usual_shapes=((1, 1), (5, 5), (32, 1), (77, 4), (MAX_EXPERTS, 10)),
     cases=_cases,
     ordinary=_routing,

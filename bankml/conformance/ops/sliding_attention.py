@@ -62,7 +62,6 @@ def _cases(
 
 
 SPEC = OpSpec(
-    arguments=("q", "places", "cache", "position", "window", "sinks", "out"),
     usual_shapes=((4, 2, 64, 48), (4, 2, 128, 150), (2, 2, 72, 64), (2, 2, 72, 1), (9, 3, 64, 0)),
     cases=_cases,
     ordinary=_sliding,

@@ -36,8 +36,8 @@ class Softcap(OpCall):
         # A tanh that is made from a sigmoid is only good to a few roundings of 1.
         return [(out, TOLERANCE * np.abs(out) + 8 * ROUNDING * self.cap)]
 
-    def ggml_graph(self, threads: int) -> OpGraph:
-        return softcap_graph(self.x, self.cap, threads)
+    def ggml_graph(self) -> OpGraph:
+        return softcap_graph(self.x, self.cap)
 
 
 def _softcap(rng: np.random.Generator, tokens: int, width: int) -> Softcap:
@@ -53,7 +53,6 @@ def _cases(rng: np.random.Generator, width: int) -> Iterator[NamedCall]:
 
 
 SPEC = OpSpec(
-    arguments=("x", "cap", "out"),
     usual_shapes=(*WIDTHS[:3], (66_000,)),  # past what 16 bits count
     cases=_cases,
     ordinary=_softcap,

@@ -20,7 +20,6 @@ _MOST_VALUES = 1 << 19  # in a batch, so that a wide one has fewer tokens
 class OpSpec:
     """A shape is what a model's site adds to the check. Each op's module says what its numbers are."""
 
-    arguments: tuple[str, ...]  # of a kernel's function
     usual_shapes: tuple[Shape, ...]
     cases: Callable[..., Iterator[NamedCall]]  # (rng, *shape): ordinary inputs, and those that break kernels
     ordinary: Callable[..., OpCall]  # (rng, tokens, *shape), and `depth=` if it has one

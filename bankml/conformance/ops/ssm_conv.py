@@ -41,8 +41,8 @@ class SsmConv(OpCall):
             (history, np.zeros(history.shape)),
         ]
 
-    def ggml_graph(self, threads: int) -> OpGraph:
-        return convolution_graph(np.vstack([self.history, self.x]), self.taps, threads, silu=True)
+    def ggml_graph(self) -> OpGraph:
+        return convolution_graph(np.vstack([self.history, self.x]), self.taps, silu=True)
 
 
 def _ssm_conv(rng: np.random.Generator, tokens: int, channels: int, taps: int) -> SsmConv:
@@ -59,7 +59,6 @@ def _cases(rng: np.random.Generator, channels: int, taps: int) -> Iterator[Named
 
 
 SPEC = OpSpec(
-    arguments=("x", "taps", "history", "out"),
     usual_shapes=((1, 4), (77, 4), (576, 2), (80, 7), (10240, 4)),
     cases=_cases,
     ordinary=_ssm_conv,

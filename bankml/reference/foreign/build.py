@@ -4,6 +4,7 @@ import os
 import signal
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from itertools import cycle
 from pathlib import Path
 from typing import Any
@@ -73,13 +74,17 @@ class Build(AbstractContextManager["Build"]):
             raise BankmlError(f"the libraries in {self.folder} changed during the run")
         return self._exchange(request, arguments, patience * self._seconds)
 
-    def stage(self, slices: Sequence[Sequence[Product]]) -> list[list[str]]:
-        """Makes a graph of each slice, for `run_slice`, and gives each product's path.
+    def stage(
+        self, slices: Sequence[Sequence[Product]], in_cache: bool = False
+    ) -> tuple[Contender, list[list[str]]]:
+        """A contender that multiplies these, with a graph for each slice, and each product's path.
 
         A slice at a time, so that a whole model's weights are never on their way at once.
         """
         self.ask("unstage")
-        return [self.ask("stage", products, patience=_STAGING_PATIENCE) for products in slices]
+        paths = [self.ask("stage", products, patience=_STAGING_PATIENCE) for products in slices]
+        side = self.contender(lambda place: self.ask("run_slice", place, in_cache), len(slices))
+        return replace(side, bytes_read=sum(each.blocks.nbytes for part in slices for each in part)), paths
 
     def contender(self, run: Callable[[int], int], slices: int) -> Contender:
         """`run` takes a slice's place, and gives the nanoseconds that the build's own process measured."""
