@@ -50,7 +50,7 @@ hooks.engine_html.register("bankml.lab.displays:engine_html")
 hooks.kernel_html.register("bankml.lab.displays:kernel_html")
 hooks.gpu_rungs.register("bankml.gpu.rungs:rungs")
 hooks.gpu_rung_named.register("bankml.gpu.rungs:named")
-hooks.ggml_quantise.register("bankml.reference.ggml_quants:quantise")
+hooks.ggml_quantise.register("bankml.reference.ggml:quantise")
 hooks.llama_miniature.register("bankml.reference.llama_quantize:miniature")
 hooks.persona_row.register("bankml.persona.gate_rows:row_named")
 

@@ -7,7 +7,8 @@ import numpy as np
 from bankml.errors import BankmlError
 from bankml.reference.ggml_graph import Graph, Weights
 from bankml.reference.ggml_types import F32, checked_activations, checked_matrix, type_named
-from bankml.reference.library import function, load
+from bankml.reference.library import available, function, load
+from bankml.reference.loading import INSTALL_COMMAND
 
 _VEC_DOT = None, c_int, c_void_p, c_size_t, c_void_p, c_size_t, c_void_p, c_size_t, c_int
 
@@ -30,6 +31,17 @@ def quantise_activations(x: np.ndarray, format: str = "Q8_0") -> np.ndarray:
     from_float = load().get_type_traits_cpu(kind.type_id).contents.from_float
     from_float(values.ctypes.data, blocks.ctypes.data, values.size)
     return blocks
+
+
+def quantise(values: np.ndarray, format: str, importance: np.ndarray | None) -> np.ndarray:
+    """For the types that bankml cannot write. `gguf.quantise` has checked the arrays, or ggml might abort."""
+    if not available():
+        raise BankmlError(f"quantising to {format} needs ggml; add it with: {INSTALL_COMMAND}")
+    kind, (rows, cols) = type_named(format), values.shape
+    out = np.zeros((rows, cols // kind.block_weights * kind.block_bytes), np.uint8)
+    weights = None if importance is None else importance.ctypes.data
+    load().quantize_chunk(kind.type_id, values.ctypes.data, out.ctypes.data, 0, rows, cols, weights)
+    return out
 
 
 def dequantise(blocks: np.ndarray, format: str) -> np.ndarray:

@@ -12,6 +12,7 @@ from bankml.reference.ggml_types import Stack, can_multiply, checked_activations
 from bankml.reference.library import MAX_THREADS, load
 from bankml.reference.placement import Placed, Products
 from bankml.reference.threadpools import computing, threadpool
+from bankml.text.checks import checked_count
 from bankml_kernels.runtime.memory import aligned_zeros
 
 
@@ -37,8 +38,7 @@ class Computation:
     """A graph's plan for one number of threads, with its work buffer."""
 
     def __init__(self, graph: int, threads: int) -> None:
-        if not isinstance(threads, int | np.integer) or not 1 <= threads <= MAX_THREADS:
-            raise BankmlError(f"ggml takes 1 to {MAX_THREADS} threads, not {threads!r}")
+        threads = checked_count("threads", threads, 1, MAX_THREADS)
         self._graph, self._plan = graph, load().graph_plan(graph, threads, threadpool(threads))
         self._work = aligned_zeros(self._plan.work_size + 1, np.uint8)  # its scratch is in cache lines
         self._plan.work_data = self._work.ctypes.data
