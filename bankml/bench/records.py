@@ -373,7 +373,8 @@ class RunRecord:
         ]
 
 
-def to_json(record: RunRecord) -> bytes:
+def to_json(record: object) -> bytes:
+    """For run.json and ab.json alike."""
     return dump_json(record, exclude_defaults=True)
 
 

@@ -89,8 +89,7 @@ def _read_file(path: Path) -> list[AnyDocument]:
 
 
 def record_document(record: RunRecord | ab.AbRecord) -> AnyDocument:
-    text = to_json(record) if isinstance(record, RunRecord) else ab.to_json(record)
-    return _run_document(json.loads(text), "the run")
+    return _run_document(json.loads(to_json(record)), "the run")
 
 
 def stored_document(summary: Summary, text: str) -> AnyDocument:

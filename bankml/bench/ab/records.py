@@ -7,7 +7,7 @@ from pydantic import Field
 
 from bankml.bench.records import Conditions, Count, Entry, Machine, Peak, Positive, Real, Samples, Software
 from bankml.errors import BankmlError
-from bankml.parsing import dump_json, parse_versioned
+from bankml.parsing import parse_versioned
 from bankml.reference.foreign.facts import Facts
 
 AB_VERSION = 1
@@ -136,10 +136,6 @@ class AbRecord:
     model_check: ModelCheck | None
     races: tuple[Race, ...]
     losses: tuple[Loss, ...]
-
-
-def to_json(record: AbRecord) -> bytes:
-    return dump_json(record, exclude_defaults=True)
 
 
 def parse_record(text: str, origin: str) -> AbRecord:

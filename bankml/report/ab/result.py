@@ -11,11 +11,11 @@ import pandas as pd
 from bankml import outputs
 from bankml.bench.ab.judging import wrong_builds
 from bankml.bench.ab.measure import measure, request_of
-from bankml.bench.ab.records import AFTER, BEFORE, AbRecord, parse_record, to_json
+from bankml.bench.ab.records import AFTER, BEFORE, AbRecord, parse_record
 from bankml.bench.measure import Source
 from bankml.bench.options import check_limit, options_of
 from bankml.bench.progress import Listener
-from bankml.bench.records import MAX_RUN_BYTES
+from bankml.bench.records import MAX_RUN_BYTES, to_json
 from bankml.bench.statistics import Ratio
 from bankml.errors import BankmlError
 from bankml.files import file_or_inside, read_text
