@@ -22,7 +22,7 @@ from bankml.matmul.rungs import SETS, has_exact, pick_rung
 from bankml.model.binding import BoundModel, shapes_at, users_kernels
 from bankml.model.choice import Override, overridden
 from bankml.model.decoder import Decoder, read_decoder
-from bankml_kernels.matmul.kernel import GGML_ORDER, Kernel
+from bankml_kernels.matmul.kernel import Kernel
 from bankml_kernels.ops import LADDERS, OpKernel
 
 KernelChoice = str | Kernel | OpKernel | Engine
@@ -136,7 +136,7 @@ def passing(kernel_sets: Sequence[KernelSet], checks: Mapping[Any, KernelCheck])
 
 def _listed(choices: object, formats: Sequence[str], after_engine: bool) -> list[Any]:
     if choices is None:
-        return [] if after_engine else ["fast", "exact"] if _has_exact(formats[0]) else ["fast"]
+        return [] if after_engine else ["fast", "exact"] if has_exact(ladder(formats[0])) else ["fast"]
     listed = [choices] if isinstance(choices, KernelChoice) else choices
     if not (isinstance(listed, Sequence) and listed and all(isinstance(c, KernelChoice) for c in listed)):
         raise BankmlError(
@@ -170,13 +170,6 @@ def _runs_set(model: BoundModel, name: str, formats: Sequence[str]) -> bool:
     except BankmlError:
         return False
     return all((side.kernels | side.ops).get(site.kind) == kernel for site, kernel in model.kernels.items())
-
-
-def _has_exact(format: str) -> bool:
-    try:
-        return resolve_kernel(format, "exact").order == GGML_ORDER
-    except BankmlError:
-        return False
 
 
 def _resolved(choice: str | Kernel, formats: Sequence[str]) -> dict[str, Kernel]:

@@ -184,8 +184,7 @@ class _Oracle:
             with np.errstate(invalid="ignore"):
                 shares = np.nan_to_num(np.abs(out - expected) / bound, nan=np.inf, posinf=np.inf)
             # A model's weights may hold a NaN.
-            kept = (np.where(np.isfinite(expected), each, 0) for each in (out, shares))
-            out_kept, shares = kept
+            out_kept, shares = (np.where(np.isfinite(expected), each, 0) for each in (out, shares))
             at = np.unravel_index(shares.argmax(), shares.shape)
             values = f" on rounding ({out[at]:.7g}, where float64 gives {expected[at]:.7g})"
             problems = wrong_outputs(out_kept, shares, ("token", "row"))

@@ -25,6 +25,7 @@ from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import cpu_target
 
 from bankml.errors import BankmlError, KernelFaultError
+from bankml.files import trying_to
 from bankml_kernels.runtime import memory
 
 Result = TypeVar("Result")
@@ -79,8 +80,8 @@ def in_child(subject: str, work: Callable[[Child], Result]) -> Result:
         with writer, global_compiler_lock, warnings.catch_warnings():
             cpu_target.target_context.refresh()  # or every child would spend a second on it
             warnings.filterwarnings("ignore", ".*fork", DeprecationWarning)
-            with llvm._lock:
-                pid = _fork()
+            with trying_to("start a process to try the kernel in"), llvm._lock:
+                pid = os.fork()
             if not pid:
                 _work(work, Child(writer), printed.fileno())
         try:
@@ -103,13 +104,6 @@ def in_child(subject: str, work: Callable[[Child], Result]) -> Result:
 def on_line(filename: str, number: int) -> str:
     text = linecache.getline(filename, number).strip()
     return f"on line {number}" + f": {text}" * bool(text)
-
-
-def _fork() -> int:
-    try:
-        return os.fork()
-    except OSError as error:
-        raise BankmlError(f"cannot start a process to try the kernel in: {error.strerror}") from error
 
 
 def _work(work: Callable[[Child], Any], child: Child, printed: int) -> NoReturn:

@@ -7,7 +7,17 @@ import numpy as np
 
 from bankml.engine import Engine
 from bankml.gate.bits import same_bits
-from bankml.gate.checks import Check, NotRunError, Outcome, Setup, formats_of, needed, tally, title
+from bankml.gate.checks import (
+    Check,
+    NotRunError,
+    Outcome,
+    Setup,
+    formats_of,
+    needed,
+    random_ids,
+    tally,
+    title,
+)
 from bankml.gate.op_calls import normal
 from bankml.gate.records import Tally
 from bankml.gguf import format_named
@@ -33,8 +43,7 @@ def _matrices(on_gpu: Kernel, threads: int) -> Iterator[Outcome]:
 
 def _logits(on_cpu: Engine, shared: Kernel) -> Iterator[Outcome]:
     sessions = on_cpu.session(), on_cpu.with_kernels({shared.format: shared}).session()
-    vocabulary = on_cpu.model.decoder.vocabulary_size
-    ids = np.random.default_rng(0).integers(vocabulary, size=_PROMPT_TOKENS + _DECODED_TOKENS).tolist()
+    ids = random_ids(on_cpu, _PROMPT_TOKENS + _DECODED_TOKENS)
     for step, feed in enumerate([ids[:_PROMPT_TOKENS], *([token] for token in ids[_PROMPT_TOKENS:])]):
         yield f"the logits of step {step}", same_bits(*(session.feed(feed) for session in sessions)).all()
 

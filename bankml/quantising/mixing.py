@@ -5,8 +5,6 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import numpy as np
-
 from bankml.bench import machine
 from bankml.bench.records import Machine
 from bankml.engine import Engine
@@ -80,8 +78,8 @@ def mix(
         raise BankmlError("a mix starts from a file's own weights, and this engine has some swapped")
     engine.model.refuse_to_time_faults()
     window = min(DEFAULT_WINDOW, engine.context)
-    _windows("held-out text", unseen, engine, window, 1)
-    imatrix_ids = _windows("text to search on", seen, engine, window, DEFAULT_WINDOWS)
+    windows_of(unseen, engine.tokenizer, window, 1, "held-out text")
+    imatrix_ids = windows_of(seen, engine.tokenizer, window, DEFAULT_WINDOWS, "text to search on")
     if unseen.strip() in seen:
         raise BankmlError("the held-out text is also in the text to search on, so it would check nothing")
     if is_quantised(engine):
@@ -126,15 +124,6 @@ def rivals_named(against: FormatChoice) -> Sequence[Format | str]:
         return list(dict.fromkeys(map(target_named, listed)))
     except BankmlError as error:
         raise BankmlError(f"against: {error}") from None
-
-
-def _windows(which: str, text: str, engine: Engine, window: int, most: int) -> np.ndarray:
-    if (tokens := len(engine.tokenizer.encode(text[: 64 * window]))) < window and len(text) <= 64 * window:
-        raise BankmlError(
-            f"the {which} has {tokens:,} tokens, and needs at least {window:,}; give more text. "
-            "From Python, give a file as a pathlib.Path"
-        )
-    return windows_of(text, engine.tokenizer, window, most)
 
 
 def _nearest(source: Source, imatrix: Imatrix, nbytes: int, budget: int | str | None) -> list[str]:

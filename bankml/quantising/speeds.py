@@ -9,6 +9,8 @@ from functools import partial
 import numpy as np
 
 from bankml.bench import machine
+from bankml.bench.progress import following
+from bankml.bench.records import DECODE
 from bankml.bench.refereeing import Between, run_refereed
 from bankml.bench.validity import request_disturbances
 from bankml.bench.whole_contenders import ModelContender, llama_model, our_model
@@ -147,12 +149,9 @@ def _decoding(side: ModelContender, by_node: bool = False) -> Contender:
 def _race(
     contenders: Sequence[Contender], threads: int, progress: bool
 ) -> tuple[list[list[Sample]], tuple[str, ...]]:
-    with Bar(total=100, desc="timing", leave=False, disable=not progress) as bar:
-
-        def advance(share: float) -> None:
-            bar.update(round(100 * share) - bar.n)
-
-        samples, conditions = run_refereed(contenders, threads, _PACE, Between(advance))
+    with following(progress) as told:
+        told.expect([DECODE])
+        samples, conditions = run_refereed(contenders, threads, _PACE, Between(told.race("timing", DECODE)))
     cpus = len(machine.describe_machine().affinity or ()) or threads
     return samples, tuple(request_disturbances(conditions, threads, cpus))
 

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from bankml.errors import BankmlError
+from bankml.files import trying_to
 from bankml.text.checks import MAX_TEXT_CHARACTERS, checked_text
 from bankml.text.tokenizer import Tokenizer
 
@@ -20,10 +21,8 @@ def text_of(text: Text) -> str:
     if text is None or isinstance(text, os.PathLike):
         path = Path(text or SAMPLE).expanduser()
         try:
-            with path.open(encoding="utf-8-sig") as file:
+            with trying_to(f"read {path}"), path.open(encoding="utf-8-sig") as file:
                 text = file.read(MAX_TEXT_CHARACTERS + 1)
-        except OSError as error:
-            raise BankmlError(f"cannot read {path}: {error.strerror}") from error
         except UnicodeDecodeError as error:
             raise BankmlError(f"{path} is not UTF-8 text ({error.reason}); save it as UTF-8") from error
         if len(text) > MAX_TEXT_CHARACTERS:
@@ -49,14 +48,16 @@ def held_out_text(text: Text) -> str:
     return split_text(text_of(CALIBRATION))[1] if text is None else text_of(text)
 
 
-def windows_of(text: str, tokenizer: Tokenizer, window: int, most: int | None) -> np.ndarray:
+def windows_of(
+    text: str, tokenizer: Tokenizer, window: int, most: int | None, which: str = "text"
+) -> np.ndarray:
     """Ids (windows, window). If there are more than `most`, those kept are spread over the whole text."""
     ids = tokenizer.with_bos(tokenizer.encode(text))
     count = len(ids) // window
     if not count:
         raise BankmlError(
-            f"the text has {len(ids):,} tokens, fewer than one window of {window:,}; give more text or a "
-            "smaller window. From Python, give a file as a pathlib.Path"
+            f"the {which} has {len(ids):,} tokens, fewer than one window of {window:,}; give more text or, "
+            "where it can be set, a smaller window. From Python, give a file as a pathlib.Path"
         )
     windows = np.array(ids[: count * window]).reshape(count, window)
     if tokenizer.add_bos:
