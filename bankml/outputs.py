@@ -27,7 +27,7 @@ Inputs = Iterable[str | os.PathLike[str] | None]
 
 @dataclass(frozen=True)
 class Kind:
-    """`recognises` says whether bankml wrote a plain file as one of these. It may raise ValueError for no."""
+    """`recognises` says whether bankml wrote a plain file as one. A ValueError or BankmlError means no."""
 
     noun: str
     recognises: Callable[[Path], object]
@@ -149,7 +149,7 @@ def _with_article(noun: str) -> str:
 def _recognises(kind: Kind, path: Path) -> bool:
     try:
         return bool(kind.recognises(path))
-    except (ValueError, RecursionError):
+    except (BankmlError, ValueError, RecursionError):
         return False
 
 

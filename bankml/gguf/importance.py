@@ -173,11 +173,4 @@ def _read_dat(path: Path) -> Imatrix:
     return Imatrix(sums, counts, (dataset,) * bool(dataset), chunks, 0, path)
 
 
-def _is_ours(path: Path) -> bool:
-    try:
-        return _MARK in open_model(path).metadata
-    except BankmlError:
-        return False
-
-
-IMATRIX = Kind("importance matrix", _is_ours)
+IMATRIX = Kind("importance matrix", lambda path: _MARK in open_model(path).metadata)

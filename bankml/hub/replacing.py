@@ -4,7 +4,6 @@ from pathlib import Path
 
 import numpy as np
 
-from bankml.errors import BankmlError
 from bankml.gguf import ModelFile, Tensor, dequantise, open_model, quantise
 from bankml.gguf.authorship import STAMPS, is_ours, is_remembered
 from bankml.gguf.formats import FILE_TYPES
@@ -18,15 +17,12 @@ def converted_kind(source: Path) -> Kind:
     def recognises(path: Path) -> bool:
         if (real := path.resolve()) in own_files(real.parent):  # its record holds its hash
             return False
-        try:
-            model = open_model(path)
-            if len(model.paths) > 1:
-                return False
-            if is_ours(list(model.metadata)) or is_remembered(path):
-                return True
-            return _is_made_from(model, open_model(source))
-        except BankmlError:
+        model = open_model(path)
+        if len(model.paths) > 1:
             return False
+        if is_ours(list(model.metadata)) or is_remembered(path):
+            return True
+        return _is_made_from(model, open_model(source))
 
     return Kind("converted model", recognises)
 

@@ -215,7 +215,4 @@ def _holds(path: Path, record: RunRecord) -> bool:
 
 def _is_plan_of(record: Path, plan: Path) -> bool:
     """A plan that was saved by itself, or edited, is the user's."""
-    try:
-        return record.is_file() and Plan.load(plan) in dict(read_record(record).plans).values()
-    except BankmlError:
-        return False
+    return record.is_file() and Plan.load(plan) in dict(read_record(record).plans).values()
