@@ -1,6 +1,7 @@
 """A sweep's results. Both sides of every ratio come from one run, and so from one host."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ from bankml.history.documents import Document
 from bankml.history.series import Series, series_of, wrong_in
 from bankml.history.views import CASE_COLUMNS, interval
 from bankml.report.document import Block, Notice, Paragraph
-from bankml.report.frames import table_of
+from bankml.report.frames import ENDS, Headers, Row, table_of
 from bankml.report.ratios import ratio_columns
 
 _RATIOS = {"over_llama_cpp": "Over llama.cpp", "over_first": "Over the first", "over_depth_0": "Over depth 0"}
@@ -63,19 +64,17 @@ def _ratios(series: Series, every: Sequence[Series], cell: Cell) -> Iterator[Rat
 
 
 def sweep_blocks(table: pd.DataFrame, gaps: Sequence[str]) -> list[Block]:
-    def intervals(name: str) -> list[str | None]:
-        rows = table[[name, f"{name}_low", f"{name}_high"]].to_numpy()
-        return [None if np.isnan(row[0]) else interval(*row) for row in rows]
+    def cell(name: str, row: Row) -> str | None:
+        return None if np.isnan(row[name]) else interval(*(row[name + end] for end in ENDS))
 
-    runs = table["run"] + table["valid"].map({True: "", False: " INVALID"})
-    shown = table.assign(run=runs, **{name: pd.Series(intervals(name)) for name in _RATIOS})
-    columns = {
+    shown = table.assign(run=table["run"] + table["valid"].map({True: "", False: " INVALID"}))
+    columns: Headers = {
         "host": ("Host", "text"),
         "model": ("Model", "text"),
         **CASE_COLUMNS,
         "contender": ("Contender", "text"),
         "tokens_per_s": ("Tokens/s", "figures"),
-        **{name: (header, "aligned") for name, header in _RATIOS.items()},
+        **{name: (header, partial(cell, name)) for name, header in _RATIOS.items()},
         "run": ("Run", "text"),
     }
     invalid = ["Some runs are invalid; --redo-invalid measures them again."] * (not table["valid"].all())

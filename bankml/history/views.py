@@ -1,9 +1,9 @@
 """A comparison as blocks of a report, as JSON and as a plot."""
 
 import json
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
@@ -13,7 +13,7 @@ from bankml.history.documents import Document
 from bankml.history.series import Case
 from bankml.report import document
 from bankml.report.document import Block, Notice, Paragraph, printable
-from bankml.report.frames import table_of
+from bankml.report.frames import Headers, Row, table_of
 from bankml.report.provenance import cpu_name
 from bankml.report.wording import NOT_JUDGED, counted
 
@@ -68,25 +68,22 @@ def interval(ratio: float, low: float, high: float) -> str:
     return f"{ratio:.3f} ({low:.3f} to {high:.3f})" if low > 0 else f"{ratio:.3f} (no interval)"
 
 
-def row_name(row: Mapping[Any, Any]) -> str:
+def row_name(row: Row) -> str:
     return printable(f"{row['contender']} in {Case(*(row[name] for name in Case._fields))}")
 
 
-def row_sentence(row: Mapping[Any, Any]) -> str:
+def row_sentence(row: Row) -> str:
     return f"{row_name(row)}: {interval(row['ratio'], row['low'], row['high'])}"
 
 
 def comparison_blocks(table: pd.DataFrame, about: Sequence[str], warnings: Sequence[str]) -> list[Block]:
     """Rows that are not bankml's are controls, so they come last."""
     table = table.sort_values("role", key=lambda roles: roles != OURS, kind="stable")
-    shown = table.assign(
-        case=[str(Case(*row)) for row in table[list(Case._fields)].itertuples(index=False)],
-        interval=list(map(interval, table["ratio"], table["low"], table["high"])),
-    )
-    columns = {
+    shown = table.assign(case=[str(Case(*row)) for row in table[list(Case._fields)].itertuples(index=False)])
+    columns: Headers = {
         "case": ("Work", "text"),
         "contender": ("Contender", "text"),
-        "interval": ("Ratio (95%)", "aligned"),
+        "interval": ("Ratio (95%)", lambda row: interval(row["ratio"], row["low"], row["high"])),
         "verdict": ("B is", "text"),
         "ms_a": ("A, ms", "figures"),
         "ms_b": ("B, ms", "figures"),

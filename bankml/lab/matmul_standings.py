@@ -13,11 +13,13 @@ from bankml.report import advice, ladder, matmuls, rates, setting, tables
 from bankml.report.canvas import OUR_COLOURS, Plot, label
 from bankml.report.cautions import cautions
 from bankml.report.document import Block, Notice, Table
+from bankml.report.frames import Headers, Row
 from bankml.report.provenance import provenance
-from bankml.report.wording import Row, counted, size
+from bankml.report.wording import counted, size
 from bankml_kernels.matmul.kernel import Kernel
 from bankml_kernels.ops import OpKernel
 
+_TIME: Headers = {"time": ("ms", tables.time_text)}
 _IN_CACHE = {"in_cache_gb_per_s": ("In cache, GB/s", "figures")}
 _SAME_AS_LEAD = ["shipped", "over_shipped", "over_shipped_low", "over_shipped_high"]
 
@@ -62,13 +64,12 @@ class MatmulStandings(Standings):
 
     def _table(self, rows: pd.DataFrame, title: str, whole: bool) -> Table:
         decode = rows["section"].iloc[0] == DECODE
-        columns = {"contender": (title, "text")}
-        columns |= {"gb_per_s": ("GB/s", "figures")} if decode else {"time": ("ms", "aligned")}
+        columns: Headers = {"contender": (title, "text")}
+        columns |= {"gb_per_s": ("GB/s", "figures")} if decode else _TIME
         columns |= rival_headers(rows) | tables.LIMIT_COLUMNS
         if whole:
-            columns |= tables.BOUND_COLUMN | _IN_CACHE | {"time": ("ms", "aligned")}
-            columns |= {"exact": ("ggml's bits", "aligned")}
-        return tables.shown(tables.with_texts(rows), columns, self._timed()[DECODE].in_cache)
+            columns |= tables.BOUND_COLUMN | _IN_CACHE | _TIME | {"exact": ("ggml's bits", tables.exact_text)}
+        return tables.shown(rows, columns, self._timed()[DECODE].in_cache)
 
     def _work(self, section: str) -> str:
         race = self._timed()[section]

@@ -15,11 +15,11 @@ from bankml.report import ratios, setting, tables
 from bankml.report.bars import Bar, bar_plot
 from bankml.report.canvas import GGML_COLOUR, MUTED, OUR_COLOURS, Plot, label
 from bankml.report.document import Block, Notice, Table
-from bankml.report.frames import figures, share
+from bankml.report.frames import Headers, Row, figures, share
 from bankml.report.provenance import machine_rows, provenance_blocks, software_rows, validity_row
-from bankml.report.wording import Row, counted, size, with_ratio
+from bankml.report.wording import counted, size, with_ratio
 
-_DETAILS = {"gb_per_s": ("GB/s", "figures"), "exact": ("ggml's bits", "aligned")}
+_DETAILS: Headers = {"gb_per_s": ("GB/s", "figures"), "exact": ("ggml's bits", tables.exact_text)}
 
 
 class OpStandings(Standings):
@@ -72,8 +72,8 @@ class OpStandings(Standings):
 
     def _table(self, rows: pd.DataFrame, title: str, whole: bool) -> Table:
         columns = {"contender": (title, "text"), "us": ("µs a call", "figures")} | rival_headers(rows)
-        texts = tables.with_exact(rows).assign(us=rows["ms"] * 1e3)
-        return tables.shown(texts, columns | tables.LIMIT_COLUMNS | (_DETAILS if whole else {}))
+        columns |= tables.LIMIT_COLUMNS | (_DETAILS if whole else {})
+        return tables.shown(rows.assign(us=rows["ms"] * 1e3), columns)
 
     def _work(self, section: str) -> str:
         race = self._timed()[section]

@@ -36,12 +36,11 @@ from bankml.report.document import (
     Table,
 )
 from bankml.report.export import ReportFiles
-from bankml.report.frames import to_csv
+from bankml.report.frames import Headers, Row, to_csv
 from bankml.report.kinds import RACE_SAMPLES
 from bankml.report.markdown import to_markdown
 from bankml.report.plain import to_text
-from bankml.report.tables import Headers
-from bankml.report.wording import Row, counted, ratio_cell
+from bankml.report.wording import counted, ratio_cell
 from bankml_kernels.matmul.kernel import Kernel
 from bankml_kernels.ops import OpKernel
 
@@ -310,8 +309,7 @@ class Standings(ABC):
 
 
 def rival_headers(rows: pd.DataFrame) -> Headers:
-    rival = next(iter(rows["rival"].dropna()), "")
-    return {"lead": (f"Against {rival} (95%)", "aligned"), "speedup": ("Against ggml (95%)", "aligned")}
+    return tables.against(lead=next(iter(rows["rival"].dropna()), ""), speedup=GGML)
 
 
 def _problem(candidate: Candidate) -> str:

@@ -5,8 +5,7 @@ import pandas as pd
 from bankml.bench.records import DECODE, OURS, TOKEN, Race, RunRecord
 from bankml.report import budget, rates, token_budget
 from bankml.report.budget import REMAINDER
-from bankml.report.frames import figures, share
-from bankml.report.wording import Row
+from bankml.report.frames import Row, figures, share
 
 _LARGE_REMAINDER = 0.05  # of a token; noise alone leaves less
 

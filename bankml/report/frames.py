@@ -1,12 +1,16 @@
 """DataFrames as report tables and as CSV files."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import pandas as pd
 
 from bankml.report.document import Table, printable
+
+Row = dict[Any, Any]
+Style = str | Callable[[Row], str | None]
+Headers = dict[str, tuple[str, Style]]
 
 ENDS = "", "_low", "_high"  # of the columns that hold a figure and its interval
 # A spreadsheet that splits on semicolons starts a new cell after one, even inside these quotes.
@@ -29,34 +33,39 @@ def interval_columns(name: str, values: Iterable[float]) -> dict[str, float]:
     return {name + end: value for end, value in zip(ENDS, values, strict=True)}
 
 
-def table_of(frame: pd.DataFrame, columns: Mapping[str, tuple[str, str]]) -> Table:
+def table_of(frame: pd.DataFrame, columns: Mapping[str, tuple[str, Style]]) -> Table:
     """`columns` maps a column to its header and its style; one with no values is dropped.
 
-    A style is "text", "figures", "share" (of a limit), "aligned" (text that lines up like a number) or a
-    format such as "{:.0%}".
+    A style is "text", "figures", "share" (of a limit), "aligned" (text that lines up like a number), a
+    format such as "{:.0%}", or a function that makes an aligned cell from the whole row.
     The first column names a row, together with the contender if that is the second.
     """
-    shown = {name: column for name, column in columns.items() if name in frame and frame[name].notna().any()}
-    cells = [
-        ["" if pd.isna(v) else styled(v, style) for v in frame[name]] for name, (_, style) in shown.items()
-    ]
+    rows = frame.to_dict("records")
+    shown = {
+        name: (header, style)
+        for name, (header, style) in columns.items()
+        if any(_cell(row, name, style) is not None for row in rows)
+    }
+    cells = [[_cell(row, name, style) or "" for name, (_, style) in shown.items()] for row in rows]
     numeric = [style != "text" for _, style in shown.values()]
     keys = 2 if list(shown)[1:2] == ["contender"] else 1
-    return Table([header for header, _ in shown.values()], list(zip(*cells, strict=True)), numeric, keys)
+    return Table([header for header, _ in shown.values()], cells, numeric, keys)
 
 
-def estimates_table(rows: Iterable[Mapping[Any, Any]], columns: Mapping[str, tuple[str, str]]) -> Table:
+def estimates_table(rows: Iterable[Row], columns: Mapping[str, tuple[str, Style]]) -> Table:
     """As `table_of`, but every column stays, and one with a `_low` and a `_high` has them in brackets."""
-    cells = [[_bracketed(row, name, style) for name, (_, style) in columns.items()] for row in rows]
+    cells = [[_cell(row, name, style, ENDS) or "" for name, (_, style) in columns.items()] for row in rows]
     numeric = [style != "text" for _, style in columns.values()]
     return Table([header for header, _ in columns.values()], cells, numeric, keys=numeric.count(False))
 
 
-def _bracketed(row: Mapping[Any, Any], name: str, style: str) -> str:
-    if pd.isna(row[name]):
-        return ""
-    figure, *ends = (styled(row[name + end], style) for end in ENDS if name + end in row)
-    return f"{figure} [{', '.join(ends)}]" if ends else figure
+def _cell(row: Row, name: str, style: Style, ends: Iterable[str] = ("",)) -> str | None:
+    if callable(style):
+        return style(row)
+    if pd.isna(row.get(name)):
+        return None
+    figure, *interval = (styled(row[name + end], style) for end in ends if name + end in row)
+    return f"{figure} [{', '.join(interval)}]" if interval else figure
 
 
 def styled(value: Any, style: str) -> str:

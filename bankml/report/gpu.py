@@ -10,18 +10,18 @@ from bankml.bench.statistics import paired_ratio
 from bankml.bench.validity import wrong_contenders
 from bankml.report import rates
 from bankml.report.document import Block, Heading, Paragraph
-from bankml.report.frames import figures, table_of
+from bankml.report.frames import Headers, figures, table_of
 from bankml.report.ratios import ratio_columns
 from bankml.report.wording import size, with_interval
 
-_STREAM = {
+_STREAM: Headers = {
     "format": ("Format", "text"),
     "shader": ("Shader", "text"),
     "launches": ("Launches", "{:,}"),
-    "size": ("Weights", "aligned"),
+    "size": ("Weights", lambda row: size(row["bytes"])),
     "ms": ("Median ms", "figures"),
     "gb_per_s": ("GB/s", "figures"),
-    "share": ("Of its floor (95% interval)", "aligned"),
+    "share": ("Of its floor (95% interval)", lambda row: with_interval(row, "share_of_floor", "{:.0%}")),
 }
 
 
@@ -82,9 +82,8 @@ def blocks(record: RunRecord) -> Iterator[Block]:
             "all the matrices shows the shader alone. A model needs a launch and two transfers for each, and "
             "every other table charges them. Weights that fit the GPU's cache can beat its floor."
         )
-        rows = streams(record)
-        if texts := [with_interval(row, "share_of_floor", "{:.0%}") for row in rows.to_dict("records")]:
-            yield table_of(rows.assign(size=rows["bytes"].map(size), share=texts), _STREAM)
+        if not (rows := streams(record)).empty:
+            yield table_of(rows, _STREAM)
     shape = {"format": ("Format", "text"), "rows": ("Rows", "{:,}"), "cols": ("Columns", "{:,}")}
     columns = {"contender": ("Contender", "text")} | shape | {"share": ("Rows on the GPU", "{:.0%}")}
     if not (split := shares(record)).empty:

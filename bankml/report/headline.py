@@ -111,12 +111,11 @@ def _table(record: RunRecord, race: Race, with_threads: bool) -> Table:
     rows, prefill = _rows(record, race), race.section in _PREFILL
     if race.section in WHOLE_MODEL:
         work = f"Prefill of {race.tokens:,}" if prefill else f"Decode at depth {race.depth:,}"
-        rows, columns = speeds.named(rows), {"tokens_per_s": ("Tokens/s", "figures")}
-        columns |= speeds.comparison_headers(rows)
+        rows = speeds.named(rows)
+        columns = {"tokens_per_s": ("Tokens/s", "figures")} | speeds.comparison_headers(rows)
     else:
         work = f"Prefill of {race.tokens:,}, matmuls alone" if prefill else "Decode, matmuls alone"
-        rows, columns = tables.with_texts(rows), {"time": ("ms", "aligned")}
-        columns |= tables.ratio_headers(rows, GGML) | tables.LIMIT_COLUMNS
+        columns = {"time": ("ms", tables.time_text)} | tables.ratio_headers(rows, GGML) | tables.LIMIT_COLUMNS
     work += f", {counted(race.threads, 'thread')}" * with_threads
     return tables.shown(rows, {"contender": (work, "text")} | columns, race.in_cache)
 

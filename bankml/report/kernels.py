@@ -10,7 +10,7 @@ from bankml.bench import records
 from bankml.bench.records import DECODE, RunRecord
 from bankml.report import rates
 from bankml.report.document import Block, Folded, Heading, Paragraph
-from bankml.report.frames import table_of
+from bankml.report.frames import Headers, table_of
 from bankml.report.tables import THREADS_COLUMN, agreement_columns
 from bankml.report.wording import size
 
@@ -92,11 +92,10 @@ def left_out_blocks(record: RunRecord) -> Iterator[Block]:
     groups = rows.groupby("reason", sort=False).agg(
         tensors=("tensor", "size"), bytes=("bytes", "sum"), example=("tensor", "first")
     )
-    columns = {
+    columns: Headers = {
         "reason": ("Why", "text"),
         "example": ("For example", "text"),
         "tensors": ("Tensors", "{:,}"),
-        "size": ("Size", "aligned"),
+        "size": ("Size", lambda row: size(row["bytes"])),
     }
-    table = table_of(groups.assign(size=groups["bytes"].map(size)).reset_index(), columns)
-    yield Folded("Tensors left out", [table])
+    yield Folded("Tensors left out", [table_of(groups.reset_index(), columns)])

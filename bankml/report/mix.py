@@ -29,7 +29,7 @@ from bankml.quantising.sensitivity import FormatChoice
 from bankml.quantising.speeds import DEPTH
 from bankml.report.canvas import Plot, label
 from bankml.report.document import Block, Bullets, Notice, Paragraph, printable
-from bankml.report.frames import estimates_table, figures, interval_columns
+from bankml.report.frames import Headers, estimates_table, figures, interval_columns
 from bankml.report.layer_maps import place_of, recipe_map
 from bankml.report.mix_plot import trade_offs
 from bankml.report.provenance import cpu_name
@@ -155,9 +155,9 @@ class Mix(Shown):
             yield Notice(
                 "The source is quantised.", "Its loss stays, and is in no figure here. Start from F16."
             )
-        columns = {
+        columns: Headers = {
             "name": ("model", "text"),
-            "megabytes": ("MB", "aligned"),
+            "megabytes": ("MB", lambda row: _megabytes(row["file_bytes"])),
             "bits_per_weight": ("bits a weight", "{:.2f}"),
             "kl": ("KL divergence, nats", "{:.3g}"),
             "kl_ratio": ("mix's KL ÷ this", "{:.2f}"),
@@ -166,8 +166,7 @@ class Mix(Shown):
         }
         if table["kl_ratio"].isna().all():  # as without rivals
             del columns["kl_ratio"]
-        rows = table.assign(megabytes=table["file_bytes"].map(_megabytes)).to_dict("records")
-        yield estimates_table(rows, columns)
+        yield estimates_table(table.to_dict("records"), columns)
         yield Bullets(list(self._method()))
 
     def _verdict(self, table: pd.DataFrame) -> str:

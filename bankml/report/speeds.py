@@ -1,6 +1,7 @@
 """What the sections on a whole model's tokens a second share: rows, their table and their bars."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,12 +14,12 @@ from bankml.report import rates, ratios, tables
 from bankml.report.bars import Bar
 from bankml.report.canvas import colours_of
 from bankml.report.document import Table
-from bankml.report.frames import figures
+from bankml.report.frames import Headers, figures
 from bankml.report.ratios import ratio_columns
-from bankml.report.tables import CONTENDER_COLUMN, LIMIT_COLUMNS, Headers, kernel_names
-from bankml.report.wording import with_interval, with_ratio
+from bankml.report.tables import CONTENDER_COLUMN, LIMIT_COLUMNS, kernel_names
+from bankml.report.wording import ratio_cell, with_interval, with_ratio
 
-DEPTH_COLUMN = {"depth": ("Depth", "{:,}")}
+DEPTH_COLUMN: Headers = {"depth": ("Depth", "{:,}")}
 SYNTHETIC_CACHE = "The KV cache was filled with random numbers, not by a prompt."
 
 
@@ -61,15 +62,13 @@ def named(rows: pd.DataFrame) -> pd.DataFrame:
 
 def comparison_headers(rows: pd.DataFrame) -> Headers:
     baseline = next(iter(rows.loc[rows["role"] == GGML, "contender"]), "")
-    lead = {"lead": (f"{rows['contender'].iloc[0]} against it (95%)", "aligned")}
+    lead = {"lead": (f"{rows['contender'].iloc[0]} against it (95%)", partial(ratio_cell, ratio="lead"))}
     return tables.ratio_headers(rows, baseline) | lead | LIMIT_COLUMNS
 
 
 def speed_table(rows: pd.DataFrame, keys: Headers, in_cache: bool) -> Table:
-    columns = keys | CONTENDER_COLUMN | {"rate": ("Tokens/s (95%)", "aligned")} | comparison_headers(rows)
-    rows = rows.assign(
-        rate=[with_interval(row, "tokens_per_s", "figures") for row in rows.to_dict("records")]
-    )
+    rate = {"rate": ("Tokens/s (95%)", partial(with_interval, name="tokens_per_s", style="figures"))}
+    columns = keys | CONTENDER_COLUMN | rate | comparison_headers(rows)
     return tables.shown(rows, columns | {"rounds": ("Rounds", "{}")}, in_cache)
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict, fields
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,16 +13,14 @@ from bankml.bench.records import GGML, HISTORICAL, OURS, PEER, Agreement, Entry,
 from bankml.bench.statistics import p95
 from bankml.report import rates, ratios
 from bankml.report.document import Facts, Table
-from bankml.report.frames import figures, table_of
-from bankml.report.wording import Row, counted, ratio_cell, size
+from bankml.report.frames import Headers, Row, figures, table_of
+from bankml.report.wording import counted, ratio_cell, size
 
-Headers = dict[str, tuple[str, str]]
-THREADS_COLUMN = {"threads": ("Threads", "{}")}
-CONTENDER_COLUMN = {"contender": ("Contender", "text")}
+THREADS_COLUMN: Headers = {"threads": ("Threads", "{}")}
+CONTENDER_COLUMN: Headers = {"contender": ("Contender", "text")}
 LIMIT_COLUMNS = {"share_of_floor": ("Of floor", "share"), "share_of_roof": ("Of int8 roof", "share")}
 BOUND_COLUMN = {"bound_by": ("Bound by", "text")}
 COUNT_TYPES = {"exact_rows": "Int64", "compared_rows": "Int64"}
-_RATIOS = "speedup", "over_shipped", "lead"
 
 
 def token_bytes(record: RunRecord) -> int:
@@ -131,31 +130,21 @@ def agreement_columns(each: Sequence[Agreement]) -> dict[str, Any]:
 
 
 def shown(rows: pd.DataFrame, columns: Headers, in_cache: bool = False) -> Table:
-    """As `table_of`, with each ratio's three columns as one cell, and without what does not apply.
+    """As `table_of`, but without what does not apply.
 
     Memory's floor does not bind weights that are `in_cache`, and an invalid run does not say what does.
     """
-    each = rows.to_dict("records")
-    cells: dict[str, Any] = {
-        name: [ratio_cell(row, name) for row in each] for name in _RATIOS if name in rows
-    }
     left_out = ["share_of_floor", "above_floor_ms"] * in_cache + ["bound_by"] * (not rows["valid"].all())
-    return table_of(rows.assign(**cells).drop(columns=left_out, errors="ignore"), columns)
+    return table_of(rows.drop(columns=left_out, errors="ignore"), columns)
+
+
+def against(**rivals: str) -> Headers:
+    """For each ratio, whom it is against. Its three columns become one cell."""
+    return {name: (f"Against {who} (95%)", partial(ratio_cell, ratio=name)) for name, who in rivals.items()}
 
 
 def ratio_headers(rows: pd.DataFrame, baseline: str) -> Headers:
-    shipped = " or ".join(rows["shipped"].dropna().unique())
-    names = {"speedup": baseline, "over_shipped": shipped}
-    return {name: (f"Against {rival} (95%)", "aligned") for name, rival in names.items()}
-
-
-def with_texts(rows: pd.DataFrame) -> pd.DataFrame:
-    """The rows of `results`, with the cells `time` and `exact`."""
-    return with_exact(rows).assign(time=list(map(time_text, rows.to_dict("records"))))
-
-
-def with_exact(rows: pd.DataFrame) -> pd.DataFrame:
-    return rows.assign(exact=pd.Series(map(exact_text, rows.to_dict("records")), rows.index))
+    return against(speedup=baseline, over_shipped=" or ".join(rows["shipped"].dropna().unique()))
 
 
 def time_text(row: Row) -> str:
@@ -167,11 +156,11 @@ def exact_text(row: Row) -> str | None:
 
 
 def results_table(rows: pd.DataFrame, keys: Headers, in_cache: bool) -> Table:
-    columns = keys | CONTENDER_COLUMN | {"time": ("Median ms", "aligned")} | ratio_headers(rows, GGML)
+    columns = keys | CONTENDER_COLUMN | {"time": ("Median ms", time_text)} | ratio_headers(rows, GGML)
     columns |= LIMIT_COLUMNS | BOUND_COLUMN
     if (rows["tokens"] == 1).all():
         columns |= {"gb_per_s": ("GB/s", "figures"), "in_cache_gb_per_s": ("In cache, GB/s", "figures")}
-    return shown(with_texts(rows), columns | {"exact": ("ggml's bits", "aligned")}, in_cache)
+    return shown(rows, columns | {"exact": ("ggml's bits", exact_text)}, in_cache)
 
 
 def kernels_run(rows: pd.DataFrame) -> Facts:

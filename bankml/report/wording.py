@@ -1,16 +1,14 @@
 """How a report says a size, a count or a comparison."""
 
 from collections.abc import Iterable
-from typing import Any
 
 import pandas as pd
 
 from bankml.bench.records import RunRecord
 from bankml.bench.statistics import TOO_FEW_ROUNDS
 from bankml.bench.validity import uncompared
-from bankml.report.frames import ENDS, figures, styled
+from bankml.report.frames import ENDS, Row, figures, styled
 
-Row = dict[Any, Any]
 NO_DIFFERENCE, NOT_JUDGED = "no difference", "not judged"
 _NARROW = 0.02  # two decimals would say little of such an interval
 

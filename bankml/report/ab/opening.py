@@ -16,9 +16,9 @@ from bankml.report.ab.tables import ALL
 from bankml.report.ab.wording import batch_name, change_cell, differing_flags, row_name, subject
 from bankml.report.cautions import invalidity
 from bankml.report.document import Block, Facts, Notice, Paragraph, Table
-from bankml.report.frames import figures
+from bankml.report.frames import Headers, Row, estimates_table, figures
 from bankml.report.provenance import cpu_name
-from bankml.report.wording import Row, counted, span
+from bankml.report.wording import counted, span
 
 _NAMED = 6  # types or rows in one sentence
 _SPELLED_OUT = 3  # changes, each with its interval
@@ -80,21 +80,18 @@ def _bits(record: AbRecord, format: str) -> str:
 
 
 def _whole_model(record: AbRecord, whole: pd.DataFrame) -> Table:
-    tokens = {race.batch: race.tokens for race in record.races if race.format == WHOLE}
-    rows = [
-        [
-            f"{'Decode' if row['batch'] == 1 else 'Prefill'} of {tokens[row['batch']]}",
-            *(
-                "" if pd.isna(rate) else figures(rate)
-                for rate in (row["before_tokens_per_s"], row["after_tokens_per_s"])
-            ),
-            change_cell(row) or "",
-        ]
-        for row in whole.to_dict("records")
-    ]
-    return Table(
-        ["Whole model, tokens/s", BEFORE, AFTER, "AFTER over BEFORE"], rows, [False, True, True, True]
-    )
+    works = {
+        race.batch: f"{'Decode' if race.batch == 1 else 'Prefill'} of {race.tokens}"
+        for race in record.races
+        if race.format == WHOLE
+    }
+    columns: Headers = {
+        "work": ("Whole model, tokens/s", "text"),
+        "before_tokens_per_s": (BEFORE, "figures"),
+        "after_tokens_per_s": (AFTER, "figures"),
+        "change": ("AFTER over BEFORE", change_cell),
+    }
+    return estimates_table(whole.assign(work=whole["batch"].map(works)).to_dict("records"), columns)
 
 
 def _listed(names: list[str]) -> str:

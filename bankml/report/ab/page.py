@@ -1,6 +1,7 @@
 """An A/B run as a whole document."""
 
 from collections.abc import Iterator
+from functools import partial
 
 import pandas as pd
 
@@ -22,14 +23,13 @@ from bankml.report.document import (
     Table,
     contents_of,
 )
-from bankml.report.frames import styled, table_of
+from bankml.report.frames import Headers, Row, styled, table_of
 from bankml.report.provenance import ABSENT
 from bankml.report.tables import LIMIT_COLUMNS
-from bankml.report.wording import Row
 
 TITLE = "bankml ab: "
 _SHOWN_FAILURES = 3  # of one build in one type
-_PAIRS = {"ms": ("ms", "figures"), **LIMIT_COLUMNS, "path": ("Path", "text")}
+_PAIRS = {"ms": ("ms", "figures"), **LIMIT_COLUMNS}
 _METHOD = (
     "Each build runs in its own process, and they take turns in slices of milliseconds on the same weights "
     "and inputs. Weights lie in the buffer type that llama.cpp would choose, and stream from memory.",
@@ -110,26 +110,21 @@ def _speeds(record: AbRecord, table: pd.DataFrame) -> Iterator[Block]:
 
 
 def _kinds(rows: pd.DataFrame) -> Table:
-    def cells(row: Row) -> dict[str, str | None]:
-        own = {"tensor": f"{row['format']} {row['kind']}", "shape": f"{row['rows']}x{row['cols']}"}
-        return {**own, "batch": row["batch"], "change": change_cell(row)} | {n: _pair(row, n) for n in _PAIRS}
-
-    columns = {
+    columns: Headers = {
         "tensor": ("Tensor", "text"),
         "batch": ("Batch", "{}"),
-        "change": ("AFTER over BEFORE", "aligned"),
+        "change": ("AFTER over BEFORE", change_cell),
+        **{name: (header, partial(_pair, name, style)) for name, (header, style) in _PAIRS.items()},
+        "path": ("Path", "text"),
+        "shape": ("Shape", lambda row: f"{row['rows']}x{row['cols']}"),
     }
-    columns |= {
-        name: (header, "text" if style == "text" else "aligned") for name, (header, style) in _PAIRS.items()
-    }
-    return table_of(
-        pd.DataFrame(map(cells, rows.to_dict("records"))), columns | {"shape": ("Shape", "aligned")}
-    )
+    paths = pd.Series([_pair("path", "text", row) for row in rows.to_dict("records")], rows.index)
+    return table_of(rows.assign(tensor=rows["format"] + " " + rows["kind"], path=paths), columns)
 
 
-def _pair(row: Row, name: str) -> str | None:
+def _pair(name: str, style: str, row: Row) -> str | None:
     values = (row[f"{build.lower()}_{name}"] for build in (BEFORE, AFTER))
-    return " → ".join(dict.fromkeys(styled(v, _PAIRS[name][1]) for v in values if pd.notna(v))) or None
+    return " → ".join(dict.fromkeys(styled(v, style) for v in values if pd.notna(v))) or None
 
 
 def _origins(record: AbRecord) -> Iterator[tuple[str, str]]:

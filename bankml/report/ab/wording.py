@@ -2,7 +2,8 @@
 
 from bankml.bench.ab.judging import WITHIN_LEVEL
 from bankml.bench.ab.records import AFTER, BEFORE, WHOLE, AbRecord
-from bankml.report.wording import Row, counted, ratio_cell, synthetic_label
+from bankml.report.frames import Row
+from bankml.report.wording import counted, ratio_cell, synthetic_label
 
 
 def subject(record: AbRecord) -> str:
