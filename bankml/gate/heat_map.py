@@ -7,10 +7,9 @@ import pandas as pd
 from matplotlib import colormaps
 from matplotlib.colors import LinearSegmentedColormap, LogNorm
 from matplotlib.patches import Patch, Rectangle
-from matplotlib.ticker import MaxNLocator
 
 from bankml.gate.differences import Difference
-from bankml.report.canvas import Plot, label, legend, noted_canvas
+from bankml.report.canvas import Plot, label, layer_grid, legend, noted_canvas
 
 _WORST_ULPS = 1e7  # about where an error is as large as the values themselves
 _SAME_COLOUR, _FIRST_COLOUR = "#dfe4ea", "#1f6fc5"
@@ -26,31 +25,19 @@ def largest_errors(differences: Sequence[Difference]) -> pd.DataFrame:
 
 def heat_map(differences: Sequence[Difference], first: Difference | None, subject: str) -> Plot:
     errors = largest_errors(differences)
-    steps, layers = errors.shape
-    plot, axes = noted_canvas("Largest error in each tensor", label(subject, 120), 1.3 + 0.18 * steps)
-    axes.grid(False)
+    plot, axes = noted_canvas("Largest error in each tensor", label(subject, 120), 1.3 + 0.18 * len(errors))
     # The same bits fall below the scale, and so get a colour of their own.
-    mesh = axes.pcolormesh(
-        np.arange(layers + 1) - 0.5,
-        np.arange(steps + 1) - 0.5,
-        errors.clip(0.1, _WORST_ULPS),
-        cmap=_COLOURS.with_extremes(under=_SAME_COLOUR, bad="white"),
-        norm=LogNorm(1, _WORST_ULPS),
-        edgecolor="white",
-        linewidth=0.6,
-    )
+    colours, scale = _COLOURS.with_extremes(under=_SAME_COLOUR, bad="white"), LogNorm(1, _WORST_ULPS)
+    values, steps = errors.clip(0.1, _WORST_ULPS), list(errors.index)
+    mesh = layer_grid(axes, values, steps, cmap=colours, norm=scale, edgecolor="white", linewidth=0.6)
     marks = [Patch(color=_SAME_COLOUR, label="the same bits")]
     if first:
         step, layer = _cell(first, differences)
-        corner = layer - 0.5, list(errors.index).index(step) - 0.5
+        corner = layer - 0.5, steps.index(step) - 0.5
         name = f"first difference: {first.tensor}"
         outline = Rectangle(corner, 1, 1, fill=False, edgecolor=_FIRST_COLOUR, linewidth=2.5, label=name)
         marks.append(axes.add_patch(outline))
-    axes.set_yticks(range(steps), errors.index)
-    axes.set(xlabel="layer", ylim=(steps - 0.5, -0.5))
-    axes.xaxis.set_major_locator(MaxNLocator(8, integer=True, steps=[1, 2, 4, 5], min_n_ticks=1))
-    axes.tick_params(length=0)
-    axes.spines[:].set_visible(False)
+    axes.set_xlabel("layer")
     plot.colorbar(mesh, extend="max", location="bottom", pad=0.02, label="units of last place")
     legend(plot, marks, [str(mark.get_label()) for mark in marks])
     return plot

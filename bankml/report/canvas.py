@@ -7,10 +7,12 @@ from collections.abc import Sequence
 from itertools import cycle
 from typing import Any
 
+import numpy as np
 from matplotlib import rc_context
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.layout_engine import ConstrainedLayoutEngine
+from matplotlib.ticker import MaxNLocator
 from matplotlib.transforms import Bbox, offset_copy
 
 from bankml.bench.records import GGML, OURS, PEER, RunRecord
@@ -110,6 +112,18 @@ def name_rows(axes: Axes, places: Any, names: Sequence[str], unit: str) -> None:
     axes.set_yticks(places, names)
     axes.set(xlabel=unit, ylim=(max(places) + 0.7, -0.7))
     axes.grid(False, axis="y")
+
+
+def layer_grid(axes: Axes, values: Any, names: Sequence[str], **colouring: Any) -> Any:
+    """A heat map of (names, layers). Returns its mesh, for a colour bar."""
+    mesh = axes.pcolormesh(*(np.arange(count + 1) - 0.5 for count in values.shape[::-1]), values, **colouring)
+    axes.set_yticks(range(len(names)), names)
+    axes.set_ylim(len(names) - 0.5, -0.5)
+    axes.xaxis.set_major_locator(MaxNLocator(8, integer=True, steps=[1, 2, 4, 5], min_n_ticks=1))
+    axes.grid(False)
+    axes.tick_params(length=0)
+    axes.spines[:].set_visible(False)
+    return mesh
 
 
 def legend(plot: Plot, handles: Sequence[Any], names: Sequence[str]) -> None:

@@ -10,10 +10,10 @@ from matplotlib.axes import Axes
 from matplotlib.colors import ListedColormap, LogNorm
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
-from matplotlib.ticker import MaxNLocator, NullFormatter
+from matplotlib.ticker import NullFormatter
 
 from bankml.gguf import Format
-from bankml.report.canvas import INK, Plot, label, legend, noted_canvas
+from bankml.report.canvas import INK, Plot, label, layer_grid, legend, noted_canvas
 
 _ROW_INCHES, _DECADES = 0.17, 4
 
@@ -71,12 +71,8 @@ def _cells(axes: Axes, table: pd.DataFrame, **colouring: Any) -> Any:
     values = np.full((len(kinds), layers), np.nan)
     for kind, layer, value in zip(table["kind"], table["layer"], table["value"], strict=True):
         values[list(kinds).index(kind), slice(None) if pd.isna(layer) else layer] = value
-    axes.grid(False)
-    mesh = axes.pcolormesh(np.arange(layers + 1) - 0.5, np.arange(len(kinds) + 1) - 0.5, values, **colouring)
+    mesh = layer_grid(axes, values, [label(kind, 20) for kind in kinds], **colouring)
     axes.hlines(np.arange(len(kinds)) + 0.5, -0.5, layers - 0.5, "white", linewidth=0.8)
-    axes.set_yticks(range(len(kinds)), [label(kind, 20) for kind in kinds], fontsize=9)
-    axes.set(ylim=(len(kinds) - 0.5, -0.5), xlim=(table["layer"].fillna(0).min() - 0.5, layers - 0.5))
-    axes.xaxis.set_major_locator(MaxNLocator(8, integer=True, steps=[1, 2, 4, 5], min_n_ticks=1))
-    axes.tick_params(length=0)
-    axes.spines[:].set_visible(False)
+    axes.tick_params("y", labelsize=9)
+    axes.set_xlim(table["layer"].fillna(0).min() - 0.5, layers - 0.5)
     return mesh
