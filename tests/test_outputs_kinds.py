@@ -16,12 +16,12 @@ from nbconvert import HTMLExporter
 
 import bankml
 from bankml import BankmlError, GateResult, Plan, Run, outputs
-from bankml.gate.result import gate_outputs
+from bankml.gate.result import FILES as GATE_FILES
 from bankml.gguf import open_model, resolve_source
 from bankml.hub.imported import imported_names, models_folder
 from bankml.persona import author
 from bankml.report.frames import to_csv
-from bankml.report.run import TABLES, report_outputs
+from bankml.report.run import FILES, TABLES
 from support.bench import made_up_record
 from support.gguf_files import write_checkpoint
 from support.history import SAMPLES, command
@@ -43,7 +43,7 @@ def test_an_earlier_releases_report_can_be_written_again_even_with_windows_line_
     for path in *Path("stored/full").iterdir(), *Path("stored/gate").iterdir():
         Path(path.name).write_bytes(path.read_bytes().replace(b"\n", b"\r\n"))
     for folder in *folders, Path():
-        outputs.check([*report_outputs(folder).values(), *gate_outputs(folder)])
+        outputs.check([*FILES.outputs(folder).values(), *GATE_FILES.outputs(folder).values()])
 
 
 @pytest.mark.parametrize("path", ["stored/full", SAMPLES / "run-gpu-v1.json"])
@@ -52,10 +52,10 @@ def test_every_table_of_a_full_run_is_known(path):
     run = Run.load(path)
     for name in TABLES:
         Path(f"{name}.csv").write_bytes(to_csv(run.table(name).assign(model='a, "b"', synthetic=False)))
-    outputs.check(report_outputs(Path()).values())
+    FILES.check(Path())
     Path("ab.csv").write_text(Path("ab.csv").read_text().replace("\n", ",my notes\n"))
     with pytest.raises(BankmlError, match=NOT_OURS):
-        outputs.check(report_outputs(Path()).values())
+        FILES.check(Path())
 
 
 def test_notes_under_a_report_and_an_edited_or_separate_plan_are_the_users():

@@ -9,17 +9,15 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from bankml import outputs
 from bankml.bench.ab.records import ModelCheck
 from bankml.bench.options import check_limit
-from bankml.cli.common import options_named, warn
-from bankml.cli.compare import EXIT_REGRESSION
+from bankml.cli.common import add_stopping_arguments, options_named, say, warn
+from bankml.cli.compare import EXIT_REGRESSION, add_limit_argument
 from bankml.cli.runs import add_store_argument, store_measured
 from bankml.reference.foreign.build import ANSWER_SECONDS
 from bankml.report.ab import tables
 from bankml.report.ab.result import FILES, AbRun, ab
 from bankml.report.ab.wording import differing_flags
-from bankml.report.document import printable
 
 JSON_VERSION = 1
 
@@ -37,9 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--batches", nargs="+", type=int, metavar="N", help="sizes for prefill (default: 8 64 512; quick: 32)"
     )
-    parser.add_argument("--rounds", type=int, metavar="N", help="in every race (default: as time allows)")
-    parser.add_argument("--precision", metavar="P", help="stop a race at this half-width (default: 1%%)")
-    parser.add_argument("--seconds", type=float, metavar="S", help="a race's time limit")
+    add_stopping_arguments(parser)
     parser.add_argument(
         "--timeout",
         type=float,
@@ -47,12 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="S",
         help="a matmul that takes longer has hung (default: %(default)s)",
     )
-    parser.add_argument(
-        "--fail-below",
-        type=float,
-        metavar="RATIO",
-        help=f"exit with {EXIT_REGRESSION} if AFTER is wrong, or a total is slower and under RATIO",
-    )
+    add_limit_argument(parser, "AFTER is wrong, or a total is slower and under RATIO")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     parser.add_argument(
         "--out", type=Path, default=Path("bankml-ab"), metavar="DIR", help="default: %(default)s"
@@ -65,15 +56,15 @@ def run(arguments: argparse.Namespace) -> int:
     folder, limit = arguments.out.expanduser(), arguments.fail_below
     if limit is not None:
         check_limit(limit)
-    outputs.check(FILES.outputs(folder).values(), [arguments.model])
+    FILES.check(folder, [arguments.model])
     passed_on = "threads", "quick", "types", "batches", "rounds", "precision", "seconds", "timeout"
     result = ab(arguments.before, arguments.after, arguments.model, **options_named(arguments, *passed_on))
     regressions = None if limit is None else result.regressions(limit)
     unresolved = None if limit is None else result.unresolved(limit)
     print(_as_json(result, regressions, unresolved) if arguments.json else result.verdict, flush=True)
     notes = sys.stderr if arguments.json else sys.stdout
-    written = printable(str(result.export(folder)))
-    print(f"Wrote {written} to paste, with ab.html, speedups.csv and ab.json beside it.", file=notes)
+    written = result.export(folder)
+    say(f"Wrote {written} to paste, with ab.html, speedups.csv and ab.json beside it.", file=notes)
     if not arguments.no_store:
         store_measured(result.record, arguments.store, folder, notes)
     if unresolved:

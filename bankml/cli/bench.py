@@ -8,7 +8,7 @@ from bankml.bench.records import to_json
 from bankml.bench.tuning import tune
 from bankml.bench.validity import wrong_contenders
 from bankml.cli import requests
-from bankml.cli.common import options_named
+from bankml.cli.common import SOURCE_HELP, add_stopping_arguments, options_named, say
 from bankml.cli.kernel_choices import add_kv_argument
 from bankml.cli.planned import stand_ins
 from bankml.cli.runs import add_store_argument, store_measured
@@ -16,16 +16,11 @@ from bankml.engine import load
 from bankml.matmul.tuned import tuning_output, tuning_path
 from bankml.report.document import printable
 from bankml.report.provenance import users_code
-from bankml.report.run import PLAN_FILE, benchmark, export_run, report_outputs
+from bankml.report.run import FILES, PLAN_FILE, benchmark, export_run
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "source",
-        metavar="SOURCE",
-        help="a GGUF file, a Hugging Face folder or repository with an optional :FORMAT, "
-        "or a synthetic model such as synthetic:bonsai-8b:Q1_0",
-    )
+    parser.add_argument("source", metavar="SOURCE", help=f"{SOURCE_HELP} such as synthetic:bonsai-8b:Q1_0")
     parser.add_argument(
         "--threads",
         type=int,
@@ -55,16 +50,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="where the sweep ends (default: 4096) and the token's budget is taken (default: after the "
         "prompt); several depths are used as they are",
     )
-    parser.add_argument("--rounds", type=int, metavar="N", help="in every race (default: as time allows)")
-    parser.add_argument(
-        "--precision", metavar="P", help="stop a race once its ratios are known this closely (default: 1%%)"
-    )
-    parser.add_argument(
-        "--seconds",
-        type=float,
-        metavar="S",
-        help="a race's time limit (default: 4 to 20; 60 with --precision)",
-    )
+    add_stopping_arguments(parser, "(default: 4 to 20; 60 with --precision)")
     parser.add_argument(
         "--peer",
         action="append",
@@ -101,9 +87,7 @@ def run(arguments: argparse.Namespace) -> int:
     # A report's own plan, run again just as it is, stays where it is.
     rerun = arguments.plan and not (arguments.threads or arguments.kernels)
     kept = [PLAN_FILE] if rerun and outputs.same_file(arguments.plan.expanduser(), folder / PLAN_FILE) else []
-    written = (
-        report_outputs(folder, kept).values() if arguments.jsonl is None else requests.written(arguments)
-    )
+    written = FILES.outputs(folder, kept).values() if arguments.jsonl is None else requests.written(arguments)
     outputs.check(
         [*written, *[tuning_output()] * arguments.tune], [arguments.source, arguments.plan, arguments.frozen]
     )
@@ -121,11 +105,11 @@ def run(arguments: argparse.Namespace) -> int:
         peers=arguments.peer,
         **options_named(arguments, *passed_on),
     )
-    page = printable(str(export_run(result, folder, to_json(result.record), kept)))
-    yours = [printable(f"Your kernels: {', '.join(code)}.")] if (code := users_code(result.record)) else []
-    print(
-        result.verdict, *yours, f"Wrote {page}, with report.md, run.json and CSV tables beside it.", sep="\n"
-    )
+    page = export_run(result, folder, to_json(result.record), kept)
+    print(result.verdict)
+    if code := users_code(result.record):
+        say(f"Your kernels: {', '.join(code)}.")
+    say(f"Wrote {page}, with report.md, run.json and CSV tables beside it.")
     if not arguments.no_store:
         store_measured(result.record, arguments.store, folder, sys.stdout)
     return 1 if wrong_contenders(result.record) else 0

@@ -7,6 +7,10 @@ from typing import Any, TextIO
 
 from bankml.report.document import printable
 
+SOURCE_HELP = (
+    "a GGUF file, a Hugging Face folder or repository with an optional :FORMAT, or a synthetic model"
+)
+
 Action = Callable[[argparse.Namespace], int | None]
 
 
@@ -15,6 +19,14 @@ def add_action(actions: Any, name: str, run: Action, summary: str) -> argparse.A
     parser: argparse.ArgumentParser = actions.add_parser(name, help=summary, description=summary)
     parser.set_defaults(run=run)
     return parser
+
+
+def add_stopping_arguments(parser: argparse.ArgumentParser, usual_seconds: str = "") -> None:
+    """When a race ends."""
+    add = parser.add_argument
+    add("--rounds", type=int, metavar="N", help="in every race (default: as time allows)")
+    add("--precision", metavar="P", help="stop a race once its ratios are known this closely (default: 1%%)")
+    add("--seconds", type=float, metavar="S", help=f"a race's time limit {usual_seconds}")
 
 
 def options_named(arguments: argparse.Namespace, *names: str) -> dict[str, Any]:

@@ -6,7 +6,7 @@ import os
 from bankml.cli.common import warn
 from bankml.cli.runs import add_store_argument
 from bankml.history.comparison import compare
-from bankml.history.views import comparison_json, comparison_page
+from bankml.history.views import comparison_json
 from bankml.report.frames import to_csv
 from bankml.report.markdown import to_markdown
 from bankml.report.plain import to_text
@@ -14,16 +14,16 @@ from bankml.report.plain import to_text
 EXIT_REGRESSION = 3  # 1 is an error, and 2 a mistake in the arguments
 
 
+def add_limit_argument(parser: argparse.ArgumentParser, failure: str) -> None:
+    meaning = f"exit with {EXIT_REGRESSION} if {failure}"
+    parser.add_argument("--fail-below", type=float, metavar="RATIO", help=meaning)
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     side = "a run's id, a run.json or its folder, or llama-bench's JSON; join repeated runs with commas"
     parser.add_argument("a", metavar="A", help=f"before: {side}")
     parser.add_argument("b", metavar="B", help="after: likewise")
-    parser.add_argument(
-        "--fail-below",
-        type=float,
-        metavar="RATIO",
-        help=f"exit with {EXIT_REGRESSION} if B is wrong, or under RATIO times as fast as A, such as 0.95",
-    )
+    add_limit_argument(parser, "B is wrong, or under RATIO times as fast as A, such as 0.95")
     parser.add_argument(
         "--relative", action="store_true", help="divide each time by ggml's or llama.cpp's in the same round"
     )
@@ -43,9 +43,9 @@ def run(arguments: argparse.Namespace) -> int:
             comparison_json(result.table, result._about, result.warnings, None if limit is None else failures)
         )
     elif arguments.format == "markdown":
-        print(to_markdown(comparison_page(result._blocks(limit))), end="")
+        print(to_markdown(result._page(limit)), end="")
     else:
-        print(to_text(result._blocks(limit)))
+        print(to_text(result._page(limit).blocks))
     if failures:
         warn("Regression, on invalid figures:" if result._in_doubt else "Regression:", failures)
         return EXIT_REGRESSION

@@ -3,23 +3,18 @@ import os
 import sys
 from pathlib import Path
 
-from bankml import outputs
+from bankml.cli.common import SOURCE_HELP, say
 from bankml.cli.kernel_choices import add_kernels_argument, request_of
 from bankml.gate.records import to_json
-from bankml.gate.result import gate_outputs
+from bankml.gate.result import FILES
 from bankml.gate.runner import CHECKS, run_gate
-from bankml.report.document import printable
 
 EXIT_MISS, EXIT_NOT_RUN = 4, 5
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "source",
-        nargs="?",
-        metavar="SOURCE",
-        help="a GGUF file, a Hugging Face folder or repository with an optional :FORMAT, "
-        "or a synthetic model (default: SmolLM2-135M at Q8_0)",
+        "source", nargs="?", metavar="SOURCE", help=f"{SOURCE_HELP} (default: SmolLM2-135M at Q8_0)"
     )
     parser.add_argument("--json", action="store_true", help="print the whole record as JSON")
     parser.add_argument("--out", type=Path, metavar="DIR", help="write gate.html, gate.md and gate.json")
@@ -34,12 +29,11 @@ def run(arguments: argparse.Namespace) -> int:
     # Nothing here is timed, and on a busy machine ggml's spinning threads would stretch minutes to hours.
     os.environ.setdefault("OMP_WAIT_POLICY", "passive")
     if arguments.out:
-        outputs.check(gate_outputs(arguments.out.expanduser()), [arguments.source])
+        FILES.check(arguments.out.expanduser(), [arguments.source])
     result = run_gate(arguments.source, arguments.threads, arguments.only, request_of(arguments.kernels))
     print(to_json(result.record).decode().rstrip() if arguments.json else result)
     if arguments.out:
-        page = printable(str(result.export(arguments.out)))
-        print(f"Wrote {page}, with gate.md and gate.json beside it.", file=sys.stderr)
+        say(f"Wrote {result.export(arguments.out)}, with gate.md and gate.json beside it.", file=sys.stderr)
     statuses = {row.status for row in result.record.rows}
     if "FAILED" in statuses:
         return EXIT_MISS

@@ -15,12 +15,12 @@ from bankml.bench.ab.records import AbRecord
 from bankml.bench.records import RunRecord
 from bankml.cli.common import Action, add_action, say
 from bankml.errors import BankmlError
-from bankml.history.archive import find_documents, given_documents, listing, save_measured
-from bankml.history.documents import AbDocument, AnyDocument
+from bankml.history.archive import find_documents, given_documents, listing, result_of, save_measured
+from bankml.history.documents import AbDocument, AnyDocument, Document
 from bankml.history.series import series_of
 from bankml.history.views import CASE_COLUMNS
 from bankml.outputs import Kind, Output, text_in
-from bankml.report.document import Block, Paragraph
+from bankml.report.document import Block, Paragraph, Table
 from bankml.report.frames import table_of
 from bankml.report.plain import to_text
 from bankml.store import Store
@@ -96,28 +96,26 @@ def _show(arguments: argparse.Namespace) -> None:
     for document in find_documents(arguments.id, arguments.store):
         facts = asdict(document.summary) | {"cell": None, "valid": None}
         blocks: list[Block] = [Paragraph(f"{name}: {value}") for name, value in facts.items() if value]
-        if isinstance(document, AbDocument):
-            from bankml.report.ab.result import AbRun
+        blocks += [_times(document)] if isinstance(document, Document) else []
+        print(to_text(blocks), end="\n\n")
+        if result := result_of(document):
+            print(result.verdict)
 
-            print(to_text(blocks), AbRun(document.content).verdict, sep="\n\n")
-            continue
-        rows = pd.DataFrame(
-            {
-                **series.case._asdict(),
-                "contender": series.contender,
-                "ms": 1e3 * np.median(series.seconds),
-                "samples": len(series.seconds),
-                "kernels": series.kernel_names,
-            }
-            for series in series_of(document)
-        )
-        columns = {"contender": ("Contender", "text"), "ms": ("ms a token", "figures")}
-        columns |= {"samples": ("Samples", "aligned"), "kernels": ("Kernels", "text")}
-        print(to_text([*blocks, table_of(rows, CASE_COLUMNS | columns)]), end="\n\n")
-        if isinstance(document.content, RunRecord):
-            from bankml.report.run import Run
 
-            print(Run(document.content).verdict)
+def _times(document: Document) -> Table:
+    rows = pd.DataFrame(
+        {
+            **series.case._asdict(),
+            "contender": series.contender,
+            "ms": 1e3 * np.median(series.seconds),
+            "samples": len(series.seconds),
+            "kernels": series.kernel_names,
+        }
+        for series in series_of(document)
+    )
+    columns = {"contender": ("Contender", "text"), "ms": ("ms a token", "figures")}
+    columns |= {"samples": ("Samples", "aligned"), "kernels": ("Kernels", "text")}
+    return table_of(rows, CASE_COLUMNS | columns)
 
 
 def _import(arguments: argparse.Namespace) -> None:
@@ -142,12 +140,12 @@ def _write(document: AnyDocument, folder: Path, source: str) -> Path:
     if isinstance(document, AbDocument):
         from bankml.report.ab import result
 
-        outputs.check(result.FILES.outputs(folder, [result.RECORD_FILE]).values(), [source])
+        result.FILES.check(folder, [source], [result.RECORD_FILE])
         return result.export_ab(result.AbRun(document.content), folder, text)
     if isinstance(document.content, RunRecord):
-        from bankml.report.run import RECORD_FILE, Run, export_run, report_outputs
+        from bankml.report.run import FILES, RECORD_FILE, Run, export_run
 
-        outputs.check(report_outputs(folder, [RECORD_FILE]).values(), [source])
+        FILES.check(folder, [source], [RECORD_FILE])
         return export_run(Run(document.content), folder, text)
     output = Output(folder / "llama-bench.json", Kind("copy of llama-bench's results", _is_exported))
     outputs.write({output: text}, [source])

@@ -9,7 +9,7 @@ import pandas as pd
 
 from bankml.files import file_or_inside
 from bankml.gate.records import MAX_GATE_BYTES, GateRecord, Row, to_json
-from bankml.outputs import Output, json_kind
+from bankml.outputs import json_kind
 from bankml.parsing import read_versioned
 from bankml.report.document import (
     Block,
@@ -28,7 +28,7 @@ from bankml.report.setting import machine_facts
 
 RECORD_FILE = "gate.json"
 _RECORD = json_kind("gate record", "version", "rows", "models", "machine", "software")
-_FILES = ReportFiles("gate", "The gate", {RECORD_FILE: _RECORD})
+FILES = ReportFiles("gate", "The gate", {RECORD_FILE: _RECORD})
 
 
 @dataclass(frozen=True, repr=False)
@@ -71,7 +71,7 @@ class GateResult:
     def export(self, folder: str | os.PathLike[str]) -> Path:
         """Writes gate.json, gate.html and gate.md, and returns the page's path."""
         document = self._document(*_details(self.record), *_provenance(self.record))
-        return _FILES.write(Path(folder).expanduser(), document, {RECORD_FILE: to_json(self.record)})
+        return FILES.write(Path(folder).expanduser(), document, {RECORD_FILE: to_json(self.record)})
 
     def __str__(self) -> str:
         width = max((len(row.name) for row in self.record.rows), default=0)
@@ -104,10 +104,6 @@ class GateResult:
         facts += [("Left out", ", ".join(record.left_out))] * bool(record.left_out)
         blocks = outcome, *_notices(record), Facts(facts), summary, *more
         return Document(f"The gate{subject}", blocks)
-
-
-def gate_outputs(folder: Path) -> list[Output]:
-    return list(_FILES.outputs(folder).values())
 
 
 def _numbers(marks: Iterable[bool]) -> set[int]:

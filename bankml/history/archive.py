@@ -18,6 +18,7 @@ from bankml.history.documents import (
     stored_document,
 )
 from bankml.history.hosts import host_name
+from bankml.history.llama_bench import LlamaBench
 from bankml.report.document import printable
 from bankml.store import Store, Summary
 from bankml.store.database import is_id
@@ -45,18 +46,22 @@ class History:
         return listing(self._store.summaries(model, sweep))
 
     def load(self, id: str) -> "Run | AbRun":
-        from bankml.report.ab.result import AbRun
-        from bankml.report.run import Run
-
-        record = stored_document(*self._store.get(id)).content
-        if isinstance(record, AbRecord):
-            return AbRun(record)
-        if not isinstance(record, RunRecord):
+        if (result := result_of(stored_document(*self._store.get(id)))) is None:
             raise BankmlError(f"run {id} is llama-bench's, and has no report; it can be shown and compared")
-        return Run(record)
+        return result
 
     def __repr__(self) -> str:
         return f"<History in {self._store.name}>"
+
+
+def result_of(document: AnyDocument) -> "Run | AbRun | None":
+    """llama-bench's has none."""
+    if isinstance(record := document.content, LlamaBench):
+        return None
+    from bankml.report.ab.result import AbRun
+    from bankml.report.run import Run
+
+    return AbRun(record) if isinstance(record, AbRecord) else Run(record)
 
 
 def listing(summaries: list[Summary]) -> pd.DataFrame:

@@ -19,8 +19,10 @@ from bankml.history.differences import differences
 from bankml.history.documents import Document
 from bankml.history.series import Case, Series, series_of, wrong_in
 from bankml.history.views import listed
-from bankml.report.document import Block, printable, to_html_fragment
+from bankml.report import document
+from bankml.report.document import printable, to_html_fragment
 from bankml.report.plain import to_text
+from bankml.report.wording import NOT_JUDGED
 from bankml.store.location import Location
 
 if TYPE_CHECKING:
@@ -67,26 +69,31 @@ class Comparison:
     def plot(self) -> "Plot":
         if self.table.empty:
             raise BankmlError(f"nothing has a speed on both sides. {self.warnings[0]}")
-        return views.ratio_plot(views.judged(self.table, self._invalid), self._about, self.warnings)
+        return views.ratio_plot(self._judged, self._about, self.warnings)
 
     def __repr__(self) -> str:
-        return to_text(self._blocks())
+        return to_text(self._page().blocks)
 
     def _repr_html_(self) -> str:
-        return to_html_fragment(views.comparison_page(self._blocks()))
+        return to_html_fragment(self._page())
 
     @property
     def _in_doubt(self) -> bool:
         """A wrong contender fails for certain, though it makes its run invalid."""
         return self._invalid and not self._wrong_in_b
 
-    def _blocks(self, below: float | None = None) -> list[Block]:
+    @property
+    def _judged(self) -> pd.DataFrame:
+        """The table as it is shown."""
+        return self.table.assign(verdict=NOT_JUDGED) if self._invalid else self.table
+
+    def _page(self, below: float | None = None) -> document.Document:
         opening = [views.outcome_of(self.table, self._invalid, self._wrong_in_b, bool(_drift(self.table)))]
         if below is not None:
             failures, undecided = self.regressions(below), self._undecided(below)
             opening.append(views.check_result(below, failures, undecided, self._in_doubt))
-        table = views.judged(self.table, self._invalid)
-        return [*opening, *views.comparison_blocks(table, self._about, self.warnings)]
+        body = views.comparison_blocks(self._judged, self._about, self.warnings)
+        return document.Document(views.TITLE, [*opening, *body])
 
     def _undecided(self, below: float) -> list[str]:
         """Rows that pass, though their interval allows a ratio under `below`."""

@@ -11,17 +11,16 @@ import pandas as pd
 from bankml.bench.records import OURS, RunRecord
 from bankml.history.documents import Document
 from bankml.history.series import Case
-from bankml.report import document
 from bankml.report.document import Block, Notice, Paragraph, printable
 from bankml.report.frames import Headers, Row, table_of
 from bankml.report.provenance import cpu_name
-from bankml.report.wording import NOT_JUDGED, counted
+from bankml.report.wording import counted
 
 if TYPE_CHECKING:
     from bankml.report.canvas import Plot
 
 JSON_VERSION = 1
-_COMPARISON_TITLE = "B's speed over A's"
+TITLE = "B's speed over A's"
 CASE_COLUMNS = {
     "section": ("Section", "text"),
     "threads": ("Threads", "aligned"),
@@ -36,10 +35,6 @@ _COLOURS = {"faster": "#1a9e77", "slower": "#c0392b"}
 _UNDECIDED_COLOUR = "#586373"
 _SHOWN_CASES = 8
 _NAMED = 5  # failures, in the check's result
-
-
-def comparison_page(blocks: Sequence[Block]) -> document.Document:
-    return document.Document(_COMPARISON_TITLE, blocks)
 
 
 def about(a: Sequence[Document], b: Sequence[Document], relative: bool) -> tuple[str, ...]:
@@ -125,11 +120,6 @@ def outcome_of(table: pd.DataFrame, invalid: bool, wrong_in_b: Sequence[str], dr
     return Paragraph(f"B is {' and '.join(moved)} of {rows}. {example}{doubt}", lead=True)
 
 
-def judged(table: pd.DataFrame, invalid: bool) -> pd.DataFrame:
-    """As it is shown."""
-    return table.assign(verdict=NOT_JUDGED) if invalid else table
-
-
 def check_result(limit: float, failures: Sequence[str], undecided: Sequence[str], in_doubt: bool) -> Notice:
     """The outcome of `--fail-below`. It is `in_doubt` if it rests on an invalid run."""
     title = f"--fail-below {limit:g}" + ", on invalid figures" * in_doubt
@@ -160,7 +150,7 @@ def ratio_plot(table: pd.DataFrame, about: Sequence[str], warnings: Sequence[str
 
     # A plot is pasted without its table, so it carries the start of each warning.
     rows, notes = table.to_dict("records"), "\n".join(label(line, 64) for line in (*about, *warnings))
-    plot, axes = noted_canvas(f"{_COMPARISON_TITLE}, with 95% intervals", notes, 0.5 + 0.34 * len(rows))
+    plot, axes = noted_canvas(f"{TITLE}, with 95% intervals", notes, 0.5 + 0.34 * len(rows))
     for place, row in enumerate(rows):
         colour = _COLOURS.get(row["verdict"], _UNDECIDED_COLOUR)
         if np.isfinite(row["high"]):

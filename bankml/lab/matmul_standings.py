@@ -58,7 +58,7 @@ class MatmulStandings(Standings):
     def _facts(self) -> tuple[setting.Fact, list[setting.Fact]]:
         threads = self._timed()[DECODE].threads
         return setting.model_fact(self.record), [
-            *setting.guest_facts(self.record),
+            *setting.build_facts(self.record.builds),
             *setting.limit_facts(self.record, threads),
         ]
 

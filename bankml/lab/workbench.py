@@ -179,6 +179,6 @@ def _blocks(record: RunRecord, changes: list[str]) -> Iterator[Block]:
     decoding = (
         [Picture(plot.svg(), "Ratios are against llama.cpp.")] if (plot := draw_deepest(record)) else []
     )
-    yield Columns([*decoding, *sections.pictures(record, "token")])
+    yield Columns([*decoding, *(picture for _, picture in sections.pictures(record, ["token"]))])
     yield from (notice for notice in notices if not notice.severe)
     yield Folded("The tables", [*sections.tabulated(record, "token", "depth"), *gpu.blocks(record)])

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from bankml import outputs
-from bankml.outputs import Kind, Output
+from bankml.outputs import Inputs, Kind, Output
 from bankml.report.document import Document, to_html
 from bankml.report.kinds import PAGE, markdown_kind
 from bankml.report.markdown import to_markdown
@@ -23,6 +23,9 @@ class ReportFiles:
         """By file name. Those `kept` are inputs that already hold what would be written."""
         kinds = {**self.beside, f"{self.stem}.html": PAGE, f"{self.stem}.md": markdown_kind(self.title)}
         return {name: Output(folder / name, kind) for name, kind in kinds.items() if name not in kept}
+
+    def check(self, folder: Path, inputs: Inputs = (), kept: Collection[str] = ()) -> None:
+        outputs.check(self.outputs(folder, kept).values(), inputs)
 
     def write(self, folder: Path, document: Document, beside: Mapping[str, bytes]) -> Path:
         """All of them or none. Returns the page's path."""

@@ -36,7 +36,7 @@ def blocks(record: RunRecord) -> list[Block]:
     cpu, build = setting.machine_facts(record.machine, record.software, threads)
     asked = [pair for race in races for pair in _asked(record, race)]
     run = setting.run_fact(record.invalid_reasons, setting.own_conditions(record), asked)
-    builds, limits = [build, *setting.guest_facts(record)], setting.limit_facts(record, threads[0])
+    builds, limits = [build, *setting.build_facts(record.builds)], setting.limit_facts(record, threads[0])
     facts = Facts([cpu, setting.model_fact(record), *builds, run, *limits])
     notices = [*invalidity(record.invalid_reasons), *cautions(record)]
     severe, mild = ([notice for notice in notices if notice.severe == kind] for kind in (True, False))

@@ -33,7 +33,7 @@ from bankml.report.timeline import TRACE, TRACE_FILE, trace_json
 from bankml.report.wording import subject
 
 RECORD_FILE, PLAN_FILE = "run.json", "plan.json"
-_FILES = ReportFiles(
+FILES = ReportFiles(
     "report",
     "bankml benchmark: ",
     {
@@ -43,7 +43,6 @@ _FILES = ReportFiles(
         **{f"{name}.csv": RUN_TABLE for name in TABLES},
     },
 )
-report_outputs = _FILES.outputs
 
 
 @dataclass(frozen=True, repr=False)
@@ -188,7 +187,7 @@ def benchmark(
 def export_run(run: Run, folder: Path, record_json: bytes, kept: Collection[str] = ()) -> Path:
     """A run.json that holds this very run stays as it is, with any fields that this bankml does not know."""
     record = run.record
-    files = report_outputs(folder, [*kept, *[RECORD_FILE] * _holds(folder / RECORD_FILE, record)])
+    files = FILES.outputs(folder, [*kept, *[RECORD_FILE] * _holds(folder / RECORD_FILE, record)])
     outputs.check(files.values())
     plan = next(iter(run.plans.values()), None)
     if plan is None and PLAN_FILE in files:
@@ -203,7 +202,7 @@ def export_run(run: Run, folder: Path, record_json: bytes, kept: Collection[str]
     document, model = sections.full(record), record.model
     frames = {name: run.table(name).assign(model=model.name, synthetic=model.synthetic) for name in TABLES}
     # An empty table is written too, so that none is left over from an earlier run.
-    return _FILES.write(folder, document, {f"{name}.csv": to_csv(frame) for name, frame in frames.items()})
+    return FILES.write(folder, document, {f"{name}.csv": to_csv(frame) for name, frame in frames.items()})
 
 
 def _holds(path: Path, record: RunRecord) -> bool:

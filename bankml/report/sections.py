@@ -89,13 +89,13 @@ _LEADING_IN_A_PAGE, _LEADING_IN_A_NOTEBOOK = 4, 2
 
 def summary(record: RunRecord) -> Document:
     """What a notebook shows: the first screen and the first plots."""
-    leading = islice(_pictures(record, _LEADING_PLOTS), _LEADING_IN_A_NOTEBOOK)
+    leading = islice(pictures(record, _LEADING_PLOTS), _LEADING_IN_A_NOTEBOOK)
     plots = Columns([picture for _, picture in leading])
     return Document(subject(record), [*headline.blocks(record), plots, method.terms(record)])
 
 
 def full(record: RunRecord) -> Document:
-    plots, body = dict(_pictures(record, PLOTS)), list[Block]()
+    plots, body = dict(pictures(record, PLOTS)), list[Block]()
     leading = [name for name in _LEADING_PLOTS if name in plots][:_LEADING_IN_A_PAGE]
     opening = [*headline.blocks(record), Columns([plots.pop(name) for name in leading])]
     for name, (_, own) in _SECTIONS.items():
@@ -115,11 +115,7 @@ def draw(record: RunRecord, name: str) -> Plot | None:
     return None if (rows := TABLES[table](record)).empty else drawing(record, rows)
 
 
-def pictures(record: RunRecord, *names: str) -> list[Block]:
-    return [picture for _, picture in _pictures(record, names)]
-
-
-def _pictures(record: RunRecord, names: Iterable[str]) -> Iterator[tuple[str, Picture]]:
+def pictures(record: RunRecord, names: Iterable[str]) -> Iterator[tuple[str, Picture]]:
     return ((name, Picture(plot.svg(), PLOTS[name][2])) for name in names if (plot := draw(record, name)))
 
 

@@ -1,6 +1,6 @@
 """The facts that open a page: what ran where, and how far its figures can be trusted."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -44,14 +44,12 @@ def _build(software: Software) -> str:
     return "; ".join(parts)
 
 
-def foreign_build(facts: Facts) -> str:
-    parts = [f"ggml {facts.version}"] * bool(facts.version) + [f"commit {facts.commit or 'not recorded'}"]
-    vectors = _instructions(facts.flags) or ["no AVX2 or dotprod"]
-    return "; ".join([*parts, *vectors, *facts.accelerators, facts.cpu_library])
-
-
-def guest_facts(record: RunRecord) -> list[Fact]:
-    return [(name, foreign_build(facts)) for name, facts in record.builds.items()]
+def build_facts(builds: Mapping[str, Facts]) -> Iterator[Fact]:
+    """Of a user's own builds of ggml."""
+    for name, facts in builds.items():
+        parts = [f"ggml {facts.version}"] * bool(facts.version) + [f"commit {facts.commit or 'not recorded'}"]
+        vectors = _instructions(facts.flags) or ["no AVX2 or dotprod"]
+        yield name, "; ".join([*parts, *vectors, *facts.accelerators, facts.cpu_library])
 
 
 def model_fact(record: RunRecord) -> Fact:

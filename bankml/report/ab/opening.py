@@ -190,7 +190,7 @@ def _facts(record: AbRecord, rated: pd.DataFrame) -> Iterator[setting.Fact]:
         over = "a token's matmuls" if record.model else "geometric mean over the types"
         yield "Decode", f"{change_cell(tables.judged(record, ratio))}, {over}"
     yield "Weights", subject(record)
-    yield from ((name, setting.foreign_build(facts)) for name, facts in record.builds.items())
+    yield from setting.build_facts(record.builds)
     yield "CPU", f"{cpu_name(record.machine)}; {counted(record.threads, 'thread')}"
     if trials := [trial for race in record.races for trial in race.trials]:
         name, run = setting.run_fact(record.invalid_reasons, [trial.conditions for trial in trials], [])

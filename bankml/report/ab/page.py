@@ -9,9 +9,9 @@ from bankml.bench.ab.judging import CHANGES, LEVEL
 from bankml.bench.ab.records import AFTER, BEFORE, WHOLE, AbRecord
 from bankml.report import provenance
 from bankml.report.ab import opening
+from bankml.report.ab.plot import draw
 from bankml.report.ab.tables import ALL
 from bankml.report.ab.wording import change_cell, subject
-from bankml.report.canvas import Plot
 from bankml.report.document import (
     Block,
     Bullets,
@@ -42,10 +42,10 @@ _METHOD = (
 )
 
 
-def document(record: AbRecord, table: pd.DataFrame, plot: Plot | None, whole: bool = True) -> Document:
+def document(record: AbRecord, table: pd.DataFrame, with_plot: bool = True, whole: bool = True) -> Document:
     """Without `whole`, all but the first screen is folded away, for a notebook."""
     blocks = list(opening.blocks(record, table))
-    if plot:
+    if with_plot and (plot := draw(record, table)):
         blocks.append(Picture(plot.svg(), "Each type's kinds of tensor together."))
     body = [
         *_rightness(record),

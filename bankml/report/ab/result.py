@@ -88,7 +88,7 @@ class AbRun:
     @property
     def markdown(self) -> str:
         """For the pull request."""
-        return to_markdown(page.document(self.record, self._rows, None))
+        return to_markdown(page.document(self.record, self._rows, with_plot=False))
 
     @property
     def faults(self) -> list[str]:
@@ -138,9 +138,7 @@ class AbRun:
         return self.verdict
 
     def _repr_html_(self) -> str:
-        return to_html_fragment(
-            page.document(self.record, self._rows, plot.draw(self.record, self._rows), False)
-        )
+        return to_html_fragment(page.document(self.record, self._rows, whole=False))
 
 
 def ab(
@@ -174,8 +172,7 @@ def ab(
 
 
 def export_ab(run: AbRun, folder: Path, record_json: bytes) -> Path:
-    files = FILES.outputs(folder)
-    outputs.check(files.values())
-    outputs.write({files[RECORD_FILE]: record_json})  # first: the rest can be made again from it
-    document = page.document(run.record, run.table, plot.draw(run.record, run.table))
+    FILES.check(folder)
+    outputs.write({FILES.outputs(folder)[RECORD_FILE]: record_json})  # first: the rest can be made from it
+    document = page.document(run.record, run.table)
     return FILES.write(folder, document, {_TABLE_FILE: to_csv(run.table)}).with_suffix(".md")

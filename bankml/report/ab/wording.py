@@ -19,8 +19,7 @@ def batch_name(batch: int) -> str:
 
 
 def row_name(row: Row) -> str:
-    batch = "decode" if row["batch"] == 1 else f"batch {row['batch']}"
-    return f"{'the ' * (row['format'] == WHOLE)}{row['format']} at {batch}"
+    return f"{'the ' * (row['format'] == WHOLE)}{row['format']} at {batch_name(row['batch']).lower()}"
 
 
 def change_cell(row: Row) -> str | None:
