@@ -13,11 +13,11 @@ from typing import Any
 from bankml.cli.common import options_named
 from bankml.cli.kernel_choices import add_kernels_argument, add_kv_argument, request_of, split_target
 from bankml.conformance.kernel_files import KernelFile, names_a_file
-from bankml.engine import Engine, Usage, load
+from bankml.engine import Engine, load
 from bankml.engine.conversation import Conversation
 from bankml.engine.settings import settings_of
 from bankml.errors import BankmlError
-from bankml.lab.conversations import conversation_of
+from bankml.lab.conversations import conversation_of, usage_line
 from bankml.model.choice import Choice, Request
 
 HELP = """\
@@ -137,20 +137,13 @@ class _Chat:
             reply = stream.finish()
         print(flush=True)
         self.conversation.add(text, reply)
-        _note(_summary(reply.usage) + ("; cut off" if reply.finish_reason == "length" else ""))
+        _note(usage_line(reply))
 
 
 def _own(words: list[str]) -> dict[str, Choice]:
     files = (choice for _, choice in map(split_target, words) if names_a_file(choice))
     kernels = {choice: KernelFile.named(choice).load() for choice in files}
     return {name.lower(): kernel for choice, kernel in kernels.items() for name in (choice, kernel.name)}
-
-
-def _summary(usage: Usage) -> str:
-    rate = f" at {usage.tokens_per_second:.1f} a second" if usage.tokens_per_second else ""
-    took = "" if usage.prompt_seconds is None else f", {usage.prompt_seconds:.2f} s"
-    prompt = f"prompt: {usage.prompt_tokens} tokens, {usage.cached_tokens} cached{took}"
-    return f"{prompt}; reply: {usage.completion_tokens} tokens{rate}"
 
 
 def _note(text: str) -> None:

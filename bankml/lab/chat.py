@@ -13,7 +13,7 @@ from bankml.conformance.result import named_with_code
 from bankml.engine import Engine, Reply, load
 from bankml.engine.generation import Listener
 from bankml.lab.background import Background, Checkpoint, as_text, as_warning
-from bankml.lab.conversations import conversation_of
+from bankml.lab.conversations import conversation_of, usage_line
 from bankml.lab.displays import fault_notices
 from bankml.lab.picker import Panel, Picker
 
@@ -99,7 +99,9 @@ class Chat(Panel):
         except BaseException:
             note.value = as_text("Unfinished, and left out of the conversation.", _NOTE)
             raise
-        note.value = as_text(self._summary(reply), _NOTE)
+        sites = self.engine.model.kernels
+        kernels = dict.fromkeys(f"{site.kind} {named_with_code(kernel)}" for site, kernel in sites.items())
+        note.value = as_text(f"{usage_line(reply)}; {', '.join(kernels)}", _NOTE)
         self.messages += question, reply.message
         self.replies.append(reply)
         self._background.say("")
@@ -116,15 +118,3 @@ class Chat(Panel):
                     self._background.say("Writing…")
             answer.value = _shown(**said)
             return stream.finish()
-
-    def _summary(self, reply: Reply) -> str:
-        usage, sites = reply.usage, self.engine.model.kernels
-        rate = f" at {usage.tokens_per_second:.1f} tokens a second" if usage.tokens_per_second else ""
-        took = "" if usage.prompt_seconds is None else f" in {usage.prompt_seconds:.2f} s"
-        kernels = dict.fromkeys(f"{site.kind} {named_with_code(kernel)}" for site, kernel in sites.items())
-        ending = ", cut off" if reply.finish_reason == "length" else ""
-        return (
-            f"{usage.completion_tokens} tokens{rate}{ending}; prompt of "
-            f"{usage.prompt_tokens} ({usage.cached_tokens} cached){took}; "
-            f"{', '.join(kernels)}"
-        )
