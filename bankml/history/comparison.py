@@ -19,7 +19,7 @@ from bankml.history.differences import differences
 from bankml.history.documents import Document
 from bankml.history.series import Case, Series, series_of, wrong_in
 from bankml.history.views import listed
-from bankml.report import document
+from bankml.report.document import Document as Page
 from bankml.report.document import printable, to_html_fragment
 from bankml.report.plain import to_text
 from bankml.report.wording import NOT_JUDGED
@@ -87,13 +87,13 @@ class Comparison:
         """The table as it is shown."""
         return self.table.assign(verdict=NOT_JUDGED) if self._invalid else self.table
 
-    def _page(self, below: float | None = None) -> document.Document:
+    def _page(self, below: float | None = None) -> Page:
         opening = [views.outcome_of(self.table, self._invalid, self._wrong_in_b, bool(_drift(self.table)))]
         if below is not None:
             failures, undecided = self.regressions(below), self._undecided(below)
             opening.append(views.check_result(below, failures, undecided, self._in_doubt))
         body = views.comparison_blocks(self._judged, self._about, self.warnings)
-        return document.Document(views.TITLE, [*opening, *body])
+        return Page(views.TITLE, [*opening, *body])
 
     def _undecided(self, below: float) -> list[str]:
         """Rows that pass, though their interval allows a ratio under `below`."""

@@ -40,7 +40,7 @@ from bankml.report.frames import Headers, Row, to_csv
 from bankml.report.kinds import RACE_SAMPLES
 from bankml.report.markdown import to_markdown
 from bankml.report.plain import to_text
-from bankml.report.wording import counted, ratio_cell
+from bankml.report.wording import counted
 from bankml_kernels.matmul.kernel import Kernel
 from bankml_kernels.ops import OpKernel
 
@@ -119,7 +119,7 @@ class Standings(ABC):
 
         Each kernel of yours, as it was raced, is in the page and in race_NAME.py.
         """
-        folder, report = Path(folder).expanduser(), self._report(with_plot=True)
+        folder, report = Path(folder).expanduser(), self._report()
         samples = self._samples() if self.record else pd.DataFrame()
         listings, modules = sources_of(self.candidates)
         files = replace(_FILES, beside={**_FILES.beside, **dict.fromkeys(modules, SAVED_KERNEL)})
@@ -130,10 +130,7 @@ class Standings(ABC):
         return self.verdict
 
     def _repr_html_(self) -> str:
-        blocks = list(self._opening())
-        if self.record:
-            blocks += self._picture(), Folded("Every kernel", list(self._sections()))
-        return document.to_html_fragment(Document(self._title, blocks))
+        return document.to_html_fragment(self._report(whole=False))
 
     @abstractmethod
     def _measured(self) -> pd.DataFrame:
@@ -194,8 +191,8 @@ class Standings(ABC):
 
     @property
     def _guests(self) -> Collection[str]:
-        """The user's builds of ggml."""
-        return ()
+        """The user's builds of ggml, which only a race of matmuls has."""
+        return getattr(self.record, "builds", ())
 
     @property
     def _is_sweep(self) -> bool:
@@ -222,16 +219,15 @@ class Standings(ABC):
         what = counted(len(self.candidates), "variant") if self._is_sweep else ", ".join(self._by_label)
         return f"{kind_of(self.candidates[0].kernel)}: {what}"
 
-    def _report(self, with_plot: bool) -> Document:
+    def _report(self, with_plot: bool = True, whole: bool = True) -> Document:
+        """Without `whole`, the tables are folded away and the provenance is left out, for a notebook."""
         blocks = list(self._opening())
         if self.record:
-            body = [*self._sections(), *self._provenance()]
-            blocks += [self._picture()] if with_plot else []
-            blocks += document.contents_of(body), *body
+            caption = "Decode. Longer is better, and ratios are against ggml."
+            blocks += [Picture(self._plot().svg(), caption)] if with_plot else []
+            body = [*self._sections(), *(self._provenance() if whole else ())]
+            blocks += [document.contents_of(body), *body] if whole else [Folded("Every kernel", body)]
         return Document(self._title, blocks)
-
-    def _picture(self) -> Picture:
-        return Picture(self._plot().svg(), "Decode. Longer is better, and ratios are against ggml.")
 
     def _sections(self) -> Iterator[Block]:
         for section, own in self._rows.groupby("section", sort=False):
@@ -296,8 +292,7 @@ class Standings(ABC):
             how = f"is {verdict} than" if verdict in ("faster", "slower") else "cannot be told from"
             yield f"In decode, {name} {how} {best['rival']}, the best shipped kernel."
         for guest in (guest for guest in self._guests if {name, guest} <= seconds.keys()):
-            ratio = {**ratios.ratio_columns("speedup", self.ratio(name, guest)), "valid": True}
-            yield f"Against {guest}: {ratio_cell(ratio)}."
+            yield f"Against {guest}: {ratios.in_words(self.ratio(name, guest))}."
         if others := [row["contender"] for row in self._own_rows(DECODE)[1:] if row["contender"] in seconds]:
             level = [other for other in others if self.ratio(name, other).verdict != "faster"]
             ties = counted(len(level), "other") if len(level) > _LEADERS else "; ".join(level)

@@ -23,7 +23,7 @@ from bankml.report.cautions import cautions, invalidity
 from bankml.report.depth import draw_deepest
 from bankml.report.document import Block, Columns, Document, Folded, Paragraph, Picture, to_html_fragment
 from bankml.report.run import Run
-from bankml.report.wording import ratio_cell, subject
+from bankml.report.wording import subject
 
 _DECODED_TOKENS = 4  # the most that a measurement adds to its depth
 _SUGGESTED_MODELS = (
@@ -170,7 +170,7 @@ def _blocks(record: RunRecord, changes: list[str]) -> Iterator[Block]:
         return
     race = races[-1]
     if len(sides := race.with_role(OURS)) > 1 and (ratio := ratios.between(record, race, *sides[:2])):
-        cell = ratio_cell(ratios.ratio_columns("speedup", ratio) | {"valid": not record.invalid_reasons})
+        cell = ratios.in_words(ratio, valid=not record.invalid_reasons)
         yield Paragraph(
             f"With {', '.join(changes) or 'the same kernels'}, the speed of a whole token at depth "
             f"{race.depth:,} against the model as loaded, which is {sides[1].label} below: {cell}.",

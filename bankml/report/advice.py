@@ -6,6 +6,7 @@ from bankml.bench.records import DECODE, OURS, TOKEN, Race, RunRecord
 from bankml.report import budget, rates, token_budget
 from bankml.report.budget import REMAINDER
 from bankml.report.frames import Row, figures, share
+from bankml.report.tables import on_most_threads
 
 _LARGE_REMAINDER = 0.05  # of a token; noise alone leaves less
 
@@ -13,8 +14,8 @@ _LARGE_REMAINDER = 0.05  # of a token; noise alone leaves less
 def work_on(record: RunRecord, headline: Race) -> str | None:
     """For its first contender: from the token's budget at the nearest depth, or else from the matmuls'."""
     contender, depth = headline.with_role(OURS)[0].label, headline.depth
-    kinds = _of(budget.by_kind(record), contender)
-    if not (rows := _of(token_budget.table(record), contender)).empty:
+    kinds = on_most_threads(budget.by_kind(record), contender)
+    if not (rows := on_most_threads(token_budget.table(record), contender)).empty:
         depth = min(rows["depth"], key=lambda own: abs(own - depth))
         rows, whole = rows[rows["depth"] == depth], f"a token at depth {depth:,}"
         section = TOKEN
@@ -44,13 +45,6 @@ def work_on(record: RunRecord, headline: Race) -> str | None:
     if not in_cache and max(own / theirs, theirs / own) > rates.MOVED:
         text += f" Memory read {figures(own)} GB/s for this budget, and {figures(theirs)} GB/s for the table."
     return text
-
-
-def _of(rows: pd.DataFrame, contender: str) -> pd.DataFrame:
-    """On the most threads."""
-    if rows.empty:
-        return rows
-    return rows[(rows["contender"] == contender) & (rows["threads"] == rows["threads"].max())]
 
 
 def _reason(row: Row, kinds: pd.DataFrame, in_cache: bool) -> str:

@@ -168,7 +168,7 @@ def _budget_table(rows: pd.DataFrame, key: str, in_cache: bool) -> Table:
 
 
 def draw_kinds(record: RunRecord, rows: pd.DataFrame) -> Plot:
-    rows, threads = _at_most_threads(rows)
+    rows, threads = tables.on_most_threads(rows), rows["threads"].max()
     largest = rows.groupby("kind", sort=False)["ms"].max().nlargest(_MAX_KINDS).index
     rows = rows[rows["kind"].isin(largest) & (rows["bytes"] > 0)]
     names, sides = rows["kind"].unique(), rows["contender"].unique()
@@ -188,7 +188,7 @@ def draw_kinds(record: RunRecord, rows: pd.DataFrame) -> Plot:
 
 
 def draw_layers(record: RunRecord, rows: pd.DataFrame) -> Plot | None:
-    rows, threads = _at_most_threads(rows)
+    rows, threads = tables.on_most_threads(rows), rows["threads"].max()
     if (rows := rows[rows["layer"].str.isdigit()])["layer"].nunique() < 2:
         return None
     plot, axes = canvas(record, f"Time in each layer, on {counted(threads, 'thread')}", 2.6)
@@ -202,7 +202,3 @@ def draw_layers(record: RunRecord, rows: pd.DataFrame) -> Plot | None:
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     legend(plot, handles, [*map(label, sides), *["memory floor"] * streamed])
     return plot
-
-
-def _at_most_threads(rows: pd.DataFrame) -> tuple[pd.DataFrame, int]:
-    return rows[rows["threads"] == rows["threads"].max()], int(rows["threads"].max())

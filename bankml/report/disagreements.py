@@ -12,7 +12,7 @@ from bankml.bench.statistics import Ratio, median_interval
 from bankml.report import rates, ratios
 from bankml.report.document import Notice
 from bankml.report.frames import figures
-from bankml.report.wording import counted, ratio_cell
+from bankml.report.wording import counted
 
 # Sections differ this much by design: one has a timer in every step, and one a cache from a real prompt.
 _ALLOWED = 1.03
@@ -61,9 +61,7 @@ def disagreements(record: RunRecord) -> Iterator[Notice]:
         )
     if apart := [pair for pair in pairs if _excess_ratio(*pair) > _ALLOWED and not record.invalid_reasons]:
         a, b = max(apart, key=lambda pair: (_has_headline(*pair), _excess_ratio(*pair)))
-        more, less = (
-            ratio_cell(ratios.ratio_columns("speedup", t.speedup) | {"valid": True}) for t in (a, b)
-        )
+        more, less = ratios.in_words(a.speedup), ratios.in_words(b.speedup)
         texts.append(f"Against llama.cpp, {a.label} has {more} {a.place}, but {less} {b.place}.")
     if texts:
         cause = "The intervals do not cover that; most likely the machine's speed changed between them."

@@ -15,7 +15,7 @@ from bankml.errors import BankmlError
 from bankml.matmul.rungs import SETS
 from bankml.report import rates
 from bankml.report.frames import interval_columns
-from bankml.report.wording import NOT_JUDGED
+from bankml.report.wording import NOT_JUDGED, ratio_cell
 
 _DEFAULT_SET = "fast"
 # What each name asks for: the first group of sections in which both ran. A group's sections time like work.
@@ -32,6 +32,10 @@ _SECTIONS = [name for work in ("decode", "prefill") for group in _GROUPS[work] f
 
 def ratio_columns(name: str, ratio: Ratio | None) -> dict[str, float]:
     return interval_columns(name, (ratio.median, ratio.low, ratio.high) if ratio else (np.nan,) * 3)
+
+
+def in_words(ratio: Ratio | None, valid: bool = True) -> str | None:
+    return ratio_cell(ratio_columns("speedup", ratio) | {"valid": valid})
 
 
 def between(record: RunRecord, race: Race, a: Entry, b: Entry | None) -> Ratio | None:

@@ -57,6 +57,14 @@ def samples(record: RunRecord) -> pd.DataFrame:
     )
 
 
+def on_most_threads(rows: pd.DataFrame, contender: str | None = None) -> pd.DataFrame:
+    """Of one contender, or of all."""
+    if rows.empty:
+        return rows
+    rows = rows[rows["threads"] == rows["threads"].max()]
+    return rows if contender is None else rows[rows["contender"] == contender]
+
+
 def kernel_names(entry: Entry) -> str:
     return ", ".join(f"{format} {kernel}" for format, kernel in entry.kernels.items())
 

@@ -109,15 +109,11 @@ def _parts(record: RunRecord, race: Race, entry: Entry) -> Table:
     return tables.shown(rows, _PARTS | tables.ratio_headers(rows, "") | _DETAILS, race.in_cache)
 
 
-def _headline(rows: pd.DataFrame) -> tuple[pd.DataFrame, int, str, list[int]]:
+def draw(record: RunRecord, rows: pd.DataFrame) -> Plot:
     """The first contender on the most threads, with the shallowest depth and the deepest."""
     threads, contender = rows["threads"].max(), rows["contender"].iloc[0]
-    rows = rows[(rows["threads"] == threads) & (rows["contender"] == contender)]
-    return rows, threads, contender, sorted({rows["depth"].min(), rows["depth"].max()})
-
-
-def draw(record: RunRecord, rows: pd.DataFrame) -> Plot:
-    rows, threads, contender, depths = _headline(rows)
+    rows = tables.on_most_threads(rows, contender)
+    depths = sorted({rows["depth"].min(), rows["depth"].max()})
     if in_cache := record.section(TOKEN)[0].in_cache:
         rows = rows.assign(floor_ms=np.nan)
     title = f"Where a token goes: {label(contender, 20)}, {counted(threads, 'thread')}"
