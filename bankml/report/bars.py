@@ -8,7 +8,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 
-from bankml.report.canvas import FLOOR_COLOUR, INK, Plot, label, legend, noted_canvas, style
+from bankml.report.canvas import FLOOR_COLOUR, INK, Plot, label, legend, noted_panels
 
 _ROW_INCHES, _AXIS_INCHES, _TITLE_INCHES = 0.36, 0.5, 0.26
 _LINE_LETTERS, _SMALL_LINE_LETTERS = 56, 68
@@ -33,11 +33,9 @@ def bar_plot(
 ) -> Plot:
     """A panel under each title, which may be empty."""
     heights = (_AXIS_INCHES + _TITLE_INCHES * bool(t) + _ROW_INCHES * len(own) for t, own in panels.items())
-    plot, axes = noted_canvas(heading, about, sum(heights))
-    grid = plot.add_gridspec(len(panels), 1, height_ratios=[len(own) for own in panels.values()])
-    axes.set_subplotspec(grid[0])
-    for place, (title, own) in enumerate(panels.items()):
-        panel = style(plot.add_subplot(grid[place])) if place else axes
+    counts = [len(own) for own in panels.values()]
+    plot, grid = noted_panels(heading, about, sum(heights), nrows=len(panels), height_ratios=counts)
+    for panel, (title, own) in zip(grid, panels.items(), strict=True):
         panel.set_title(title, loc="left", fontsize=10, fontweight="bold", color=INK, pad=3)
         panel.set_xlabel(unit)
         _panel(panel, own)

@@ -75,6 +75,11 @@ def note_of(record: RunRecord, whole_model: bool = False) -> str:
 
 
 def noted_canvas(title: str, about: str, height_inches: float) -> tuple[Plot, Axes]:
+    plot, (axes,) = noted_panels(title, about, height_inches)
+    return plot, axes
+
+
+def noted_panels(title: str, about: str, height_inches: float, **grid: Any) -> tuple[Plot, list[Axes]]:
     """The height is that of the axes with their labels. The headings and a legend add their own."""
     titles = textwrap.wrap(title, _TITLE_LETTERS)
     notes = [part for line in about.split("\n") for part in textwrap.wrap(line, _NOTE_LETTERS)]
@@ -88,7 +93,7 @@ def noted_canvas(title: str, about: str, height_inches: float) -> tuple[Plot, Ax
     write(titles, 0.02, fontweight="bold", fontsize=10.5, color=INK)
     write(notes, 0.02 + drop, fontsize=9, color=NOTE_COLOUR)
     _grow(plot, drop + _NOTE_INCHES * len(notes) + 0.06, heading=True)
-    return plot, style(plot.add_subplot())
+    return plot, [_styled(axes) for axes in plot.subplots(squeeze=False, **grid).flat]
 
 
 def _grow(plot: Plot, inches: float, heading: bool = False) -> None:
@@ -99,7 +104,7 @@ def _grow(plot: Plot, inches: float, heading: bool = False) -> None:
     engine.set(rect=(0, 0, 1, laid_out / plot.get_figheight()))
 
 
-def style(axes: Axes) -> Axes:
+def _styled(axes: Axes) -> Axes:
     axes.spines[["top", "right"]].set_visible(False)
     axes.spines[["left", "bottom"]].set_color(MUTED)
     axes.tick_params(which="both", length=0, pad=4)

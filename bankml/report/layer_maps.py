@@ -13,7 +13,7 @@ from matplotlib.patches import Patch
 from matplotlib.ticker import NullFormatter
 
 from bankml.gguf import Format
-from bankml.report.canvas import INK, Plot, label, layer_grid, legend, noted_canvas
+from bankml.report.canvas import INK, Plot, label, layer_grid, legend, noted_canvas, noted_panels
 
 _ROW_INCHES, _DECADES = 0.17, 4
 
@@ -27,9 +27,8 @@ def place_of(tensor: str) -> tuple[int | None, str]:
 def sensitivity_map(table: pd.DataFrame, subject: str) -> Plot:
     formats, kinds = table["format"].unique(), table["kind"].nunique()
     height = 1.0 + len(formats) * (0.5 + _ROW_INCHES * kinds)
-    plot, first = noted_canvas("KL divergence of quantising one matrix", label(subject, 120), height)
-    first.remove()
-    panels = plot.subplots(len(formats), sharex=True, squeeze=False)[:, 0]
+    title = "KL divergence of quantising one matrix"
+    plot, panels = noted_panels(title, label(subject, 120), height, nrows=len(formats), sharex=True)
     top = table["kl"].max() or 1
     norm = LogNorm(min(top / 100, max(table["kl"].min(), top / 10**_DECADES)), top)
     for axes, format in zip(panels, formats, strict=True):

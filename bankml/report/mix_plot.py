@@ -6,7 +6,7 @@ from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
-from bankml.report.canvas import FLOOR_COLOUR, MUTED, OUR_COLOURS, Plot, label, legend, noted_canvas, style
+from bankml.report.canvas import FLOOR_COLOUR, MUTED, OUR_COLOURS, Plot, label, legend, noted_panels
 
 _RIVAL_COLOURS, _RIVAL_MARKERS = ("#e69f00", "#8c6d46", "#1a9e77", "#8a5cc2"), "s^Dv<"
 
@@ -21,12 +21,10 @@ def trade_offs(
     """`table` has the mix first. The curves are rows of (x, KL divergence)."""
     is_paired = len(table) > 1
     notes = f"{about}\nBars are 95% intervals{'; for KL, paired with the mix' * is_paired}."
-    plot, first = noted_canvas("KL divergence on held-out text", notes, 5.4)
-    first.remove()
+    plot, (size, speed) = noted_panels("KL divergence on held-out text", notes, 5.4, nrows=2, sharey=True)
     # A text's hardest passage moves every model's mean alike, so bars of their own would hide the gaps.
     low, high = ((table["kl"][0] / table[f"kl_ratio_{end}"]).fillna(table["kl"]) for end in ("high", "low"))
     kl = np.stack([table["kl"], *((low, high) if is_paired else (table["kl_low"], table["kl_high"]))], axis=1)
-    size, speed = map(style, plot.subplots(2, sharey=True))
     megabytes = np.repeat(table[["file_bytes"]].to_numpy() / 1e6, 3, axis=1)
     _panel(size, megabytes, kl, by_size / [1e6, 1], budgets[0] and budgets[0] / 1e6)
     _panel(

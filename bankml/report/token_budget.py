@@ -12,7 +12,7 @@ from matplotlib.patches import Patch
 from bankml.bench.records import OURS, TOKEN, Entry, Race, RunRecord
 from bankml.report import rates, ratios, tables
 from bankml.report.budget import REMAINDER
-from bankml.report.canvas import FLOOR_COLOUR, MUTED, Plot, canvas, label, legend, name_rows, style
+from bankml.report.canvas import FLOOR_COLOUR, MUTED, Plot, label, legend, name_rows, note_of, noted_panels
 from bankml.report.document import Block, Folded, Heading, Paragraph, Table
 from bankml.report.frames import figures
 from bankml.report.speeds import SYNTHETIC_CACHE, logits_compared
@@ -117,12 +117,10 @@ def draw(record: RunRecord, rows: pd.DataFrame) -> Plot:
     if in_cache := record.section(TOKEN)[0].in_cache:
         rows = rows.assign(floor_ms=np.nan)
     title = f"Where a token goes: {label(contender, 20)}, {counted(threads, 'thread')}"
-    plot, first = canvas(record, title, 0.6 + 0.19 * rows["part"].nunique(), whole_model=True)
-    grid = plot.add_gridspec(1, len(depths))
-    first.set_subplotspec(grid[0])
-    for place, depth in enumerate(depths):
-        axes = style(plot.add_subplot(grid[place])) if place else first
-        _part_bars(axes, rows[rows["depth"] == depth], named=not place)
+    height = 0.6 + 0.19 * rows["part"].nunique()
+    plot, panels = noted_panels(title, note_of(record, whole_model=True), height, ncols=len(depths))
+    for axes, depth in zip(panels, depths, strict=True):
+        _part_bars(axes, rows[rows["depth"] == depth], named=axes is panels[0])
         longest = rows[["ms", "floor_ms"]].max().max()
         axes.set_xlim(min(0, rows["ms"].min()), (1 + 0.26 * len(depths)) * longest)
     groups = [group for group in _GROUP_COLOURS if group in set(rows["group"])]
