@@ -156,7 +156,7 @@ def test_markdown_opens_with_the_outcome_the_check_and_the_sides(capsys, saved, 
 
 def test_a_comparison_with_an_invalid_run_draws_no_conclusion():
     comparison = bankml.compare(noisy_run(0), noisy_run(1, 2, invalid_reasons=("it was hot",)))
-    assert "Failed --fail-below 0.95, on invalid figures." in str(comparison._blocks(0.95))
+    assert "Failed --fail-below 0.95, on invalid figures." in str(comparison._page(0.95))
     text = repr(comparison)
     assert text.startswith("No conclusion.")
     assert "slower" not in text

@@ -18,8 +18,8 @@ from bankml.bench.statistics import paired_ratio
 
 MEMORY_BOUND, COMPUTE_BOUND = "memory-bound", "compute-bound"
 NEAR_FLOOR = 0.85
-# What a row's time is bound by.
 MOVED = 1.05  # of a floor or a roof, for its range to need explaining
+# What a row's time is bound by.
 MEMORY, OTHER_INSTRUCTIONS, COMPUTE = "memory", "other instructions", "compute"
 PRODUCTS = "products or lookups"  # a record does not say whether a kernel multiplies, or looks its sums up
 _FLOAT_FORMATS = ("F64", "F32", "F16", "BF16")
