@@ -7,10 +7,12 @@ from collections.abc import Sequence
 from itertools import cycle
 from typing import Any
 
+import numpy as np
 from matplotlib import rc_context
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.layout_engine import ConstrainedLayoutEngine
+from matplotlib.ticker import MaxNLocator
 from matplotlib.transforms import Bbox, offset_copy
 
 from bankml.bench.records import GGML, OURS, PEER, RunRecord
@@ -73,6 +75,11 @@ def note_of(record: RunRecord, whole_model: bool = False) -> str:
 
 
 def noted_canvas(title: str, about: str, height_inches: float) -> tuple[Plot, Axes]:
+    plot, (axes,) = noted_panels(title, about, height_inches)
+    return plot, axes
+
+
+def noted_panels(title: str, about: str, height_inches: float, **grid: Any) -> tuple[Plot, list[Axes]]:
     """The height is that of the axes with their labels. The headings and a legend add their own."""
     titles = textwrap.wrap(title, _TITLE_LETTERS)
     notes = [part for line in about.split("\n") for part in textwrap.wrap(line, _NOTE_LETTERS)]
@@ -86,7 +93,7 @@ def noted_canvas(title: str, about: str, height_inches: float) -> tuple[Plot, Ax
     write(titles, 0.02, fontweight="bold", fontsize=10.5, color=INK)
     write(notes, 0.02 + drop, fontsize=9, color=NOTE_COLOUR)
     _grow(plot, drop + _NOTE_INCHES * len(notes) + 0.06, heading=True)
-    return plot, style(plot.add_subplot())
+    return plot, [_styled(axes) for axes in plot.subplots(squeeze=False, **grid).flat]
 
 
 def _grow(plot: Plot, inches: float, heading: bool = False) -> None:
@@ -97,7 +104,7 @@ def _grow(plot: Plot, inches: float, heading: bool = False) -> None:
     engine.set(rect=(0, 0, 1, laid_out / plot.get_figheight()))
 
 
-def style(axes: Axes) -> Axes:
+def _styled(axes: Axes) -> Axes:
     axes.spines[["top", "right"]].set_visible(False)
     axes.spines[["left", "bottom"]].set_color(MUTED)
     axes.tick_params(which="both", length=0, pad=4)
@@ -110,6 +117,18 @@ def name_rows(axes: Axes, places: Any, names: Sequence[str], unit: str) -> None:
     axes.set_yticks(places, names)
     axes.set(xlabel=unit, ylim=(max(places) + 0.7, -0.7))
     axes.grid(False, axis="y")
+
+
+def layer_grid(axes: Axes, values: Any, names: Sequence[str], **colouring: Any) -> Any:
+    """A heat map of (names, layers). Returns its mesh, for a colour bar."""
+    mesh = axes.pcolormesh(*(np.arange(count + 1) - 0.5 for count in values.shape[::-1]), values, **colouring)
+    axes.set_yticks(range(len(names)), names)
+    axes.set_ylim(len(names) - 0.5, -0.5)
+    axes.xaxis.set_major_locator(MaxNLocator(8, integer=True, steps=[1, 2, 4, 5], min_n_ticks=1))
+    axes.grid(False)
+    axes.tick_params(length=0)
+    axes.spines[:].set_visible(False)
+    return mesh
 
 
 def legend(plot: Plot, handles: Sequence[Any], names: Sequence[str]) -> None:

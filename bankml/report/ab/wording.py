@@ -2,7 +2,8 @@
 
 from bankml.bench.ab.judging import WITHIN_LEVEL
 from bankml.bench.ab.records import AFTER, BEFORE, WHOLE, AbRecord
-from bankml.report.wording import Row, counted, ratio_cell, synthetic_label
+from bankml.report.frames import Row
+from bankml.report.wording import counted, ratio_cell, synthetic_label
 
 
 def subject(record: AbRecord) -> str:
@@ -18,8 +19,7 @@ def batch_name(batch: int) -> str:
 
 
 def row_name(row: Row) -> str:
-    batch = "decode" if row["batch"] == 1 else f"batch {row['batch']}"
-    return f"{'the ' * (row['format'] == WHOLE)}{row['format']} at {batch}"
+    return f"{'the ' * (row['format'] == WHOLE)}{row['format']} at {batch_name(row['batch']).lower()}"
 
 
 def change_cell(row: Row) -> str | None:
