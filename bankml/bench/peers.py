@@ -17,7 +17,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from bankml.bench.kernel_sets import unused_label
 from bankml.bench.records import Positive
-from bankml.errors import BankmlError
+from bankml.errors import BankmlError, errors_as
 
 PeerSpec = str | os.PathLike[str]
 MAX_LAUNCH_SECONDS = 1800
@@ -189,10 +189,8 @@ def _parsed(spec: PeerSpec) -> Peer:
     if program := _program(text):
         return Peer("peer", program, ())
     named = re.fullmatch(r"\s*([\w.+-]+)=(.*)", text, re.DOTALL)
-    try:
+    with errors_as(f"cannot read the peer {text!r}", ValueError):
         path, *arguments = shlex.split(named[2] if named else text) or [""]
-    except ValueError as error:
-        raise BankmlError(f"cannot read the peer {text!r}: {error}") from error
     if not (program := _program(path)):
         raise BankmlError(f"the peer {path!r} is not a program; give the path of a llama-bench")
     return Peer(named[1] if named else "peer", program, tuple(arguments))

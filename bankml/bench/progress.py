@@ -37,7 +37,7 @@ class Progress:
 @contextmanager
 def following(progress: bool | Listener) -> Iterator[Progress]:
     shown = bool(progress) and not callable(progress)
-    with Bar(total=1, disable=not shown, bar_format="{l_bar}{bar}| {elapsed}", leave=False) as bar:
+    with Bar(total=1, disable=not shown, bar_format="{l_bar}{bar}| {elapsed}") as bar:
 
         def draw(stage: str, share: float) -> None:
             bar.n = share

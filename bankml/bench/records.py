@@ -8,7 +8,7 @@ from typing import Annotated, Final, Literal, NamedTuple
 
 from pydantic import Field
 
-from bankml.errors import BankmlError
+from bankml.errors import errors_as
 from bankml.files import read_text
 from bankml.model.plan import Plan
 from bankml.parsing import dump_json, parse_versioned
@@ -384,10 +384,8 @@ def read_record(path: Path) -> RunRecord:
 
 def parse_record(text: str, origin: str) -> RunRecord:
     record = parse_versioned(RunRecord, text, origin, "run", RUN_VERSION)
-    try:
+    with errors_as(f"{origin} is damaged or is not a bankml run", ValueError):
         _check_consistent(record)
-    except ValueError as error:
-        raise BankmlError(f"{origin} is damaged or is not a bankml run: {error}") from error
     return record
 
 

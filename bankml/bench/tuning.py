@@ -63,7 +63,7 @@ def tune(source: str | os.PathLike[str], quick: bool = False, progress: bool = T
         raise BankmlError("none of this model's formats has a tuned kernel on this CPU")
     findings = [
         _tune(format, first_layers(of_format(jobs, format), nbytes, FULL.subset_weights), tuner)
-        for format in Bar(tunable, "Tuning", disable=not progress, leave=False)
+        for format in Bar(tunable, "Tuning", disable=not progress)
     ]
     if reasons := invalid_reasons(host, machine.describe_software(None), tuner.races):
         raise BankmlError(f"the tuning was disturbed, so nothing was saved: {reasons[0]}")

@@ -9,7 +9,7 @@ import numpy as np
 from bankml.conformance.ops.calls import BoundCall, OpCall, Place
 from bankml.conformance.ops.spec import NamedCall
 from bankml.conformance.result import Conformance, false_order, judged, together
-from bankml.errors import BankmlError
+from bankml.errors import errors_as
 from bankml.matmul.linear import compile_steps
 from bankml.reference import library
 from bankml_kernels import ops
@@ -35,10 +35,8 @@ def check_op(kernel: OpKernel, tried: Iterable[NamedCall]) -> Conformance:
 
 
 def groups_of(kernel: OpKernel, count: int) -> list[list[int]]:
-    try:
+    with errors_as(f"{kernel.op} kernel {kernel.name!r}", TypeError, ValueError):
         return ops.sharing_groups(kernel, count)
-    except (TypeError, ValueError) as error:
-        raise BankmlError(f"{kernel.op} kernel {kernel.name!r}: {error}") from error
 
 
 def aligned(array: np.ndarray) -> np.ndarray:

@@ -22,7 +22,7 @@ from bankml.conformance.definitions import Definition, Overload, definition_of, 
 from bankml.conformance.origins import KERNELS, is_followed, is_shipped, is_users, package_of
 from bankml.conformance.references import Names, cell_values, class_values, global_values
 from bankml.conformance.refusals import RefusedError, refusal_of, refuse_edited, refuse_imports, using
-from bankml.errors import BankmlError
+from bankml.errors import BankmlError, errors_as
 from bankml_kernels.runtime.jit import _OPTIONS as SHIPPED_OPTIONS
 
 _serials = itertools.count()
@@ -208,14 +208,12 @@ def _decorate(definition: Definition, options: dict[str, Any], function: Functio
 
 
 def _compile_signatures(twin: Any, definition: Definition) -> None:
-    try:
+    with errors_as(f"{definition.function.__name__} does not compile", NumbaError):
         if isinstance(twin, CFunc):
             twin.compile()
             return
         for signature in definition.signatures:
             (twin.compile if is_jitted(twin) else twin.add)(signature)
-    except NumbaError as error:
-        raise BankmlError(f"{definition.function.__name__} does not compile: {error}") from error
     twin.disable_compile()
     if not is_jitted(twin):
         twin.build_ufunc()

@@ -1,6 +1,5 @@
 """All that one version of a user's kernel has been through: first the guards, then the check."""
 
-import logging
 import threading
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -12,7 +11,7 @@ from bankml.conformance.op_check import SHARING, check_op
 from bankml.conformance.ops import SPECS, op_cases
 from bankml.conformance.ops.spec import NamedCall
 from bankml.conformance.result import Conformance, Shape, failed
-from bankml.errors import KernelFaultError
+from bankml.errors import KernelFaultError, log
 from bankml.matmul.conformance_cases import cases
 from bankml_kernels.matmul.kernel import Kernel
 from bankml_kernels.ops import OpKernel
@@ -74,9 +73,7 @@ class Trials:
         failures = [failure for result in self.results for failure in result.failures]
         if failures and not self._warned:
             self._warned = True
-            logging.getLogger("bankml").warning(
-                "kernel %r gives wrong answers: %s", self.kernel.name, failures[0]
-            )
+            log.warning("kernel %r gives wrong answers: %s", self.kernel.name, failures[0])
 
     def _guard(self, tried: Iterable[Any]) -> None:
         try:

@@ -1,6 +1,5 @@
 """`bankml.define_format`: a weight format from a cell."""
 
-import logging
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -10,7 +9,7 @@ from numba.core.compiler_lock import global_compiler_lock
 
 from bankml.conformance.references import digest
 from bankml.conformance.snapshot import Copier
-from bankml.errors import BankmlError
+from bankml.errors import BankmlError, errors_as, log
 from bankml.gguf import formats, quants
 from bankml.gguf.declarations import ByFunctions, ByLevels, check_sizes, sample_sums
 from bankml.gguf.formats import Declared, Format
@@ -44,7 +43,7 @@ def define_format(
     return a dict of the fields instead: `codes`, `d`, and any `scales`, `mins` and `dmin`. `dequantise` does
     the reverse. Both are copied as they are now, with the helpers and arrays that they use.
     """
-    try:
+    with errors_as(f"cannot define {name!r:.40}", BankmlError):
         if not isinstance(name, str):
             raise BankmlError("its name must be text")
         _check_types(block=block, bits=bits, group=group, scale_bits=scale_bits, block_bytes=block_bytes)
@@ -69,8 +68,6 @@ def define_format(
             format = _by_functions(
                 ByFunctions(name.upper(), int(block), int(block_bytes)), quantise, dequantise
             )
-    except BankmlError as error:
-        raise BankmlError(f"cannot define {name!r:.40}: {error}") from error.__cause__
     formats.define(format)
     return format
 
@@ -95,9 +92,7 @@ def _whole_levels(name: str, levels: Any, bits: int, mins: bool) -> tuple[int, .
     whole = tuple(map(int, np.rint(given / np.abs(given).max() * 127)))
     if len(set(whole)) < len(set(given)):
         raise BankmlError("kernels multiply int8, and some of these levels are too close to stay apart in it")
-    logging.getLogger("bankml").warning(
-        "%s: the levels were scaled to int8, as %s", name.upper(), list(whole)
-    )
+    log.warning("%s: the levels were scaled to int8, as %s", name.upper(), list(whole))
     return whole
 
 

@@ -74,7 +74,7 @@ def run_gate(
     stand_ins = _stand_ins(kernels, given)  # only now, as the model may declare a kernel's format
     setup, rows = Setup(given, threads, stand_ins, progress), []
     build = reference.build_info() if reference.available() else None
-    with Bar(chosen, "gate", unit="row", leave=False, disable=None if progress else True) as bar:
+    with Bar(chosen, "gate", unit="row", disable=None if progress else True) as bar:
         for check in bar:
             bar.set_postfix_str(check.name)
             rows.append(run_check(check, setup))

@@ -1,12 +1,11 @@
 """This machine's GPUs: finding them, choosing one, and starting it."""
 
-import logging
 import os
 import threading
 from functools import cache
 from typing import Any
 
-from bankml.errors import BankmlError
+from bankml.errors import BankmlError, log
 from bankml.gpu.connection import Connection
 from bankml.gpu.link import Link, installed
 from bankml.gpu.self_test import first_failure
@@ -79,7 +78,7 @@ def can_offer() -> bool:
     try:
         return installed() and bool(devices())
     except BankmlError as error:
-        logging.getLogger("bankml").warning("No GPU kernels are offered: %s", error)
+        log.warning("No GPU kernels are offered: %s", error)
         return False
 
 

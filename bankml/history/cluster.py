@@ -11,7 +11,7 @@ from concurrent.futures import CancelledError
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from bankml.errors import BankmlError
+from bankml.errors import BankmlError, errors_as
 from bankml.history.cell import Cell, Outcome, run_cell
 from bankml.history.setups import ask_setup
 from bankml.history.worklist import MAX_ATTEMPTS, Worklist
@@ -31,10 +31,8 @@ def run_on_cluster(
         from distributed import Client
     except ImportError:
         raise BankmlError('--scheduler needs Dask: pip install "bankml[cluster]"') from None
-    try:
+    with errors_as(f"cannot reach a Dask scheduler at {address}", OSError, ValueError, TypeError):
         client = Client(address, timeout=max(_FETCH_SECONDS, wait_seconds), set_as_default=False)
-    except (OSError, ValueError, TypeError) as error:
-        raise BankmlError(f"cannot reach a Dask scheduler at {address}: {error}") from error
     with client:
         dispatcher, active = _Dispatcher(client, work, tell), time.monotonic()
         while True:

@@ -11,7 +11,7 @@ from typing import Any
 
 from bankml.bench.ab import records as ab
 from bankml.bench.records import MAX_RUN_BYTES, RunRecord, parse_record, to_json
-from bankml.errors import BankmlError
+from bankml.errors import BankmlError, errors_as
 from bankml.files import trying_to
 from bankml.history.llama_bench import LlamaBench, parse_tests, split_runs, without_loading_notes
 from bankml.report.ab.wording import subject as ab_subject
@@ -100,10 +100,8 @@ def stored_document(summary: Summary, text: str) -> AnyDocument:
         raise BankmlError(f"{origin} is of the kind {summary.kind!r}; upgrade bankml to open it")
     if summary.kind == BANKML:
         return Document(summary, text, parse_record(text, origin))
-    try:
+    with errors_as(f"{origin} is damaged", ValueError):
         return Document(summary, text, LlamaBench(parse_tests(json.loads(text), origin)))
-    except ValueError as error:
-        raise BankmlError(f"{origin} is damaged: {error}") from error
 
 
 def _json_values(text: str) -> Iterator[Any]:
@@ -116,10 +114,8 @@ def _json_values(text: str) -> Iterator[Any]:
 def _run_document(value: Any, origin: str) -> AnyDocument:
     text = _compact(value)
     record = (ab.parse_record if value.get("kind") == ab.AB else parse_record)(text, origin)
-    try:
+    with errors_as(f"{origin} is damaged: 'created' is not a date", ValueError):
         created = _in_utc(datetime.fromisoformat(record.created))
-    except ValueError as error:
-        raise BankmlError(f"{origin} is damaged: 'created' is not a date: {error}") from error
     cpu = _column(record.machine.cpu or "") or None
     key, valid = _id(value), not record.invalid_reasons
     if isinstance(record, RunRecord):

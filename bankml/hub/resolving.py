@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from urllib.parse import unquote, urlsplit
 
-from bankml.errors import BankmlError
+from bankml.errors import BankmlError, errors_as
 from bankml.gguf.formats import model_format_named
 from bankml.hub.download import Remote, public_url
 from bankml.hub.hf_files import checkpoint_paths, chosen_gguf, unsharded
@@ -47,10 +47,8 @@ class ResolvedSource:
 def from_url(url: str, sha256: str | None) -> ResolvedSource:
     if not _SHA256.fullmatch(digest := (sha256 or "").strip().lower().removeprefix("sha256:")):
         raise BankmlError("a URL needs its file's sha256, as 64 hexadecimal digits")
-    try:
+    with errors_as("this is not a URL", ValueError):
         name = name_from(unquote(urlsplit(url).path.rpartition("/")[2]))
-    except ValueError as error:
-        raise BankmlError(f"this is not a URL: {error}") from None
     return ResolvedSource(name, public_url(url), files=(Remote(f"{name}.gguf", url, digest),))
 
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from bankml.errors import BankmlError
+from bankml.errors import BankmlError, errors_as
 
 VARIABLE = "BANKML_LLVM_MCA"
 DISPATCH, DEPENDENCIES = "dispatch", "dependencies"
@@ -107,12 +107,10 @@ def find_mca(cpu: str) -> Mca:
 
 
 def _run(path: str, options: Sequence[str], source: str = "") -> subprocess.CompletedProcess[str]:
-    try:
+    with errors_as(f"{path} did not run", OSError, subprocess.TimeoutExpired):
         return subprocess.run(
             [path, *options], input=source, capture_output=True, errors="replace", timeout=_SECONDS
         )
-    except (OSError, subprocess.TimeoutExpired) as error:
-        raise BankmlError(f"{path} did not run: {error}") from error
 
 
 def _version(path: str) -> tuple[int, ...]:

@@ -3,7 +3,7 @@
 from typing import Any
 
 from bankml import hooks
-from bankml.errors import BankmlError
+from bankml.errors import BankmlError, errors_as
 from bankml.gguf.formats import AFTER_REDEFINING, format_named, record_of
 from bankml.matmul.generic import generic_kernel
 from bankml.matmul.offload import GPU_NAME
@@ -51,10 +51,8 @@ def resolve_kernel(format: str, choice: str | Kernel) -> Kernel:
     if isinstance(choice, Kernel):
         return pick_rung(name, (), choice)
     if choice.lower() == "fast" and (winner := winners().get(name)):
-        try:
+        with errors_as(f"the tuning in {tuning_path()} is out of date; tune again", BankmlError):
             return _by_name(name, winner.kernel)
-        except BankmlError as error:
-            raise BankmlError(f"the tuning in {tuning_path()} is out of date; tune again: {error}") from None
     return _by_name(name, choice)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numba.core.errors import NumbaError
 
-from bankml.errors import BankmlError
+from bankml.errors import BankmlError, errors_as
 from bankml.matmul.catalogue import resolve_kernel
 from bankml.matmul.linear import PREPARE, Linear, Workspace, matmul_step, matvec_step, padding, require_shape
 from bankml.matmul.offload import SharedKernel
@@ -86,7 +86,5 @@ def _multiply(layer: ExpertLinear, prepared: Any, out: np.ndarray, routes: Route
         return made
 
     many = partial(step, matmul_step) if len(routes.chosen) > 1 else None
-    try:
+    with errors_as("a kernel does not compile", NumbaError, TypeError):
         return grouped_step(partial(step, matvec_step), many, routes.groups, layer.count, len(out))
-    except (NumbaError, TypeError) as error:
-        raise BankmlError(f"a kernel does not compile: {error}") from error

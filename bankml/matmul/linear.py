@@ -10,7 +10,7 @@ import numpy as np
 from numba.core.errors import NumbaError
 from numba.extending import is_jitted
 
-from bankml.errors import BankmlError
+from bankml.errors import BankmlError, errors_as
 from bankml.gguf import format_named
 from bankml.matmul.catalogue import resolve_kernel
 from bankml.matmul.offload import SharedKernel
@@ -123,10 +123,8 @@ class Linear:
 
 
 def compile_steps(steps: Sequence[Step]) -> Program:
-    try:
+    with errors_as("a kernel does not compile", NumbaError, TypeError):
         return Program(steps)
-    except (NumbaError, TypeError) as error:
-        raise BankmlError(f"a kernel does not compile: {error}") from error
 
 
 def projection_steps(

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from bankml.architectures.config import Config
-from bankml.errors import BankmlError, errors_as
+from bankml.errors import errors_as
 from bankml.gguf import Tensor
 from bankml.matmul.experts import expert_steps
 from bankml.matmul.linear import PREPARE, Workspace, projection_steps
@@ -227,10 +227,8 @@ class Graph:
         self, site: Site, build: Any, arguments: tuple[Any, ...], out: np.ndarray, suffix: str = ""
     ) -> np.ndarray:
         kernel = self._bound[site]
-        try:
+        with errors_as(f"{site.name}", ValueError):
             steps = tuple(build(kernel, *arguments))
-        except ValueError as error:
-            raise BankmlError(f"{site.name}: {error}") from error
         name, slots = site.name + suffix, self._slots
         self.nodes.append(Node(name, site.kind, kernel.name, steps, out, arguments[0], slots, slots))
         return out

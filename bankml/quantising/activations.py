@@ -147,7 +147,7 @@ def collect(engine: Engine, ids: np.ndarray, dataset: str, output: bool, progres
     sums = {name: np.zeros(own.shape) for name, own in empty.sums.items()}
     counts = {name: np.zeros_like(own) for name, own in empty.counts.items()}
     matrices = engine.model.decoder.matrices_by_node
-    for one in Bar(ids, "collecting importance", unit="window", leave=False, disable=not progress):
+    for one in Bar(ids, "collecting importance", unit="window", disable=not progress):
         for _, node in watched(engine, one.tolist()):
             if node.op == MATMUL and (name := matrices[node.name].name) in sums:
                 for expert, x in _inputs_by_expert(node):

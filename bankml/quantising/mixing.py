@@ -1,6 +1,5 @@
 """Searches for a mix on one part of a text, and holds it against llama.cpp's mixtures on another."""
 
-import logging
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,7 +7,7 @@ from dataclasses import dataclass
 from bankml.bench import machine
 from bankml.bench.records import Machine
 from bankml.engine import Engine
-from bankml.errors import BankmlError
+from bankml.errors import BankmlError, errors_as, log
 from bankml.gguf import Format
 from bankml.gguf.importance import Imatrix, ImatrixChoice, imatrix_of
 from bankml.gguf.mixtures import MIXED, target_named
@@ -83,7 +82,7 @@ def mix(
     if unseen.strip() in seen:
         raise BankmlError("the held-out text is also in the text to search on, so it would check nothing")
     if is_quantised(engine):
-        logging.getLogger("bankml").warning("%s is already quantised; start from F16 or BF16", engine.name)
+        log.warning("%s is already quantised; start from F16 or BF16", engine.name)
     trial_ids = windows_of(seen, engine.tokenizer, min(trials.DEFAULT_WINDOW, window), windows)
     request = Request(budget, rate, candidates, given, dataset_name(text), imatrix_ids, trial_ids, progress)
     with quiet_unless(progress):
@@ -120,10 +119,8 @@ def rivals_named(against: FormatChoice) -> Sequence[Format | str]:
     listed = [against] if isinstance(against, str | Format) or not isinstance(against, Sequence) else against
     if len(listed) > MAX_RIVALS:
         raise BankmlError(f"against lists {len(listed)}, and the most is {MAX_RIVALS}")
-    try:
+    with errors_as("against", BankmlError):
         return list(dict.fromkeys(map(target_named, listed)))
-    except BankmlError as error:
-        raise BankmlError(f"against: {error}") from None
 
 
 def _nearest(source: Source, imatrix: Imatrix, nbytes: int, budget: int | str | None) -> list[str]:

@@ -127,7 +127,7 @@ def _losses(
     options: Options, tried: np.ndarray, trials: Trials, errors: OutputErrors, progress: bool
 ) -> np.ndarray:
     losses, kl = np.where(options.allowed, 0, np.inf), {}
-    bar = Bar(options.tensors, "trying", unit="matrix", leave=False, disable=not progress)
+    bar = Bar(options.tensors, "trying", unit="matrix", disable=not progress)
     for row, tensor in enumerate(bar):
         for column in np.flatnonzero(options.allowed[row]):
             if (format := options.formats[column]) != tensor.format:

@@ -84,7 +84,7 @@ def measure(
     work = [(name, format, fitting(format, cols)) for name, cols in widths.items() for format in asked]
     done = [
         Trial(name, trials.source.originals[name].shape, format, own, trials.kl(name, own))
-        for name, format, own in Bar(work, "trying", unit="trial", leave=False, disable=not progress)
+        for name, format, own in Bar(work, "trying", unit="trial", disable=not progress)
     ]
     return Sensitivities(
         model=engine.name,

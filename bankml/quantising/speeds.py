@@ -78,9 +78,7 @@ def time_prompts(
 def time_kernels(engine: Engine, formats: Sequence[Format], progress: bool) -> KernelTimes:
     """In whole tokens of a model of each format, so that each matmul runs as it would in use."""
     threads = Threads(engine.threads, engine.prefill_threads)
-    models = [
-        _model_of(engine, format) for format in Bar(formats, "packing", leave=False, disable=not progress)
-    ]
+    models = [_model_of(engine, format) for format in Bar(formats, "packing", disable=not progress)]
     sides = [
         our_model(str(f), model, DEPTH + 2, threads, ()) for f, model in zip(formats, models, strict=True)
     ]

@@ -74,7 +74,7 @@ def measure(
         labels = _labels(given, sides)
         running = dict(zip(labels, sessions, strict=True))
         parts: dict[tuple[str, str], list[np.ndarray]] = {(n, path): [] for n in labels for path in paths}
-        for one in Bar(ids, "scoring", unit="window", leave=False, disable=not progress):
+        for one in Bar(ids, "scoring", unit="window", disable=not progress):
             for key, scores in _score_window(running, one.tolist(), paths):
                 parts[key].append(scores)
     return Scores(

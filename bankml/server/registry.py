@@ -1,7 +1,6 @@
 """The models that may be served, and the one that is loaded. Only the worker loads and unloads."""
 
 import gc
-import logging
 import math
 import os
 import time
@@ -12,15 +11,13 @@ from pathlib import Path
 from typing import Any
 
 from bankml.engine import Engine, load
-from bankml.errors import BankmlError
+from bankml.errors import BankmlError, log
 from bankml.gguf import ModelFile, open_model
 from bankml.hub.cache import Hold
 from bankml.hub.imported import checked_name, find_imported, imported_names, name_from
 from bankml.hub.sources import resolve_source
 from bankml.model.choice import overrides_of
 from bankml.server.errors import RefusalError
-
-_log = logging.getLogger("bankml")
 
 
 @dataclass(frozen=True)
@@ -120,7 +117,7 @@ class Registry:
                 return file
             self._spoilt[served] = file.stamps
         except BankmlError as error:
-            _log.warning("%s", error)
+            log.warning("%s", error)
             self._spoilt[served] = None
         raise changed(served)
 

@@ -11,7 +11,7 @@ from importlib.util import find_spec
 from typing import Any
 
 from bankml.engine import Engine
-from bankml.errors import BankmlError
+from bankml.errors import BankmlError, errors_as
 from bankml.model.choice import Request
 from bankml.server.registry import Registry
 from bankml.server.worker import Worker
@@ -115,13 +115,11 @@ def serve(
 
 
 def _listen(host: str, port: int, has_key: bool) -> socket.socket:
-    try:
+    with errors_as(f"cannot listen on {host!r}, port {port}", OSError, UnicodeError):
         family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
         if not has_key and not ipaddress.ip_address(address[0]).is_loopback:
             raise BankmlError(f"{host} is not loopback, so it needs an API key; set BANKML_API_KEY")
         listener = socket.create_server(address, family=family)
-    except (OSError, UnicodeError) as error:
-        raise BankmlError(f"cannot listen on {host!r}, port {port}: {error}") from error
     # asyncio does this only for sockets that it made. Without it, small chunks wait for each other.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener

@@ -1,6 +1,5 @@
 """The one thread that runs the model, behind a queue of bounded length."""
 
-import logging
 import math
 import threading
 import time
@@ -8,7 +7,7 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from bankml.errors import BankmlError
+from bankml.errors import BankmlError, log
 from bankml.server.errors import RefusalError
 from bankml.server.registry import Registry
 
@@ -89,7 +88,7 @@ class Worker:
         except BankmlError as error:
             ending = error.with_traceback(None)  # whose frames would keep an engine alive
         except Exception as error:  # a user's kernel may raise anything, and the next request must be served
-            logging.getLogger("bankml").exception("a request failed")
+            log.exception("a request failed")
             ending = RefusalError(500, f"the model raised {type(error).__name__}; the server's log has more")
         with self._changed:
             self._jobs.popleft()
