@@ -227,7 +227,7 @@ class Graph:
         self, site: Site, build: Any, arguments: tuple[Any, ...], out: np.ndarray, suffix: str = ""
     ) -> np.ndarray:
         kernel = self._bound[site]
-        with errors_as(f"{site.name}", ValueError):
+        with errors_as(site.name, ValueError):
             steps = tuple(build(kernel, *arguments))
         name, slots = site.name + suffix, self._slots
         self.nodes.append(Node(name, site.kind, kernel.name, steps, out, arguments[0], slots, slots))
