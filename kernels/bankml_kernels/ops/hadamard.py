@@ -4,15 +4,13 @@ import math
 
 import numpy as np
 
-from bankml_kernels.ops.record import OpKernel, grain_of, require_floats
+from bankml_kernels.ops.record import FLOATS, LANES, OpKernel, grain_of, require_floats
 from bankml_kernels.runtime.jit import inline, jit
 from bankml_kernels.runtime.program import Split, Step
-from bankml_kernels.simd import Vec, fma, load, load_repeated, splat, store, unrolled
+from bankml_kernels.simd import fma, load, load_repeated, splat, store, unrolled
 from bankml_kernels.simd.records import row_of
 
-_LANES = 16
-_FLOATS = Vec("f32", _LANES)
-_SIGNS = np.array([[(-1) ** (i & j).bit_count() for j in range(_LANES)] for i in range(_LANES)], np.float32)
+_SIGNS = np.array([[(-1) ** (i & j).bit_count() for j in range(LANES)] for i in range(LANES)], np.float32)
 
 
 def hadamard_steps(
@@ -50,16 +48,16 @@ def reference(x: np.ndarray, signs: np.ndarray, block: int, out: np.ndarray) -> 
 @inline
 def rotate(x: np.ndarray, out: np.ndarray, length: int, block: int, scale: np.float32) -> None:
     """Blocks of at least one vector. `out` may be `x`."""
-    for at in range(0, length, _LANES):
-        total = splat(_FLOATS, 0)
-        for lane in unrolled(_LANES):
-            total = fma(load_repeated(_FLOATS, x, at + lane, 4), load(_FLOATS, _SIGNS, (lane, 0)), total)
+    for at in range(0, length, LANES):
+        total = splat(FLOATS, 0)
+        for lane in unrolled(LANES):
+            total = fma(load_repeated(FLOATS, x, at + lane, 4), load(FLOATS, _SIGNS, (lane, 0)), total)
         store(out, at, total * scale)
-    gap = _LANES
+    gap = LANES
     while gap < block:
         for start in range(0, length, 2 * gap):
-            for at in range(start, start + gap, _LANES):
-                a, b = load(_FLOATS, out, at), load(_FLOATS, out, at + gap)
+            for at in range(start, start + gap, LANES):
+                a, b = load(FLOATS, out, at), load(FLOATS, out, at + gap)
                 store(out, at, a + b)
                 store(out, at + gap, a - b)
         gap *= 2
@@ -67,14 +65,14 @@ def rotate(x: np.ndarray, out: np.ndarray, length: int, block: int, scale: np.fl
 
 @jit
 def butterflies(x: np.ndarray, signs: np.ndarray, block: int, out: np.ndarray) -> None:
-    if block < _LANES:
+    if block < LANES:
         reference(x, signs, block, out)
         return
     for token in range(len(x)):
         for start in range(0, len(signs), block):
             own = row_of(out, token)[start : start + block]
-            for i in range(0, block, _LANES):
-                store(own, i, load(_FLOATS, x, (token, start + i)) * load(_FLOATS, signs, (start + i,)))
+            for i in range(0, block, LANES):
+                store(own, i, load(FLOATS, x, (token, start + i)) * load(FLOATS, signs, (start + i,)))
             rotate(own, own, block, block, np.float32(1 / math.sqrt(block)))
 
 
