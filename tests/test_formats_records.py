@@ -10,7 +10,7 @@ from bankml_kernels.formats import q4_0
 from bankml_kernels.formats.checks import records_in
 from bankml_kernels.formats.record import Coded, Field, centred, packed
 
-NEW = Coded("NEW", 200, 32, 14, levels=centred(3), codes=packed(2, 3), d=packed(0, 16, 32))
+NEW = Coded("NEW", 4093, 32, 14, levels=centred(3), codes=packed(2, 3), d=packed(0, 16, 32))
 
 
 def listed(**change):
@@ -22,7 +22,7 @@ def listed(**change):
 def test_a_sound_record_is_listed_beside_one_that_it_imports():
     assert {type_id: format.name for type_id, format in listed().items()} == {
         type_id: format.name for type_id, format in FORMATS_BY_ID.items()
-    } | {200: "NEW"}
+    } | {4093: "NEW"}
 
 
 @pytest.mark.parametrize(
@@ -30,8 +30,8 @@ def test_a_sound_record_is_listed_beside_one_that_it_imports():
     [
         ({"name": "Q4_0"}, r"Q4_0 \(in new.py, q4_0.py\) and Q4_0 \(in new.py\) have the same name"),
         ({"type_id": 2}, r"Q4_0 .* and NEW \(in new.py\) have the same type id, 2"),
-        ({"type_id": 15}, "NEW has the type id 15, but ggml gives Q8_K the id 15"),
-        ({"name": "Q8_K"}, "Q8_K has the type id 200, but ggml gives Q8_K the id 15"),
+        ({"type_id": 15}, "NEW has the type id 15, but Q8_K has the id 15"),
+        ({"name": "Q8_K"}, "Q8_K has the type id 4093, but Q8_K has the id 15"),
         ({"type_id": 4096}, "NEW has the type id 4096; it must be from 0 to 4095"),
         ({"name": "New"}, "New .* upper case"),
         ({"codes": packed(1, 3)}, "NEW .* `codes` and `d` overlap: both read bit 0 of byte 1"),
@@ -41,6 +41,8 @@ def test_a_sound_record_is_listed_beside_one_that_it_imports():
         ({"codes": Field(3, 1, lambda block, i: block[2 + i // 4] & 7)}, "NEW .* `codes` .* reads 24 of"),
         ({"codes": Field(3, 1, lambda block, i: block[2 + i // 4])}, "NEW .* more than its 3 bits"),
         ({"levels": centred(2)}, "NEW .* 3-bit codes need 8 levels, not 4"),
+        ({"levels": (*range(7), 300)}, "NEW .* from -128 to 127"),
+        ({"d": packed(0, 8, 32)}, "NEW .* no field reads byte 1"),
     ],
 )
 def test_a_record_that_cannot_work_is_refused(change, message):

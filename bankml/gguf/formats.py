@@ -98,7 +98,7 @@ def formats_by_id(known: Iterable[Format], records: Iterable[Record]) -> dict[in
             raise ValueError(f"{whose}; it must be from 0 to {FIRST_DECLARED_TYPE - 1}")
         for other in by_id.values():
             if (other.name == name) != (other.type_id == type_id):
-                raise ValueError(f"{whose}, but ggml gives {other.name} the id {other.type_id}")
+                raise ValueError(f"{whose}, but {other.name} has the id {other.type_id}")
         by_id[type_id] = Format(name, type_id, record.block_weights, record.block_bytes)
     return by_id
 

@@ -47,6 +47,12 @@ def _check_fields(record: Coded) -> None:
     kind, choices = ("levels", record.levels) if record.grid is None else ("grid rows", record.grid)
     if len(choices) != 1 << record.bits and not record.is_base_3:
         raise ValueError(f"{record.bits}-bit codes need {1 << record.bits} {kind}, not {len(choices)}")
+    if not -128 <= min(record.levels) <= max(record.levels) <= 127:
+        raise ValueError("its levels must be from -128 to 127, as kernels multiply int8")
+    if not (is_read := np.any([*used.values()], axis=0).reshape(-1, 8).any(axis=1)).all():
+        raise ValueError(
+            f"no field reads byte {is_read.argmin()}. Check `block_bytes`, and each field's span"
+        )
 
 
 def _bits_read(record: Coded, name: str, field: Field) -> np.ndarray:
@@ -69,5 +75,7 @@ def _bits_read(record: Coded, name: str, field: Field) -> np.ndarray:
     # Base 3 shares bits between codes, and a grid's eighth sign may be the parity of seven.
     is_dense = name == "signs" or (name == "codes" and record.is_base_3)
     if used.sum() != count * field.bits and not is_dense:
-        raise ValueError(f"{sizes}, but reads {used.sum()} of the block's. Check its span and its function")
+        raise ValueError(
+            f"{sizes}, but reads {used.sum()} of the block's. Check its start, span and function"
+        )
     return used
