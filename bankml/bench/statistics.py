@@ -1,6 +1,6 @@
 """Summaries and 95% intervals. Each is a function of the samples alone, so a stored run re-renders alike.
 
-SciPy loads `stats` only when it is used: that is slow, and checking a kernel imports this module.
+SciPy is imported where it is used: that is slow, and checking a kernel imports this module.
 """
 
 import math
@@ -11,7 +11,6 @@ from functools import cache
 from typing import NamedTuple
 
 import numpy as np
-import scipy
 from numpy.typing import ArrayLike
 
 CONFIDENCE = 0.95
@@ -155,30 +154,36 @@ def geometric_mean_of(logarithms: np.ndarray) -> Estimate:
 
 def rate_of(hits: np.ndarray) -> Estimate:
     """Never narrower than Wilson's interval, since batches without a miss have no spread to go by."""
+    from scipy import stats
+
     rate, low, high = mean_of(hits)
-    wilson = scipy.stats.binomtest(int(hits.sum()), len(hits)).proportion_ci(CONFIDENCE, "wilson")
+    wilson = stats.binomtest(int(hits.sum()), len(hits)).proportion_ci(CONFIDENCE, "wilson")
     return Estimate(rate, max(0.0, min(low, float(wilson.low))), min(1.0, max(high, float(wilson.high))))
 
 
 def exceeds_rate(hits: int, trials: int, rate: float) -> bool:
     """Whether so many are more than chance would give at that rate."""
-    return bool(scipy.stats.binomtest(hits, trials, rate, alternative="greater").pvalue < 1 - CONFIDENCE)
+    from scipy import stats
+
+    return bool(stats.binomtest(hits, trials, rate, alternative="greater").pvalue < 1 - CONFIDENCE)
 
 
 @cache
 def t_quantile(freedom: int) -> float:
     """Student's two-sided critical value."""
-    return float(scipy.stats.t.isf(_TAIL, freedom))
+    from scipy import stats
+
+    return float(stats.t.isf(_TAIL, freedom))
 
 
 @cache
 def pairs_outside(m: int, n: int) -> int:
     """The critical value of Mann and Whitney's U for samples of these sizes, or -1 if there is none."""
+    from scipy import stats
 
     def p_value(u: int) -> float:
         wins = np.clip(u - n * np.arange(m), 0, n)  # of each of one side's samples, over 0 to n - 1
-        test = scipy.stats.mannwhitneyu(wins - 0.5, np.arange(n), alternative="less", method="exact")
-        return float(test.pvalue)
+        return float(stats.mannwhitneyu(wins - 0.5, np.arange(n), alternative="less", method="exact").pvalue)
 
     return bisect_right(range(m * n // 2 + 1), _TAIL, key=p_value) - 1
 
@@ -186,7 +191,9 @@ def pairs_outside(m: int, n: int) -> int:
 @cache
 def _samples_outside(count: int) -> int:
     """How many can be left out at each end. The number that falls below the median is binomial."""
-    return int(scipy.stats.binom.ppf(_TAIL, count, 0.5)) - 1
+    from scipy import stats
+
+    return int(stats.binom.ppf(_TAIL, count, 0.5)) - 1
 
 
 def _thinned(seconds: ArrayLike) -> np.ndarray:

@@ -9,7 +9,6 @@ from functools import cache
 from typing import Any
 
 import numpy as np
-import scipy
 
 from bankml.errors import BankmlError
 from bankml.reference.ggml_graph import Computation
@@ -156,13 +155,19 @@ def softcap_graph(x: np.ndarray, cap: float) -> OpGraph:
     return graph.finish(graph.node("scale", squashed, cap), x.shape)
 
 
+def hadamard_signs(block: int) -> np.ndarray:
+    from scipy.linalg import hadamard  # loading a model imports this module, and needs no SciPy
+
+    return np.asarray(hadamard(block, np.int8))
+
+
 def hadamard_graph(x: np.ndarray, signs: np.ndarray, block: int) -> OpGraph:
     """The hint makes ggml use its fast transform, and not the matrix."""
     fits = x.ndim == 2 and signs.shape == x.shape[1:] and block.bit_count() == 1 and len(signs) % block == 0
     _require(fits, "(tokens, whole blocks of a power of two) and (width,)", x, signs)
     graph = OpGraph()
     flipped = graph.node("mul", graph.input(x), graph.input(signs))
-    matrix = graph.input(scipy.linalg.hadamard(block, np.int8) * np.float32(block**-0.5))
+    matrix = graph.input(hadamard_signs(block) * np.float32(block**-0.5))
     result = graph.node("mul_mat", matrix, graph.node("reshape_2d", flipped, block, x.size // block))
     function("ggml_mul_mat_set_hint", None, _P, c_int)(result, _IS_HADAMARD)
     return graph.finish(result, x.shape)

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
-import scipy
 
 from bankml.conformance.ops.calls import (
     TOLERANCE,
@@ -16,7 +15,7 @@ from bankml.conformance.ops.calls import (
     unwritten,
 )
 from bankml.conformance.ops.spec import NamedCall, OpSpec, batches, normal
-from bankml.reference.ggml_ops import OpGraph, hadamard_graph
+from bankml.reference.ggml_ops import OpGraph, hadamard_graph, hadamard_signs
 from bankml_kernels.ops import OpKernel
 from bankml_kernels.ops.hadamard import hadamard_steps
 
@@ -33,7 +32,7 @@ class Hadamard(OpCall):
 
     def expected(self) -> Expected:
         terms = (self.x.astype(np.float64) * self.signs).reshape(-1, self.block) / math.sqrt(self.block)
-        out = terms @ scipy.linalg.hadamard(self.block, np.int8)
+        out = terms @ hadamard_signs(self.block)
         bound = TOLERANCE * np.abs(terms).sum(axis=1).repeat(self.block)
         return [(out.reshape(self.x.shape), bound.reshape(self.x.shape))]
 
