@@ -1,6 +1,6 @@
 """The tables, sentences and picture of a race of matmul kernels."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 import numpy as np
 import pandas as pd
@@ -50,6 +50,10 @@ class MatmulStandings(Standings):
         if name not in SETS or name in self._by_label:
             return name
         return resolve_kernel(self.candidates[0].kernel.format, name).name
+
+    @property
+    def _guests(self) -> Collection[str]:
+        return self.record.builds if self.record else ()
 
     def _facts(self) -> tuple[setting.Fact, list[setting.Fact]]:
         threads = self._timed()[DECODE].threads

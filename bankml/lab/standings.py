@@ -191,8 +191,8 @@ class Standings(ABC):
 
     @property
     def _guests(self) -> Collection[str]:
-        """The user's builds of ggml, which only a race of matmuls has."""
-        return getattr(self.record, "builds", ())
+        """The user's builds of ggml."""
+        return ()
 
     @property
     def _is_sweep(self) -> bool:

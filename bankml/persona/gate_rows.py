@@ -229,4 +229,5 @@ def _minting(persona: Persona, rpc: str) -> Iterator[Outcome]:
 
 
 def row_named(name: str) -> Callable[[Setup], Iterator[Tally]]:
-    return globals()[name]
+    rows = persona_history, persona_postgres, persona_token, train_script, train_imprint
+    return next(row for row in rows if row.__name__ == name)
