@@ -169,7 +169,7 @@ def test_what_cannot_be_driven_is_refused_by_name(build, tmp_path, files, cause)
     ("options", "cause"),
     [
         ({"types": "Q9_9"}, "no type 'Q9_9'"),
-        ({"batches": 0}, "a batch size must be"),
+        ({"batches": 0}, "batches must be a whole number from 1"),
         ({"batches": range(1, 99)}, "the most is 16"),
         ({"timeout": -1}, "timeout must be"),
         ({"threads": 0}, "threads"),

@@ -121,19 +121,12 @@ def options_of(
     asked = [str(name).lower() for name in listed("only", only)] if only is not None else SECTIONS
     if unknown := [name for name in asked if name not in SECTIONS]:
         raise BankmlError(f"there is no section {unknown[0]!r}; the sections are {', '.join(SECTIONS)}")
-    depths = (
-        None
-        if depth is None
-        else {checked_count("depth", each, 0, MAX_TOKENS) for each in listed("depth", depth)}
-    )
-    if depths and len(depths) > MAX_DEPTHS:
-        raise BankmlError(f"depth lists {len(depths)} depths, and the most is {MAX_DEPTHS}")
     return Options(
         sections=tuple(name for name in SECTIONS if name in asked),
         quick=bool(quick),
         prompt=None if prompt is None else checked_count("prompt", prompt, 1, MAX_TOKENS),
         decode=None if decode is None else checked_count("decode", decode, 1, MAX_TOKENS),
-        depths=tuple(sorted(depths)) if depths else None,
+        depths=None if depth is None else counts_of("depth", depth, 0, MAX_TOKENS, MAX_DEPTHS),
         rounds=None if rounds is None else checked_count("rounds", rounds, 1, MAX_ROUNDS),
         precision=None if precision is None else checked_share("precision", precision),
         seconds=None if seconds is None else checked_seconds(seconds),
@@ -173,6 +166,14 @@ def listed(name: str, value: Any) -> list[Any]:
     if not values:
         raise BankmlError(f"{name} is empty; give at least one")
     return values
+
+
+def counts_of(name: str, value: Any, least: int, most: int, longest: int) -> tuple[int, ...]:
+    """One number or several, distinct and in order."""
+    counts = {checked_count(name, each, least, most) for each in listed(name, value)}
+    if len(counts) > longest:
+        raise BankmlError(f"{name} lists {len(counts)} numbers, and the most is {longest}")
+    return tuple(sorted(counts))
 
 
 def lengths_of(options: Options, weights: int, context: int) -> Lengths:

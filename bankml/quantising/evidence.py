@@ -26,7 +26,7 @@ from bankml.quantising.search import DEFAULT_FORMATS
 from bankml.quantising.sensitivity import FormatChoice, is_quantised
 from bankml.quantising.speeds import DEPTH, Timings, side_of, time_decoding, time_prompts
 from bankml.reference.llama import LlamaCpp
-from bankml.scoring.measure import DEFAULT_WINDOW, PREFILL, Scores, measure
+from bankml.scoring.measure import DEFAULT_WINDOW, PREFILL, Scores, quality
 from bankml.scoring.sides import LLAMA_CPP
 from bankml.scoring.texts import Text, held_out_text, windows_of
 from bankml.text.checks import checked_count
@@ -54,18 +54,23 @@ def on_llama_cpp(label: str) -> str:
     return f"{label} on {LLAMA_CPP}"
 
 
-def compare(
+def evidence(
     source: Model,
     format: str | Format,
-    text: Text,
-    imatrix: ImatrixChoice,
-    against: FormatChoice | None,
-    kernels: Request | None,
-    windows: int,
-    prompt: int,
-    threads: int | None,
-    progress: bool,
+    text: Text = None,
+    *,
+    imatrix: ImatrixChoice = None,
+    against: FormatChoice | None = None,
+    kernels: Request | None = None,
+    windows: int = 16,
+    prompt: int = 512,
+    threads: int | None = None,
+    progress: bool = True,
 ) -> Compared:
+    """Perplexity, KL divergence and CPU speed of `format`, against the unquantised model and similar types.
+
+    `against` are types or mixtures; by default, ggml's three nearest in bits. `kernels` are for `format`.
+    """
     new, importance, content = matrix_format(format), imatrix_of(imatrix), held_out_text(text)
     rivals = None if against is None else rivals_named(against)
     windows = checked_count("windows", windows, 1)
@@ -88,7 +93,7 @@ def compare(
             for target in targets
         }
     _check_kernels(engines[str(new)], new)
-    scores = measure(base, engines, content, window, windows, PREFILL, None, progress)
+    scores = quality(base, engines, content, window=window, windows=windows, paths=PREFILL, progress=progress)
     everyone, cells = dict(zip(scores.sides, [base, *engines.values()], strict=True)), max(prompt, DEPTH + 2)
     with ExitStack() as stack:
         sides = {}

@@ -20,7 +20,7 @@ from bankml.quantising.budgets import checked_rate, checked_size, layout_bytes
 from bankml.quantising.search import DEFAULT_FORMATS, Found, Request, search
 from bankml.quantising.sensitivity import FormatChoice, formats_of, is_quantised
 from bankml.quantising.speeds import Timings, side_of, time_decoding
-from bankml.scoring.measure import DEFAULT_WINDOW, PREFILL, Scores, measure
+from bankml.scoring.measure import DEFAULT_WINDOW, PREFILL, Scores, quality
 from bankml.scoring.texts import CALIBRATION, Text, calibration_text, split_text, text_of, windows_of
 from bankml.text.checks import checked_count
 
@@ -48,18 +48,25 @@ class Mixed:
 
 def mix(
     source: Model,
-    size: int | str | None,
-    tokens_per_s: float | None,
-    text: Text,
-    held_out: Text,
-    imatrix: ImatrixChoice,
-    formats: FormatChoice | None,
-    against: FormatChoice | None,
-    windows: int,
-    check_windows: int,
-    threads: int | None,
-    progress: bool,
+    *,
+    size: int | str | None = None,
+    tokens_per_s: float | None = None,
+    text: Text = None,
+    held_out: Text = None,
+    imatrix: ImatrixChoice = None,
+    formats: FormatChoice | None = None,
+    against: FormatChoice | None = None,
+    windows: int = TRIAL_WINDOWS,
+    check_windows: int = CHECK_WINDOWS,
+    threads: int | None = None,
+    progress: bool = True,
 ) -> Mixed:
+    """The formats that give the least KL divergence within a size, a decoding speed on this machine, or both.
+
+    `size` is the file's: bytes, "270MB", or a mixture such as "Q4_K_M" for the size of that. The last quarter
+    of `text` is held out for the check, unless `held_out` is given. `formats` are those to choose from.
+    `against` are the mixtures to compare with; by default, llama.cpp's three nearest in size.
+    """
     if size is None and tokens_per_s is None:
         raise BankmlError("give a budget: size, tokens_per_s, or both")
     budget = None if size is None else checked_size(size)
@@ -103,7 +110,9 @@ def mix(
         engine=engines[MIXED],
         found=found,
         tokens_per_s=rate,
-        scores=measure(engine, engines, unseen, window, check_windows, PREFILL, None, progress),
+        scores=quality(
+            engine, engines, unseen, window=window, windows=check_windows, paths=PREFILL, progress=progress
+        ),
         timings=timings,
         nbytes=nbytes,
         machine=machine.describe_machine(),

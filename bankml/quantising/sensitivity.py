@@ -14,7 +14,7 @@ from bankml.hub.mixes import fitting, require_a_fit
 from bankml.hub.recipes import matcher, matching, matrix_format
 from bankml.progress import Bar
 from bankml.quantising.activations import Model, checked_window, engine_of
-from bankml.quantising.trials import MAX_WINDOW, Trials
+from bankml.quantising.trials import DEFAULT_WINDOW, DEFAULT_WINDOWS, MAX_WINDOW, Trials
 from bankml.scoring.texts import Text, calibration_text, windows_of
 from bankml.text.checks import checked_count
 
@@ -59,17 +59,23 @@ def is_quantised(engine: Engine) -> bool:
     return any(tensor.format.block_weights > 1 for tensor in engine.model.decoder.matrices.values())
 
 
-def measure(
+def sensitivity(
     source: Model,
     formats: FormatChoice,
-    text: Text,
-    imatrix: ImatrixChoice,
-    tensors: str | Iterable[str],
-    window: int,
-    windows: int,
-    threads: int | None,
-    progress: bool,
+    text: Text = None,
+    *,
+    imatrix: ImatrixChoice = None,
+    tensors: str | Iterable[str] = "*",
+    window: int = DEFAULT_WINDOW,
+    windows: int = DEFAULT_WINDOWS,
+    threads: int | None = None,
+    progress: bool = True,
 ) -> Sensitivities:
+    """KL divergence by matrix and format. After an interrupt, the same call goes on where it stopped.
+
+    `source` is an engine or a model's source; a checkpoint is taken as F16. `text` is a string, a
+    pathlib.Path, or by default a built-in text. `tensors` are patterns such as "blk.*.ffn_down".
+    """
     asked, importance = formats_of(formats), imatrix_of(imatrix)
     content, windows = calibration_text(text), checked_count("windows", windows, 1)
     engine = engine_of(source, threads, progress)

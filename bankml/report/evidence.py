@@ -8,21 +8,15 @@ import numpy as np
 import pandas as pd
 
 from bankml.bench.statistics import median_interval
-from bankml.gguf import Format
-from bankml.gguf.importance import ImatrixChoice
-from bankml.model.choice import Request
-from bankml.quantising.activations import Model
-from bankml.quantising.evidence import Compared, compare, on_llama_cpp
-from bankml.quantising.sensitivity import FormatChoice
+from bankml.quantising import evidence as measuring
 from bankml.quantising.speeds import DEPTH
 from bankml.report.document import Block, Bullets, Document, Facts, Heading, Notice, Paragraph, printable
 from bankml.report.frames import estimates_table, interval_columns
 from bankml.report.markdown import to_markdown
 from bankml.report.quality import Quality
 from bankml.report.setting import machine_facts
-from bankml.report.shown import Shown
+from bankml.report.shown import Shown, returning
 from bankml.report.wording import synthetic_label
-from bankml.scoring.texts import Text
 
 _SPEEDS = "prefill", "prefill_llama_cpp", "decode", "decode_llama_cpp"
 
@@ -31,7 +25,7 @@ _SPEEDS = "prefill", "prefill_llama_cpp", "decode", "decode_llama_cpp"
 class Evidence(Shown):
     """What llama.cpp's CONTRIBUTING.md asks of a new type. Intervals are 95%."""
 
-    _record: Compared
+    _record: measuring.Compared
 
     @property
     def quality(self) -> Quality:
@@ -46,7 +40,7 @@ class Evidence(Shown):
             row: dict[str, Any] = {}
             for name in _SPEEDS:
                 timings = record.prefill if name.startswith("prefill") else record.decode
-                seconds = timings.seconds.get(on_llama_cpp(side) if name.endswith("cpp") else side)
+                seconds = timings.seconds.get(measuring.on_llama_cpp(side) if name.endswith("cpp") else side)
                 own = None if seconds is None else median_interval(seconds)
                 rates = (1 / own.median, 1 / own.high, 1 / own.low) if own else (np.nan,) * 3
                 row |= interval_columns(name, rates)
@@ -106,23 +100,4 @@ class Evidence(Shown):
         yield Bullets([f"{row['side']}: {row['kernels']}" for row in rows])
 
 
-def evidence(
-    source: Model,
-    format: str | Format,
-    text: Text = None,
-    *,
-    imatrix: ImatrixChoice = None,
-    against: FormatChoice | None = None,
-    kernels: Request | None = None,
-    windows: int = 16,
-    prompt: int = 512,
-    threads: int | None = None,
-    progress: bool = True,
-) -> Evidence:
-    """Perplexity, KL divergence and CPU speed of `format`, against the unquantised model and similar types.
-
-    `against` are types or mixtures; by default, ggml's three nearest in bits. `kernels` are for `format`.
-    """
-    return Evidence(
-        compare(source, format, text, imatrix, against, kernels, windows, prompt, threads, progress)
-    )
+evidence = returning(Evidence, measuring.evidence)

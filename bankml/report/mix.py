@@ -15,7 +15,7 @@ from bankml.engine import Engine
 from bankml.errors import BankmlError
 from bankml.gguf import Format
 from bankml.gguf.formats import missing_from_ggml
-from bankml.gguf.importance import Imatrix, ImatrixChoice
+from bankml.gguf.importance import Imatrix
 from bankml.gguf.mixtures import MIXED
 from bankml.gguf.requantised import Requantised
 from bankml.gguf.writer import write_gguf
@@ -23,9 +23,7 @@ from bankml.hub.recipes import TENSOR_TYPES, tensor_types
 from bankml.hub.writing import check_place
 from bankml.outputs import Output
 from bankml.quantising import mixing
-from bankml.quantising.activations import Model
-from bankml.quantising.mixing import CHECK_WINDOWS, CONTROL, TRIAL_WINDOWS, Mixed
-from bankml.quantising.sensitivity import FormatChoice
+from bankml.quantising.mixing import CONTROL, Mixed
 from bankml.quantising.speeds import DEPTH
 from bankml.report.canvas import Plot, label
 from bankml.report.document import Block, Bullets, Notice, Paragraph, printable
@@ -34,10 +32,9 @@ from bankml.report.layer_maps import place_of, recipe_map
 from bankml.report.mix_plot import trade_offs
 from bankml.report.provenance import cpu_name
 from bankml.report.quality import Quality
-from bankml.report.shown import Shown
+from bankml.report.shown import Shown, returning
 from bankml.report.wording import counted, synthetic_label
 from bankml.scoring.measure import PREFILL
-from bankml.scoring.texts import Text
 
 
 @dataclass(frozen=True, repr=False)
@@ -227,26 +224,4 @@ def _megabytes(nbytes: int) -> str:
     return f"{nbytes / 1e6:,.1f}" if nbytes >= 10**8 else f"{nbytes / 1e6:#.4g}"
 
 
-def mix(
-    source: Model,
-    *,
-    size: int | str | None = None,
-    tokens_per_s: float | None = None,
-    text: Text = None,
-    held_out: Text = None,
-    imatrix: ImatrixChoice = None,
-    formats: FormatChoice | None = None,
-    against: FormatChoice | None = None,
-    windows: int = TRIAL_WINDOWS,
-    check_windows: int = CHECK_WINDOWS,
-    threads: int | None = None,
-    progress: bool = True,
-) -> Mix:
-    """The formats that give the least KL divergence within a size, a decoding speed on this machine, or both.
-
-    `size` is the file's: bytes, "270MB", or a mixture such as "Q4_K_M" for the size of that. The last quarter
-    of `text` is held out for the check, unless `held_out` is given. `formats` are those to choose from.
-    `against` are the mixtures to compare with; by default, llama.cpp's three nearest in size.
-    """
-    choices = imatrix, formats, against, windows, check_windows
-    return Mix(mixing.mix(source, size, tokens_per_s, text, held_out, *choices, threads, progress))
+mix = returning(Mix, mixing.mix)

@@ -1,6 +1,6 @@
 """`bankml.quality` and the Quality that it returns."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import combinations
 from typing import Any
@@ -10,16 +10,14 @@ import pandas as pd
 
 from bankml.bench.statistics import Estimate, geometric_mean_of, mean_of, rate_of, skewed_mean_of
 from bankml.errors import BankmlError
-from bankml.model.choice import Request
 from bankml.report.canvas import Plot
 from bankml.report.document import Block, Bullets, Notice, Paragraph
 from bankml.report.frames import estimates_table, interval_columns
 from bankml.report.quality_plot import speed_against_quality
-from bankml.report.shown import Shown
+from bankml.report.shown import Shown, returning
 from bankml.report.wording import counted
-from bankml.scoring.measure import DECODE, DEFAULT_WINDOW, PATHS, Candidates, Scores, measure
-from bankml.scoring.sides import SideChoice
-from bankml.scoring.texts import Text
+from bankml.scoring import measure
+from bankml.scoring.measure import DECODE, PATHS, Scores
 
 _SIDE = {"side": ("side", "text"), "path": ("path", "text")}
 _MEANS = {
@@ -158,28 +156,4 @@ class Quality(Shown):
                     yield f"KL of {label} minus {other} in {path}: {shown}, {verdict}"
 
 
-def quality(
-    reference: SideChoice,
-    candidates: Candidates,
-    text: Text = None,
-    *,
-    window: int = DEFAULT_WINDOW,
-    windows: int | None = None,
-    paths: str | Sequence[str] = PATHS,
-    threads: int | None = None,
-    progress: bool = True,
-    kernels: Request | None = None,
-    kv: str | None = None,
-) -> Quality:
-    """Perplexity, KL divergence from `reference` and same-top-token rate, through prefill and decode.
-
-    A side is an engine or a model's source. "llama.cpp:SOURCE" is run by llama.cpp, and "exact:SOURCE" by
-    that set of kernels. `candidates` is one side, a list of them, or a dict from labels to sides.
-    `text` is a string, a pathlib.Path, or by default a sample. It is cut into windows of `window` tokens, of
-    which at most `windows` are used. `threads` is for sides that are not engines already.
-    `kernels`, as `Engine.with_kernels` takes them, go into every candidate that bankml runs.
-    `kv` is the type of every candidate's KV cache.
-    """
-    return Quality(
-        measure(reference, candidates, text, window, windows, paths, threads, progress, kernels, kv)
-    )
+quality = returning(Quality, measure.quality)

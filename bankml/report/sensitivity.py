@@ -1,6 +1,6 @@
 """`bankml.sensitivity` and the Sensitivity that it returns."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from math import prod
 
@@ -9,17 +9,13 @@ import pandas as pd
 from bankml.bench.statistics import skewed_mean_of
 from bankml.errors import BankmlError
 from bankml.gguf import Format
-from bankml.gguf.importance import ImatrixChoice
-from bankml.quantising.activations import Model
-from bankml.quantising.sensitivity import FormatChoice, Sensitivities, measure
-from bankml.quantising.trials import DEFAULT_WINDOW, DEFAULT_WINDOWS
+from bankml.quantising import sensitivity as measuring
 from bankml.report.canvas import Plot
 from bankml.report.document import Block, Notice, Paragraph, Table
 from bankml.report.frames import interval_columns
 from bankml.report.layer_maps import place_of, sensitivity_map
-from bankml.report.shown import Shown
+from bankml.report.shown import Shown, returning
 from bankml.report.wording import counted, synthetic_label
-from bankml.scoring.texts import Text
 
 _SHOWN = 10
 
@@ -28,7 +24,7 @@ _SHOWN = 10
 class Sensitivity(Shown):
     """The KL divergence, in nats, that comes of quantising one matrix alone. Intervals are 95%."""
 
-    _record: Sensitivities
+    _record: measuring.Sensitivities
 
     @property
     def table(self) -> pd.DataFrame:
@@ -86,21 +82,4 @@ class Sensitivity(Shown):
         yield Paragraph(f"The reference ran {record.kernels}.")
 
 
-def sensitivity(
-    source: Model,
-    formats: FormatChoice,
-    text: Text = None,
-    *,
-    imatrix: ImatrixChoice = None,
-    tensors: str | Iterable[str] = "*",
-    window: int = DEFAULT_WINDOW,
-    windows: int = DEFAULT_WINDOWS,
-    threads: int | None = None,
-    progress: bool = True,
-) -> Sensitivity:
-    """KL divergence by matrix and format. After an interrupt, the same call goes on where it stopped.
-
-    `source` is an engine or a model's source; a checkpoint is taken as F16. `text` is a string, a
-    pathlib.Path, or by default a built-in text. `tensors` are patterns such as "blk.*.ffn_down".
-    """
-    return Sensitivity(measure(source, formats, text, imatrix, tensors, window, windows, threads, progress))
+sensitivity = returning(Sensitivity, measuring.sensitivity)

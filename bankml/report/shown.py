@@ -1,10 +1,16 @@
-"""A result that a terminal prints as text, and a notebook shows as a page."""
+"""Results that a terminal prints as text and a notebook shows as a page, and functions that return them."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import wraps
+from inspect import signature
+from typing import Any, ParamSpec, TypeVar
 
 from bankml.report.document import Block, Document, printable, to_html_fragment
 from bankml.report.plain import to_text
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
 
 
 class Shown(ABC):
@@ -25,3 +31,16 @@ class Shown(ABC):
 
     def _repr_html_(self) -> str:
         return to_html_fragment(self._document())
+
+
+def returning(
+    result: Callable[[Any], Result], measure: Callable[Arguments, Any]
+) -> Callable[Arguments, Result]:
+    """`measure`, with its signature and docstring, but its record inside a `result`."""
+
+    @wraps(measure)
+    def public(*arguments: Arguments.args, **options: Arguments.kwargs) -> Result:
+        return result(measure(*arguments, **options))
+
+    vars(public)["__signature__"] = signature(measure).replace(return_annotation=result)
+    return public

@@ -45,18 +45,28 @@ class Scores:
     scores: dict[tuple[str, str], np.ndarray]
 
 
-def measure(
+def quality(
     reference: SideChoice,
     candidates: Candidates,
-    text: Text,
-    window: int,
-    windows: int | None,
-    paths: str | Sequence[str],
-    threads: int | None,
-    progress: bool,
+    text: Text = None,
+    *,
+    window: int = DEFAULT_WINDOW,
+    windows: int | None = None,
+    paths: str | Sequence[str] = PATHS,
+    threads: int | None = None,
+    progress: bool = True,
     kernels: Request | None = None,
     kv: str | None = None,
 ) -> Scores:
+    """Perplexity, KL divergence from `reference` and same-top-token rate, through prefill and decode.
+
+    A side is an engine or a model's source. "llama.cpp:SOURCE" is run by llama.cpp, and "exact:SOURCE" by
+    that set of kernels. `candidates` is one side, a list of them, or a dict from labels to sides.
+    `text` is a string, a pathlib.Path, or by default a sample. It is cut into windows of `window` tokens, of
+    which at most `windows` are used. `threads` is for sides that are not engines already.
+    `kernels`, as `Engine.with_kernels` takes them, go into every candidate that bankml runs.
+    `kv` is the type of every candidate's KV cache.
+    """
     swaps, kv = requested(kernels), None if kv is None else checked_kv(kv)
     window = checked_count("window", window, MIN_WINDOW, MAX_WINDOW)
     windows = None if windows is None else checked_count("windows", windows, 1)

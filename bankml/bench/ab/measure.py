@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from functools import partial
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 
@@ -30,7 +30,7 @@ from bankml.bench.ab.weights import Workload
 from bankml.bench.ab.whole import FEWEST_TOKENS, PATHS, Lengths, WholeModel
 from bankml.bench.guests import layout_of
 from bankml.bench.measure import Source, file_of
-from bankml.bench.options import Options, checked_seconds, listed
+from bankml.bench.options import Options, checked_seconds, counts_of, listed, options_of
 from bankml.bench.progress import Listener, Progress, following
 from bankml.bench.records import DECODE, Machine
 from bankml.bench.validity import Timed, invalid_reasons, openmp_reasons
@@ -38,8 +38,7 @@ from bankml.bench.workload import Job, formats_by_bytes, token_workload, total_b
 from bankml.errors import BankmlError
 from bankml.gguf import ModelFile
 from bankml.matmul.threads import resolve_threads
-from bankml.reference.foreign.build import Build, BuildFailedError, Folder, library_folder
-from bankml.text.checks import checked_count
+from bankml.reference.foreign.build import ANSWER_SECONDS, Build, BuildFailedError, Folder, library_folder
 from bankml.timing import Contender
 
 Result = TypeVar("Result")
@@ -62,47 +61,47 @@ _FULL = Effort((1, 8, 64, 512), 128, all_seconds=400, least_seconds=4, closer_se
 _QUICK = Effort((1, 32), FEWEST_TOKENS, all_seconds=30, least_seconds=2, closer_seconds=8, whole_seconds=8)
 
 
-@dataclass(frozen=True)
-class Request:
-    options: Options
-    threads: int | None
-    types: Sequence[str] | None
-    batches: Sequence[int] | None
-    timeout: float
-
-
-def request_of(options: Options, threads: Any, types: Any, batches: Any, timeout: Any) -> Request:
-    sizes = None if batches is None else listed("batches", batches)
-    if sizes and len(sizes) > _MOST_BATCHES:
-        raise BankmlError(f"batches lists {len(sizes)} sizes, and the most is {_MOST_BATCHES}")
-    return Request(
-        options,
-        threads,
-        None
-        if types is None
-        else [n.strip().upper() for each in listed("types", types) for n in str(each).split(",")],
-        sizes and [checked_count("a batch size", size, 1, _LARGEST_BATCH) for size in sizes],
-        checked_seconds(timeout, "timeout"),
-    )
-
-
-def measure(
-    before: Folder, after: Folder, source: Source | None, request: Request, progress: bool | Listener
+def ab(
+    before: Folder,
+    after: Folder,
+    model: Source | None = None,
+    *,
+    threads: int | None = None,
+    quick: bool = False,
+    types: str | Sequence[str] | None = None,
+    batches: int | Sequence[int] | None = None,
+    rounds: int | None = None,
+    precision: float | str | None = None,
+    seconds: float | None = None,
+    timeout: float = ANSWER_SECONDS,
+    progress: bool | Listener = True,
 ) -> AbRecord:
-    """`bankml.ab` explains the arguments."""
+    """Checks two builds of ggml against float64 and each other, and races them if AFTER is right.
+
+    `before` and `after` are folders of shared libraries, as a llama.cpp build leaves them. With a `model`,
+    its own matrices are timed, and so is the whole of it if both have libllama. Otherwise it is every type,
+    at common shapes. `types` picks some, and `batches` are the prefill's sizes.
+
+    A race stops once its ratio is known to within `precision`, by default 1%, or after `seconds`. A build
+    that takes over `timeout` seconds for one matmul, or ten times that for a prompt, has hung.
+    """
+    options = options_of(quick=quick, rounds=rounds, precision=precision, seconds=seconds)
+    sizes = () if batches is None else counts_of("batches", batches, 1, _LARGEST_BATCH, _MOST_BATCHES)
+    asked = [] if types is None else ",".join(map(str, listed("types", types))).upper().split(",")
+    timeout = checked_seconds(timeout, "timeout")
     folders = {BEFORE: library_folder(before, BEFORE), AFTER: library_folder(after, AFTER)}
     start, host = time.perf_counter(), machine.describe_machine()
-    threads = resolve_threads(host.llama_cpp_threads if request.threads is None else request.threads)
-    file = None if source is None else file_of(source, progress is True)
-    model, jobs = _workload(file) if file else (None, [])
+    threads = resolve_threads(host.llama_cpp_threads if threads is None else threads)
+    file = None if model is None else file_of(model, progress is True)
+    about, jobs = _workload(file) if file else (None, [])
     lacking = [name for name, folder in folders.items() if not (folder / _LLAMA).exists()]
-    opened = partial(Build, threads=threads, seconds=request.timeout, llama=bool(file and not lacking))
+    opened = partial(Build, threads=threads, seconds=timeout, llama=bool(file and not lacking))
     with (
         opened(BEFORE, folders[BEFORE]) as old,
         opened(AFTER, folders[AFTER]) as new,
         following(progress) as told,
     ):
-        run = _Run([old, new], file, jobs, request, host, told)
+        run = _Run([old, new], file, jobs, _formats([old, new], jobs, asked), sizes, options, host, told)
         if file and lacking:
             run.losses += [Loss(WHOLE, name, f"its folder has no {_LLAMA}", False) for name in lacking]
         run.check(with_whole=bool(file and not lacking))
@@ -115,13 +114,13 @@ def measure(
         version=AB_VERSION,
         created=datetime.now(UTC).isoformat(timespec="seconds"),
         seconds=time.perf_counter() - start,
-        quick=request.options.quick,
+        quick=options.quick,
         threads=threads,
         invalid_reasons=reasons,
         machine=host,
         software=software,
         builds={BEFORE: old.facts, AFTER: new.facts},
-        model=model,
+        model=about,
         checks=tuple(run.checks.values()),
         model_check=run.model_check,
         races=tuple(run.races),
@@ -135,7 +134,9 @@ class _Run:
         builds: Sequence[Build],
         file: ModelFile | None,
         jobs: Sequence[Job],
-        request: Request,
+        formats: Sequence[str],
+        batches: Sequence[int],
+        options: Options,
         host: Machine,
         told: Progress,
     ) -> None:
@@ -144,16 +145,16 @@ class _Run:
         self.races: list[Race] = []
         self.losses: list[Loss] = []
         self._builds, self._file, self._host, self._told = builds, file, host, told
-        self._options, self._effort = request.options, _QUICK if request.options.quick else _FULL
+        self._options, self._effort = options, _QUICK if options.quick else _FULL
         self._load = Workload(
             jobs,
-            sorted({1, *(request.batches or self._effort.batches)}),
+            sorted({1, *(batches or self._effort.batches)}),
             builds[0].threads,
             machine.streamed_bytes(host),
-            request.options.effort.subset_weights,
+            options.effort.subset_weights,
             bool(jobs) and total_bytes(jobs) <= machine.last_level_bytes(host),
         )
-        self._teams = {format: self._team(format) for format in _formats(builds, jobs, request.types)}
+        self._teams = {format: self._team(format) for format in formats}
         self._pools: dict[str, dict[str, np.ndarray]] = {format: {} for format in self._teams}
         self._matmul_races = len(self._teams) * len(self._load.batches)
         self._whole: WholeModel | None = None
@@ -251,10 +252,10 @@ def _workload(file: ModelFile) -> tuple[Model, list[Job]]:
     ), jobs
 
 
-def _formats(builds: Sequence[Build], jobs: Sequence[Job], asked: Sequence[str] | None) -> list[str]:
+def _formats(builds: Sequence[Build], jobs: Sequence[Job], types: Sequence[str]) -> list[str]:
     offered = formats_by_bytes(jobs) or [kind.name for b in reversed(builds) for kind in b.facts.types]
-    offered = list(dict.fromkeys(offered))
-    if unknown := [name for name in asked or () if name not in offered]:
+    offered, asked = list(dict.fromkeys(offered)), [name.strip() for name in types]
+    if unknown := [name for name in asked if name not in offered]:
         whose = "the model's matmuls have" if jobs else "the builds have"
         hint = ". A model goes before --types" * bool(set(unknown[0]) & set("./:"))
         raise BankmlError(f"there is no type {unknown[0]!r}; {whose} {', '.join(offered)}{hint}")

@@ -1,7 +1,6 @@
 """`bankml.ab` and the AbRun that it returns."""
 
 import os
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -9,18 +8,15 @@ from pathlib import Path
 import pandas as pd
 
 from bankml import outputs
+from bankml.bench.ab import measure
 from bankml.bench.ab.judging import wrong_builds
-from bankml.bench.ab.measure import measure, request_of
 from bankml.bench.ab.records import AFTER, BEFORE, AbRecord, parse_record
-from bankml.bench.measure import Source
-from bankml.bench.options import check_limit, options_of
-from bankml.bench.progress import Listener
+from bankml.bench.options import check_limit
 from bankml.bench.records import MAX_RUN_BYTES, to_json
 from bankml.bench.statistics import Ratio
 from bankml.errors import BankmlError
 from bankml.files import file_or_inside, read_text
 from bankml.outputs import json_kind, text_kind
-from bankml.reference.foreign.build import ANSWER_SECONDS, Folder
 from bankml.report.ab import opening, page, plot, tables
 from bankml.report.ab.wording import change_cell, row_name
 from bankml.report.canvas import Plot
@@ -29,6 +25,7 @@ from bankml.report.export import ReportFiles
 from bankml.report.frames import to_csv
 from bankml.report.markdown import to_markdown
 from bankml.report.plain import to_text
+from bankml.report.shown import returning
 
 RECORD_FILE, _TABLE_FILE = "ab.json", "speedups.csv"  # a benchmark's report has an ab.csv
 FILES = ReportFiles(
@@ -141,34 +138,7 @@ class AbRun:
         return to_html_fragment(page.document(self.record, self._rows, whole=False))
 
 
-def ab(
-    before: Folder,
-    after: Folder,
-    model: Source | None = None,
-    *,
-    threads: int | None = None,
-    quick: bool = False,
-    types: str | Sequence[str] | None = None,
-    batches: int | Sequence[int] | None = None,
-    rounds: int | None = None,
-    precision: float | str | None = None,
-    seconds: float | None = None,
-    timeout: float = ANSWER_SECONDS,
-    progress: bool | Listener = True,
-) -> AbRun:
-    """Checks two builds of ggml against float64 and each other, and races them if AFTER is right.
-
-    `before` and `after` are folders of shared libraries, as a llama.cpp build leaves them. With a `model`,
-    its own matrices are timed, and so is the whole of it if both have libllama. Otherwise it is every type,
-    at common shapes. `types` picks some, and `batches` are the prefill's sizes.
-
-    A race stops once its ratio is known to within `precision`, by default 1%, or after `seconds`. A build
-    that takes over `timeout` seconds for one matmul, or ten times that for a prompt, has hung.
-    """
-    options = options_of(quick=quick, rounds=rounds, precision=precision, seconds=seconds)
-    return AbRun(
-        measure(before, after, model, request_of(options, threads, types, batches, timeout), progress)
-    )
+ab = returning(AbRun, measure.ab)
 
 
 def export_ab(run: AbRun, folder: Path, record_json: bytes) -> Path:
