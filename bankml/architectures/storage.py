@@ -1,5 +1,6 @@
 """How a checkpoint stores one of GGUF's tensors. `bankml.hub` reads it accordingly, a piece at a time."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
@@ -13,6 +14,8 @@ WRAPPED_PREFIXES = {
     "language_model.lm_head.": "lm_head.",
 }
 Order = Callable[[np.ndarray], np.ndarray]  # from indices in GGUF to those in the checkpoint
+
+_LAYER = re.compile(r"(?:^|\.)blk\.(\d{1,9})\.")
 
 
 @dataclass(frozen=True)
@@ -44,6 +47,12 @@ def swapped(outer: int, inner: int, run: int = 1, start: int = 0) -> Order:
         return np.where(indices < start, indices, indices - place + (i * inner + j) * run + k)
 
     return order
+
+
+def place_of(tensor: str) -> tuple[int | None, str]:
+    """Its layer, and its name within that: (3, "ffn_up") for "blk.3.ffn_up.weight"."""
+    match, name = _LAYER.search(tensor), tensor.removesuffix(".weight")
+    return (int(match[1]), name[match.end() :]) if match else (None, name)
 
 
 def kind_of(tensor: str) -> str:

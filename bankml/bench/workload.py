@@ -9,6 +9,7 @@ from itertools import groupby
 
 import numpy as np
 
+from bankml.architectures.storage import place_of
 from bankml.bench.records import LeftOut, Matmul, Model
 from bankml.errors import BankmlError
 from bankml.gguf import ModelFile, Tensor, can_dequantise
@@ -18,7 +19,6 @@ from bankml.reference.ggml_types import Stack
 EMBEDDING, OUTPUT = "token_embd.weight", "output.weight"
 _SLICE_BYTES = 48 << 20  # for each thread
 _SLOWER_PROMPT = 8  # about how many tokens' time a short prompt's matmul takes
-_LAYER = re.compile(r"(?:^|\.)blk\.(\d{1,9})\.")
 _EXPERTS = re.compile(r"_(ch)?exps$")
 _ENCODERS = ("v.", "a.", "mm.", "enc.")  # vision, audio, their projector, and text
 _PER_HEAD = ("attn_k_b", "attn_v_b")  # three-dimensional, and every head is used by every token
@@ -162,12 +162,6 @@ def first_layers(jobs: Sequence[Job], nbytes: int, weights: float = math.inf) ->
     return chosen
 
 
-def _kind_and_layer(name: str) -> tuple[str, int | None]:
-    match = _LAYER.search(name)
-    kind = (name[match.end() :] if match else name).removesuffix(".weight")
-    return kind, int(match[1]) if match else None
-
-
 def _header_count(file: ModelFile, key: str) -> int:
     value = file.metadata.get(f"{file.architecture}.{key}")
     return int(value) if isinstance(value, int | np.integer) and value > 0 else 0
@@ -184,7 +178,7 @@ def _is_tied_output(tensor: Tensor, file: ModelFile) -> bool:
 
 
 def _reason_to_leave_out(tensor: Tensor, file: ModelFile) -> str | None:
-    kind, layer = _kind_and_layer(tensor.name)
+    layer, kind = place_of(tensor.name)
     if len(tensor.shape) < 2 or min(tensor.rows, tensor.cols) < 2:
         return "a vector, such as a norm or a bias"
     if not can_dequantise(tensor.format.name):
@@ -211,7 +205,7 @@ def _reason_to_leave_out(tensor: Tensor, file: ModelFile) -> str | None:
 
 
 def _job(tensor: Tensor, file: ModelFile) -> Job:
-    kind, layer = ("output", None) if _is_tied_output(tensor, file) else _kind_and_layer(tensor.name)
+    layer, kind = place_of(OUTPUT if _is_tied_output(tensor, file) else tensor.name)
     format, rows, cols = tensor.format, tensor.rows, tensor.cols
     blocks = rows * cols // format.block_weights
     job = Job(

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import log_softmax
 
+from bankml.architectures.storage import place_of
 from bankml.bench.machine import available_memory_bytes
 from bankml.engine import Engine
 from bankml.errors import BankmlError
@@ -66,7 +67,8 @@ class Trials:
         model = bind(decoder, (), engine.prefill_threads, engine.model)
         # Blocks that take more than the one before gives them cannot start in the middle.
         is_whole = tensor.name == EMBEDDINGS or decoder.per_layer or decoder.config.shared_kv_layers
-        first = 0 if is_whole else layer_of(tensor.name, len(decoder.blocks) - 1)
+        layer = 0 if is_whole else place_of(tensor.name)[0]
+        first = len(decoder.blocks) - 1 if layer is None else layer
         tail = _Tail(model, first, self._ids.shape[1], self._scored, engine.prefill_threads)
         kl: list[float] = []
         for ids, reference in zip(self._ids, self._references, strict=True):
@@ -112,10 +114,6 @@ def _reference_of(whole: _Tail, ids: list[int]) -> _Reference:
     for row, logits in zip(probabilities, forward.logits, strict=True):
         row[:] = np.exp(log_softmax(logits.astype(np.float64)))
     return _Reference(entering, forward.logits.copy(), probabilities)
-
-
-def layer_of(name: str, otherwise: int) -> int:
-    return int(name.split(".")[1]) if name.startswith("blk.") else otherwise
 
 
 def divergence(probabilities: np.ndarray, expected: np.ndarray, logits: np.ndarray) -> float:

@@ -12,16 +12,11 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 from matplotlib.ticker import NullFormatter
 
+from bankml.architectures.storage import place_of
 from bankml.gguf import Format
 from bankml.report.canvas import INK, Plot, label, layer_grid, legend, noted_canvas, noted_panels
 
 _ROW_INCHES, _DECADES = 0.17, 4
-
-
-def place_of(tensor: str) -> tuple[int | None, str]:
-    """Its layer and kind."""
-    parts = tensor.removesuffix(".weight").split(".", 2)
-    return (int(parts[1]), parts[2]) if parts[0] == "blk" else (None, parts[0])
 
 
 def sensitivity_map(table: pd.DataFrame, subject: str) -> Plot:

@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 
 from bankml import outputs
+from bankml.architectures.storage import place_of
 from bankml.bench.statistics import Estimate, median_interval, ratio_of_means
 from bankml.engine import Engine
 from bankml.errors import BankmlError
@@ -28,7 +29,7 @@ from bankml.quantising.speeds import DEPTH
 from bankml.report.canvas import Plot, label
 from bankml.report.document import Block, Bullets, Notice, Paragraph, printable
 from bankml.report.frames import Headers, estimates_table, figures, interval_columns
-from bankml.report.layer_maps import place_of, recipe_map
+from bankml.report.layer_maps import recipe_map
 from bankml.report.mix_plot import trade_offs
 from bankml.report.provenance import cpu_name
 from bankml.report.quality import Quality

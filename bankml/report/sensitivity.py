@@ -6,6 +6,7 @@ from math import prod
 
 import pandas as pd
 
+from bankml.architectures.storage import place_of
 from bankml.bench.statistics import skewed_mean_of
 from bankml.errors import BankmlError
 from bankml.gguf import Format
@@ -13,7 +14,7 @@ from bankml.quantising import sensitivity as measuring
 from bankml.report.canvas import Plot
 from bankml.report.document import Block, Notice, Paragraph, Table
 from bankml.report.frames import interval_columns
-from bankml.report.layer_maps import place_of, sensitivity_map
+from bankml.report.layer_maps import sensitivity_map
 from bankml.report.shown import Shown, returning
 from bankml.report.wording import counted, synthetic_label
 
