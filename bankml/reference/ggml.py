@@ -49,12 +49,7 @@ def dequantise(blocks: np.ndarray, format: str) -> np.ndarray:
     matrix = checked_matrix(blocks, format)
     if matrix.type.type_id == F32:
         return matrix.blocks.view(np.float32).copy()
-    to_float = load().get_type_traits(matrix.type.type_id).contents.to_float
-    if not to_float:
-        raise BankmlError(f"ggml cannot dequantise {matrix.type.name}")
-    values = np.empty((matrix.rows, matrix.cols), np.float32)
-    to_float(matrix.blocks.ctypes.data, values.ctypes.data, values.size)
-    return values
+    return matrix.dequantised(load())
 
 
 def mul_mat(blocks: np.ndarray, format: str, x: np.ndarray, threads: int = 1) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cache
+from types import SimpleNamespace
 from typing import NamedTuple
 
 import numpy as np
@@ -35,6 +36,14 @@ class Matrix:
     @property
     def cols(self) -> int:
         return int(self.blocks.shape[1]) // self.type.block_bytes * self.type.block_weights
+
+    def dequantised(self, ggml: SimpleNamespace) -> np.ndarray:
+        """float32 (rows, cols), by the functions of any build."""
+        if not (to_float := ggml.get_type_traits(self.type.type_id).contents.to_float):
+            raise BankmlError(f"ggml cannot dequantise {self.type.name}, as it has no to_float")
+        values = np.empty((self.rows, self.cols), np.float32)
+        to_float(self.blocks.ctypes.data, values.ctypes.data, values.size)
+        return values
 
 
 @cache

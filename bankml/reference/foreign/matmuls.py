@@ -116,12 +116,7 @@ class Matmuls:
         return out
 
     def dequantise(self, blocks: np.ndarray, format: str) -> np.ndarray:
-        matrix = self.matrix(blocks, format)
-        if not (to_float := self.ggml.get_type_traits(matrix.type.type_id).contents.to_float):
-            raise BankmlError(f"its {format} has no to_float, so nothing says what a right product is")
-        values = np.empty((matrix.rows, matrix.cols), np.float32)
-        to_float(matrix.blocks.ctypes.data, values.ctypes.data, values.size)
-        return values
+        return self.matrix(blocks, format).dequantised(self.ggml)
 
     def multiply(self, product: Product) -> tuple[np.ndarray, str]:
         """The product, and the path that it took."""
