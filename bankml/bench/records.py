@@ -116,9 +116,12 @@ class Model:
 
     @property
     def formats_name(self) -> str:
-        if self.mixture and self.bits_per_weight:
-            return f"{self.mixture}, {self.bits_per_weight:.2f} bits a weight"
-        return self.main_format
+        return self.mixture if self.mixture and self.bits_per_weight else self.main_format
+
+    @property
+    def bits_text(self) -> str:
+        """To follow `formats_name`, where that does not imply it."""
+        return f", {self.bits_per_weight:.2f} bits a weight" if self.mixture and self.bits_per_weight else ""
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ from bankml.gguf import ModelFile, open_model
 from bankml.gguf.formats import missing_from_ggml
 from bankml.hub.sources import resolve_source
 from bankml.matmul.rungs import has_exact
-from bankml.model.choice import AnyKernel, Choice, Override, Site, apply_overrides
+from bankml.model.choice import AnyKernel, Choice, resolve_for
 from bankml.model.decoder import Decoder, read_decoder
 from bankml.reference.llama import LlamaCpp
 from bankml_kernels.ops import LADDERS
@@ -84,13 +84,12 @@ class Setup:
 
     def kernel(self, kind: str, default: str = "exact") -> AnyKernel:
         """The kernel under test for an op or a format."""
-        site, choice = Site("the gate", kind), self.kernels.get(kind.lower(), self.kernels.get("*", default))
         try:
-            return apply_overrides([site], {}, [Override(kind, choice)])[site]
+            return resolve_for(kind, self.kernels.get(kind.lower(), self.kernels.get("*", default)))
         except KernelFaultError:
             raise  # a miss, as nothing is lacking
-        except BankmlError as error:
-            raise NotRunError(str(error).removeprefix(f"{site.name}: ")) from error
+        except (BankmlError, ValueError) as error:
+            raise NotRunError(str(error)) from error
 
     def engine(self, file: ModelFile, default: str = "exact") -> Engine:
         decoder = decoder_of(file)

@@ -100,7 +100,7 @@ class Assembly:
         return f"{self.summary}\n\n{self.cycles}\n\n{self.hot_loop}"
 
     def _repr_html_(self) -> str:
-        cycles, each = self.cycles, f"For each {self._block.split()[0]}"
+        cycles, each = self.cycles, f"For each {self._block}"
         times = {
             "cycles": ("Cycles", "text"),
             "per_block": (each, "figures"),

@@ -122,16 +122,20 @@ def _targets(sites: Sequence[Site], override: Override) -> list[Site]:
 
 
 def resolve_at(site: Site, choice: Any) -> AnyKernel:
-    """Whatever is not one of bankml's own kernels goes through the guards and the check."""
     try:
-        if not isinstance(choice, str):
-            choice = as_draft(choice) if isinstance(choice, AnyKernel) else bare(choice, site.kind)
-        if site.is_matmul:
-            return catalogue.resolve_kernel(site.kind, choice)
-        if not isinstance(choice, str) and getattr(choice, "op", None) != site.kind:
-            raise BankmlError(f"{choice!r} is not a {site.kind} kernel")
-        return pick_rung(site.kind, LADDERS[site.kind], choice)
+        return resolve_for(site.kind, choice)
     except KernelFaultError:
         raise
     except (BankmlError, ValueError) as error:
         raise BankmlError(f"{site.name}: {error}") from None
+
+
+def resolve_for(kind: str, choice: Any) -> AnyKernel:
+    """For a format or an op. Whatever is not bankml's own goes through the guards and the check."""
+    if not isinstance(choice, str):
+        choice = as_draft(choice) if isinstance(choice, AnyKernel) else bare(choice, kind)
+    if kind not in LADDERS:
+        return catalogue.resolve_kernel(kind, choice)
+    if not isinstance(choice, str) and getattr(choice, "op", None) != kind:
+        raise BankmlError(f"{choice!r} is not a {kind} kernel")
+    return pick_rung(kind, LADDERS[kind], choice)

@@ -56,9 +56,8 @@ def model_fact(record: RunRecord) -> Fact:
     model = record.model
     weights = f"{size(tables.token_bytes(record))} of {'synthetic ' * model.synthetic}weights"
     weights += " for a token and its experts" * model.has_experts
-    return "Model", f"{model.name}; {model.formats_name}; {weights}" + f"; {model.kv} KV cache" * (
-        model.kv != "F16"
-    )
+    cache = f"; {model.kv} KV cache" * (model.kv != "F16")
+    return "Model", f"{model.name}; {model.formats_name}{model.bits_text}; {weights}{cache}"
 
 
 def run_fact(

@@ -39,8 +39,8 @@ def with_interval(row: Row, name: str, style: str) -> str:
 
 def subject(record: RunRecord) -> str:
     model = record.model
-    name, comma, bits = model.formats_name.partition(", ")
-    format = ("" if name.lower() in model.name.lower() else f" at {name}") + comma + bits
+    name = model.formats_name
+    format = ("" if name.lower() in model.name.lower() else f" at {name}") + model.bits_text
     format += f", {model.kv} KV cache" * (model.kv != "F16")
     return f"{model.name}{format}{synthetic_label(model.name, model.synthetic)}"
 
@@ -56,23 +56,27 @@ def unverified(record: RunRecord) -> str:
     return f" The logits of {labels} were not compared with llama.cpp's." if labels else ""
 
 
-def ratio_cell(row: Row, ratio: str = "speedup") -> str | None:
-    """The row's column `ratio`, with its interval. Every table, plot and sentence says a ratio this way."""
-    median, low, high = (row.get(ratio + end) for end in ENDS)
-    if median is None or pd.isna(median):
+def ratio_cell(row: Row, ratio: str = "speedup", instead: str | None = None) -> str | None:
+    """The row's column `ratio`, or a word `instead`, with its interval. Every ratio is said this way."""
+    if pd.isna(row.get(ratio)):
         return None
-    if low is None or high is None or pd.isna(low):
-        return f"{times(median)} ({TOO_FEW_ROUNDS})" if row["valid"] else NOT_JUDGED
-    level = low <= 1 <= high
-    seems_level = not level and 1 in (round(low, 2), round(high, 2))
-    decimals = 3 if seems_level or 0 < round(high - low, 4) < _NARROW else 2
-    judged = NO_DIFFERENCE if level else times(median, "x", decimals)
-    interval = f"{times(low, '', decimals)} to {times(high, '', decimals)}"
-    return f"{judged if row['valid'] else NOT_JUDGED} ({interval})"
+    if pd.isna(row.get(f"{ratio}_low")):
+        return f"{times(row[ratio])} ({TOO_FEW_ROUNDS})" if row["valid"] else NOT_JUDGED
+    judged, interval = _ratio_words(*(row[ratio + end] for end in ENDS))
+    return f"{(instead or judged) if row['valid'] else NOT_JUDGED} ({interval})"
 
 
 def with_ratio(figure: str, row: Row) -> str:
     """For a plot, where the ratio's interval has no room."""
     if (cell := ratio_cell(row)) is None or not row["valid"]:
         return figure
-    return f"{figure}, {cell if pd.isna(row['speedup_low']) else cell.partition(' (')[0]}"
+    ends = [row[f"speedup{end}"] for end in ENDS]
+    return f"{figure}, {cell if pd.isna(ends[1]) else _ratio_words(*ends)[0]}"
+
+
+def _ratio_words(median: float, low: float, high: float) -> tuple[str, str]:
+    level = low <= 1 <= high
+    seems_level = not level and 1 in (round(low, 2), round(high, 2))
+    decimals = 3 if seems_level or 0 < round(high - low, 4) < _NARROW else 2
+    judged = NO_DIFFERENCE if level else times(median, "x", decimals)
+    return judged, f"{times(low, '', decimals)} to {times(high, '', decimals)}"

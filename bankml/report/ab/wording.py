@@ -23,8 +23,7 @@ def row_name(row: Row) -> str:
 
 
 def change_cell(row: Row) -> str | None:
-    cell = ratio_cell(row)
-    return f"{WITHIN_LEVEL} ({cell.partition(' (')[2]}" if cell and row["verdict"] == WITHIN_LEVEL else cell
+    return ratio_cell(row, instead=WITHIN_LEVEL if row["verdict"] == WITHIN_LEVEL else None)
 
 
 def differing_flags(record: AbRecord) -> list[list[str]]:
