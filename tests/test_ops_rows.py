@@ -8,8 +8,9 @@ import pytest
 from bankml.conformance.ops.gates import Gate
 from bankml.conformance.ops.norm import Norm
 from bankml.conformance.ops.rope import Rotation
+from bankml.conformance.ops.spec import normal
 from bankml.errors import BankmlError
-from bankml.gate.op_calls import normal, result_of
+from bankml.gate.op_calls import result_of
 from bankml.gate.op_rows import SWIGLU_VALUES
 from bankml.reference.ggml_ops import gate_graph, norm_graph, rope_graph
 from bankml_kernels import ops

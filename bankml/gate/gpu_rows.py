@@ -5,6 +5,7 @@ from functools import partial
 
 import numpy as np
 
+from bankml.conformance.ops.spec import normal
 from bankml.engine import Engine
 from bankml.gate.bits import same_bits
 from bankml.gate.checks import (
@@ -18,7 +19,6 @@ from bankml.gate.checks import (
     tally,
     title,
 )
-from bankml.gate.op_calls import normal
 from bankml.gate.records import Tally
 from bankml.gguf import format_named
 from bankml.gpu.device import devices

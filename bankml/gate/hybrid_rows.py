@@ -10,10 +10,11 @@ import numpy as np
 
 from bankml.conformance import draft as conformance
 from bankml.conformance.ops.convolution import Convolution
+from bankml.conformance.ops.spec import normal
 from bankml.engine import Engine, load
 from bankml.gate.bits import relative_errors, same_bits, same_rows
 from bankml.gate.checks import Check, NotRunError, Outcome, Setup, each_engine, tally, tally_of_check
-from bankml.gate.op_calls import normal, result_of
+from bankml.gate.op_calls import result_of
 from bankml.gate.records import Tally
 from bankml.hub.convert import convert
 from bankml.matmul.catalogue import opt_in_rungs

@@ -11,10 +11,10 @@ import numpy as np
 from bankml.conformance import draft as conformance
 from bankml.conformance.ops import SPECS
 from bankml.conformance.ops.routing import Routing
-from bankml.conformance.ops.spec import NamedCall
+from bankml.conformance.ops.spec import NamedCall, normal
 from bankml.gate.bits import relative_errors
 from bankml.gate.checks import INEXACT_OPS, Check, Outcome, Setup, tally, tally_of_check
-from bankml.gate.op_calls import beside_ggml, normal
+from bankml.gate.op_calls import beside_ggml
 from bankml.gate.records import Tally
 
 _TOKENS, _DEPTH, _LEAST = (1, 7, 67), 700, 100

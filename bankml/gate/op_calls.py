@@ -3,12 +3,9 @@
 import numpy as np
 
 from bankml.conformance.ops.calls import OpCall, Place
+from bankml.conformance.ops.spec import normal
 from bankml_kernels.ops import OpKernel
 from bankml_kernels.runtime.program import Program
-
-
-def normal(seed: int, *shape: int, scale: float = 1.0) -> np.ndarray:
-    return np.random.default_rng(seed).standard_normal(shape, np.float32) * np.float32(scale)
 
 
 def result_of(call: OpCall, kernel: OpKernel, threads: int = 2, place: Place = np.copy) -> np.ndarray:

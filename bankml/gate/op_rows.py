@@ -11,9 +11,10 @@ from bankml.conformance.ops.attention import Attention
 from bankml.conformance.ops.gates import Gate
 from bankml.conformance.ops.norm import Norm
 from bankml.conformance.ops.rope import Rotation
+from bankml.conformance.ops.spec import normal
 from bankml.gate.bits import same_bits, same_rows
 from bankml.gate.checks import Check, Outcome, Setup, tally
-from bankml.gate.op_calls import attention_inputs, beside_ggml, normal
+from bankml.gate.op_calls import attention_inputs, beside_ggml
 from bankml.gate.records import Tally
 from bankml_kernels.ops import Rope
 

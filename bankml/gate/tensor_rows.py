@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from bankml.architectures.config import is_kept_as_floats
+from bankml.conformance.ops.spec import normal
 from bankml.gate.bits import same_bits, same_rows
 from bankml.gate.checks import Check, NotRunError, Outcome, Setup, decoder_of, formats_of, tally, title
-from bankml.gate.op_calls import normal
 from bankml.gate.records import Tally
 from bankml.gguf import ModelFile, Tensor, can_dequantise, dequantise
 from bankml.gguf.writer import row_ranges

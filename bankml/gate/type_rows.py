@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from bankml.conformance.ops.spec import normal
 from bankml.gate.bits import same_bits
 from bankml.gate.checks import Check, NotRunError, Outcome, Setup, tally
-from bankml.gate.op_calls import normal
 from bankml.gate.records import Tally
 from bankml.gguf import Format, dequantise
 from bankml.gguf.formats import FORMATS_BY_ID, record_of

@@ -37,8 +37,8 @@ class OpSpec:
         return self.ordinary(np.random.default_rng(0), tokens, *shape, **more)
 
 
-def normal(rng: np.random.Generator, *shape: int, scale: float = 1) -> np.ndarray:
-    return rng.standard_normal(shape, np.float32) * np.float32(scale)
+def normal(seed: np.random.Generator | int, *shape: int, scale: float = 1) -> np.ndarray:
+    return np.random.default_rng(seed).standard_normal(shape, np.float32) * np.float32(scale)
 
 
 def batches(width: int) -> list[int]:
