@@ -33,6 +33,8 @@ def test_a_sound_record_is_listed_beside_one_that_it_imports():
         ({"type_id": 15}, "NEW has the type id 15, but Q8_K has the id 15"),
         ({"name": "Q8_K"}, "Q8_K has the type id 4093, but Q8_K has the id 15"),
         ({"type_id": 4096}, "NEW has the type id 4096; it must be from 0 to 4095"),
+        ({"type_id": 31}, "NEW has the type id 31, which ggml has withdrawn"),
+        ({"name": "Q8_K", "type_id": 15}, "Q8_K .* whose blocks have 256 weights in 292 bytes"),
         ({"name": "New"}, "New .* upper case"),
         ({"codes": packed(1, 3)}, "NEW .* `codes` and `d` overlap: both read bit 0 of byte 1"),
         ({"block_bytes": 13}, "NEW .* `codes` is 32 x 3 bits, and reads past the block's 13 bytes"),

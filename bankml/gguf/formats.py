@@ -16,6 +16,7 @@ from bankml_kernels.formats.record import Record
 from bankml_kernels.formats.registry import RECORDS
 
 LAST_GGML_TYPE = 43  # in the pinned version, which asserts on any id past its own
+WITHDRAWN_TYPES = 4, 5, 31, 32, 33, 36, 37, 38
 FIRST_DECLARED_TYPE = 4096  # a file numbers its declared formats from here
 AFTER_REDEFINING = (
     "Each keeps the definition that it was made with, so make the older one again: "
@@ -89,17 +90,21 @@ class Declared(Format):
 
 
 def formats_by_id(known: Iterable[Format], records: Iterable[Record]) -> dict[int, Format]:
-    """A record may describe a known type, but not take just its name or just its id."""
+    """A record may describe a known type, but not take just its name or just its id, or resize it."""
     by_id = {format.type_id: format for format in known}
     for record in records:
         name, type_id = record.name, record.type_id
         whose = f"the format record {name} has the type id {type_id}"
         if not 0 <= type_id < FIRST_DECLARED_TYPE:
             raise ValueError(f"{whose}; it must be from 0 to {FIRST_DECLARED_TYPE - 1}")
+        if type_id in WITHDRAWN_TYPES:
+            raise ValueError(f"{whose}, which ggml has withdrawn")
         for other in by_id.values():
             if (other.name == name) != (other.type_id == type_id):
                 raise ValueError(f"{whose}, but {other.name} has the id {other.type_id}")
-        by_id[type_id] = Format(name, type_id, record.block_weights, record.block_bytes)
+        own = Format(name, type_id, record.block_weights, record.block_bytes)
+        if (its := by_id.setdefault(type_id, own)) != own:
+            raise ValueError(f"{whose}, whose blocks have {its.block_weights} weights in {its.block_bytes} bytes")
     return by_id
 
 

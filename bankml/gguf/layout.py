@@ -7,12 +7,11 @@ from math import prod
 
 from bankml.errors import BankmlError
 from bankml.gguf.carried import lacks_functions
-from bankml.gguf.formats import format_named
+from bankml.gguf.formats import WITHDRAWN_TYPES, format_named
 from bankml.gguf.header import Header, MalformedError, TensorEntry, TruncatedError, aligned
 
 _Q2_0, _PQ2_0 = format_named("Q2_0"), format_named("PQ2_0")
 _WITHDRAWN = "ggml has withdrawn; use the model's plain Q4_0 or IQ4_NL file"
-_TYPE_ADVICE = dict.fromkeys((4, 5, 31, 32, 33, 36, 37, 38), _WITHDRAWN)
 
 
 def with_true_types(header: Header, file_bytes: int) -> Header:
@@ -50,7 +49,8 @@ def _unknown_types(header: Header) -> Iterator[BankmlError]:
             names[tensor.type_id].append(tensor.name)
     for type_id, (first, *others) in names.items():
         subject = f"tensor {first!r} and {len(others)} more have" if others else f"tensor {first!r} has"
-        yield MalformedError(f"{subject} type {type_id}, which {_TYPE_ADVICE.get(type_id, 'is unknown')}")
+        cause = _WITHDRAWN if type_id in WITHDRAWN_TYPES else "is unknown"
+        yield MalformedError(f"{subject} type {type_id}, which {cause}")
     formats = dict.fromkeys(tensor.format for tensor in header.tensors)
     yield from map(MalformedError, filter(None, map(lacks_functions, formats)))
 
