@@ -29,6 +29,15 @@ def frozen_heap():
     gc.freeze()
 
 
+@pytest.fixture(scope="module")
+def small_floor():
+    """For races whose speeds no test reads. Filling and streaming real sizes would be most of their time."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("bankml.bench.baselines.MIN_FLOOR_BYTES", 2**20)
+        patch.setattr("bankml.bench.machine.last_level_bytes", lambda host: 2**21)
+        yield
+
+
 @pytest.fixture(scope="session")
 def llama_bench():
     if not (server := find_llama_server()):

@@ -12,7 +12,7 @@ from bankml.cli import main
 from bankml.conformance.builds import check_builds, pool_of
 from bankml.reference.foreign.build import Build
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("small_floor")]
 MODEL = "synthetic:tiny-llama:Q4_0"
 
 

@@ -5,6 +5,7 @@ import pytest
 import bankml
 from bankml.gguf import open_model
 
+pytestmark = pytest.mark.usefixtures("small_floor")
 OPTIONS = {"threads": 1, "rounds": 2, "prompt": 70, "decode": 2, "quick": True, "progress": False}
 
 

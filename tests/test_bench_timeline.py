@@ -22,6 +22,7 @@ from bankml_kernels.simd.threads import nanoseconds
 from support.bench import made_up_record
 from support.timeline import TIMELINE, with_a_timeline
 
+pytestmark = pytest.mark.usefixtures("small_floor")
 TINY = "synthetic:tiny-qwen3:Q8_0"
 _thread_id = numba.types.ExternalFunction("pthread_self", numba.int64())
 

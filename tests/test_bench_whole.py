@@ -18,7 +18,7 @@ from bankml.reference.llama import LlamaCpp
 from bankml_kernels.runtime import program
 from support.bench import write_model
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("small_floor")]
 TINY = "synthetic:tiny-qwen3:Q8_0"
 KV_BYTES = 2 * 2 * 2 * 128 * 2  # layers, keys and values, KV heads, head size, f16
 

@@ -11,7 +11,7 @@ import pytest
 
 import bankml
 from bankml import Run
-from bankml.bench import baselines, kernel_sets, machine, measure, validity
+from bankml.bench import kernel_sets, machine, measure, validity
 from bankml.bench.records import Agreement, KernelCheck, parse_record, to_json
 from bankml.engine import Session
 from bankml.matmul.catalogue import resolve_kernel
@@ -20,16 +20,10 @@ from bankml.report import sections
 from bankml.report.sections import TABLES
 from support.bench import made_up_record, made_up_whole_record
 
+pytestmark = pytest.mark.usefixtures("small_floor")
 SAMPLES = Path(__file__).parent / "samples"
 TINY = "synthetic:tiny-qwen3:Q8_0"
 WITHOUT_SPEEDS = "bits", "checks"
-
-
-@pytest.fixture(autouse=True)
-def small_floor(monkeypatch):
-    """Reading the real one would take most of these tests' time."""
-    monkeypatch.setattr(baselines, "MIN_FLOOR_BYTES", 2**20)
-    monkeypatch.setattr(machine, "last_level_bytes", lambda host: 2**21)
 
 
 def bench(source, only, **options):

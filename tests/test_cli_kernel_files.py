@@ -25,6 +25,7 @@ from support.lab import IMPORTS, VECTORS, edited
 from support.op_cells import CELLS
 from support.server import post
 
+pytestmark = pytest.mark.usefixtures("small_floor")
 MARK = 'open("mark", "a").write("ran\\n")\nprint("not JSON")\n'
 SWIGLU = CELLS["swiglu"].replace("def mine", "def Gated")
 WRONG = edited(CELLS["swiglu"], "* up[token, i]", "").replace("def mine", "def wrong")
@@ -119,7 +120,7 @@ def test_a_set_goes_under_a_files_kernel():
 
 
 @pytest.mark.slow
-def test_bench_races_them_beside_a_set_and_times_no_wrong_one(run, file):
+def test_a_benchmark_races_them_beside_a_set_and_times_no_wrong_one(run, file):
     choices = [f"{file}:{name}" for name in ("mine", "Gated", "wrong")]
     status, said = run(*COMMANDS["bench"], "--only", "end-to-end", "--kernels", "fast", *choices)
     record = bankml.Run.load("bankml-report").record

@@ -22,6 +22,7 @@ from bankml_kernels.blocks import read_scale
 from support.formats import define_bytes
 from support.gguf_files import ggml_quantise
 
+pytestmark = pytest.mark.usefixtures("small_floor")
 SAMPLE = Path(__file__).parent / "samples" / "declared-v1.gguf"
 LEVELS = [-127, -80, -45, -14, 14, 45, 80, 127]
 NF3 = {"block": 64, "bits": 3, "levels": LEVELS}

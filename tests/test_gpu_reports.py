@@ -15,7 +15,7 @@ from bankml.lab import Workbench, assembly
 from bankml.report import frames
 from support.gpu import renderer, restarted
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("small_floor")]
 TINY = "synthetic:tiny-qwen3:Q1_0"
 QUICK = {"quick": True, "progress": False, "rounds": 5}
 

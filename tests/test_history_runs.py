@@ -56,7 +56,7 @@ def test_runs_are_imported_once_listed_shown_and_exported_as_they_were(capsys, t
 
 
 @pytest.mark.slow
-def test_bench_stores_its_run_unless_told_not_to_and_a_broken_store_costs_no_report(capsys, monkeypatch):
+def test_a_run_is_stored_unless_told_not_to_and_a_broken_store_costs_no_report(capsys, monkeypatch):
     monkeypatch.setattr("bankml.cli.bench.benchmark", lambda *arguments, **options: noisy_run(0))
     printed = command(capsys, "bench", "any", "--out", "kept", "--store", written("not a database " * 99))
     assert "was not stored" in printed

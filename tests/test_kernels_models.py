@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import bankml
-from bankml.gguf import open_model, resolve_source
+from bankml.gguf import dequantise, open_model, resolve_source
 from bankml.reference import ggml
 from bankml_kernels.activations import Q8
 
@@ -23,11 +23,12 @@ def test_dequantisation_activations_and_exact_products_have_ggmls_bits(source, c
     rng = np.random.default_rng(0)
     for tensor in matrices:
         format, blocks = tensor.format.name, tensor.blocks
-        values = tensor.values()
-        assert np.array_equal(values.view(np.uint32), ggml.dequantise(blocks, format).view(np.uint32)), (
-            tensor.name
-        )
+        # In pieces, as touching gigabytes of fresh memory would be most of the time.
+        for piece in np.array_split(blocks, 1 + tensor.rows * tensor.cols // 2**20):
+            ours, theirs = dequantise(piece, format), ggml.dequantise(piece, format)
+            assert np.array_equal(ours.view(np.uint32), theirs.view(np.uint32)), tensor.name
 
+        values = dequantise(blocks[:3], format)
         x = np.stack([rng.standard_normal(tensor.cols, np.float32), values[0], values[1] * values[2]])
         prepared, theirs = Q8.allocate(*x.shape), ggml.quantise_activations(x).reshape(-1, 34)
         Q8.step(x, prepared).call()

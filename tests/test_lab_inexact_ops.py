@@ -15,7 +15,7 @@ from support.engine import random_ids, relative_rms
 from support.inexact_op_cells import CELLS
 from support.lab import Notebook
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("small_floor")]
 
 MODELS = {"gated_delta": "bonsai2", "routing": "gpt-oss", "softcap": "gemma3"}
 

@@ -15,7 +15,7 @@ from support.engine import TINY, random_ids, relative_rms
 from support.lab import PLAIN, Notebook, edited
 from support.op_cells import CELLS
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("small_floor")]
 
 SWAPPED = edited(CELLS["swiglu"], "out[token, i] =", "out[i, token] =")
 SHALLOW = edited(CELLS["attention"], "in range(cells)", "in range(min(cells, 128))")

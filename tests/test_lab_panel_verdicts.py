@@ -13,7 +13,7 @@ from bankml.model.states import BATCH_TOKENS
 from support.lab import VECTORS, Notebook, edited
 from support.panels import change, control, page
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("small_floor")]
 
 GREEDY = {"temperature": 0, "max_tokens": 4}
 SWIGLU = """

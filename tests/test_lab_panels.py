@@ -13,7 +13,7 @@ from bankml.lab import workbench
 from support.lab import VECTORS, Notebook, edited
 from support.panels import change, control, descendants, page
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("small_floor")]
 
 MODEL = "synthetic:tiny-llama:Q8_0"
 GREEDY = {"temperature": 0, "max_tokens": 12}

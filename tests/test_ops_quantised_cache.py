@@ -17,6 +17,7 @@ from bankml_kernels.ops.quantised_cache import cache_of
 from bankml_kernels.runtime.program import Program
 from support.engine import TINY, random_ids, relative_rms
 
+pytestmark = pytest.mark.usefixtures("small_floor")
 each_type = pytest.mark.parametrize("kv", ["Q8_0", "Q4_0"])
 # They use only portable verbs, so LLVM lowers another CPU's rung for this one.
 RUNGS = [replace(rung, features=frozenset()) for rung in ops.LADDERS["attention"] if "Q8_0" in rung.caches]

@@ -104,7 +104,9 @@ def formats_by_id(known: Iterable[Format], records: Iterable[Record]) -> dict[in
                 raise ValueError(f"{whose}, but {other.name} has the id {other.type_id}")
         own = Format(name, type_id, record.block_weights, record.block_bytes)
         if (its := by_id.setdefault(type_id, own)) != own:
-            raise ValueError(f"{whose}, whose blocks have {its.block_weights} weights in {its.block_bytes} bytes")
+            raise ValueError(
+                f"{whose}, whose blocks have {its.block_weights} weights in {its.block_bytes} bytes"
+            )
     return by_id
 
 
