@@ -15,6 +15,7 @@ from bankml.bench.peer_turns import PeerTurns
 from bankml.bench.peers import PeerSample, peers_of
 from bankml.bench.records import to_json
 
+pytestmark = pytest.mark.usefixtures("small_floor")
 TINY = "synthetic:tiny-qwen3:Q8_0"
 FORK = """\
 import json, os, sys

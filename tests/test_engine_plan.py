@@ -11,7 +11,7 @@ import bankml
 from bankml import BankmlError, Plan, cli
 from support.engine import TINY, edited, random_ids
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("small_floor")]
 SAMPLE = Path(__file__).parent / "samples" / "plan-v1.json"
 
 

@@ -13,7 +13,7 @@ from bankml.gguf import resolve_source
 from bankml.reference.llama import LlamaCpp
 from support.engine import HELLO, edited, python_swiglu, random_ids, relative_rms
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("small_floor")]
 HYBRID = "synthetic:tiny-lfm2:Q8_0"
 IDS = random_ids(200)
 

@@ -20,6 +20,7 @@ from bankml.conformance.saving import source_of
 from support.lab import IMPORTS, PLAIN, VECTORS, Notebook, edited
 from support.op_cells import CELLS
 
+pytestmark = pytest.mark.usefixtures("small_floor")
 MORE_IMPORTS = """
 import ctypes, dataclasses, enum, functools, math, operator, types, typing
 from collections import namedtuple

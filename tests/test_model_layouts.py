@@ -10,7 +10,7 @@ from bankml.reference.llama import LlamaCpp
 from support.engine import edited, random_ids, relative_rms
 from support.text import vocabulary_metadata, write_vocabulary
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("small_floor")]
 
 IDS = random_ids(24)
 LLAMA, QWEN2, QWEN3, LFM2 = (f"synthetic:tiny-{name}:F16" for name in ("llama", "qwen2", "qwen3", "lfm2"))

@@ -32,6 +32,7 @@ from support.lab import PLAIN, Notebook
 from support.persona import TINY
 from support.timeline import with_a_timeline
 
+pytestmark = pytest.mark.usefixtures("small_floor")
 ROOT = Path(__file__).parents[1]
 PLAN, GATE = Plan.load(SAMPLES / "plan-v1.json"), GateResult.load(SAMPLES / "gate-v1.json")
 RUN = Run(replace(with_a_timeline(made_up_record()), plans={"fast": PLAN}))
