@@ -101,11 +101,11 @@ def formats_by_id(known: Iterable[Format], records: Iterable[Record]) -> dict[in
             raise ValueError(f"{whose}, which ggml has withdrawn")
         for other in by_id.values():
             if (other.name == name) != (other.type_id == type_id):
-                raise ValueError(f"{whose}, but {other.name} has the id {other.type_id}")
+                raise ValueError(f"{whose}, but ggml's {other.name} has the id {other.type_id}")
         own = Format(name, type_id, record.block_weights, record.block_bytes)
         if (its := by_id.setdefault(type_id, own)) != own:
             raise ValueError(
-                f"{whose}, whose blocks have {its.block_weights} weights in {its.block_bytes} bytes"
+                f"{whose}, but ggml's has {its.block_weights} weights in {its.block_bytes} bytes"
             )
     return by_id
 

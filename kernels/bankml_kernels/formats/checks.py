@@ -6,7 +6,7 @@ from types import ModuleType
 
 import numpy as np
 
-from bankml_kernels.formats.record import Coded, Field, Record
+from bankml_kernels.formats.record import SUPERBLOCK, Coded, Field, Record
 
 
 def records_in(modules: Iterable[ModuleType]) -> dict[str, Record]:
@@ -49,6 +49,9 @@ def _check_fields(record: Coded) -> None:
         raise ValueError(f"{record.bits}-bit codes need {1 << record.bits} {kind}, not {len(choices)}")
     if not -128 <= min(record.levels) <= max(record.levels) <= 127:
         raise ValueError("its levels must be from -128 to 127, as kernels multiply int8")
+    inputs = "Q8_0", "Q8_1", *["Q8_K"] * (record.block_weights % SUPERBLOCK == 0)
+    if record.activations not in inputs:
+        raise ValueError(f"for its block, `activations` is {' or '.join(inputs)}, not {record.activations!r}")
     if not (is_read := np.any([*used.values()], axis=0).reshape(-1, 8).any(axis=1)).all():
         raise ValueError(
             f"no field reads byte {is_read.argmin()}. Check `block_bytes`, and each field's span"
