@@ -33,8 +33,8 @@ def checked_size(size: object) -> int | str:
         size = float(re.sub("[,_]", "", parts[1]) or 0) * _UNITS[parts[2] or ""]
     if not isinstance(size, Real) or isinstance(size, bool) or not _LEAST_BYTES <= float(size) < 2**63:
         raise BankmlError(
-            "size is a number of bytes, such as 270000000 or '270MB', or a mixture, such as 'Q4_K_M'; "
-            f"not {size!r}"
+            "size is a number of bytes, such as 270000000 or '270MB', or a mixture, such as 'Q4_K_M' or "
+            f"'Q4_0_MIX'; not {size!r}"
         )
     return int(float(size))
 

@@ -145,7 +145,7 @@ def score(expected: np.ndarray, logits: np.ndarray, token: int) -> tuple[float, 
 def _checked_paths(paths: str | Sequence[str]) -> list[str]:
     asked = [str(path).lower() for path in (paths if isinstance(paths, list | tuple) else [paths])]
     if not asked or not set(asked) <= set(PATHS):
-        raise BankmlError(f"paths must be {PREFILL!r}, {DECODE!r} or both, not {paths!r}")
+        raise BankmlError(f"paths must be {PREFILL!r}, {DECODE!r} or a list of both, not {paths!r}")
     return [path for path in PATHS if path in asked]
 
 
