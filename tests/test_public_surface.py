@@ -4,6 +4,7 @@ import argparse
 import ast
 import dataclasses
 import inspect
+import pickle
 import re
 import typing
 from importlib import import_module
@@ -11,6 +12,7 @@ from pathlib import Path
 
 import nbformat
 
+import bankml
 from bankml import BankmlError
 from bankml.cli import COMMANDS
 from bankml.conformance.draft import Saveable
@@ -121,6 +123,11 @@ def surface():
 
 def test_the_public_surface_is_the_pinned_one():
     assert surface() == PINNED.read_text().splitlines()
+
+
+def test_a_function_that_wraps_its_record_can_be_sent_to_another_process():
+    for function in bankml.ab, bankml.evidence, bankml.mix, bankml.quality, bankml.sensitivity:
+        assert pickle.loads(pickle.dumps(function)) is function
 
 
 def examples():

@@ -43,4 +43,5 @@ def returning(
         return result(measure(*arguments, **options))
 
     vars(public)["__signature__"] = signature(measure).replace(return_annotation=result)
+    public.__module__ = result.__module__  # where pickle will look for it, as a process pool needs
     return public
